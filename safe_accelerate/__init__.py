@@ -1,0 +1,10 @@
+"""Import this, and a hung accelerate job is repaired or ends with the rank, the line and the fix."""
+
+from .api import configure, install, on_failure, patience, status, uninstall
+from .diagnosis.report import Report
+from .errors import SafeAccelerateError
+
+__version__ = "0.1.0"
+__all__ = ["Report", "SafeAccelerateError", "configure", "install", "on_failure", "patience", "status", "uninstall"]
+
+install()

@@ -1,0 +1,1 @@
+"""Snapshots in, report out. Pure functions: no torch, no clock, no I/O."""

@@ -1,0 +1,121 @@
+"""A finding, in the form in which it is saved, raised and printed."""
+
+import os
+import textwrap
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Mapping
+from typing import Any, NamedTuple
+
+from .wording import name_ranks, printable, shorten
+
+SCHEMA = 1
+_MOST_ROWS_SHOWN = 10
+
+
+class Place(NamedTuple):
+    """A line of the user's code."""
+
+    file: str
+    line: int
+    source: str = ""
+
+    def __str__(self) -> str:
+        return f"{os.path.basename(self.file)}:{self.line}"
+
+
+class Row(NamedTuple):
+    """What one rank was doing."""
+
+    rank: int
+    state: str
+    place: Place | None = None
+    host: str | None = None
+    device: str | None = None
+
+
+class Report(dict[str, Any]):
+    """The JSON object of a finding. Its main keys can also be read as attributes."""
+
+    @classmethod
+    def of(
+        cls,
+        kind: str,
+        summary: str,
+        advice: str,
+        rows: Iterable[Row],
+        suspects: Iterable[int] = (),
+        retryable: bool = False,
+        **details: Any,
+    ) -> "Report":
+        ranks = [
+            {"rank": row.rank, "host": row.host, "device": row.device, "state": row.state}
+            | (row.place._asdict() if row.place else {})
+            for row in sorted(rows, key=lambda row: row.rank)
+        ]
+        main = {"schema": SCHEMA, "kind": kind, "suspects": sorted(suspects), "summary": summary, "advice": advice}
+        return cls(main, retryable=retryable, ranks=ranks, **details)
+
+    @property
+    def kind(self) -> str:
+        return str(self["kind"])
+
+    @property
+    def summary(self) -> str:
+        return str(self["summary"])
+
+    @property
+    def advice(self) -> str:
+        return str(self["advice"])
+
+    @property
+    def suspects(self) -> list[int]:
+        return list(self["suspects"])
+
+    @property
+    def ranks(self) -> list[dict[str, Any]]:
+        return list(self["ranks"])
+
+    @property
+    def retryable(self) -> bool:
+        return bool(self.get("retryable"))
+
+    def __str__(self) -> str:
+        stack = [f"  {printable(line)}" for line in self.get("stack", [])]
+        advice = [
+            wrapped
+            for line in self.advice.split("\n")
+            for wrapped in textwrap.wrap(printable(line), 118, break_long_words=False, break_on_hyphens=False)
+        ]
+        blocks = [[printable(self.summary)], self._table(), stack, advice]
+        return "\n\n".join("\n".join(block) for block in blocks if block)
+
+    def _table(self) -> list[str]:
+        """Ranks in the same state share a row, and the suspects' rows are the last to be cut."""
+        alike: defaultdict[tuple[str, str, str], list[int]] = defaultdict(list)
+        for entry in self.ranks:
+            place = str(Place(entry["file"], entry["line"])) if "file" in entry else ""
+            alike[shorten(entry["state"], 90), place, shorten(entry.get("source", ""), 80)].append(entry["rank"])
+        suspects = set(self.suspects)
+        rows = sorted(alike.items(), key=lambda row: suspects.isdisjoint(row[1]))
+        shown = sorted(rows[:_MOST_ROWS_SHOWN], key=lambda row: row[1])
+        lines = columns([(name_ranks(ranks), *cells) for cells, ranks in shown])
+        if hidden := sum(len(ranks) for _, ranks in rows[_MOST_ROWS_SHOWN:]):
+            lines.append(f"  and {hidden:,} more ranks, in the full report")
+        return lines
+
+
+def columns(rows: Iterable[Iterable[str]]) -> list[str]:
+    cells = [[printable(cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return [("  " + "   ".join(map(str.ljust, row, widths))).rstrip() for row in cells]
+
+
+def minority(values: Mapping[int, Hashable]) -> list[int]:
+    """The ranks that differ from the commonest value; none on a tie."""
+    camps: defaultdict[Hashable, list[int]] = defaultdict(list)
+    for rank, value in values.items():
+        camps[value].append(rank)
+    by_size = sorted(camps.values(), key=len, reverse=True)
+    if len(by_size) < 2 or len(by_size[0]) == len(by_size[1]):
+        return []
+    return sorted(rank for camp in by_size[1:] for rank in camp)

@@ -1,0 +1,100 @@
+"""The function that stands in for a patched one, and the `Call` that it hands to a guard."""
+
+import functools
+import inspect
+import sys
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
+
+from ..errors import SafeAccelerateError
+from ..messages import log_bug
+
+_NOT_RUN: Any = object()
+
+
+class Hook:
+    """One wrapper on one function. A stand-in that someone still holds after `uninstall` finds it inactive."""
+
+    def __init__(self, original: Callable[..., Any], wrapper: Callable[["Call"], Any]) -> None:
+        self.original = original
+        self.wrapper = wrapper
+        self.signature = inspect.signature(original)
+        self.positions = {name: position for position, name in enumerate(self.signature.parameters)}
+        self.active = True
+
+
+class Call:
+    """One call of a patched function. Calling it runs the original with `args` and `kwargs`."""
+
+    __slots__ = ("args", "error", "hook", "kwargs", "result")
+
+    def __init__(self, hook: Hook, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self.hook = hook
+        self.args = args
+        self.kwargs = kwargs
+        self.result = _NOT_RUN
+        self.error: BaseException | None = None
+
+    def __call__(self) -> Any:
+        try:
+            self.result = self.hook.original(*self.args, **self.kwargs)
+        except BaseException as error:
+            self.error = error
+            raise
+        return self.result
+
+    def argument(self, name: str) -> Any:
+        """An argument however it was passed, else its default, else None."""
+        if name in self.kwargs:
+            return self.kwargs[name]
+        position = self.hook.positions.get(name)
+        if position is None:
+            return None
+        if position < len(self.args):
+            return self.args[position]
+        default = self.hook.signature.parameters[name].default
+        return None if default is inspect.Parameter.empty else default
+
+    def replace_argument(self, name: str, value: Any) -> None:
+        position = self.hook.positions[name]
+        if position < len(self.args):
+            self.args = (*self.args[:position], value, *self.args[position + 1 :])
+        else:
+            self.kwargs = {**self.kwargs, name: value}
+
+    def caller(self) -> FrameType:
+        """The frame that called the patched function."""
+        frame = sys._getframe(1)
+        while frame.f_back and frame.f_globals.get("__name__", "").startswith("safe_accelerate."):
+            frame = frame.f_back
+        return frame
+
+
+def stand_in(hook: Hook) -> Callable[..., Any]:
+    """A plain function, unlike wrapt's proxy, pickles, copies and compiles just as the original does."""
+    from torch.compiler import is_dynamo_compiling
+
+    original = hook.original
+
+    def patched(*args: Any, **kwargs: Any) -> Any:
+        if is_dynamo_compiling() or not hook.active:
+            return original(*args, **kwargs)
+        call = Call(hook, args, kwargs)
+        try:
+            return hook.wrapper(call)
+        except Exception as error:
+            if error is call.error or isinstance(error, SafeAccelerateError):
+                raise
+            log_bug(f"the guard on {original.__qualname__}")
+            if call.error is not None:
+                raise call.error from None
+        finally:
+            call.error = None  # its traceback holds this frame, and the cycle would keep the user's tensors alive
+        return original(*args, **kwargs) if call.result is _NOT_RUN else call.result
+
+    # torch.compile counts recompilations per code object, so each stand-in gets its own.
+    patched.__code__ = patched.__code__.replace(co_name=f"guarded_{original.__name__}")
+    functools.update_wrapper(patched, original)
+    patched.__signature__ = hook.signature  # type: ignore[attr-defined]
+    return patched

@@ -1,0 +1,127 @@
+"""Applies the table as its modules get imported, and undoes it."""
+
+import functools
+import importlib
+import sys
+import threading
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import wrapt
+
+from ..messages import contained, say
+from . import aliases
+from .call import Hook, stand_in
+from .table import Patch
+
+
+@dataclass
+class _Applied:
+    hook: Hook
+    handle: Callable[..., Any]
+
+
+class Installer:
+    def __init__(self, patches: Sequence[Patch]) -> None:
+        self._patches = patches
+        self._wanted: set[str] = set()
+        self._why_unwanted = "not installed"
+        self._applied: dict[Patch, _Applied] = {}
+        self._left_out: dict[str, str] = {}
+        self._awaited: set[str] = set()
+        self._imported: set[str] = set()
+        self._lock = threading.RLock()
+
+    def install(self, disabled: Iterable[str]) -> None:
+        """Make the patches in force match the table, less the disabled features."""
+        with self._lock:
+            self._wanted = {patch.guard for patch in self._patches if patch.feature not in disabled}
+            self._why_unwanted = "left out by the DISABLE setting"
+            self._undo([patch for patch in self._applied if patch.guard not in self._wanted])
+            names = {name for patch in self._patches for name in (patch.package, patch.module)} - self._awaited
+            self._awaited |= names
+            self._imported |= names & sys.modules.keys()
+            for name in names - self._imported:
+                wrapt.register_post_import_hook(functools.partial(self._on_import, name), name)
+            self._apply_what_is_ready()
+
+    def uninstall(self, reason: str) -> None:
+        with self._lock:
+            self._wanted, self._why_unwanted = set(), reason
+            self._left_out.clear()
+            self._undo(list(self._applied))
+
+    def status(self) -> dict[str, str]:
+        states: dict[str, str] = {}
+        for patch in self._patches:
+            if patch.guard not in self._wanted:
+                states[patch.guard] = f"off: {self._why_unwanted}"
+            elif patch.guard in self._left_out:
+                states[patch.guard] = f"off: {self._left_out[patch.guard]}"
+            elif patch in self._applied:
+                states[patch.guard] = "on"
+            else:
+                states.setdefault(patch.guard, f"on once {patch.module} is imported")
+        return states
+
+    def _on_import(self, name: str, _module: object) -> None:
+        with self._lock, contained("the import hook"):
+            self._imported.add(name)
+            self._apply_what_is_ready()
+
+    def _is_ready(self, patch: Patch) -> bool:
+        # A half-imported package is left alone, since the guards import it themselves.
+        return (
+            patch.guard in self._wanted
+            and patch.guard not in self._left_out
+            and patch not in self._applied
+            and {patch.package, patch.module} <= self._imported
+        )
+
+    def _apply_what_is_ready(self) -> None:
+        tried = []
+        for patch in self._patches:
+            if self._is_ready(patch):
+                tried.append(patch)
+                try:
+                    self._apply(patch)
+                except Exception as error:
+                    self._leave_out(patch, f"{patch.target} cannot be patched: {error}")
+        aliases.rebind(self._swaps(tried))
+
+    def _apply(self, patch: Patch) -> None:
+        from packaging.specifiers import SpecifierSet
+
+        version = str(sys.modules[patch.package].__version__)
+        if not SpecifierSet(patch.versions).contains(version, prereleases=True):
+            self._leave_out(patch, f"it needs {patch.package}{patch.versions}, and {version} is installed")
+            return
+        module, _, name = patch.wrapper.partition(":")
+        wrapper = getattr(importlib.import_module(f"safe_accelerate.{module}"), name)
+        if not self._is_ready(patch):
+            return  # that import ran the hooks, which got here first
+        hook = Hook(wrapt.resolve_path(patch.module, patch.attribute)[2], wrapper)
+        handle = wrapt.wrap_object(patch.module, patch.attribute, lambda _original: stand_in(hook))
+        self._applied[patch] = _Applied(hook, handle)
+
+    def _leave_out(self, patch: Patch, reason: str) -> None:
+        """A guard works whole or not at all."""
+        self._left_out[patch.guard] = reason
+        self._undo([other for other in self._applied if other.guard == patch.guard])
+        say(f"the {patch.guard} guard is off: {reason}")
+
+    def _swaps(self, patches: Iterable[Patch]) -> list[tuple[object, object]]:
+        """Each patched function, as opposed to a method, with its stand-in."""
+        functions = (self._applied.get(patch) for patch in patches if "." not in patch.attribute)
+        return [(applied.hook.original, applied.handle) for applied in functions if applied]
+
+    def _undo(self, patches: list[Patch]) -> None:
+        swaps = self._swaps(patches)
+        for patch in reversed(patches):
+            applied = self._applied.pop(patch)
+            applied.hook.active = False
+            # Under another library's wrapper the stand-in has to stay, and only passes calls on.
+            if wrapt.resolve_path(patch.module, patch.attribute)[2] is applied.handle:
+                wrapt.unwrap_object(patch.module, patch.attribute, applied.handle)
+        aliases.rebind((handle, original) for original, handle in swaps)
