@@ -79,8 +79,19 @@ class Report(dict[str, Any]):
     def retryable(self) -> bool:
         return bool(self.get("retryable"))
 
+    def flaw(self) -> str | None:
+        """Why an object read from a file is not a report, if it is not."""
+        for key, kind in (("kind", str), ("summary", str), ("advice", str), ("suspects", list), ("ranks", list)):
+            if not isinstance(self.get(key), kind):
+                return f"{key!r} is missing or is not a {kind.__name__}"
+        if not all(isinstance(rank, int) for rank in self.suspects):
+            return "'suspects' holds something other than ranks"
+        if not all(isinstance(entry, dict) and isinstance(entry.get("rank"), int) for entry in self.ranks):
+            return "an entry of 'ranks' has no rank"
+        return None if isinstance(self.get("stack", []), list) else "'stack' is not a list"
+
     def __str__(self) -> str:
-        stack = [f"  {printable(line)}" for line in self.get("stack", [])]
+        stack = [f"  {printable(str(line))}" for line in self.get("stack", [])]
         advice = [
             wrapped
             for line in self.advice.split("\n")
@@ -93,8 +104,9 @@ class Report(dict[str, Any]):
         """Ranks in the same state share a row, and the suspects' rows are the last to be cut."""
         alike: defaultdict[tuple[str, str, str], list[int]] = defaultdict(list)
         for entry in self.ranks:
-            place = str(Place(entry["file"], entry["line"])) if "file" in entry else ""
-            alike[shorten(entry["state"], 90), place, shorten(entry.get("source", ""), 80)].append(entry["rank"])
+            state, file, source = (str(entry.get(key, "")) for key in ("state", "file", "source"))
+            place = str(Place(file, entry.get("line", 0))) if file else ""
+            alike[shorten(state, 90), place, shorten(source, 80)].append(entry["rank"])
         suspects = set(self.suspects)
         rows = sorted(alike.items(), key=lambda row: suspects.isdisjoint(row[1]))
         shown = sorted(rows[:_MOST_ROWS_SHOWN], key=lambda row: row[1])

@@ -1,0 +1,134 @@
+"""Turns a finding into a report, and a long wait into a notice."""
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from .advice import advise
+from .causes import label
+from .report import Report, Row
+from .rules import Finding, late_ranks
+from .snapshot import Collective, Scene, Snapshot, Wait
+from .stalls import by_rank, chain, find_stalls, what_differs
+from .wording import name_ranks, name_seconds
+
+NOTICE_AFTER = 30.0
+
+
+def explain(scene: Scene, finding: Finding) -> Report:
+    shown = {rank: wait for stall in reversed(finding.stalls) for rank, wait in stall.waits.items()}
+    with_tensors = what_differs(finding.versions.values()) not in (None, "op")
+    versions = finding.versions if with_tensors else {}
+    rows = [describe(scene, rank, shown.get(rank), versions.get(rank)) for rank in range(scene.world_size)]
+    details: dict[str, object] = {}
+    if stack := _stack(scene, finding):
+        details["stack"] = stack
+    if error := next(filter(None, (stall.error for stall in finding.stalls)), None):
+        details["backend_error"] = error
+    advice = advise(scene, finding)
+    return Report.of(
+        finding.kind, _summary(scene, finding), advice, rows, finding.suspects, _retryable(scene, finding), **details
+    )
+
+
+def describe(scene: Scene, rank: int, wait: Wait | None = None, version: Collective | None = None) -> Row:
+    snapshot = scene.known(rank)
+    if snapshot is None:
+        state = "process is gone" if rank in scene.dead else "not known" if scene.store_lost else "never heard from"
+        return Row(rank, state)
+    place = snapshot.place
+    wait = wait or next(iter(snapshot.waits), None)
+    if rank in scene.dead:
+        state, place = "process is gone", None
+    elif rank in scene.silent:
+        state = "no answer" + ("; last seen at" if place else "")
+    elif snapshot.left:
+        state = f"left with {snapshot.raised.text}" if snapshot.raised else "has left"
+        place = snapshot.raised.place if snapshot.raised else place
+    elif wait and (not snapshot.free or wait.place):
+        state, place = label(wait.cause, wait.op), wait.place or place
+        if version and version.shape is not None:
+            state += f" of {version.dtype} {list(version.shape)}"
+    elif snapshot.call:
+        state, place = f"in {snapshot.call.name}", snapshot.call.place or place
+    else:
+        state = "in a debugger" if snapshot.debugging else "saving" if snapshot.saving else _effort(snapshot)
+    return Row(rank, state, place, snapshot.host, snapshot.device)
+
+
+def _effort(snapshot: Snapshot) -> str:
+    return "working" if snapshot.busy or snapshot.patient or 0 < snapshot.idle < 1 else "not working"
+
+
+def _summary(scene: Scene, finding: Finding) -> str:
+    suspects = name_ranks(finding.suspects)
+    if finding.kind == "stuck_call":
+        call = scene.live[finding.suspects[0]].call
+        assert call
+        return f"{call.name} has not returned after {name_seconds(call.seconds)} on {suspects}"
+    stall = finding.stalls[0]
+    waited, where = name_seconds(stall.seconds), label(stall.wait.cause, stall.wait.op)
+    found_after = name_seconds(min(each.since_last_arrival for each in finding.stalls))
+    if finding.rule == "disagree":
+        number = next(iter(finding.versions.values())).number
+        return f"ranks disagree on collective {number:,} (deadlock found after {found_after})"
+    if finding.rule == "ring":
+        return f"ranks wait for each other (deadlock found after {found_after})"
+    if finding.rule == "store_lost":
+        return f"no progress in {where} after {waited}, and the job's store is gone"
+    if finding.rule == "broken":
+        return f"the connection between ranks broke in {where}, though no rank has left"
+    return {
+        "collective_mismatch": f"ranks wait in different collectives, with no progress for {found_after}",
+        "rank_exited": f"{suspects} left, and {name_ranks(stall.waits)} cannot finish {where} alone",
+        "rank_late": f"{suspects} did not reach {where} within {waited}",
+        "rank_frozen": f"{suspects} stopped responding, and the others waited {waited} in {where}",
+        "transport_fault": f"every rank is in {where}, and it has not finished after {found_after}",
+    }[finding.kind]
+
+
+def _stack(scene: Scene, finding: Finding) -> list[str]:
+    """The first suspect's stack, where one line does not tell the whole story."""
+    snapshot = next((scene.live[rank] for rank in finding.suspects or finding.witnesses if rank in scene.live), None)
+    if snapshot is None or snapshot.left or len(snapshot.stack) < 2:
+        return []
+    return [f"Rank {snapshot.rank}, innermost call last:", *(f"  {line}" for line in snapshot.stack)]
+
+
+def _retryable(scene: Scene, finding: Finding) -> bool:
+    if finding.kind == "rank_exited":
+        return any(rank not in scene.live for rank in finding.suspects)  # killed or crashed
+    return finding.kind != "collective_mismatch"
+
+
+class Notice(NamedTuple):
+    key: str  # a notice is given once for each
+    text: str
+
+
+def notices(scene: Scene) -> Iterator[Notice]:
+    stalls = find_stalls(scene)
+    waiting = by_rank(stalls)
+    for stall in (stall for stall in stalls if stall.seconds >= NOTICE_AFTER):
+        wait = stall.wait
+        text = f"{name_ranks(stall.waits)} waited {name_seconds(stall.seconds)} so far in {label(wait.cause, wait.op)}"
+        text += f" at {wait.place}" if wait.place else ""
+        if late := late_ranks(scene, chain(stall, waiting)) or stall.awaited:
+            row = describe(scene, late[0])
+            text += f" for {name_ranks(late)} ({row.state}{f', {row.place}' if row.place else ''})"
+        else:
+            text += ", which every rank has reached" + _inner_calls(scene.live[next(iter(stall.waits))])
+        yield Notice(f"{wait.place} {wait.op} {_doublings(stall.seconds)}", text)
+    for rank, snapshot in scene.live.items():
+        call = snapshot.call
+        if call and rank not in waiting and min(call.seconds, snapshot.idle) >= NOTICE_AFTER and not snapshot.patient:
+            text = f"rank {rank} has been in {call.name} at {call.place} for {name_seconds(call.seconds)} without working"
+            yield Notice(f"{call.place} {call.name} {_doublings(call.seconds)}", text + _inner_calls(snapshot))
+
+
+def _inner_calls(snapshot: Snapshot) -> str:
+    return f"; stack: {' > '.join(line.partition('   ')[0] for line in snapshot.stack)}" if snapshot.call else ""
+
+
+def _doublings(seconds: float) -> int:
+    return int(math.log2(seconds / NOTICE_AFTER))

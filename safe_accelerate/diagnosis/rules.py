@@ -1,0 +1,182 @@
+"""When a job is stopped: one rule for each way in which it can be stuck. Proofs come before timeouts."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from .report import minority
+from .snapshot import JOIN, Collective, Hold, Scene
+from .stalls import Stall, by_rank, chain, deadlocked, find_stalls, first_disagreement, what_differs
+
+LATECOMER_GRACE = 1.5  # ranks that arrive this much later still count towards who the minority is
+SILENCE_AFTER_AN_ERROR = 1.5
+UNGUARDED_GRACE = 2.0
+
+
+@dataclass
+class Finding:
+    kind: str
+    rule: str
+    suspects: list[int]
+    stalls: list[Stall] = field(default_factory=list)
+    versions: dict[int, Collective] = field(default_factory=dict)  # of the operation that ranks disagree on
+    settled: bool = False  # nothing that it rests on can change, so it needs no second look
+
+    @property
+    def key(self) -> tuple[object, ...]:
+        return self.rule, self.suspects, [stall.key for stall in self.stalls]
+
+    @property
+    def witnesses(self) -> set[int]:
+        return {*self.suspects, *(rank for stall in self.stalls for rank in stall.waits)}
+
+
+def diagnose(scene: Scene) -> Finding | None:
+    if scene.traced or any(snapshot.debugging for snapshot in scene.live.values()):
+        return None  # ending any rank would make the launcher end the one being debugged
+    stalls = find_stalls(scene)
+    rules = (ranks_disagree, a_rank_has_left, ranks_wait_in_a_ring, a_call_is_stuck, a_wait_is_overdue)
+    return next((finding for rule in rules for finding in rule(scene, stalls)), None)
+
+
+def ranks_disagree(scene: Scene, stalls: list[Stall]) -> Iterator[Finding]:
+    for stall in stalls:
+        versions = {} if stall.scripts_own else first_disagreement(scene, stall)
+        if versions and (not stall.awaited or stall.since_last_arrival >= LATECOMER_GRACE or stall.error):
+            aspect = what_differs(versions.values())
+            suspects = minority({rank: getattr(version, str(aspect)) for rank, version in versions.items()})
+            raising = [rank for rank in versions if scene.live[rank].raised]
+            suspects = raising if 0 < len(raising) < len(versions) else suspects
+            yield Finding("collective_mismatch", "disagree", suspects, [stall], versions)
+
+
+def a_rank_has_left(scene: Scene, stalls: list[Stall]) -> Iterator[Finding]:
+    for stall in stalls:
+        if stall.scripts_own or not stall.holds(Hold.LIKELY):
+            continue
+        gone = [rank for rank in stall.awaited if scene.is_gone(rank)]
+        if certain := [rank for rank in stall.absent if scene.is_gone(rank)]:
+            if stall.awaited == gone or stall.since_last_arrival >= LATECOMER_GRACE or stall.error:
+                gone = sorted({*certain, *scene.dead.intersection(gone)})
+                yield Finding("rank_exited", "left", gone, [stall], settled=bool(stall.error))
+        elif stall.error and not _timed_out(stall):
+            quiet = [rank for rank in stall.awaited if scene.silent.get(rank, 0) >= SILENCE_AFTER_AN_ERROR]
+            if suspects := gone or ([] if scene.store_lost else quiet):
+                yield Finding("rank_exited", "left", suspects, [stall], settled=bool(gone))
+        elif gone and gone == stall.awaited and _cannot_be_in_transit(scene, stall):
+            yield Finding("rank_exited", "left", gone, [stall])
+
+
+def _cannot_be_in_transit(scene: Scene, stall: Stall) -> bool:
+    """A rank may have done its part before it went, and the rest would then finish by itself."""
+    if any((scene.live[rank].count(stall.wait.channel) or 0) >= stall.wait.number > 0
+           for rank in stall.awaited if rank in scene.live):  # fmt: skip
+        return False
+    spins = not stall.wait.channel.endswith("gloo")
+    return stall.since_last_arrival >= LATECOMER_GRACE and (spins or not any(scene.live[r].busy for r in stall.waits))
+
+
+def ranks_wait_in_a_ring(scene: Scene, stalls: list[Stall]) -> Iterator[Finding]:
+    if ring := deadlocked(scene, stalls):
+        yield Finding("collective_mismatch", "ring", _odd_ones_out(ring), ring)
+
+
+def _odd_ones_out(stalls: list[Stall]) -> list[int]:
+    return minority({rank: (stall.key, wait.op) for stall in stalls for rank, wait in stall.waits.items()})
+
+
+def a_call_is_stuck(scene: Scene, stalls: list[Stall]) -> Iterator[Finding]:
+    waiting = {rank for stall in stalls if stall.awaited or stall.wait.channel != JOIN for rank in stall.waits}
+    stuck = [
+        rank
+        for rank, snapshot in sorted(scene.live.items())
+        if (call := snapshot.call) and call.limit and (snapshot.free or rank not in waiting) and not snapshot.left
+        if min(call.seconds, _idle(scene, rank)) >= call.limit
+    ]
+    if stuck:
+        yield Finding("stuck_call", "stuck", stuck)
+
+
+def a_wait_is_overdue(scene: Scene, stalls: list[Stall]) -> Iterator[Finding]:
+    waiting = by_rank(stalls)
+    for stall in stalls:
+        if stall.scripts_own or (stall.wait.channel == JOIN and not stall.awaited):
+            continue
+        linked = chain(stall, waiting)
+        if stall.error and (_timed_out(stall) or stall.seconds >= SILENCE_AFTER_AN_ERROR + 0.5):
+            yield _blame(scene, linked, "backend_timeout" if _timed_out(stall) else "broken")
+        elif _without_progress(scene, linked) >= _limit(scene, linked):
+            yield _blame(scene, linked, "idle")
+        elif stall.seconds >= max(wait.longest for wait in stall.waits.values()):
+            yield _blame(scene, linked, "max_wait")
+
+
+def _timed_out(stall: Stall) -> bool:
+    return any(words in (stall.error or "").lower() for words in ("timed out", "timeout"))
+
+
+def _idle(scene: Scene, rank: int) -> float:
+    snapshot = scene.known(rank)
+    if rank in scene.silent:
+        return scene.silent[rank] - (snapshot.patient if snapshot else 0)
+    return math.inf if snapshot is None or snapshot.left else 0 if snapshot.patient else snapshot.idle
+
+
+def _without_progress(scene: Scene, linked: list[Stall]) -> float:
+    """An arrival is progress, and so is work by any rank that the wait depends on: the others may need its result."""
+    not_waiting_here = [rank for rank in linked[0].waits if scene.live[rank].free]
+    ranks = {*not_waiting_here, *(rank for stall in linked for rank in stall.awaited)}
+    return min([stall.since_last_arrival for stall in linked] + [_idle(scene, rank) for rank in ranks])
+
+
+def _limit(scene: Scene, linked: list[Stall]) -> float:
+    limit = max(wait.limit for wait in linked[0].waits.values())
+    if scene.formed and any(scene.is_unheard(rank) for stall in linked for rank in stall.awaited):
+        return max(limit, linked[0].wait.group_timeout)  # it runs without us, so its work cannot be seen
+    return limit
+
+
+def late_ranks(scene: Scene, linked: list[Stall]) -> list[int]:
+    """The awaited ranks that are not themselves waiting on a peer."""
+    awaited = {rank for stall in linked for rank in stall.awaited}
+    return sorted(rank for rank in awaited if rank not in scene.live or scene.live[rank].free)
+
+
+def _blame(scene: Scene, linked: list[Stall], rule: str) -> Finding:
+    late = late_ranks(scene, linked)
+    if gone := [rank for rank in late if scene.is_gone(rank)]:
+        return Finding("rank_exited", "left", gone, linked)
+    if scene.store_lost:
+        return Finding("transport_fault" if rule == "broken" else "rank_late", "store_lost", [], linked)
+    if rule == "broken":
+        return Finding("transport_fault", rule, [], linked)
+    if frozen := [rank for rank in late if rank in scene.silent]:
+        return Finding("rank_frozen", rule, frozen, linked)
+    calls = [scene.live[rank].call if rank in scene.live else None for rank in late]
+    if late and rule == "idle" and all(call and call.limit and call.seconds > call.limit / 2 for call in calls):
+        return Finding("stuck_call", "stuck", late, linked)
+    if late:
+        return Finding("rank_late", rule, late, linked)
+    if any(stall.absent for stall in linked) or _in_different_operations(linked):
+        return Finding("collective_mismatch", "unproven", _odd_ones_out(linked), linked)
+    return Finding("transport_fault", rule, [], linked)
+
+
+def _in_different_operations(linked: list[Stall]) -> bool:
+    """For operations that the flight recorder did not describe."""
+    return any(len({wait.op for wait in stall.waits.values()}) > 1 for stall in linked)
+
+
+def ballots_to_call_off(scene: Scene) -> list[str]:
+    """Our own waits that may be holding up the job: a rank is not coming, or not before we have moved on."""
+    return [
+        stall.wait.ballot
+        for stall in find_stalls(scene)
+        if stall.wait.ballot and any(_is_not_coming(scene, rank, stall) for rank in stall.awaited)
+    ]
+
+
+def _is_not_coming(scene: Scene, rank: int, stall: Stall) -> bool:
+    if scene.is_unheard(rank):
+        return stall.seconds >= UNGUARDED_GRACE
+    return rank in scene.live and not scene.live[rank].left and not scene.live[rank].free

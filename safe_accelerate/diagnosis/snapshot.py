@@ -1,0 +1,173 @@
+"""What a rank tells the others about itself, and the scene that all the snapshots make."""
+
+import json
+import math
+from dataclasses import dataclass, field
+from enum import IntEnum
+from typing import Any, NamedTuple
+
+from .report import Place
+
+JOIN = "join"  # the channel on which ranks wait for each other to start
+
+
+class Hold(IntEnum):
+    """How firmly an unfinished operation holds a thread."""
+
+    NONE = 0  # asynchronous: the thread does something else
+    LIKELY = 1
+    CERTAIN = 2
+
+
+class Collective(NamedTuple):
+    """One operation on a channel. None stands for "unknown, or free to differ"."""
+
+    number: int
+    op: str | None
+    dtype: str | None = None
+    shape: tuple[int, ...] | None = None
+    whole_shape_counts: bool = False  # otherwise only the number of elements does
+
+    @property
+    def elements(self) -> int | None:
+        return None if self.shape is None else math.prod(self.shape)
+
+
+class BarrierSite(NamedTuple):
+    places: tuple[Place, ...]  # the call, then its callers
+    calls: int
+    first: int  # how many barriers came before its first use
+
+
+class Raised(NamedTuple):
+    text: str
+    place: Place | None
+
+
+class LocalCall(NamedTuple):
+    """A call that needs no peer, so it should simply return."""
+
+    name: str
+    seconds: float
+    limit: float | None
+    place: Place | None
+
+
+@dataclass
+class Wait:
+    """The oldest unfinished operation of one rank on one channel.
+
+    A channel is a sequence of operations that all its members must make in the same order: one backend of one
+    process group, or one of our own meeting points.
+    """
+
+    channel: str
+    number: int  # its position in the channel; 0 where positions cannot be trusted
+    op: str
+    members: list[tuple[int, int]]  # runs of ranks, first and last
+    seconds: float
+    limit: float  # longest wait without progress
+    group_timeout: float  # what upstream would allow
+    longest: float  # longest wait for a working rank
+    hold: Hold = Hold.CERTAIN
+    cause: str = ""  # what in the user's terms led to it; see causes.py
+    place: Place | None = None
+    peer: int | None = None  # of a send or a recv
+    scripts_own: bool = False  # the script gave it a timeout, and may catch that
+    ballot: str | None = None  # a wait of our own making, which we can call off
+    error: str | None = None  # the backend gave up on it
+
+    @property
+    def ranks(self) -> list[int]:
+        return [rank for first, last in self.members for rank in range(first, last + 1)]
+
+
+@dataclass
+class Snapshot:
+    rank: int
+    host: str = ""
+    device: str = ""
+    machine: str = ""  # equal where process ids mean the same
+    pid: int = 0
+    bell: int = 0  # the request that this answers
+    left: bool = False
+    waits: list[Wait] = field(default_factory=list)
+    entered: dict[str, int | None] | None = None  # operations begun on each channel; None where not known
+    collectives: dict[str, list[Collective]] = field(default_factory=dict)  # the latest, and those about to begin
+    free: bool = True  # its main thread is not waiting on a peer
+    all_blocked: bool = False  # no thread is left that could begin a collective
+    busy: bool = False  # it used the CPU in the last second
+    idle: float = 0.0  # seconds without work or progress
+    patient: float = 0.0  # seconds left of patience()
+    saving: bool = False
+    debugging: bool = False
+    call: LocalCall | None = None
+    raised: Raised | None = None  # the exception that it is handling, or left with
+    doing: str = ""
+    place: Place | None = None
+    seconds_in_place: float = 0.0
+    stack: list[str] = field(default_factory=list)
+    barriers: list[BarrierSite] = field(default_factory=list)
+    backwards: int = 0
+    steps: int = 0
+    waiting_share: float = 0.0
+    neighbours: dict[str, str] = field(default_factory=dict)  # silent ranks on its machine: "gone" or "traced"
+    threads: dict[str, list[str]] = field(default_factory=dict)  # all stacks, on request
+
+    def count(self, channel: str) -> int | None:
+        return None if self.entered is None else self.entered.get(channel, 0)
+
+    def encode(self) -> str:
+        return json.dumps(vars(self), default=vars, separators=(",", ":"))
+
+    @classmethod
+    def decode(cls, text: str) -> "Snapshot":
+        snapshot = cls(**_known(cls, json.loads(text)))
+        raw: Any = snapshot
+        snapshot.waits = [Wait(**_known(Wait, wait) | {"place": _place(wait["place"])}) for wait in raw.waits]
+        snapshot.collectives = {
+            channel: [
+                Collective(number, op, dtype, None if shape is None else tuple(shape), whole)
+                for number, op, dtype, shape, whole in listed
+            ]
+            for channel, listed in raw.collectives.items()
+        }
+        snapshot.call = raw.call and LocalCall(raw.call[0], raw.call[1], raw.call[2], _place(raw.call[3]))
+        snapshot.raised = raw.raised and Raised(raw.raised[0], _place(raw.raised[1]))
+        snapshot.place = _place(raw.place)
+        snapshot.barriers = [
+            BarrierSite(tuple(Place(*place) for place in places), calls, first) for places, calls, first in raw.barriers
+        ]
+        return snapshot
+
+
+def _known(cls: Any, values: dict[str, Any]) -> dict[str, Any]:
+    """The `status` command may be older than the job that it asks."""
+    return {name: values[name] for name in cls.__dataclass_fields__.keys() & values.keys()}
+
+
+def _place(raw: Any) -> Place | None:
+    return raw and Place(*raw)  # type: ignore[no-any-return]
+
+
+@dataclass
+class Scene:
+    """The job as one reader sees it. A rank in neither `live` nor `silent` has never been heard from."""
+
+    world_size: int
+    live: dict[int, Snapshot]  # fresh answers, and the last words of ranks that left
+    silent: dict[int, float] = field(default_factory=dict)  # seconds without an answer
+    last_seen: dict[int, Snapshot] = field(default_factory=dict)  # of the silent ranks
+    dead: set[int] = field(default_factory=set)  # silent ranks whose process is gone
+    traced: set[int] = field(default_factory=set)  # silent ranks held by a debugger
+    formed: bool = True  # every rank has joined the process group, whether or not it imported us
+    store_lost: bool = False  # so silence says nothing about a rank
+
+    def known(self, rank: int) -> Snapshot | None:
+        return self.live.get(rank) or self.last_seen.get(rank)
+
+    def is_gone(self, rank: int) -> bool:
+        return rank in self.dead or (rank in self.live and self.live[rank].left)
+
+    def is_unheard(self, rank: int) -> bool:
+        return rank not in self.live and rank not in self.silent
