@@ -59,7 +59,9 @@ def duration(name: str, value: object) -> float:
         except ValueError:
             seconds = math.nan
     if not 0 < seconds <= _LONGEST_DURATION:
-        raise ValueError(f"{name} takes a duration above zero and up to 365d, such as 90, 90s, 10m or 2h, not {value!r}")
+        raise ValueError(
+            f"{name} takes a duration above zero and up to 365d, such as 90, 90s, 10m or 2h, not {value!r}"
+        )
     return seconds
 
 

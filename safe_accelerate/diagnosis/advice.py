@@ -40,7 +40,7 @@ def _for_mismatch(scene: Scene, finding: Finding) -> str:
     causes = {wait.cause for wait in waits.values()}
     aspect = what_differs(finding.versions.values())
     if aspect not in (None, "op") and len(causes) == 1:
-        return _for_unlike_tensors(str(aspect), causes.pop())
+        return for_unlike_tensors(str(aspect), causes.pop())
     drifted = _unequal_barriers(involved)
     # On a tie, a hidden collective is a likelier mistake than the barrier or the backward pass that it met.
     suspected = {waits[rank].cause for rank in finding.suspects if rank in waits} or causes
@@ -56,9 +56,11 @@ def _for_mismatch(scene: Scene, finding: Finding) -> str:
     return sentence(BY_NAME[cause].advice.format(ranks=ranks))
 
 
-def _for_unlike_tensors(aspect: str, cause: str) -> str:
+def for_unlike_tensors(aspect: str, cause: str) -> str:
     if aspect == "dtype":
         return "The ranks passed tensors of different dtypes.\nConvert them first, for example with .float()."
+    if aspect == "root":
+        return "The ranks named different ranks to broadcast from.\nPass the same from_process on every rank."
     if cause == "gather":
         return (
             "The ranks passed tensors of different shapes, and gather needs them equal.\n"
@@ -84,11 +86,7 @@ def _hidden_error(involved: list[Snapshot]) -> str | None:
 
 
 def _unequal_batches(involved: list[Snapshot], causes: set[str]) -> str | None:
-    """A rank in its next forward pass has not counted that batch yet."""
-    counts = {
-        snapshot.rank: snapshot.backwards + any(w.cause == "forward" and snapshot.doing == "training" for w in snapshot.waits)
-        for snapshot in involved
-    }
+    counts = {snapshot.rank: snapshot.backwards for snapshot in involved}
     most, fewest = max(counts.values()), min(counts.values())
     ahead = [snapshot for snapshot in involved if counts[snapshot.rank] == most]
     behind_in_a_gather = "gather" in causes and len(ahead) * 2 >= len(involved)
@@ -144,7 +142,9 @@ def _for_exit(scene: Scene, finding: Finding) -> str:
     if len(waits) > len(finding.suspects) and cause != "backward":
         return leave_together
     if cause == "barrier":
-        return "\n".join(filter(None, [_unequal_barriers([leaver, *map(scene.live.__getitem__, waits)]), leave_together]))
+        return "\n".join(
+            filter(None, [_unequal_barriers([leaver, *map(scene.live.__getitem__, waits)]), leave_together])
+        )
     if cause in BY_NAME:
         return sentence(BY_NAME[cause].advice.format(ranks=name_ranks(waits)))
     return leave_together
@@ -159,7 +159,9 @@ def _for_lateness(scene: Scene, finding: Finding) -> str:
         )
     if any(map(scene.is_unheard, finding.suspects)):
         if scene.formed and finding.stalls[0].wait.channel != JOIN:
-            return f"{ranks} did not import safe_accelerate, so what it is doing cannot be seen.\nImport it on all ranks."
+            return (
+                f"{ranks} did not import safe_accelerate, so what it is doing cannot be seen.\nImport it on all ranks."
+            )
         return (
             f"{ranks} never joined the job: it was not started, or is stuck or has died before Accelerator().\n"
             "Check its log, the number of processes and machines given to the launcher, and that MASTER_ADDR and "

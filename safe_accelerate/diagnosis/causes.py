@@ -14,7 +14,15 @@ class Cause(NamedTuple):
 CAUSES = (
     Cause(
         "save",
-        ("save_state", "save_model", "load_state", "get_state_dict", "save_pretrained", "state_dict", "_save_checkpoint"),
+        (
+            "save_state",
+            "save_model",
+            "load_state",
+            "get_state_dict",
+            "save_pretrained",
+            "state_dict",
+            "_save_checkpoint",
+        ),
         "a collective inside a save or load",
         "{ranks} saved or loaded state alone, and that gathers or waits on every rank.\n"
         "Make the call on all ranks, outside `if accelerator.is_main_process`; it writes from one rank by itself.",
@@ -55,7 +63,8 @@ CAUSES = (
         "forward through the DDP or FSDP wrapper",
         "{ranks} ran a forward pass through the DDP or FSDP wrapper alone, and the wrapper syncs buffers or weights "
         "with every rank.\n"
-        "Run it on all ranks. With DDP, one rank can validate on accelerator.unwrap_model(model) instead.",
+        "Run it on all ranks; with DDP, one rank can validate on accelerator.unwrap_model(model) instead. If this is a "
+        "training step, the ranks have unequal batch counts.",
     ),
     Cause(
         "gather",

@@ -2,9 +2,9 @@
 
 import math
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from .advice import advise
+from .advice import advise, for_unlike_tensors
 from .causes import label
 from .report import Report, Row
 from .rules import Finding, late_ranks
@@ -29,6 +29,17 @@ def explain(scene: Scene, finding: Finding) -> Report:
     return Report.of(
         finding.kind, _summary(scene, finding), advice, rows, finding.suspects, _retryable(scene, finding), **details
     )
+
+
+def unlike_tensors(versions: dict[int, Collective], own_rank: int, about: dict[str, Any]) -> Report:
+    """From two ranks alone, for when nobody may be held back to ask the rest."""
+    states = {rank: f"{each.op} of {each.dtype} {list(each.shape or ())}" for rank, each in versions.items()}
+    rows = [
+        Row.of_voter(rank, state, about) if rank == own_rank else Row(rank, state) for rank, state in states.items()
+    ]
+    ours = versions[own_rank]
+    advice = for_unlike_tensors(str(what_differs(versions.values())), "gather" if ours.op == "all_gather" else "")
+    return Report.of("collective_mismatch", f"ranks disagree on collective {ours.number:,}", advice, rows)
 
 
 def describe(scene: Scene, rank: int, wait: Wait | None = None, version: Collective | None = None) -> Row:
@@ -122,7 +133,9 @@ def notices(scene: Scene) -> Iterator[Notice]:
     for rank, snapshot in scene.live.items():
         call = snapshot.call
         if call and rank not in waiting and min(call.seconds, snapshot.idle) >= NOTICE_AFTER and not snapshot.patient:
-            text = f"rank {rank} has been in {call.name} at {call.place} for {name_seconds(call.seconds)} without working"
+            text = (
+                f"rank {rank} has been in {call.name} at {call.place} for {name_seconds(call.seconds)} without working"
+            )
             yield Notice(f"{call.place} {call.name} {_doublings(call.seconds)}", text + _inner_calls(snapshot))
 
 

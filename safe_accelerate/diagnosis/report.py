@@ -32,6 +32,10 @@ class Row(NamedTuple):
     host: str | None = None
     device: str | None = None
 
+    @classmethod
+    def of_voter(cls, rank: int, state: str, about: Mapping[str, Any]) -> "Row":
+        return cls(rank, state, about["place"] and Place(*about["place"]), about["host"], about["device"])
+
 
 class Report(dict[str, Any]):
     """The JSON object of a finding. Its main keys can also be read as attributes."""

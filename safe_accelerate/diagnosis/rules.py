@@ -63,14 +63,19 @@ def a_rank_has_left(scene: Scene, stalls: list[Stall]) -> Iterator[Finding]:
             quiet = [rank for rank in stall.awaited if scene.silent.get(rank, 0) >= SILENCE_AFTER_AN_ERROR]
             if suspects := gone or ([] if scene.store_lost else quiet):
                 yield Finding("rank_exited", "left", suspects, [stall], settled=bool(gone))
-        elif gone and gone == stall.awaited and _cannot_be_in_transit(scene, stall):
+        elif gone and _only_they_are_missing(scene, stall, gone) and _cannot_be_in_transit(scene, stall):
             yield Finding("rank_exited", "left", gone, [stall])
+
+
+def _only_they_are_missing(scene: Scene, stall: Stall, gone: list[int]) -> bool:
+    """With no store the others cannot be asked, but nobody finishes these operations before all have begun them."""
+    return gone == stall.awaited or (scene.store_lost and stall.wait.op in ("barrier", "all_reduce", "all_gather"))
 
 
 def _cannot_be_in_transit(scene: Scene, stall: Stall) -> bool:
     """A rank may have done its part before it went, and the rest would then finish by itself."""
-    if any((scene.live[rank].count(stall.wait.channel) or 0) >= stall.wait.number > 0
-           for rank in stall.awaited if rank in scene.live):  # fmt: skip
+    counts = [scene.live[rank].count(stall.wait.channel) for rank in stall.awaited if rank in scene.live]
+    if any((count or 0) >= stall.wait.number > 0 for count in counts):
         return False
     spins = not stall.wait.channel.endswith("gloo")
     return stall.since_last_arrival >= LATECOMER_GRACE and (spins or not any(scene.live[r].busy for r in stall.waits))
@@ -179,4 +184,4 @@ def ballots_to_call_off(scene: Scene) -> list[str]:
 def _is_not_coming(scene: Scene, rank: int, stall: Stall) -> bool:
     if scene.is_unheard(rank):
         return stall.seconds >= UNGUARDED_GRACE
-    return rank in scene.live and not scene.live[rank].left and not scene.live[rank].free
+    return scene.is_gone(rank) or (rank in scene.live and not scene.live[rank].free)

@@ -27,6 +27,7 @@ class Collective(NamedTuple):
     dtype: str | None = None
     shape: tuple[int, ...] | None = None
     whole_shape_counts: bool = False  # otherwise only the number of elements does
+    root: int | None = None
 
     @property
     def elements(self) -> int | None:
@@ -72,6 +73,7 @@ class Wait:
     hold: Hold = Hold.CERTAIN
     cause: str = ""  # what in the user's terms led to it; see causes.py
     place: Place | None = None
+    origin_unsure: bool = False  # it may have been begun elsewhere than at `place`
     peer: int | None = None  # of a send or a recv
     scripts_own: bool = False  # the script gave it a timeout, and may catch that
     ballot: str | None = None  # a wait of our own making, which we can call off
@@ -103,7 +105,6 @@ class Snapshot:
     debugging: bool = False
     call: LocalCall | None = None
     raised: Raised | None = None  # the exception that it is handling, or left with
-    doing: str = ""
     place: Place | None = None
     seconds_in_place: float = 0.0
     stack: list[str] = field(default_factory=list)
@@ -127,8 +128,8 @@ class Snapshot:
         snapshot.waits = [Wait(**_known(Wait, wait) | {"place": _place(wait["place"])}) for wait in raw.waits]
         snapshot.collectives = {
             channel: [
-                Collective(number, op, dtype, None if shape is None else tuple(shape), whole)
-                for number, op, dtype, shape, whole in listed
+                Collective(number, op, dtype, None if shape is None else tuple(shape), *rest)
+                for number, op, dtype, shape, *rest in listed
             ]
             for channel, listed in raw.collectives.items()
         }

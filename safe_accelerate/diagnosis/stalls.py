@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from .snapshot import Collective, Hold, Scene, Wait
+from .snapshot import JOIN, Collective, Hold, Scene, Wait
 
 _PARTNER_OP = {"send": "recv", "recv": "send"}
 
@@ -54,6 +54,8 @@ def find_stalls(scene: Scene) -> list[Stall]:
     for stall in stalls.values():
         wait = stall.wait
         stall.awaited = [rank for rank in wait.ranks if rank not in stall.waits]
+        if wait.channel == JOIN:
+            stall.awaited = [rank for rank in stall.awaited if rank not in scene.live]
         stall.absent = [rank for rank in stall.awaited if _has_not_begun(scene, rank, stall)]
     return [stalls[key] for key in sorted(stalls)]
 
@@ -123,5 +125,6 @@ def what_differs(collectives: Iterable[Collective]) -> str | None:
         "dtype": {each.dtype for each in distinct},
         "elements": {each.elements for each in distinct},
         "shape": {each.shape for each in distinct if each.whole_shape_counts},
+        "root": {each.root for each in distinct},
     }
     return next((aspect for aspect, values in aspects.items() if len(values - {None}) > 1), None)

@@ -1,5 +1,6 @@
 """Ranks, times and users' text, as a report writes them."""
 
+import hashlib
 from collections.abc import Iterable
 
 _MOST_RUNS_SHOWN = 6
@@ -46,3 +47,8 @@ def name_seconds(seconds: float) -> str:
 
 def sentence(text: str) -> str:
     return text[:1].upper() + text[1:]
+
+
+def digest(value: object) -> str:
+    """A short name for plain data that is the same in every process."""
+    return hashlib.blake2b(ascii(value).encode(), digest_size=8).hexdigest()

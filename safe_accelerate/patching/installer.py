@@ -12,6 +12,7 @@ import wrapt
 
 from ..messages import contained, say
 from . import aliases
+from .active import in_force
 from .call import Hook, stand_in
 from .table import Patch
 
@@ -32,6 +33,10 @@ class Installer:
         self._awaited: set[str] = set()
         self._imported: set[str] = set()
         self._lock = threading.RLock()
+
+    @property
+    def is_installed(self) -> bool:
+        return bool(self._wanted)
 
     def install(self, disabled: Iterable[str]) -> None:
         """Make the patches in force match the table, less the disabled features."""
@@ -104,6 +109,7 @@ class Installer:
         hook = Hook(wrapt.resolve_path(patch.module, patch.attribute)[2], wrapper)
         handle = wrapt.wrap_object(patch.module, patch.attribute, lambda _original: stand_in(hook))
         self._applied[patch] = _Applied(hook, handle)
+        in_force.add(patch.guard)
 
     def _leave_out(self, patch: Patch, reason: str) -> None:
         """A guard works whole or not at all."""
@@ -121,6 +127,7 @@ class Installer:
         for patch in reversed(patches):
             applied = self._applied.pop(patch)
             applied.hook.active = False
+            in_force.discard(patch.guard)
             # Under another library's wrapper the stand-in has to stay, and only passes calls on.
             if wrapt.resolve_path(patch.module, patch.attribute)[2] is applied.handle:
                 wrapt.unwrap_object(patch.module, patch.attribute, applied.handle)

@@ -1,0 +1,154 @@
+"""Checks shapes and dtypes before `gather`, `reduce` and `broadcast` enter the backend, which would abort or garble.
+
+The first rank to reach a collective posts what it is about to send, and later ranks compare. One that differs holds
+back until the watchdog has confirmed it. Nobody waits otherwise, so a check can be skipped to save time.
+"""
+
+import json
+import sys
+import threading
+import time
+import weakref
+from collections import deque
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+
+from .. import reports, settings
+from ..diagnosis import explain
+from ..diagnosis.snapshot import Collective, Hold
+from ..diagnosis.stalls import what_differs
+from ..patching.call import Call
+from ..watch import rank, stacks
+from ..watch.activity import Intent, activity
+from ..watch.board import Board
+from ..watch.groups import Channel
+from ..watch.job import Job
+from ..watch.waits import locate, wait_on
+from . import comparing
+
+_TIME_SHARE = 0.005
+_TIME_SAVED_UP = 0.02
+_MOST_SIGNATURES = 4096
+_KEYS_KEPT = 64
+_RECENT_SKIP_SECONDS = 0.5
+_CONFIRMATION_SECONDS = 3.5
+_VERDICT_SECONDS = 12.0
+_PLAIN = (torch.Tensor, torch.nn.Parameter)
+
+
+def gather(call: Call) -> Any:
+    return _guard(call, "all_gather", None)
+
+
+def reduce(call: Call) -> Any:
+    return _guard(call, "all_reduce", None)
+
+
+def broadcast(call: Call) -> Any:
+    return _guard(call, "broadcast", call.argument("from_process"))
+
+
+def _guard(call: Call, op: str, root: int | None) -> Any:
+    job = rank.current_job()
+    if job is None or activity.capturing_graph:
+        return call()
+    activity.raise_if_stopped()
+    thread = threading.get_ident()
+    try:
+        tensors: list[torch.Tensor] = []
+        if _collect(call.argument("tensor"), tensors) and tensors:
+            channel = job.groups.for_device("cpu" if tensors[0].is_cpu else "cuda")
+            if channel and channel.counts_collectives:
+                signature = tuple([(tensor.dtype, tensor.shape) for tensor in tensors])
+                activity.intents[thread] = intent = Intent(channel.name, channel.count() + 1, op, root, signature)
+                (_checkers.get(job) or _checkers.setdefault(job, _Checker())).consider(job, channel, intent)
+        return call()
+    except RuntimeError as error:
+        rank.explain_backend_error(error)
+        raise
+    finally:
+        activity.intents.pop(thread, None)
+
+
+def _collect(data: object, tensors: list[torch.Tensor]) -> bool:
+    """In the order in which accelerate sends them. False if any is not sent as one plain collective."""
+    if isinstance(data, torch.Tensor):
+        tensors.append(data)
+        return type(data) in _PLAIN and data.layout is torch.strided and not (data.is_nested or data.is_complex())
+    items = data.values() if isinstance(data, Mapping) else data if isinstance(data, list | tuple) else None
+    return items is not None and all(_collect(item, tensors) for item in items)
+
+
+class _Checker:
+    def __init__(self) -> None:
+        self._seen: set[object] = set()
+        self._keys: deque[str] = deque()
+        self._free_at = 0.0  # when the time spent on checks will have been earned
+        self._skipped_at = -float("inf")
+        self._trusted = self._may_confirm = True
+
+    def consider(self, job: Job, channel: Channel, intent: Intent) -> None:
+        began, signature = time.monotonic(), intent[2:]
+        is_new = signature not in self._seen
+        if is_new:
+            if len(self._seen) >= _MOST_SIGNATURES:
+                self._seen.clear()
+            self._seen.add(signature)
+        elif began < self._free_at:
+            self._skipped_at = began
+            return
+        if self._trusted and (board := job.board_once_joined()):
+            with job.tolerating_loss():
+                self._check(job, board, channel, intent, is_new)
+
+    def _check(self, job: Job, board: Board, channel: Channel, intent: Intent, is_new: bool) -> None:
+        began = time.monotonic()
+        key, ours = f"operation/{channel.name}/{intent.first_number}", intent.collectives()
+        posted = json.dumps([job.rank, ours])
+        first = board.swap(key, None, posted)
+        arrived = board.add(f"{key}/new") if is_new else 0
+        if first == posted:
+            self._keys.extend([key, f"{key}/new"])
+            if len(self._keys) > 2 * _KEYS_KEPT:
+                board.delete([self._keys.popleft() for _ in range(_KEYS_KEPT)])
+        self._free_at = (
+            max(self._free_at, began - _TIME_SAVED_UP / _TIME_SHARE) + (time.monotonic() - began) / _TIME_SHARE
+        )
+
+        first_rank, listed = json.loads(first)
+        theirs = [Collective(number, op, dtype, tuple(shape), *rest) for number, op, dtype, shape, *rest in listed]
+        if clash := next((pair for pair in zip(theirs, ours, strict=False) if what_differs(pair)), None):
+            if not settings.current.observe:
+                self._trusted = _hold_back(channel, intent, _VERDICT_SECONDS, lambda: False)
+            elif board.is_first(f"operation {stacks.site_name(site := stacks.call_site(1))}"):
+                versions = {first_rank: clash[0], job.rank: clash[1]}
+                reports.announce(explain.unlike_tensors(versions, job.rank, comparing.about_this_rank(site)))
+        elif is_new and arrived < job.world_size and self._peers_may_skip(channel, began):
+            # To a healthy peer this signature is new too, so it checks. gloo would have waited for it in any case.
+            came = _hold_back(
+                channel, intent, _CONFIRMATION_SECONDS, lambda: board.count(f"{key}/new") >= job.world_size
+            )
+            self._may_confirm = came
+
+    def _peers_may_skip(self, channel: Channel, now: float) -> bool:
+        in_a_tight_loop = now - self._skipped_at < _RECENT_SKIP_SECONDS
+        return in_a_tight_loop and self._may_confirm and channel.kind == "gloo" and not settings.current.observe
+
+
+def _hold_back(channel: Channel, intent: Intent, seconds: float, may_go: Callable[[], bool]) -> bool:
+    """Stay out of the backend, where the watchdog can compare what each rank means to send. False if time runs out."""
+    wait = locate(wait_on(channel, intent.first_number, intent.op, hold=Hold.LIKELY), stacks.lines(sys._getframe()))
+    wait.cause = wait.cause or ("gather" if intent.op == "all_gather" else "")
+    deadline, pause = time.monotonic() + seconds, 0.00005
+    with activity.waiting(wait):
+        while not may_go():
+            activity.raise_if_stopped()
+            if time.monotonic() > deadline:
+                return False
+            time.sleep(pause := min(pause * 1.5, 0.02))
+    return True
+
+
+_checkers: weakref.WeakKeyDictionary[Job, _Checker] = weakref.WeakKeyDictionary()

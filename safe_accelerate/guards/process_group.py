@@ -1,0 +1,98 @@
+"""Follows process groups from their start to their end."""
+
+import sys
+from typing import Any
+
+import torch.distributed as dist
+
+from .. import settings
+from ..diagnosis.snapshot import JOIN
+from ..patching.call import Call
+from ..watch import meeting, rank, stacks
+from ..watch.activity import activity
+from ..watch.groups import default_timeout
+from ..watch.waits import new_wait
+from .local_call import watched
+
+_WITHOUT_PEERS = ("mpi", "fake", "xla")  # or without a store to meet them on
+
+
+def init_process_group(call: Call) -> Any:
+    if dist.is_initialized():
+        return call()
+    rank.leave()
+    if str(call.argument("backend")).lower() in _WITHOUT_PEERS:
+        return call()
+    place = meeting.before_init(*map(call.argument, ("init_method", "store", "rank", "world_size")))
+    job = rank.join(place)
+    try:
+        result = _start_up(call, job.world_size) if job else call()
+    except BaseException:
+        rank.leave()
+        raise
+    if job := job or rank.join(place or meeting.of_default_group()):
+        job.groups.refresh(call.argument("timeout"))
+    return result
+
+
+def _start_up(call: Call, world_size: int) -> Any:
+    given = call.argument("timeout")
+    timeout = given.total_seconds() if given else default_timeout(call.argument("backend"))
+    joining = new_wait(JOIN, 1, "start-up", [(0, world_size - 1)], timeout, place=stacks.here())
+    with activity.waiting(joining):
+        return watched(call, "start-up", settings.current.timeout, use_alarm=False)
+
+
+def new_group(call: Call) -> Any:
+    job = rank.current_job()
+    group = call()
+    if job:
+        job.groups.refresh(call.argument("timeout"))
+    return group
+
+
+def destroy_process_group(call: Call) -> Any:
+    job, group = activity.job, call.argument("group")
+    if job is None:
+        return call()
+    if group is not None and group is not dist.group.WORLD:
+        result = call()
+        job.groups.refresh()
+        return result
+    rank.say_farewell(sys.exc_info()[1])
+    try:
+        return None if activity.verdict else call()  # after a hang, the teardown would hang too
+    finally:
+        rank.leave()
+
+
+def point_to_point(call: Call) -> Any:
+    """Sends are counted with collectives on some ranks and not on others, so the count stops proving anything."""
+    if job := activity.job:
+        for channel in job.groups.of(call.argument("group")):
+            channel.counts_collectives = False
+        if call.hook.original.__name__ in ("isend", "irecv") and call.caller().f_code.co_name not in ("send", "recv"):
+            activity.used_async_p2p = True
+    return call()
+
+
+def capture_begin(call: Call) -> Any:
+    activity.capturing_graph = activity.captured_graph = True
+    rank.check_in()  # so that no dump is under way
+    return call()
+
+
+def capture_end(call: Call) -> Any:
+    try:
+        return call()
+    finally:
+        activity.capturing_graph = False
+
+
+def accelerator_init(call: Call) -> Any:
+    """accelerate ignores InitProcessGroupKwargs once a group exists. We let its timeout lengthen ours."""
+    result = call()
+    timeout = getattr(call.args[0].init_handler, "timeout", None)
+    if (job := rank.current_job()) and timeout:
+        job.groups.lengthen_timeout(timeout)
+    return result

@@ -1,0 +1,21 @@
+"""A save may hold the GIL from start to end, so the other ranks are told of it beforehand."""
+
+import threading
+from typing import Any
+
+from ..patching.call import Call
+from ..watch import rank
+from ..watch.activity import activity
+
+
+def save(call: Call) -> Any:
+    thread = threading.get_ident()
+    if thread in activity.saving or rank.current_job() is None:
+        return call()
+    activity.saving.add(thread)
+    try:
+        rank.check_in()
+        return call()
+    finally:
+        activity.saving.discard(thread)
+        rank.check_in(wait=0)

@@ -1,0 +1,92 @@
+"""What the guards tell the watchdog. Writing here must stay cheap: it happens on every step."""
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from ..diagnosis.report import Report
+from ..diagnosis.snapshot import Collective, Wait
+from ..errors import SafeAccelerateError
+from .stacks import Line
+
+if TYPE_CHECKING:
+    from .job import Job
+
+
+@dataclass(eq=False, slots=True)
+class Running:
+    """A call that should simply return."""
+
+    name: str
+    limit: float | None
+    count_before: int = 0  # of operations on all channels
+
+
+class Intent(NamedTuple):
+    """The collectives that a guarded call is about to make."""
+
+    channel: str
+    first_number: int
+    op: str
+    root: int | None
+    tensors: tuple[tuple[Any, tuple[int, ...]], ...]  # dtype and shape
+
+    def collectives(self) -> list[Collective]:
+        is_gather = self.op == "all_gather"
+        return [
+            Collective(number, self.op, str(dtype).removeprefix("torch."), tuple(shape) or (1,), is_gather, self.root)
+            for number, (dtype, shape) in enumerate(self.tensors, self.first_number)
+        ]
+
+
+class Activity:
+    def __init__(self) -> None:
+        self.callbacks: list[Callable[[Report], object]] = []
+        self.reset()
+
+    def reset(self) -> None:
+        """A forked child is not the rank that its parent was."""
+        self.job: Job | None = None
+        self.main_thread = threading.main_thread().ident or 0  # the one that trains
+        # By thread:
+        self.running: dict[int, Running] = {}
+        self.declared: dict[int, Wait] = {}
+        self.intents: dict[int, Intent] = {}
+        self.saving: set[int] = set()
+
+        self.patience: dict[object, float] = {}  # deadlines on the monotonic clock
+        self.barriers: dict[tuple[Line, ...], list[int]] = {}  # calls, and how many barriers came before the first
+        self.barrier_count = 0
+        self.backwards = 0
+        self.steps = 0
+        self.used_async_p2p = False
+        self.capturing_graph = False
+        self.captured_graph = False
+        self.failure: Wait | None = None  # the backend has raised, and a guard waits for the diagnosis
+        self.verdict: Report | None = None
+        self.verdict_given = threading.Event()
+        self.verdict_raised = False
+        self.exiting = False
+
+    def raise_if_stopped(self, cause: BaseException | None = None) -> None:
+        if self.verdict is not None:
+            self.verdict_raised = True
+            raise SafeAccelerateError(self.verdict) from cause
+
+    @contextlib.contextmanager
+    def waiting(self, wait: Wait) -> Iterator[None]:
+        """For a wait that neither the flight recorder nor the stack shows."""
+        thread = threading.get_ident()
+        outer = self.declared.get(thread)
+        self.declared[thread] = wait
+        try:
+            yield
+        finally:
+            self.declared.pop(thread, None)
+            if outer:
+                self.declared[thread] = outer
+
+
+activity = Activity()

@@ -1,0 +1,124 @@
+"""Is this rank really working? Measured only while someone waits for it."""
+
+import contextlib
+import ctypes
+import glob
+import os
+import socket
+import struct
+import threading
+import time
+from pathlib import Path
+from typing import NamedTuple
+
+import psutil
+
+# A sleep-and-retry loop or a logger's heartbeat stays below all three.
+CPU_SHARE = 0.05
+BYTES_PER_SECOND = 32 * 1024
+PAGE_FAULTS_PER_SECOND = 500
+
+_SAMPLES_TO_BE_SURE = 3  # one to start from, one to suspect, one that includes the children
+_TICKS_PER_SECOND = os.sysconf("SC_CLK_TCK")
+_TCP_BYTES = struct.Struct("=120xQQ")  # tcpi_bytes_acked and tcpi_bytes_received, in Linux's struct tcp_info
+_PORT = struct.Struct("!2xH")
+
+
+class Usage(NamedTuple):
+    cpu: float = 0.0
+    traffic: float = 0.0
+    faults: float = 0.0
+
+
+class Meter:
+    def __init__(self) -> None:
+        self.worked_at = -float("inf")
+        self.rest()
+
+    def rest(self) -> None:
+        self._samples = 0
+        self._sampled_at = 0.0
+        self._own = Usage()
+        self._others: dict[object, Usage] | None = None
+
+    @property
+    def is_sure(self) -> bool:
+        return self._samples >= _SAMPLES_TO_BE_SURE
+
+    def is_due(self, now: float, limit: float) -> bool:
+        return not self._samples or now - self._sampled_at >= min(max(limit / 5, 0.45), 5.0)
+
+    def sample(self, now: float, may_be_spinning: bool, store_port: int | None) -> None:
+        """A spinning driver burns CPU too, but touches no new memory."""
+        own, seconds = _own_usage(), now - self._sampled_at
+        cpu, traffic, faults = (after - before for after, before in zip(own, self._own, strict=True))
+        if may_be_spinning and faults < PAGE_FAULTS_PER_SECOND * seconds:
+            cpu = 0
+        working = bool(self._samples) and _is_work(cpu, traffic, seconds)
+        others = None
+        if self._samples and not working:  # listing children is slow, so a busy rank is spared it
+            others = _children_usage() | _socket_usage(store_port)
+            if self._others is not None:
+                for name, usage in others.items():
+                    before = self._others.get(name, Usage())
+                    cpu += max(usage.cpu - before.cpu, 0)
+                    traffic += max(usage.traffic - before.traffic, 0)
+                working = _is_work(cpu, traffic, seconds)
+        if working:
+            self.worked_at = now
+        self._samples, self._sampled_at, self._own, self._others = self._samples + 1, now, own, others
+
+
+def _is_work(cpu: float, traffic: float, seconds: float) -> bool:
+    return cpu >= CPU_SHARE * seconds or traffic >= BYTES_PER_SECOND * seconds
+
+
+def _own_usage() -> Usage:
+    """The whole process and its finished children, less this thread and the store's server."""
+    times = os.times()
+    cpu = time.process_time() - time.thread_time() + times.children_user + times.children_system
+    _, traffic, faults = _read_usage("/proc/self")
+    for task in glob.glob("/proc/self/task/*"):
+        with contextlib.suppress(OSError):
+            is_this_thread = task.endswith(f"/{threading.get_native_id()}")
+            if is_this_thread or Path(task, "comm").read_bytes().startswith(b"pt_tcpstore"):
+                usage = _read_usage(task)
+                cpu -= 0 if is_this_thread else usage.cpu
+                traffic, faults = traffic - usage.traffic, faults - usage.faults
+    return Usage(cpu, traffic, faults)
+
+
+def _read_usage(folder: str) -> Usage:
+    cpu = traffic = faults = 0.0
+    with contextlib.suppress(OSError):
+        fields = Path(folder, "stat").read_bytes().rpartition(b")")[2].split()
+        cpu, faults = (int(fields[11]) + int(fields[12])) / _TICKS_PER_SECOND, int(fields[7]) + int(fields[9])
+        counters = dict(line.split(b": ") for line in Path(folder, "io").read_bytes().splitlines())
+        traffic = sum(int(counters.get(name, 0)) for name in (b"rchar", b"wchar", b"read_bytes"))
+    return Usage(cpu, traffic, faults)
+
+
+def _children_usage() -> dict[object, Usage]:
+    usage: dict[object, Usage] = {}
+    for child in psutil.Process().children(recursive=True):
+        with contextlib.suppress(psutil.Error):
+            usage[child.pid] = Usage(sum(child.cpu_times()[:4]), _read_usage(f"/proc/{child.pid}").traffic)
+    return usage
+
+
+def _socket_usage(store_port: int | None) -> dict[object, Usage]:
+    """send and recv are missing from the I/O counters. Through libc, as a socket object would change the socket."""
+    libc = ctypes.CDLL(None)
+    usage: dict[object, Usage] = {}
+    for link in glob.glob("/proc/self/fd/*"):
+        descriptor, buffer = int(os.path.basename(link)), ctypes.create_string_buffer(256)
+        size = ctypes.c_uint32(len(buffer))
+        if libc.getsockopt(descriptor, socket.IPPROTO_TCP, socket.TCP_INFO, buffer, ctypes.byref(size)) == 0:
+            moved = sum(_TCP_BYTES.unpack_from(buffer))
+            ports = []
+            for get_name in (libc.getsockname, libc.getpeername):
+                get_name(descriptor, buffer, ctypes.byref(ctypes.c_uint32(len(buffer))))
+                ports.append(_PORT.unpack_from(buffer)[0])
+            if store_port not in ports:
+                usage[(descriptor, *ports)] = Usage(traffic=moved)
+    return usage

@@ -1,0 +1,67 @@
+"""When the backend raises first, the user still gets our report."""
+
+import contextlib
+import re
+import signal
+import threading
+import traceback
+from collections.abc import Callable, Iterator
+
+from .. import settings
+from ..diagnosis.snapshot import Wait
+from ..diagnosis.wording import shorten
+from . import stacks, waits
+from .activity import activity
+from .job import Job
+
+_DIAGNOSIS_SECONDS = 6.0
+_LOST_CONTACT = re.compile(
+    r"gloo/transport/.*(closed|reset|broken pipe|timed out|timeout|read error|socket)"
+    r"|nccl(Remote|System)Error|NCCL communicator was aborted|Watchdog caught collective operation timeout"
+    r"|wait timeout after|Socket Timeout|Timed out after \d+ seconds waiting for clients|client socket has timed out",
+    re.IGNORECASE,
+)
+
+
+def diagnose(error: BaseException, wake_watchdog: Callable[[], None]) -> None:
+    """Raise our error from this one if it is a rank's loss of contact with the others; otherwise return."""
+    job = activity.job
+    if job is None or not isinstance(error, RuntimeError) or not _LOST_CONTACT.search(str(error)):
+        return
+    activity.raise_if_stopped(error)
+    if "hangs" in settings.current.disable or (wait := _failed_wait(job, error)) is None or wait.scripts_own:
+        return
+    wait.error = shorten(str(error).partition("\n")[0], 400)
+    with _sigterm_deferred():
+        activity.failure = waits.locate(wait, stacks.lines_of_error(error))
+        wake_watchdog()
+        activity.verdict_given.wait(1.0 if settings.current.observe else _DIAGNOSIS_SECONDS)
+        activity.failure = None
+    activity.raise_if_stopped(error)
+
+
+def _failed_wait(job: Job, error: BaseException) -> Wait | None:
+    if declared := activity.declared.get(threading.get_ident()):
+        return declared
+    for frame, _ in reversed(list(traceback.walk_tb(error.__traceback__))):
+        if op := waits.blocking_op(frame):
+            return waits.wait_in_frame(frame, op, job.groups, job.rank)
+    channel = job.groups.for_device("cpu" if "gloo" in str(error) else "cuda")
+    return channel and waits.wait_on(channel, channel.count() if channel.counts_collectives else 0, "a collective")
+
+
+@contextlib.contextmanager
+def _sigterm_deferred() -> Iterator[None]:
+    """When a rank crashes, its launcher ends the others within a tenth of a second."""
+    if threading.current_thread() is not threading.main_thread() or signal.getsignal(signal.SIGTERM) != signal.SIG_DFL:
+        yield
+        return
+    received = []
+    signal.signal(signal.SIGTERM, lambda *_: received.append(True))
+    try:
+        yield
+    finally:
+        if activity.verdict is None:  # otherwise the process is on its way out
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+            if received:
+                signal.raise_signal(signal.SIGTERM)

@@ -1,0 +1,270 @@
+"""Looks at this rank on every tick, and describes it when asked. Runs on the watchdog's thread alone."""
+
+import os
+import socket
+import sys
+import threading
+import time
+from collections import deque
+from collections.abc import Hashable, Iterable
+from dataclasses import replace
+from types import FrameType
+
+from .. import settings
+from ..diagnosis.causes import cause_among
+from ..diagnosis.snapshot import BarrierSite, Hold, LocalCall, Snapshot
+from . import neighbours, recorder, stacks, waits
+from .activity import activity
+from .effort import Meter
+from .groups import Groups, device_name
+from .job import Job
+from .recorder import History
+from .stacks import Line
+
+STALL_SECONDS = 0.6
+_MOVING_STALL_SECONDS = 1.5  # for an unfinished collective behind a thread that moves on
+_LOOK_ANYWAY_SECONDS = 5.0  # NCCL's status misses some sends
+_BUSY_CPU_SHARE = 0.1
+_ATTENTION_SECONDS = 3.0
+_SHARE_TICKS = 120
+
+
+class Ages:
+    """How long each of some facts has been true without a break."""
+
+    def __init__(self) -> None:
+        self.since: dict[Hashable, float] = {}
+
+    def update(self, facts: Iterable[Hashable], now: float) -> None:
+        self.since = {fact: self.since.get(fact, now) for fact in facts}
+
+
+class Observer:
+    def __init__(self, job: Job | None) -> None:
+        self.job = job
+        self.groups = job.groups if job else Groups()
+        self.now = 0.0
+        self.survey: waits.Survey | None = None  # while something seems unfinished
+        self._ages = Ages()
+        self._wait_ages = Ages()
+        self._meter = Meter()
+        self._cpu: deque[tuple[float, float]] = deque(maxlen=4)
+        self._waiting: deque[bool] = deque(maxlen=_SHARE_TICKS)
+        self._progress: Hashable = ()
+        self._main_stack: Hashable = ()
+        self._moved_at = self._patient_at = self._sampled_at = self._asked_at = -float("inf")
+        self._statuses: dict[tuple[str, str], tuple[str, str]] = {}
+        self._dump: tuple[object, dict[str, History]] = (None, {})
+        self._origins: dict[tuple[str, int], list[Line]] = {}
+
+    def look(self, now: float) -> None:
+        self.now = now
+        frames = self._frames()
+        main = frames.get(activity.main_thread)
+        counts = tuple(channel.count() for channel in self.groups.channels.values())
+        self._progress = ("progress", counts, activity.backwards)
+        self._main_stack = ("main", self._progress, *((id(each.f_code), each.f_lineno) for each in stacks.frames(main)))
+        self._read_statuses(counts)
+        unfinished = [("unfinished", key, ended) for key, (begun, ended) in self._statuses.items() if begun != ended]
+        spots = {thread: ("spot", thread, id(frame), frame.f_lineno, counts) for thread, frame in frames.items()}
+        running = list(activity.running.values())
+        declared = [("declared", wait.channel, wait.number) for wait in list(activity.declared.values())]
+        self._ages.update([self._progress, self._main_stack, *unfinished, *spots.values(), *running, *declared], now)
+        self._cpu.append((time.monotonic(), time.process_time() - time.thread_time()))
+
+        still = {thread: frame for thread, frame in frames.items() if self._age(spots[thread]) >= STALL_SECONDS}
+        blocked = [spots[thread] for thread, frame in still.items() if waits.blocking_op(frame)]
+        needed = STALL_SECONDS if activity.main_thread in still else _MOVING_STALL_SECONDS
+        signs = [*blocked, *(fact for fact in unfinished if self._age(fact) >= needed)]
+        signs += [fact for fact in declared if self._age(fact) >= STALL_SECONDS]
+        unrecorded = not all(channel.recorded for channel in self.groups.channels.values())
+        if unrecorded and main and activity.main_thread in still and waits.is_in_backward(main):
+            signs.append(spots[activity.main_thread])
+        if (
+            not signs
+            and self._age(self._progress) >= _LOOK_ANYWAY_SECONDS
+            and any(k == "nccl" for k, _ in self._statuses)
+        ):
+            signs.append(self._progress)
+        self.survey = self._survey(still, min(map(self._age, signs), default=0)) if signs or activity.failure else None
+        if not self.survey:
+            self._wait_ages.update([], now)
+
+        behind_device = bool(unfinished) and any(kind == "nccl" for kind, _ in self._statuses)
+        self._waiting.append(
+            bool(main and (waits.blocking_op(main) or behind_device or (unfinished and waits.is_in_backward(main))))
+        )
+        self._measure_effort(frames, spots, bool(unfinished))
+
+    @staticmethod
+    def _frames() -> dict[int, FrameType]:
+        frames = sys._current_frames()
+        del frames[threading.get_ident()]
+        if activity.main_thread not in frames:
+            activity.main_thread = threading.main_thread().ident or 0
+        return frames
+
+    def _age(self, fact: Hashable) -> float:
+        return self.now - self._ages.since.get(fact, self.now)
+
+    def _read_statuses(self, counts: tuple[int, ...]) -> None:
+        channels = [channel for channel in self.groups.channels.values() if channel.recorded]
+        kinds = {channel.kind for channel in channels}
+        self._statuses = {(kind, name): pair for kind in kinds for name, pair in recorder.status(kind).items()}
+        gloo = [channel for channel in channels if channel.kind == "gloo" and channel.counts_collectives]
+        if "gloo" not in {kind for kind, _ in self._statuses} and any(channel.count() > 1 for channel in gloo):
+            self.groups.give_timeouts_back()  # collectives ran and none was recorded, so the recorder is off after all
+
+    @property
+    def busy(self) -> bool:
+        (start, used_before), (end, used) = self._cpu[0], self._cpu[-1]
+        return used - used_before > _BUSY_CPU_SHARE * (end - start)
+
+    def _histories(self) -> dict[str, History]:
+        # An entry is retired a moment apart from the status changing, so an early dump is not kept for long.
+        state = (self._statuses, self._progress, self._age(self._progress) >= STALL_SECONDS)
+        if state != self._dump[0] and not activity.capturing_graph:  # a dump would spoil the capture
+            recorded = [channel for channel in self.groups.channels.values() if channel.recorded]
+            dumps = {kind: recorder.histories(kind) for kind in {channel.kind for channel in recorded}}
+            self._dump = state, {c.name: dumps[c.kind][c.group] for c in recorded if c.group in dumps[c.kind]}
+        return self._dump[1] if state == self._dump[0] else {}
+
+    def _survey(self, still: dict[int, FrameType], seconds_so_far: float) -> waits.Survey:
+        found = waits.survey(self.groups, self.job.rank if self.job else 0, self._histories(), still, self.busy)
+        if failure := activity.failure:
+            number = failure.number and (found.entered.get(failure.channel) or failure.number)
+            found.add(replace(failure, number=number), activity.main_thread)
+            found.records.pop(failure.channel, None)
+        self._wait_ages.update(
+            [(w.channel, w.number or self._progress) for w in found.waits.values()], self.now - seconds_so_far
+        )
+        for wait, since in zip(found.waits.values(), self._wait_ages.since.values(), strict=True):
+            wait.seconds = self.now - since
+            if record := found.records.get(wait.channel):
+                wait.origin_unsure = record not in self._origins
+                if origin := self._origins.get(record):
+                    wait.cause = cause_among(stacks.framework_functions(origin)) or wait.cause
+                    wait.place = stacks.place(origin) or wait.place
+        return found
+
+    def find_origins(self) -> None:
+        """Slow, so it is done only once a stop is decided."""
+        for kind, record in self.survey.records.values() if self.survey else ():
+            if (kind, record) not in self._origins and not activity.capturing_graph:
+                self._origins[kind, record] = []
+                self._origins |= {(kind, n): [Line(*line) for line in at] for n, at in recorder.origins(kind).items()}
+        self.look(self.now)
+
+    @property
+    def is_stalled(self) -> bool:
+        """This rank has something that only the whole scene can judge."""
+        return bool(self.survey and self.survey.waits) or self._longest_call() >= 1
+
+    def _longest_call(self) -> float:
+        return max(map(self._age, list(activity.running.values())), default=0) if not self.busy or self._is_still else 0
+
+    @property
+    def _is_still(self) -> bool:
+        return self._age(self._main_stack) >= 1
+
+    def expect_questions(self) -> None:
+        self._asked_at = self.now
+
+    def _measure_effort(
+        self, frames: dict[int, FrameType], spots: dict[int, tuple[object, ...]], unfinished: bool
+    ) -> None:
+        if self._patience_left():
+            self._patient_at = self.now
+        in_calls = list(activity.running)
+        if self.now - self._asked_at > _ATTENTION_SECONDS and not self.is_stalled:
+            self._meter.rest()
+            return
+        known = {thread.ident for thread in threading.enumerate() if not isinstance(thread, threading._DummyThread)}
+        computing = [thread for thread in frames if thread not in known]  # CUDA's backward has threads of its own
+        computing += [activity.main_thread, *in_calls, *(self.survey.issuers if self.survey else ())]
+        if any(thread in spots and self._age(spots[thread]) == 0 for thread in computing) or not self._age(
+            self._main_stack
+        ):
+            self._moved_at = self.now
+        limit = settings.current.limit(min((c.timeout for c in self.groups.channels.values()), default=60.0))
+        if self._meter.is_due(self.now, limit):
+            could_spin = bool(in_calls or (self.survey and self.survey.waits))
+            address = self.job and self.job.meeting.address
+            self._meter.sample(
+                self.now, could_spin and self._moved_at <= self._sampled_at, address.port if address else None
+            )
+            self._sampled_at = self.now
+
+    @staticmethod
+    def _patience_left() -> float:
+        return max(max(list(activity.patience.values()), default=0) - time.monotonic(), 0)
+
+    @property
+    def idle(self) -> float:
+        if not self._meter.is_sure:
+            return 0.0
+        return min(self._age(self._progress), self.now - max(self._meter.worked_at, self._patient_at))
+
+    def is_saving(self) -> bool:
+        """A save that waits on a peer cannot finish, so it does not count."""
+        held = self.survey.held if self.survey else {}
+        return any(
+            not held.get(thread) and (thread in activity.saving or stacks.is_saving(stacks.lines(frame)))
+            for thread, frame in self._frames().items()
+        )
+
+    def snapshot(self, bell: int = 0, leaving: bool = False, with_threads: bool = False) -> Snapshot:
+        frames = self._frames()
+        all_lines = {thread: stacks.lines(frame) for thread, frame in frames.items()}
+        main_lines = all_lines.get(activity.main_thread, [])
+        snapshot = Snapshot(
+            rank=self.job.rank if self.job else 0,
+            host=socket.gethostname(),
+            device=device_name(),
+            machine=neighbours.machine(),
+            pid=os.getpid(),
+            bell=bell,
+            left=leaving,
+            busy=self.busy,
+            idle=self.idle,
+            patient=self._patience_left(),
+            saving=self.is_saving(),
+            debugging=any(map(stacks.is_in_debugger, all_lines.values())),
+            call=self._call(frames),
+            raised=None
+            if activity.failure
+            else stacks.describe_error(stacks.error_being_handled(activity.main_thread)),
+            place=stacks.place(main_lines),
+            seconds_in_place=self._age(self._main_stack),
+            stack=stacks.spell(main_lines),
+            backwards=activity.backwards,
+            steps=activity.steps,
+            waiting_share=sum(self._waiting) / max(len(self._waiting), 1),
+        )
+        if found := self._survey({}, 0) if leaving else self.survey:
+            snapshot.waits = [] if leaving else list(found.waits.values())
+            snapshot.entered = found.entered
+            snapshot.collectives = {name: found.collectives.get(name, []) for name in found.waits}
+            snapshot.free = found.held.get(activity.main_thread, Hold.NONE) == Hold.NONE
+            snapshot.all_blocked = found.blocks_every_thread(frames)
+            snapshot.barriers = [
+                BarrierSite(tuple(map(stacks.as_place, site)), *counts)
+                for site, counts in list(activity.barriers.items())
+            ]
+        if with_threads:
+            names = {thread.ident: thread.name for thread in threading.enumerate()}
+            snapshot.threads = {names.get(t, str(t)): stacks.spell(at, whole=True) for t, at in all_lines.items()}
+        return snapshot
+
+    def _call(self, frames: dict[int, FrameType]) -> LocalCall | None:
+        thread, running = max(list(activity.running.items()), key=lambda item: self._age(item[1]), default=(0, None))
+        if running is None:
+            return None
+        # The line that made the call, and not a hook inside it.
+        stack = stacks.lines(frames.get(thread))
+        guards = [
+            depth
+            for depth, line in enumerate(stack)
+            if stacks.owner(line.file) == stacks.OURS and line.function.startswith("guarded_")
+        ]
+        return LocalCall(running.name, self._age(running), running.limit, stacks.place(stack[min(guards, default=0) :]))

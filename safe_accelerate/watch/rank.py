@@ -1,0 +1,175 @@
+"""This process as a rank: the watchdog's start, joining and leaving a job, and the way out."""
+
+import atexit
+import contextlib
+import multiprocessing
+import multiprocessing.util
+import os
+import sys
+import threading
+import time
+from collections.abc import Callable
+from typing import NoReturn
+
+import torch.distributed as dist
+
+from ..diagnosis.report import Report
+from ..errors import SafeAccelerateError
+from ..messages import contained
+from . import alarm, ballots, failure, meeting, stacks, stop
+from .activity import activity
+from .job import Job
+from .meeting import Meeting
+from .stop import Verdict
+from .watchdog import Watchdog
+
+_lock = threading.Lock()
+_watchdog: Watchdog | None = None
+_may_adopt = True
+_exit_hook_set = False
+_raised_by: int = 1  # how many ranks raised the last error of ours together
+
+
+def watchdog() -> Watchdog:
+    """Starts it on first use."""
+    global _watchdog
+    if _watchdog is None:
+        with _lock:
+            _watchdog = _watchdog or Watchdog()
+            _set_exit_hook()
+    return _watchdog
+
+
+def join(place: Meeting | None) -> Job | None:
+    global _may_adopt
+    _may_adopt = place is None
+    if place is None or place.world_size < 2:
+        return None
+    activity.main_thread = threading.get_ident()
+    activity.job = job = Job(place)
+    watchdog().wake()
+    return job
+
+
+def current_job() -> Job | None:
+    """Also adopts a process group that was made before we were imported."""
+    global _may_adopt
+    if activity.job is None and _may_adopt and dist.is_available() and dist.is_initialized():
+        job = join(meeting.of_default_group())
+        _may_adopt = False
+        if job:
+            job.groups.refresh()
+    return activity.job
+
+
+def explain_backend_error(error: BaseException) -> None:
+    failure.diagnose(error, lambda: watchdog().wake())
+
+
+def check_in(wait: float = 0.5) -> None:
+    if activity.job and _watchdog and activity.verdict is None:
+        _watchdog.submit(_watchdog.check_in, wait)
+
+
+def say_farewell(error: BaseException | None) -> None:
+    """Tell the other ranks how far this one came."""
+    if (job := activity.job) and activity.verdict is None:
+        raised = stacks.describe_error(error)
+        if ballots.queued:
+            job.board_once_joined()
+        watchdog().submit(lambda: watchdog().say_farewell(raised), wait=3.0)
+
+
+def leave() -> None:
+    global _may_adopt
+    if activity.verdict is None and (job := activity.job):
+        activity.job, _may_adopt = None, not dist.is_initialized()
+        activity.barriers.clear()
+        watchdog().submit(job.close, wait=3.0)
+
+
+def shut_down() -> None:
+    global _watchdog, _may_adopt
+    if activity.job:
+        activity.job.groups.give_timeouts_back()
+    leave()
+    _may_adopt = True
+    if _watchdog:
+        _watchdog.shut_down()
+        _watchdog = None
+
+
+def raise_on_all_ranks(report: Report, ranks: int) -> NoReturn:
+    """For a fault that leaves nobody blocked, so the script may catch it."""
+    global _raised_by
+    _raised_by = ranks
+    _set_exit_hook()
+    stop.stay_while(activity.job, stop.start_callbacks(report))
+    raise SafeAccelerateError(report)
+
+
+def _at_exit(error: BaseException | None) -> None:
+    with contained("the exit hook"):
+        if error is not None and not isinstance(error, SafeAccelerateError):
+            with contextlib.suppress(SafeAccelerateError):
+                explain_backend_error(error)
+        activity.exiting = True
+        if isinstance(error, SafeAccelerateError) and activity.verdict is None and not hasattr(sys, "ps1"):
+            stop.tell_launcher(error.report)
+            stop.wait_for_the_others(activity.job, Verdict(error.report, _raised_by), "raised")
+            say_farewell(error)
+            stop.end_process(error.report)
+        say_farewell(error)
+        leave()
+        while activity.verdict is not None:
+            time.sleep(1)  # the watchdog ends the process, with the verdict's exit code
+        shut_down()  # a thread inside torch when the interpreter goes would abort it
+
+
+class _AfterOtherExitHandlers:
+    """atexit drops its references only once every handler has run, and a handler may still use the process group."""
+
+    def __init__(self, action: Callable[[], None]) -> None:
+        self._action, self._pid, self._exiting = action, os.getpid(), False
+
+    def __call__(self) -> None:
+        self._exiting = self._pid == os.getpid()
+
+    def __del__(self) -> None:
+        if self._exiting:
+            self._action()
+
+
+def _at_child_exit() -> None:
+    """multiprocessing's children end without atexit, and before their other threads are joined."""
+    error = sys.exc_info()[1]
+    others = [thread for thread in threading.enumerate() if not thread.daemon and thread is not threading.main_thread()]
+    if not others or activity.verdict is not None:
+        _at_exit(error.__context__ if isinstance(error, SystemExit) else error)
+
+
+def _set_exit_hook() -> None:
+    global _exit_hook_set
+    if not _exit_hook_set:
+        _exit_hook_set = True
+        atexit.register(_AfterOtherExitHandlers(lambda: _at_exit(getattr(sys, "last_value", None))))
+        if multiprocessing.parent_process():
+            multiprocessing.util.Finalize(None, _at_child_exit, exitpriority=-1000)
+
+
+_inherited: list[object] = []  # destroying the parent's groups in a child would join threads that it does not have
+
+
+def _after_fork() -> None:
+    global _lock, _watchdog, _may_adopt, _exit_hook_set
+    if job := activity.job:
+        _inherited.extend([job, _watchdog])
+        job.close_files()
+    _lock, _watchdog, _exit_hook_set = threading.Lock(), None, False
+    _may_adopt = not (dist.is_available() and dist.is_initialized())
+    activity.reset()
+    ballots.queued.clear()
+    alarm.reset_after_fork()
+
+
+os.register_at_fork(after_in_child=_after_fork)

@@ -1,0 +1,136 @@
+"""Reads stacks, and tells the user's lines from everyone else's."""
+
+import functools
+import linecache
+import os
+import re
+import sys
+import sysconfig
+import traceback
+from collections.abc import Iterable, Iterator
+from types import FrameType
+from typing import NamedTuple
+
+from ..diagnosis.report import Place
+from ..diagnosis.snapshot import Raised
+from ..diagnosis.wording import digest, shorten
+
+OURS, FRAMEWORK, STANDARD, INSTALLED, USER = range(5)
+
+_OUR_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_STANDARD_FOLDER = sysconfig.get_path("stdlib") + os.sep
+_FRAMEWORKS = ("torch", "accelerate", "transformers", "diffusers", "peft", "deepspeed", "safetensors", "wrapt")
+_DEBUGGER = re.compile(r"(^|[/\\])(bdb\.py|pdb\.py|pydevd\.py)$")
+_SAVING = {"save", "save_state", "save_model", "save_pretrained", "save_file", "_save_checkpoint"}
+_MOST_FRAMES_SHOWN = 10
+
+
+class Line(NamedTuple):
+    file: str
+    number: int
+    function: str
+
+
+@functools.lru_cache(maxsize=4096)
+def owner(file: str) -> int:
+    if file.startswith(_OUR_FOLDER):
+        return OURS
+    # By folder and not by site-packages, since frameworks are often installed from a checkout.
+    packages = (getattr(sys.modules.get(name), "__file__", None) for name in _FRAMEWORKS)
+    if any(path and path.endswith("__init__.py") and file.startswith(path[: -len("__init__.py")]) for path in packages):
+        return FRAMEWORK
+    if "site-packages" in file or "dist-packages" in file:
+        return INSTALLED
+    return STANDARD if file.startswith((_STANDARD_FOLDER, "<frozen")) else USER
+
+
+def frames(frame: FrameType | None) -> Iterator[FrameType]:
+    """Innermost first, as everything here is."""
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
+def lines(frame: FrameType | None) -> list[Line]:
+    return [Line(each.f_code.co_filename, each.f_lineno or 0, each.f_code.co_name) for each in frames(frame)]
+
+
+def lines_of_error(error: BaseException) -> list[Line]:
+    walked = list(traceback.walk_tb(error.__traceback__))
+    inner = [Line(frame.f_code.co_filename, number or 0, frame.f_code.co_name) for frame, number in reversed(walked)]
+    return inner + (lines(walked[0][0].f_back) if walked else [])
+
+
+def users_lines(stack: Iterable[Line]) -> list[Line]:
+    """A training program may itself be an installed package."""
+    owned = [(owner(line.file), line) for line in stack]
+    return [line for who, line in owned if who == USER] or [line for who, line in owned if who == INSTALLED]
+
+
+def as_place(line: Line) -> Place:
+    return Place(line.file, line.number, shorten(linecache.getline(line.file, line.number).strip(), 200))
+
+
+def place(stack: Iterable[Line]) -> Place | None:
+    return next(map(as_place, users_lines(stack)), None)
+
+
+def call_site(depth: int = 3) -> tuple[Line, ...]:
+    """The user's line that led to this call, and its callers. Cheap enough for every barrier."""
+    found = []
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and len(found) < depth:
+        if owner(frame.f_code.co_filename) == USER:
+            found.append(Line(frame.f_code.co_filename, frame.f_lineno, frame.f_code.co_name))
+        frame = frame.f_back
+    return tuple(found or users_lines(lines(sys._getframe(1)))[:depth])
+
+
+def site_name(site: Iterable[Line]) -> str:
+    """The same on hosts that keep the script in different folders."""
+    return digest([(os.path.basename(line.file), line.number) for line in site])
+
+
+def here() -> Place | None:
+    return next(map(as_place, call_site(1)), None)
+
+
+def framework_functions(stack: Iterable[Line]) -> set[str]:
+    return {line.function for line in stack if owner(line.file) == FRAMEWORK}
+
+
+def is_saving(stack: Iterable[Line]) -> bool:
+    return not _SAVING.isdisjoint(framework_functions(stack))
+
+
+def is_in_debugger(stack: Iterable[Line]) -> bool:
+    """At a prompt, and not merely started by a debugger, whose `run` stays on the stack."""
+    prompts = ("interaction", "do_wait_suspend", "_do_wait_suspend")
+    return any(line.function in prompts and _DEBUGGER.search(line.file) for line in stack)
+
+
+def spell(stack: list[Line], whole: bool = False) -> list[str]:
+    """Outermost first: the user's frames and, if it is not theirs, the innermost."""
+    stack = [line for line in stack if owner(line.file) != OURS]
+    if not whole:
+        users = users_lines(stack)[: _MOST_FRAMES_SHOWN - 1]
+        stack = users if stack[:1] == users[:1] else stack[:1] + users
+    return [f"{(at := as_place(line))} in {line.function}   {shorten(at.source, 80)}".rstrip() for line in stack[::-1]]
+
+
+def describe_error(error: BaseException | None) -> Raised | None:
+    """None for exceptions that are only control flow."""
+    if not isinstance(error, Exception | KeyboardInterrupt) or isinstance(error, StopIteration):
+        return None
+    text = traceback.format_exception_only(type(error), error)[-1].strip().partition("\n")[0]
+    text = re.sub(r"tensor\(.*", "tensor(...)", text)  # a report holds no tensor values
+    return Raised(shorten(text, 200), place(lines_of_error(error)))
+
+
+def error_being_handled(thread: int) -> BaseException | None:
+    found: object = sys._current_exceptions().get(thread)
+    error = found[1] if isinstance(found, tuple) else found  # a tuple before Python 3.12
+    if not isinstance(error, BaseException):
+        return None
+    caught_in = error.__traceback__ and error.__traceback__.tb_frame.f_code.co_filename
+    return error.__context__ if caught_in and owner(caught_in) == OURS else error

@@ -1,0 +1,171 @@
+"""Access to the job's c10d store.
+
+torch's own TCP client cannot serve a watchdog: it blocks for as long as a frozen server stays frozen, and prints C++
+warnings when a finished job takes the store away. It also needs torch, which `status` has no time to import. So this
+speaks the four requests that we need directly. Their encoding is the same in every torch that we support.
+"""
+
+import contextlib
+import socket
+import struct
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+T = TypeVar("T")
+
+_MISSING = "\0"  # compare_set hands back what was expected when there is no such key, so it reads without waiting
+_VALIDATE, _SET, _COMPARE_SET, _ADD, _DELETE = b"\0", b"\1", b"\2", b"\4", b"\x08"
+_MAGIC = struct.pack("=I", 0x3C85F7CE)
+_NUMBER = struct.Struct("=q")
+_LARGEST_VALUE = 8 * 2**20  # the server's own limit
+_BATCH = 256  # requests sent before any answer is read; they must fit in the socket's buffers
+
+
+class StoreLost(Exception):
+    def __init__(self, reason: str, refused: bool = False) -> None:
+        super().__init__(reason)
+        self.refused = refused  # the host answers, but the server is no longer there
+
+
+class Address(NamedTuple):
+    host: str
+    port: int
+
+    def __str__(self) -> str:
+        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+
+class Store(ABC):
+    """No request waits for a key, and any may raise StoreLost."""
+
+    @abstractmethod
+    def set(self, key: str, value: str) -> None: ...
+
+    @abstractmethod
+    def add(self, key: str, amount: int = 1) -> int: ...
+
+    @abstractmethod
+    def delete(self, keys: Sequence[str]) -> None: ...
+
+    @abstractmethod
+    def _compare_set(self, requests: Sequence[tuple[str, str, str]]) -> list[str]: ...
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+    def swap(self, key: str, expected: str | None, value: str) -> str:
+        """Set the key if it holds `expected` (None: if it is missing), and return what it holds now."""
+        return self._compare_set([(key, expected or "", value)])[0]
+
+    def get_many(self, keys: Sequence[str]) -> list[str | None]:
+        values = self._compare_set([(key, _MISSING, _MISSING) for key in keys])
+        return [None if value == _MISSING else value for value in values]
+
+    def get(self, key: str) -> str | None:
+        return self.get_many([key])[0]
+
+
+def _sized(text: str) -> bytes:
+    data = text.encode()
+    return _NUMBER.pack(len(data)) + data
+
+
+class TcpStore(Store):
+    def __init__(self, address: Address, timeout: float = 2.0) -> None:
+        self._lock = threading.Lock()
+        try:
+            self._socket = socket.create_connection(address, timeout)
+        except (OSError, UnicodeError) as error:
+            raise StoreLost(str(error), isinstance(error, ConnectionRefusedError)) from error
+        self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        self._received = bytearray()
+        self.bytes_moved = 0
+        self._exchange([_VALIDATE + _MAGIC], None)
+
+    def set(self, key: str, value: str) -> None:
+        self._exchange([_SET + _sized(f"/{key}") + _sized(value)], None)
+
+    def add(self, key: str, amount: int = 1) -> int:
+        return self._exchange([_ADD + _sized(f"/{key}") + _NUMBER.pack(amount)], self._read_number)[0]
+
+    def delete(self, keys: Sequence[str]) -> None:
+        self._exchange([_DELETE + _sized(f"/{key}") for key in keys], self._read_number)
+
+    def _compare_set(self, requests: Sequence[tuple[str, str, str]]) -> list[str]:
+        encoded = [_COMPARE_SET + _sized(f"/{key}") + _sized(old) + _sized(new) for key, old, new in requests]
+        return self._exchange(encoded, self._read_text)
+
+    def close(self) -> None:
+        self._socket.close()
+
+    def _exchange(self, requests: Sequence[bytes], read: Callable[[], T] | None) -> list[T]:
+        answers: list[T] = []
+        with self._lock:
+            try:
+                for start in range(0, len(requests), _BATCH):
+                    batch = requests[start : start + _BATCH]
+                    self._socket.sendall(data := b"".join(batch))
+                    self.bytes_moved += len(data)
+                    answers += [read() for _ in batch] if read else []
+            except BaseException as error:
+                self.close()  # half an exchange would pair later requests with the wrong answers
+                if isinstance(error, OSError):
+                    raise StoreLost(str(error)) from error
+                raise
+        return answers
+
+    def _read(self, size: int) -> bytearray:
+        while len(self._received) < size:
+            if not (data := self._socket.recv(65536)):
+                raise ConnectionResetError("the store closed the connection")
+            self._received += data
+            self.bytes_moved += len(data)
+        wanted = self._received[:size]
+        del self._received[:size]
+        return wanted
+
+    def _read_number(self) -> int:
+        return int(_NUMBER.unpack(self._read(_NUMBER.size))[0])
+
+    def _read_text(self) -> str:
+        if not 0 <= (size := self._read_number()) <= _LARGEST_VALUE:
+            raise ConnectionError("the server is not a c10d store")
+        return self._read(size).decode(errors="replace")
+
+
+class TorchStore(Store):
+    """Any other kind of store, such as the file behind `debug_launcher`."""
+
+    def __init__(self, store: Any) -> None:
+        self._store = store
+
+    @contextlib.contextmanager
+    def _using(self) -> Iterator[Any]:
+        if self._store is None:
+            raise StoreLost("the store is closed")
+        try:
+            yield self._store
+        except RuntimeError as error:
+            raise StoreLost(str(error)) from error
+
+    def set(self, key: str, value: str) -> None:
+        with self._using() as store:
+            store.set(key, value)
+
+    def add(self, key: str, amount: int = 1) -> int:
+        with self._using() as store:
+            return int(store.add(key, amount))
+
+    def delete(self, keys: Sequence[str]) -> None:
+        with self._using() as store:
+            for key in keys:
+                store.delete_key(key)
+
+    def _compare_set(self, requests: Sequence[tuple[str, str, str]]) -> list[str]:
+        with self._using() as store:
+            return [store.compare_set(*request).decode(errors="replace") for request in requests]
+
+    def close(self) -> None:
+        self._store = None  # a FileStore deletes its file when the last reference goes

@@ -1,0 +1,289 @@
+"""The one thread that we run. Four times a second it looks at this rank and listens for the bell."""
+
+import json
+import logging
+import queue
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from typing import NoReturn
+
+from .. import reports, settings
+from ..diagnosis import explain, rules
+from ..diagnosis.report import Report
+from ..diagnosis.snapshot import JOIN, Raised, Scene, Snapshot
+from ..diagnosis.wording import digest
+from ..messages import contained, say
+from . import alarm, ballots, neighbours, stop
+from .activity import activity
+from .board import Board
+from .job import Job
+from .observer import Observer
+from .reader import Reader
+from .stop import Verdict
+
+TICK = 0.25
+_QUICK_TICK = 0.02  # while ranks are joining, or a guard waits for a diagnosis
+_JOINING_SECONDS = 3.0
+_LONGEST_TICK = 2.5  # a longer gap means that this process was suspended, and that time does not count
+_HEARTBEAT_SECONDS = 10.0
+_PRINT_SECONDS = 10.0
+
+# Each may add to a report before it is published, or act on it.
+report_hooks: list[Callable[[Report], None]] = []
+
+
+class Watchdog:
+    def __init__(self) -> None:
+        self._tasks: queue.SimpleQueue[tuple[Callable[[], object], threading.Event]] = queue.SimpleQueue()
+        self._thread = threading.Thread(target=self._run, name="safe_accelerate", daemon=True)
+        self._running = True
+        self._now = 0.0
+        self._said: set[str] = set()
+        self._follow(None)
+        self._thread.start()
+
+    def submit(self, task: Callable[[], object], wait: float = 0.0) -> None:
+        """Run `task` on the watchdog's thread, and wait at most this long for it."""
+        done = threading.Event()
+        self._tasks.put((task, done))
+        if wait:
+            done.wait(wait)
+
+    def wake(self) -> None:
+        self.submit(lambda: None)
+
+    def shut_down(self) -> None:
+        self.submit(lambda: setattr(self, "_running", False))
+        self._thread.join(2.0)
+
+    def _follow(self, job: Job | None) -> None:
+        self._job = job
+        self._observer = Observer(job)
+        self._reader = Reader(job.rank if job else 0)
+        self._bell = 0
+        self._published_at: float | None = None
+        self._contact_at = self._now
+        self._last_words: Snapshot | None = None
+        self._suspicion_alone: object = None
+        self._told_saving = False
+        self._speak_anyway_at = 0.0
+
+    def _run(self) -> None:
+        clock = next_tick = time.monotonic()
+        while self._running:
+            try:
+                task, done = self._tasks.get(timeout=max(next_tick - time.monotonic(), 0))
+            except queue.Empty:
+                task = None
+            previous, clock = clock, time.monotonic()
+            self._now += min(clock - previous, _LONGEST_TICK)
+            if activity.job is not self._job or clock >= next_tick or activity.failure:
+                with contained("the watchdog"):
+                    self._tick()
+                next_tick = time.monotonic() + (_QUICK_TICK if self._is_in_a_hurry() else TICK)
+            if task:
+                with contained("the watchdog"):
+                    task()
+                done.set()
+                del task
+
+    def _is_in_a_hurry(self) -> bool:
+        job = self._job
+        joining = job and job.expecting_ranks and time.monotonic() - job.started < _JOINING_SECONDS
+        return bool(joining or activity.failure)
+
+    def _tick(self) -> None:
+        if activity.job is not self._job:
+            self._follow(activity.job)
+        job, observer = self._job, self._observer
+        alarm.wind_back()
+        observer.look(self._now)
+        if job:
+            job.connect()
+            with job.tolerating_loss():
+                if board := job.board:
+                    self._contact_at = self._now
+                    self._listen(job, board)
+                    ballots.cast_queued(job)
+                    if not observer.is_stalled:
+                        self._reader.resign(board)
+                    elif self._reader.is_due(board, self._now, urgent=bool(activity.failure)):
+                        self._read(job, board)
+                    return
+        if observer.is_stalled:
+            self._judge_alone(job)
+
+    def _listen(self, job: Job, board: Board) -> None:
+        bell = board.count("bell")
+        if bell != self._bell:
+            self._bell = bell
+            verdict, inquiry, stacks_bell, host_left = board.get_many(["verdict", "inquiry", "stacks", "host left"])
+            if verdict and not settings.current.observe:
+                self._stop(Verdict.decode(verdict))
+            asked = json.loads(inquiry or "{}")
+            if asked:
+                self._observer.expect_questions()
+            if asked.get("origins"):
+                self._observer.find_origins()
+            snapshot = self._snapshot(bell, with_threads=int(stacks_bell or 0) >= bell - 8 and bool(stacks_bell))
+            self._publish(board, replace(snapshot, neighbours=neighbours.fates(asked.get("silent", {}))))
+            if host_left and job.rank != 0 and not job.hosts_last_words:
+                job.hosts_last_words = Snapshot.decode(host_left)
+                board.add("farewells", int(not job.left))
+        elif self._published_at is None or (
+            job.meeting.address and self._now - self._published_at > _HEARTBEAT_SECONDS
+        ):
+            self._publish(board, self._snapshot(bell))
+        job.joined.set()
+
+    def _snapshot(self, bell: int, with_threads: bool = False) -> Snapshot:
+        return self._last_words or self._observer.snapshot(bell, with_threads=with_threads)
+
+    def _publish(self, board: Board, snapshot: Snapshot) -> None:
+        board.publish(snapshot)
+        self._published_at, self._told_saving = self._now, snapshot.saving
+
+    def check_in(self) -> None:
+        """Say what this rank is doing now, in case it then holds the GIL and cannot."""
+        if (job := self._job) and (board := job.board):
+            with job.tolerating_loss():
+                self._observer.look(self._now)
+                self._publish(board, self._snapshot(self._bell))
+
+    def say_farewell(self, raised: Raised | None) -> None:
+        job = self._job
+        if job is None or job.left or not (board := job.board):
+            return
+        with job.tolerating_loss():
+            ballots.cast_queued(job)
+            self._observer.look(self._now)
+            self._last_words = replace(self._observer.snapshot(self._bell, leaving=True), raised=raised)
+            self._publish(board, self._last_words)
+            job.left = True
+            board.add("farewells", int(not job.hosts_last_words))
+            if job.rank == 0 and job.meeting.hosted_by_rank_0:
+                # The store goes with this rank, so the others get a moment to read how far it came.
+                board.set("host left", self._last_words.encode())
+                board.ring()
+                deadline = time.monotonic() + 2 * TICK
+                while board.count("farewells") < board.count("seats") and time.monotonic() < deadline:
+                    time.sleep(0.005)
+
+    def _has_formed(self, job: Job) -> bool:
+        """NCCL's start-up returns before the other ranks have come; gloo's does not."""
+        return any(channel.kind == "gloo" or channel.count() > 1 for channel in job.groups.of())
+
+    def _read(self, job: Job, board: Board) -> None:
+        self._observer.expect_questions()
+        scene = self._reader.read(board, self._snapshot, self._now, self._has_formed(job))
+        if scene is None:
+            return
+        for topic in rules.ballots_to_call_off(scene):
+            ballots.call_off(board, topic)
+        if finding := self._reader.judge(scene, self._now):
+            self._conclude(scene, finding, board)
+        self._give_notices(scene, board)
+
+    def _judge_alone(self, job: Job | None) -> None:
+        """With one process, before rank 0 has joined, or once the store is gone."""
+        own = self._observer.snapshot()
+        scene = Scene(job.world_size if job else 1, {own.rank: own}, formed=bool(job and self._has_formed(job)))
+        if job and job.lost:
+            scene.store_lost = True
+            scene.silent = {rank: self._now - self._contact_at for rank in range(job.world_size) if rank != job.rank}
+            if job.lost.refused and job.meeting.hosted_by_rank_0 and job.rank != 0:
+                if job.hosts_last_words:
+                    scene.live[0] = job.hosts_last_words
+                    del scene.silent[0]
+                else:
+                    scene.dead = {0}
+        elif job and not scene.formed:
+            for wait in own.waits:
+                wait.members = [(0, 0), (job.rank, job.rank)] if wait.channel == JOIN and job.rank else wait.members
+        finding = rules.diagnose(scene)
+        previous, self._suspicion_alone = self._suspicion_alone, finding and finding.key
+        if finding and finding.key == previous:
+            self._conclude(scene, finding, None)
+        self._give_notices(scene, None)
+
+    def _is_new(self, key: str, board: Board | None) -> bool:
+        if key in self._said:
+            return False
+        self._said.add(key)
+        return board is None or board.is_first(digest(key))
+
+    def _give_notices(self, scene: Scene, board: Board | None) -> None:
+        for notice in explain.notices(scene) if "hangs" not in settings.current.disable else ():
+            if self._is_new(notice.key, board):
+                say(notice.text)
+
+    def _conclude(self, scene: Scene, finding: rules.Finding, board: Board | None) -> None:
+        if "hangs" in settings.current.disable and finding.kind != "stuck_call":
+            return
+        if settings.current.observe:
+            waits = [stall.wait.place for stall in finding.stalls]
+            calls = [scene.live[rank].call for rank in finding.suspects if rank in scene.live]
+            if self._is_new(f"{finding.kind} {waits or [call and call.place for call in calls]}", board):
+                report = self._report(scene, finding)
+                report["summary"] += " (OBSERVE is on, so the job is left running)"
+                self._announce(report, board)
+            activity.verdict_given.set()
+            return
+        savers = [rank for rank in range(scene.world_size) if rank not in scene.dead and _is_saving(scene.known(rank))]
+        able = {rank for rank, snapshot in scene.live.items() if not snapshot.left}.union(savers)
+        limit = max((stall.wait.limit for stall in finding.stalls), default=0)
+        self.give_verdict(
+            Verdict(self._report(scene, finding), len(able), len(savers), min(max(limit, 60), 600)), board
+        )
+
+    def _report(self, scene: Scene, finding: rules.Finding) -> Report:
+        report = explain.explain(scene, finding)
+        for hook in report_hooks:
+            stop.run_briefly(contained("a report hook")(lambda hook=hook: hook(report)), 2.0)
+        return Report(report)  # a hook that is stuck must not change it later
+
+    def give_verdict(self, verdict: Verdict, board: Board | None, announced: bool = False) -> None:
+        """Stop the job, unless another rank is already stopping it."""
+        if board and self._job:
+            with self._job.tolerating_loss():
+                # The rank that won the right to speak may die before it does, so that right runs out.
+                self._speak_anyway_at = self._speak_anyway_at or self._now + 2 * _PRINT_SECONDS
+                if not self._is_new("verdict", board) and self._now < self._speak_anyway_at:
+                    return
+                if not announced:
+                    self._announce(verdict.report, board)
+                board.set("verdict", verdict.encode())
+                board.ring()
+        elif not announced:
+            self._announce(verdict.report, None)
+        self._stop(verdict)
+
+    def _announce(self, report: Report, board: Board | None) -> None:
+        if board or not self._job:
+            stop.run_briefly(lambda: reports.announce(report, logging.ERROR), _PRINT_SECONDS)
+        else:
+            launch = self._job.launch
+            stop.run_briefly(lambda: reports.announce_unless_saved(report, launch, logging.ERROR), _PRINT_SECONDS)
+
+    def _stop(self, verdict: Verdict) -> NoReturn:
+        began = looked_at = time.monotonic()
+        began_at, saving = self._now, self._observer.is_saving()
+
+        def is_saving() -> bool:
+            nonlocal looked_at, saving
+            alarm.wind_back()
+            if time.monotonic() - looked_at >= (TICK if saving else 0):
+                looked_at = time.monotonic()
+                self._observer.expect_questions()
+                self._observer.look(began_at + looked_at - began)
+                saving = self._observer.is_saving()
+            hung = min(self._observer.idle, looked_at - began) > verdict.save_patience
+            return saving and not hung and looked_at - began < settings.current.longest_wait(0)
+
+        stop.stop(self._job, verdict, is_saving, self._told_saving or saving)
+
+
+def _is_saving(snapshot: Snapshot | None) -> bool:
+    return bool(snapshot and snapshot.saving and not snapshot.left)
