@@ -80,6 +80,14 @@ def _save(report: Report, name: str) -> Path:
             return draft.replace(path)
 
 
+def made_at(report: Report, path: Path) -> float:
+    """Copying a folder changes its files' times, so the report's own comes first."""
+    try:
+        return datetime.fromisoformat(str(report.get("time"))).timestamp()
+    except (ValueError, OverflowError):
+        return path.stat().st_mtime
+
+
 def load(path: Path) -> Report:
     """Read a saved report. Anything else is a ValueError that says what is wrong with it."""
     if not path.is_file():

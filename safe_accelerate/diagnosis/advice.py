@@ -173,7 +173,10 @@ def _for_lateness(scene: Scene, finding: Finding) -> str:
             "If that is an endless loop, fix it; if the work is real, raise SAFE_ACCELERATE_MAX_WAIT."
         )
     if finding.rule == "backend_timeout":
-        return f"The backend's own timeout ran out before {ranks.lower()} came.\nSee the line above; if it is only slow, give the process group a longer timeout."
+        return (
+            f"The backend's own timeout ran out before {ranks.lower()} came.\n"
+            "See the line above; if it is only slow, give the process group a longer timeout."
+        )
     return (
         f"{ranks} is not computing, reading or writing: it is asleep, polling, or blocked on a lock, a queue, a file "
         f"or a worker.\nSee what the line above waits for. {_SLOW_ON_PURPOSE}"

@@ -62,6 +62,8 @@ def describe(scene: Scene, rank: int, wait: Wait | None = None, version: Collect
             state += f" of {version.dtype} {list(version.shape)}"
     elif snapshot.call:
         state, place = f"in {snapshot.call.name}", snapshot.call.place or place
+    elif snapshot.passing_through:
+        state = snapshot.passing_through
     else:
         state = "in a debugger" if snapshot.debugging else "saving" if snapshot.saving else _effort(snapshot)
     return Row(rank, state, place, snapshot.host, snapshot.device)

@@ -19,13 +19,14 @@ class TensorInfo(NamedTuple):
 
 
 _ADVICE = {
-    "name": "The ranks hold different tensors here, or the same ones in another order, and DDP pairs them by position.\n"
-    "Build the model in the same way on every rank: look for a layer or an adapter added under `if is_main_process`, "
-    "or a loop over a set.",
+    "name": "The ranks hold different tensors here, or the same ones in another order, and DDP pairs them by "
+    "position.\nBuild the model in the same way on every rank: look for a layer or an adapter added under "
+    "`if is_main_process`, or a loop over a set.",
     "shape": "The ranks built this tensor in different sizes, often from a number that each worked out from its own "
     "data (labels, vocabulary).\nWork it out from the whole data, or once and broadcast it.",
     "dtype": "The ranks hold this tensor in different dtypes.\nLoad and cast the model in the same way on every rank.",
-    "requires_grad": "This parameter is frozen on some ranks only.\nFreeze the same parameters on every rank, before prepare().",
+    "requires_grad": "This parameter is frozen on some ranks only.\n"
+    "Freeze the same parameters on every rank, before prepare().",
 }  # fmt: skip
 
 

@@ -105,6 +105,7 @@ class Snapshot:
     debugging: bool = False
     call: LocalCall | None = None
     raised: Raised | None = None  # the exception that it is handling, or left with
+    passing_through: str = ""  # a collective that it has been in too briefly to call a wait
     place: Place | None = None
     seconds_in_place: float = 0.0
     stack: list[str] = field(default_factory=list)
@@ -125,7 +126,7 @@ class Snapshot:
     def decode(cls, text: str) -> "Snapshot":
         snapshot = cls(**_known(cls, json.loads(text)))
         raw: Any = snapshot
-        snapshot.waits = [Wait(**_known(Wait, wait) | {"place": _place(wait["place"])}) for wait in raw.waits]
+        snapshot.waits = [Wait(**_known(Wait, wait | {"place": _place(wait["place"])})) for wait in raw.waits]
         snapshot.collectives = {
             channel: [
                 Collective(number, op, dtype, None if shape is None else tuple(shape), *rest)
@@ -148,7 +149,7 @@ def _known(cls: Any, values: dict[str, Any]) -> dict[str, Any]:
 
 
 def _place(raw: Any) -> Place | None:
-    return raw and Place(*raw)  # type: ignore[no-any-return]
+    return Place(*raw) if raw else None
 
 
 @dataclass

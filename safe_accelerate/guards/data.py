@@ -2,7 +2,8 @@
 
 import os
 import zlib
-from collections.abc import Iterator, Sized
+from collections.abc import Iterable, Iterator, Sized
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -29,7 +30,7 @@ def prepare_data_loader(call: Call) -> Any:
         site = stacks.call_site(depth=8)
         topic = f"data {stacks.site_name(site)}"
         if (nth := job.nth(topic)) <= _MOST_COMPARISONS:
-            parts = [part for _, part in zip(range(_MOST_PARTS), _parts(loader), strict=False)]
+            parts = list(islice(_parts(loader), _MOST_PARTS))
             value, about = datasets.Fingerprint(len(loader.dataset), parts), comparing.about_this_rank(site)
             ballot = Ballot(f"{topic} {nth}", range(job.world_size), value, about, datasets.judge, topic)
             comparing.warn_if_different(job, ballot)
@@ -73,7 +74,7 @@ def _parts_of_dataset(name: str, dataset: Any, depth: int) -> Iterator[datasets.
                 yield from _parts_of_dataset(f"{path}[{number}]", inner, depth + 1)
         elif isinstance(value, Dataset) or "_indices" in _attributes(value):
             yield from _parts_of_dataset(path, value, depth + 1)
-        elif type(value) in (list, tuple, range, np.ndarray, torch.Tensor) and getattr(value, "ndim", 1):
+        elif type(value) in (list, tuple, range, np.ndarray, torch.Tensor) and getattr(value, "ndim", None) != 0:
             are_indices = attribute == "indices"
             if are_indices or depth or len(value) == len(dataset):
                 yield from _summary(path, value, are_indices)
@@ -136,5 +137,6 @@ def _label(item: object, depth: int = 0) -> str:
         return str(item)
     if type(item) is torch.Tensor and item.is_cpu and item.layout is torch.strided and item.is_contiguous():
         return str(item.detach().view(-1)[:_ROW_PREFIX].tolist())
+    inner: Iterable[object]
     inner = item.values() if type(item) is dict else item if type(item) in (list, tuple) else ()
-    return ",".join(_label(each, depth + 1) for each, _ in zip(inner, range(0 if depth > 1 else 8), strict=False))
+    return ",".join(_label(each, depth + 1) for each in islice(inner, 0 if depth > 1 else 8))

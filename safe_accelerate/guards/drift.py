@@ -150,7 +150,7 @@ def _ballot(
 def _find_the_direct_call(ddp: DistributedDataParallel, replica: _Replica) -> None:
     """Gradients went unsynced, so watch the next forward pass. A global hook leaves the model itself as it is."""
     dynamo = sys.modules.get("torch._dynamo.convert_frame")
-    if _spies or replica.direct_call_site or getattr(dynamo, "FRAME_COUNTER", 0):
+    if _spies or replica.direct_call_site or getattr(dynamo, "FRAME_COUNTER", None):
         return  # a new hook would make compiled code compile again
     inside = {id(module) for module in ddp.module.modules()}
 

@@ -8,7 +8,6 @@ import socket
 from typing import Any
 
 import psutil
-import torch.distributed as dist
 from torch.utils.data import get_worker_info
 
 from .. import reports
@@ -31,11 +30,10 @@ _reported: list[Report] = []
 def set_device(call: Call) -> Any:
     """The last step of PartialState's first construction."""
     result, state = call(), call.args[0]
-    if job := rank.current_job():
-        # Trainer passes its timeout here, where accelerate ignores it once a group exists.
-        if timeout := call.caller().f_locals.get("kwargs", {}).get("timeout"):
-            job.groups.lengthen_timeout(timeout)
-    elif state.num_processes == 1 and not (dist.is_available() and dist.is_initialized()):
+    # Trainer passes its timeout here, where accelerate ignores it once a group exists.
+    if (job := rank.current_job()) and (timeout := call.caller().f_locals.get("kwargs", {}).get("timeout")):
+        job.groups.lengthen_timeout(timeout)
+    if getattr(state, "num_processes", None) == 1:
         _check_launch(str(state.device))
     return result
 

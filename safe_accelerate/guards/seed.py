@@ -34,9 +34,8 @@ def set_seed(call: Call) -> Any:
 
 
 def prepare(call: Call) -> Any:
-    if job := rank.current_job():
-        if ballot := _ballot(job, f"prepare {job.nth('prepare')}"):
-            comparing.warn_if_different(job, ballot)
+    if (job := rank.current_job()) and (ballot := _ballot(job, f"prepare {job.nth('prepare')}")):
+        comparing.warn_if_different(job, ballot)
     return call()
 
 

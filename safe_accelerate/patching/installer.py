@@ -107,7 +107,8 @@ class Installer:
         if not self._is_ready(patch):
             return  # that import ran the hooks, which got here first
         hook = Hook(wrapt.resolve_path(patch.module, patch.attribute)[2], wrapper)
-        handle = wrapt.wrap_object(patch.module, patch.attribute, lambda _original: stand_in(hook))
+        factory: Any = lambda _original: stand_in(hook)  # noqa: E731
+        handle = wrapt.wrap_object(patch.module, patch.attribute, factory)
         self._applied[patch] = _Applied(hook, handle)
         in_force.add(patch.guard)
 

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator
 from .. import settings
 from ..diagnosis.snapshot import Wait
 from ..diagnosis.wording import shorten
+from ..errors import SafeAccelerateError
 from . import stacks, waits
 from .activity import activity
 from .job import Job
@@ -26,7 +27,8 @@ _LOST_CONTACT = re.compile(
 def diagnose(error: BaseException, wake_watchdog: Callable[[], None]) -> None:
     """Raise our error from this one if it is a rank's loss of contact with the others; otherwise return."""
     job = activity.job
-    if job is None or not isinstance(error, RuntimeError) or not _LOST_CONTACT.search(str(error)):
+    is_backends = isinstance(error, RuntimeError) and not isinstance(error, SafeAccelerateError)
+    if job is None or not is_backends or not _LOST_CONTACT.search(str(error)):
         return
     activity.raise_if_stopped(error)
     if "hangs" in settings.current.disable or (wait := _failed_wait(job, error)) is None or wait.scripts_own:
@@ -47,7 +49,7 @@ def _failed_wait(job: Job, error: BaseException) -> Wait | None:
         if op := waits.blocking_op(frame):
             return waits.wait_in_frame(frame, op, job.groups, job.rank)
     channel = job.groups.for_device("cpu" if "gloo" in str(error) else "cuda")
-    return channel and waits.wait_on(channel, channel.count() if channel.counts_collectives else 0, "a collective")
+    return waits.wait_on(channel, channel.number(), "a collective") if channel else None
 
 
 @contextlib.contextmanager

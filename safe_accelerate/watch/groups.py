@@ -43,6 +43,10 @@ class Channel:
             self.counts_collectives = False
             return 0
 
+    def number(self) -> int:
+        """Of the latest collective, or 0 if the count cannot tell."""
+        return self.count() if self.counts_collectives else 0
+
     def set_timeout(self, seconds: float | None) -> None:
         """None gives the script's own timeout back."""
         setter = getattr(self.backend, "set_timeout", None) or self.backend._set_default_timeout
@@ -120,7 +124,7 @@ class Groups:
         return channels
 
     def own_the_timeouts(self) -> None:
-        """A collective in flight cannot be given more time, so the backend gets the longest and we keep the real one."""
+        """A collective in flight cannot be given more time, so the backend gets the longest and we keep the rest."""
         now = settings.current
         for channel in self.channels.values():
             in_force = _backend_timeout(channel.backend)

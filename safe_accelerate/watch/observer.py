@@ -6,12 +6,12 @@ import sys
 import threading
 import time
 from collections import deque
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import replace
 from types import FrameType
 
 from .. import settings
-from ..diagnosis.causes import cause_among
+from ..diagnosis.causes import cause_among, label
 from ..diagnosis.snapshot import BarrierSite, Hold, LocalCall, Snapshot
 from . import neighbours, recorder, stacks, waits
 from .activity import activity
@@ -171,7 +171,7 @@ class Observer:
         self._asked_at = self.now
 
     def _measure_effort(
-        self, frames: dict[int, FrameType], spots: dict[int, tuple[object, ...]], unfinished: bool
+        self, frames: dict[int, FrameType], spots: Mapping[int, Hashable], unfinished: bool
     ) -> None:
         if self._patience_left():
             self._patient_at = self.now
@@ -241,6 +241,8 @@ class Observer:
             steps=activity.steps,
             waiting_share=sum(self._waiting) / max(len(self._waiting), 1),
         )
+        if (main := frames.get(activity.main_thread)) and (op := waits.blocking_op(main)):
+            snapshot.passing_through = label(cause_among(stacks.framework_functions(main_lines)), op)
         if found := self._survey({}, 0) if leaving else self.survey:
             snapshot.waits = [] if leaving else list(found.waits.values())
             snapshot.entered = found.entered

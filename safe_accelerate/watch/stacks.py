@@ -77,7 +77,7 @@ def place(stack: Iterable[Line]) -> Place | None:
 
 def call_site(depth: int = 3) -> tuple[Line, ...]:
     """The user's line that led to this call, and its callers. Cheap enough for every barrier."""
-    found = []
+    found: list[Line] = []
     frame: FrameType | None = sys._getframe(1)
     while frame is not None and len(found) < depth:
         if owner(frame.f_code.co_filename) == USER:

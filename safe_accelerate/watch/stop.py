@@ -135,7 +135,7 @@ def _flush() -> None:
 
 
 def tell_launcher(report: Report) -> None:
-    """torchrun shows the earliest error as the root cause, by whole seconds, so this one is dated a second back."""
+    """torchrun takes the earliest error, in whole seconds, as the root cause; so this is dated a second back."""
     if path := os.environ.get("TORCHELASTIC_ERROR_FILE"):
         lines = [f"{report.kind}: {report.summary}", *report.advice.split("\n"), *filter(None, [report.get("path")])]
         text = "\n".join(map(printable, lines))

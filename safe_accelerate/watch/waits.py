@@ -72,7 +72,7 @@ def wait_in_frame(frame: FrameType, op: str, groups: Groups, rank: int) -> Wait 
     channel = groups.for_device(getattr(getattr(tensor, "device", None), "type", "cuda"), group)
     if channel is None:
         return None
-    wait = wait_on(channel, channel.count() if channel.counts_collectives else 0, op)
+    wait = wait_on(channel, channel.number(), op)
     wait.scripts_own |= arguments.get("timeout") is not None or frame.f_code.co_name == "monitored_barrier"
     if op in ("send", "recv"):
         name = "dst" if op == "send" else "src"
@@ -137,10 +137,10 @@ def survey(groups: Groups, rank: int, histories: dict[str, History], still: dict
         if found.held.get(thread) != Hold.CERTAIN or declared.channel not in found.waits:
             found.add(replace(declared), thread)
     for intent in list(activity.intents.values()):
-        channel = groups.channels.get(intent.channel)
-        if channel and found.entered[channel.name] == channel.count():  # so both number collectives alike
-            listed = [*found.collectives.get(channel.name, []), *intent.collectives()]
-            found.collectives[channel.name] = list({each.number: each for each in listed}.values())
+        counted = groups.channels.get(intent.channel)
+        if counted and found.entered.get(intent.channel) == counted.count():  # so both number collectives alike
+            listed = [*found.collectives.get(intent.channel, []), *intent.collectives()]
+            found.collectives[intent.channel] = list({each.number: each for each in listed}.values())
     return found
 
 
@@ -211,7 +211,7 @@ def _read_thread(
         channel = groups.for_device("cuda")
         if channel is None or channel.recorded or (busy and channel.kind == "gloo"):
             return
-        wait = wait_on(channel, channel.count() if channel.counts_collectives else 0, "all_reduce", hold=Hold.LIKELY)
+        wait = wait_on(channel, channel.number(), "all_reduce", hold=Hold.LIKELY)
     else:
         return
     found.add(locate(wait, stacks.lines(frame)), thread)

@@ -1,0 +1,79 @@
+"""Trains train_unet.py on two CPU ranks, then plants a bug in it and runs it without and with safe_accelerate."""
+
+import contextlib
+import os
+import queue
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from pathlib import Path
+
+import psutil
+
+SCRIPT = Path(__file__).with_name("train_unet.py")
+HANG_SECONDS = 15
+
+
+def train(folder, *arguments, guarded=True):
+    """Shows the job's output up to its report. Returns its exit code, or None if it hung and was killed."""
+    env = os.environ | {"SAFE_ACCELERATE": str(int(guarded)), "OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--local-addr=127.0.0.1"]
+    command = [*launcher, "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", SCRIPT, *arguments]
+    job = subprocess.Popen(command, cwd=folder, env=env, text=True, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
+    lines = queue.Queue()
+
+    def read():
+        for line in job.stdout:
+            lines.put(line)
+        lines.put(None)
+
+    threading.Thread(target=read, daemon=True).start()
+    print("    starting two ranks ...", flush=True)
+    try:
+        return job.wait() if follow(lines) else None
+    finally:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            for process in [*psutil.Process(job.pid).children(recursive=True), job]:
+                process.kill()
+
+
+def follow(lines):
+    """False if the job goes quiet for good after it starts to validate."""
+    validating_since, showing = None, True
+    while True:
+        try:
+            line = lines.get(timeout=5)
+        except queue.Empty:
+            if validating_since:
+                quiet = time.monotonic() - validating_since
+                print(f"    ... no output for {quiet:.0f} s", flush=True)
+                if quiet >= HANG_SECONDS:
+                    return False
+            continue
+        if line is None:
+            return True
+        validating_since = time.monotonic() if "validating" in line else None
+        if showing:
+            print(f"    {line}", end="", flush=True)
+        showing = showing and not line.startswith("Full report")  # the launcher's own traceback follows
+
+
+def main():
+    with tempfile.TemporaryDirectory() as folder:
+        print("1/3  A healthy job, with safe_accelerate")
+        if train(folder) != 0:
+            sys.exit("The healthy job failed.")
+        bug = ["--bug", "--images=512"]
+        print("\n2/3  The same script with a planted bug, on accelerate alone")
+        if train(folder, *bug, guarded=False) is not None:
+            sys.exit("accelerate alone was expected to hang, and did not.")
+        print("    It would stay like this for 30 minutes, so the demo has killed it.")
+        print("\n3/3  The same bug, with safe_accelerate")
+        if not train(folder, *bug) or not list(Path(folder).glob("*/collective_mismatch-*.json")):
+            sys.exit("The bug was not diagnosed.")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,286 @@
+"""Unusual but correct jobs. None may be stopped, blocked, changed or spoken to."""
+
+import os
+import signal
+import time
+
+import pytest
+
+
+@pytest.mark.parametrize(
+    "slow",
+    [
+        "work(7)",
+        "t = threading.Thread(target=work, args=[7]); t.start(); t.join()",
+        "subprocess.run([sys.executable, '-c', 'import time\\nt = time.time()\\nwhile time.time() < t + 7: pass'])",
+        "[(open('shard', 'wb').write(bytes(50000)), time.sleep(0.1)) for _ in range(70)]",
+        "with safe_accelerate.patience('1m'): time.sleep(7)",
+        "with safe_accelerate.patience('1m'): ctypes.PyDLL(None).sleep(7)",
+        "download()",
+    ],
+    ids=["cpu", "thread", "child", "disk", "patience", "patience holding the GIL", "network"],
+)
+def test_a_working_rank_is_waited_for_past_the_timeout(run, slow):
+    run(f"""
+        def download():
+            import socket
+            listener = socket.create_server(("127.0.0.1", 0))
+            source = f"import socket, time; s = socket.create_connection({{listener.getsockname()}})\\n"
+            source += "for _ in range(70): s.send(bytes(30000)); time.sleep(0.1)"
+            subprocess.run(["setsid", "-f", sys.executable, "-c", source])
+            connection = listener.accept()[0]
+            while connection.recv(65536): pass
+        a = start(timeout=4)
+        if rank == 1:
+            {slow}
+        a.gather(torch.ones(1))
+        a.end_training()
+    """).assert_healthy()
+
+
+def test_an_idle_rank_may_be_waiting_for_a_working_one(run):
+    run("""
+        a = start()
+        if rank == 1:
+            work(6)
+            open("done", "w").close()
+        while rank == 2 and not os.path.exists("done"):
+            time.sleep(0.5)
+        a.wait_for_everyone()
+        a.end_training()
+    """, ranks=3, TIMEOUT="3").assert_healthy()  # fmt: skip
+
+
+def test_a_long_wait_gets_one_line_and_no_file(run):
+    outcome = run("""
+        a = start()
+        if rank == 2:
+            time.sleep(35)
+        a.wait_for_everyone()
+        a.end_training()
+    """, ranks=3)  # fmt: skip
+    outcome.assert_finished()
+    (notice,) = [line for line in outcome.output.splitlines() if "safe_accelerate" in line]
+    assert "ranks 0-1 waited" in notice
+    assert "for rank 2 (not working, train.py:" in notice
+    assert not outcome.reports
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        "dist.barrier(group=short)",
+        "dist.all_reduce(torch.ones(1), group=short)",
+        "dist.monitored_barrier(group=spare, timeout=timedelta(seconds=5))",
+    ],
+)
+def test_a_timeout_that_the_script_gave_stays_its_own_to_catch(run, call):
+    outcome = run(f"""
+        a = start()
+        short, spare = dist.new_group(timeout=timedelta(seconds=5)), dist.new_group()
+        if rank == 0:
+            try:
+                {call}
+            except RuntimeError as error:
+                print("caught", type(error).__name__)
+        dist.barrier(group=dist.new_group(timeout=timedelta(seconds=60)))
+        a.end_training()
+    """, TIMEOUT="2")  # fmt: skip
+    outcome.assert_healthy()
+    assert "caught" in outcome.output
+
+
+def test_a_late_timeout_lengthens_the_first(run):
+    run("""
+        PartialState(cpu=True, timeout=timedelta(seconds=4))
+        a = start(timeout=60)
+        time.sleep(7 * rank)
+        a.wait_for_everyone()
+        a.end_training()
+    """).assert_healthy()
+
+
+def test_time_in_which_the_whole_job_was_suspended_does_not_count(start):
+    job = start("""
+        a = start()
+        print("waiting")
+        while rank == 1 and not os.path.exists("go"):
+            time.sleep(0.1)
+        a.wait_for_everyone()
+        a.end_training()
+    """, TIMEOUT="8")  # fmt: skip
+    job.wait_for("waiting", 2)
+    for action, seconds in ((0, 1), (signal.SIGSTOP, 9), (signal.SIGCONT, 1.5)):
+        for pid in job.pids:
+            os.kill(pid, action)
+        time.sleep(seconds)
+    (job.folder / "go").touch()
+    job.finish().assert_healthy()
+
+
+def test_a_rank_in_a_debugger_is_never_stopped(run):
+    run("""
+        import pdb
+        a = start()
+        if rank == 1:
+            read, write = os.pipe()
+            threading.Timer(7, os.write, [write, b"continue\\n"]).start()
+            pdb.Pdb(stdin=os.fdopen(read), stdout=open(os.devnull, "w"), nosigint=True).set_trace()
+        a.wait_for_everyone()
+        a.end_training()
+    """, TIMEOUT="2").assert_healthy()  # fmt: skip
+
+
+@pytest.mark.parametrize("without", [0, 1])
+@pytest.mark.parametrize("how", ["safe_accelerate.uninstall()", "safe_accelerate.configure(disable='model, hangs')"])
+def test_a_peer_may_run_without_us(run, without, how):
+    run(f"""
+        if rank == {without}:
+            {how}
+        set_seed(0)
+        a = start()
+        model = a.prepare(torch.nn.Linear(2, 2))
+        a.backward(model(torch.ones(2)).sum())
+        if rank == {without}:
+            work(5)
+        a.gather(torch.ones(1))
+        a.end_training()
+    """, TIMEOUT="3").assert_healthy()  # fmt: skip
+
+
+@pytest.mark.parametrize("last", [0, 1])
+def test_the_store_may_go_with_rank_0(run, last):
+    run(f"""
+        a = start()
+        pair = dist.new_group([1, 2])
+        a.wait_for_everyone()
+        if rank == {last}:
+            time.sleep(4)
+        if rank:
+            dist.barrier(group=pair)
+        a.end_training()
+    """, ranks=3, store="rank 0").assert_healthy()  # fmt: skip
+
+
+def test_a_job_outlives_its_store(start):
+    job = start("""
+        a = start()
+        model = torch.nn.Linear(2, 2)
+        model, optimizer = a.prepare(model, torch.optim.SGD(model.parameters(), lr=0.1))
+        print("running")
+        for step in range(30):
+            time.sleep(0.1)
+            a.backward(model(torch.ones(2)).sum())
+            optimizer.step()
+            a.gather(torch.ones(step + 1))
+        a.save({}, "state.pt")
+        a.end_training()
+    """)
+    job.wait_for("running", 2)
+    job.store = None
+    job.finish().assert_healthy()
+
+
+def test_a_process_group_can_be_made_again(run):
+    run("""
+        for attempt in range(3):
+            dist.init_process_group("gloo", init_method=f"file://{os.getcwd()}/{attempt}", rank=rank, world_size=2)
+            torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 2 + attempt))
+            time.sleep(1.5 * rank)
+            dist.barrier()
+            dist.destroy_process_group()
+    """).assert_healthy()
+
+
+def test_a_collective_in_an_exit_handler(run):
+    run("""
+        import atexit
+        atexit.register(lambda: (time.sleep(4), dist.barrier()) if rank else None)
+        a = start()
+        if rank == 0:
+            dist.barrier()
+    """).assert_healthy()
+
+
+def test_calls_that_pair_up_by_other_routes(run):
+    run("""
+        from accelerate.utils import broadcast
+        a = start()
+        x, y = torch.ones(2), torch.ones(3, 2)
+        a.gather([x, y]) if rank else (a.gather(x), a.gather(y))
+        a.gather(torch.tensor(1.0) if rank else torch.ones(1))
+        a.reduce(y if rank else y.view(2, 3))
+        broadcast(x) if rank else dist.broadcast(x, 0)
+        for step in range(600):
+            size = 9 if step == 500 else 3
+            a.reduce(torch.ones(size))
+        dist.send(x, 1) if rank == 0 else dist.recv(x, 0) if rank == 1 else None
+        a.gather(x), a.gather(y), a.gather(x)
+        a.end_training()
+    """, ranks=3).assert_healthy()  # fmt: skip
+
+
+def test_a_forked_child_of_a_rank_is_not_that_rank(run):
+    run("""
+        import multiprocessing
+        a = start()
+        if rank == 0:
+            child = multiprocessing.get_context("fork").Process(target=lambda: (set_seed(1), a.save({}, "x.pt")))
+            child.start(), child.join()
+            assert child.exitcode == 0
+            time.sleep(4)
+        a.wait_for_everyone()
+        a.end_training()
+    """).assert_healthy()
+
+
+def test_the_scripts_own_alarm_is_left_alone(run):
+    run("""
+        rang = []
+        signal.signal(signal.SIGALRM, lambda *_: rang.append(True))
+        signal.alarm(1)
+        set_seed(0)
+        time.sleep(1.5)
+        assert rang
+        signal.signal(signal.SIGALRM, signal.SIG_DFL)
+        set_seed(0)
+        assert signal.getitimer(signal.ITIMER_REAL) == (0, 0)
+    """, ranks=1).assert_healthy()  # fmt: skip
+
+
+def test_a_backward_that_works_is_not_stuck(run):
+    run("""
+        weight = torch.ones(1, requires_grad=True)
+        weight.register_hook(lambda _: work(7))
+        start().backward(weight.sum())
+    """, ranks=1, TIMEOUT="3").assert_healthy()  # fmt: skip
+
+
+def test_observe_reports_and_leaves_the_job_alone(run):
+    outcome = run("""
+        a = start()
+        if rank == 1:
+            time.sleep(7)  # culprit
+        a.wait_for_everyone()
+        a.gather(torch.ones(1, dtype=torch.int32 if rank else torch.float32))  # culprit
+        model = torch.nn.Linear(2, 2)
+        model.register_buffer(f"scale{rank}", torch.ones(1))
+        a.prepare(model)  # culprit
+        a.end_training()
+    """, TIMEOUT="2", OBSERVE="on", STRICT="on")  # fmt: skip
+    outcome.assert_finished()
+    assert [report["kind"] for report in outcome.reports] == ["collective_mismatch", "model_mismatch", "rank_late"]
+
+
+def test_the_number_of_keys_in_the_store_is_bounded(start):
+    job = start("""
+        a = start()
+        for step in range(1500):
+            a.gather(torch.ones(step + 1))
+            set_seed(step)
+            a.wait_for_everyone()
+        a.end_training()
+    """)
+    store = job.store
+    job.finish().assert_healthy()
+    assert store.num_keys() < 300

@@ -1,0 +1,86 @@
+"""Whole scripts in jobs/: each says in its EXPECT table how it must end."""
+
+import ast
+from pathlib import Path
+
+import pytest
+
+JOBS = Path(__file__).with_name("jobs")
+FAULTS, HEALTHY = (sorted((JOBS / folder).glob("*.py")) for folder in ("faults", "healthy"))
+NO_PYTHON_RUNS = "stuck_holding_the_gil"
+
+
+def expectation(path):
+    tables = (node for node in ast.parse(path.read_text()).body if isinstance(node, ast.Assign))
+    return next(ast.literal_eval(node.value) for node in tables if getattr(node.targets[0], "id", "") == "EXPECT")
+
+
+def options(path):
+    expect = expectation(path)
+    frozen = expect["suspects"] if "rank_frozen" in expect.get("kind", []) else []
+    return {"ranks": expect.get("ranks", 2), "env": expect.get("env")}, frozen
+
+
+def stem(path):
+    return path.stem
+
+
+@pytest.mark.parametrize("path", FAULTS + HEALTHY, ids=stem)
+def test_job_ends_as_expected(start, path):
+    expect, (launch, frozen) = expectation(path), options(path)
+    job = start(path, **launch)
+    outcome = job.finish(ignoring=frozen)
+    if expect["ends"] == "ok":
+        outcome.assert_finished()
+        assert outcome.output.count("RANK DONE") == launch["ranks"]
+    if path.stem == NO_PYTHON_RUNS:
+        assert outcome.codes == [-14]
+        assert 'train.py", line 14 in <module>' in outcome.output
+        return
+    if "kind" in expect:
+        assert outcome.report["kind"] in expect["kind"]
+        assert outcome.report["suspects"] == expect.get("suspects", outcome.report["suspects"])
+        outcome.assert_names_culprits(job.script)
+    else:
+        outcome.assert_healthy()
+    if expect["ends"] == "error":
+        outcome.assert_stopped(outcome.report["kind"])
+    for words in expect.get("says", []):
+        assert words in outcome.output
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "gather_on_main",
+        "rank_frozen",
+        "rank_never_joins",
+        "rank_stuck_in_user_code",
+        "shuffled_loader_on_main",
+        "stuck_holding_the_gil",
+        "stuck_in_backward",
+        "stuck_in_set_seed",
+        "uneven_batches",
+        "validation_on_main",
+    ],
+)
+def test_upstream_hangs(run, name):
+    path = JOBS / "faults" / f"{name}.py"
+    assert run(path, upstream=True, after_fault=4, **options(path)[0]).hung
+
+
+@pytest.mark.parametrize(
+    "name", ["buffers_in_another_order", "gather_dtypes_differ", "replicas_drift", "seeds_differ", "splits_differ"]
+)
+def test_upstream_notices_nothing(run, name):
+    path = JOBS / "faults" / f"{name}.py"
+    outcome = run(path, upstream=True, **options(path)[0])
+    assert "Traceback" not in outcome.output
+    assert not outcome.hung
+    assert 1 not in outcome.codes
+
+
+def test_upstream_kills_a_rank_that_works_past_the_timeout(run):
+    outcome = run(JOBS / "healthy" / "validation_outlives_the_group_timeout.py", upstream=True)
+    assert "Timed out" in outcome.output
+    assert any(outcome.codes)

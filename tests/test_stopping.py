@@ -1,0 +1,94 @@
+"""What happens between the verdict and the exit."""
+
+import json
+
+HANG = "a.gather(torch.ones(1)) if rank == 0 else a.wait_for_everyone()"
+
+
+def test_callbacks_run_on_every_rank_before_any_exits(run):
+    outcome = run(f"""
+        @safe_accelerate.on_failure
+        def broken(report):
+            raise ValueError("a bad callback")
+        @safe_accelerate.on_failure
+        def slow(report):
+            time.sleep(5 * rank)
+            print("callback", rank, report.kind, threading.current_thread() is threading.main_thread(), peer.status())
+        safe_accelerate.on_failure(lambda: print("no argument", rank))
+        import psutil
+        a = start()
+        peer = psutil.Process(int(a.gather(torch.tensor([os.getpid()]))[0]))
+        {HANG}
+    """)
+    outcome.assert_stopped("collective_mismatch")
+    for rank in (0, 1):
+        assert f"callback {rank} collective_mismatch False" in outcome.output
+        assert f"no argument {rank}" in outcome.output
+    assert "zombie" not in outcome.output
+
+
+def test_a_loop_that_swallows_errors_does_not_outlive_the_verdict(run):
+    outcome = run(f"""
+        a = start()
+        while True:
+            try:
+                {HANG}
+            except RuntimeError:
+                time.sleep(0.01)
+    """)
+    outcome.assert_stopped("collective_mismatch")
+    assert outcome.codes == [70, 70]
+
+
+def test_a_save_that_holds_the_gil_finishes_before_any_rank_exits(run):
+    outcome = run(f"""
+        import psutil
+        a = start()
+        pids = a.gather(torch.tensor([os.getpid()])).tolist()
+        class Slow:
+            def __reduce__(self):
+                ctypes.PyDLL(None).sleep(9)
+                print("peers", {{psutil.Process(pid).status() == "zombie" for pid in pids}})
+                return dict, ()
+        if rank == 0:
+            a.save(Slow(), "state.pt")
+        a.gather(torch.ones(1)) if rank == 1 else a.wait_for_everyone()
+    """, ranks=3)  # fmt: skip
+    outcome.assert_stopped("collective_mismatch")
+    assert "peers {False}" in outcome.output
+    assert (outcome.folder / "state.pt").stat().st_size
+
+
+def test_loader_workers_and_other_children_end_with_their_rank(run):
+    run(f"""
+        a = start()
+        batches = iter(torch.utils.data.DataLoader(range(99), num_workers=2))
+        child = subprocess.Popen(["sleep", "600"])
+        {HANG}
+    """).assert_stopped("collective_mismatch")
+
+
+def test_the_report_is_complete_and_holds_no_secrets(run):
+    outcome = run(f"""
+        import logging
+        logging.basicConfig(filename="job.log")
+        a = start()
+        password = "hunter" + "2"
+        {HANG}  # \x1b[2J
+    """, env={"SLURM_JOB_ID": "47/11", "API_KEY": "hunter2"})  # fmt: skip
+    outcome.assert_stopped("collective_mismatch", [])
+    (path,) = (outcome.folder / "safe_accelerate_reports").iterdir()
+    assert path.name.endswith("-job47_11.json")
+    assert outcome.report["schema"] == 1
+    assert [(each["rank"], each["device"]) for each in outcome.report["ranks"]] == [(0, "cpu"), (1, "cpu")]
+    assert all(each["host"] for each in outcome.report["ranks"])
+    assert "hunter2" not in json.dumps(outcome.report)
+    printed = outcome.output[outcome.output.index("safe_accelerate: ") : outcome.output.index("Full report")]
+    assert "\x1b" not in printed
+
+
+def test_an_unwritable_report_folder_does_not_hide_the_report(run):
+    outcome = run(f"a = start(); {HANG}", REPORT_DIR="train.py/reports")
+    assert outcome.codes == [70, 70]
+    assert "ranks disagree" in outcome.output
+    assert "could not be saved" in outcome.output
