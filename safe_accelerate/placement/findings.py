@@ -1,0 +1,87 @@
+"""What placement tells the user: each kind of repair once per model, and faults as reports."""
+
+import logging
+import os
+import socket
+import sys
+from collections.abc import Iterable
+from linecache import getline
+
+import torch
+
+from .. import reports, settings
+from ..diagnosis.report import Place, Report, Row
+from ..errors import SafeAccelerateError
+from ..messages import say
+from .state import Placement
+
+_PLUMBING = ("safe_accelerate", "torch", "accelerate", "contextlib")
+
+
+def name_devices(devices: Iterable[torch.device]) -> str:
+    return " and ".join(sorted({str(device) for device in devices}))
+
+
+def _is_news(state: Placement, topic: str) -> bool:
+    known = topic in state.said
+    state.said.add(topic)
+    return not known
+
+
+def repaired(state: Placement, topic: str, text: str) -> None:
+    if _is_news(state, topic):
+        say(text)
+
+
+def warn(state: Placement, topic: str, summary: str, advice: str, devices: Iterable[torch.device]) -> None:
+    if _is_news(state, topic):
+        reports.announce(_report(state, summary, advice, devices))
+
+
+def refuse(state: Placement, summary: str, advice: str, devices: Iterable[torch.device]) -> None:
+    """Raise the fault. Under OBSERVE this returns, and the caller goes on as upstream would."""
+    report = _report(state, summary, advice, devices)
+    if _is_news(state, summary):
+        reports.announce(report, logging.ERROR)
+    if not settings.current.observe:
+        error = SafeAccelerateError(report)
+        error.args = (f"{error} {advice}",)
+        raise error
+
+
+def keep_together(state: Placement, devices: Iterable[torch.device]) -> str:
+    device = min(devices, key=lambda device: (not is_accelerator(device), str(device)))
+    entry = {state.path: str(device) if device.index is None else device.index}
+    return (
+        f"Keep {state.name} on one device: put {entry} in the device_map in place of the entries for its parts,"
+        " and create the tensors that it uses on that device."
+    )
+
+
+def keep_resident(path: str, device: torch.device | None) -> str:
+    owner = path.rpartition(".")[0]
+    entry = {owner: (device and device.index) or 0}
+    return f"Do not offload it: put {entry} in the device_map, or hold its parent on a device."
+
+
+def is_accelerator(device: torch.device) -> bool:
+    return device.type not in ("cpu", "meta")
+
+
+def _report(state: Placement, summary: str, advice: str, devices: Iterable[torch.device]) -> Report:
+    names = sorted({str(device) for device in devices})
+    rank = os.environ.get("RANK", "")
+    row = Row(
+        int(rank) if rank.isdecimal() else 0, f"in {state.name}", _place(), socket.gethostname(), ", ".join(names)
+    )
+    return Report.of("placement_fault", summary, advice, [row], [row.rank], module=state.path, devices=names)
+
+
+def _place() -> Place | None:
+    frame = sys._getframe(1)
+    while frame.f_globals.get("__name__", "").partition(".")[0] in _PLUMBING:
+        if frame.f_back is None:
+            return None
+        frame = frame.f_back
+    file = frame.f_code.co_filename
+    return Place(file, frame.f_lineno, getline(file, frame.f_lineno).strip())

@@ -1,0 +1,235 @@
+"""Offloaded weights. Between calls a module holds only a placeholder on the meta device, which has no values."""
+
+import sys
+import weakref
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from . import findings, private, upstream
+from .nested import ATOMS
+from .operands import substitute
+from .state import Placement
+from .writes import name_of, written_by
+
+_VIEWS = frozenset({"T", "mT", "H", "mH", "data", "real", "imag"})
+_NEEDS_NO_VALUES = frozenset(
+    "size dim ndimension numel nelement stride element_size storage_offset is_contiguous is_floating_point is_complex"  # noqa: SIM905
+    " is_signed is_inference is_same_size get_device data_ptr untyped_storage result_type requires_grad_ register_hook"
+    " __len__ __hash__ __repr__ __format__ __dir__ __set__ __delete__ __deepcopy__ __reduce_ex__".split()
+)
+_USES_ONLY_THE_SHAPE = frozenset({"view_as", "expand_as", "reshape_as"})
+_RELAYS = ("safe_accelerate.", "torch.overrides", "torch._tensor", "torch.utils._device")
+# They handle placeholders on purpose, to load, unload, list or copy a model.
+_BOOKKEEPERS = ("accelerate.", "torch.nn.modules.module", "torch.nn.parameter")
+
+
+class Slot(NamedTuple):
+    """Where a placeholder stands, and where its values are kept."""
+
+    owner: "weakref.ref[nn.Module]"
+    table_of: Callable[[nn.Module], dict[str, Tensor | None]]
+    attribute: str
+    path: str
+    hook: Any  # None for a meta tensor that nothing offloaded
+    key: str
+
+    def table(self) -> dict[str, Tensor | None]:
+        owner = self.owner()
+        return {} if owner is None else self.table_of(owner)
+
+    @property
+    def device(self) -> torch.device | None:
+        target = self.hook and self.hook.execution_device
+        return None if target is None else upstream.resolve(target)
+
+
+_PLAIN = (Tensor, nn.Parameter)  # a quantized weight is more than its values
+_placeholders: dict[int, Slot] = {}  # by id: a parent may hold one while its module has the real weight
+_on_loan: dict[int, Slot] = {}  # by the id of a loaded weight's storage, which its views share
+_meta_for: dict[torch.device, torch.device] = {}
+
+
+class Loaded:
+    """A module's weights, held on its device for as long as any thread is inside it."""
+
+    def __init__(self, module: nn.Module, state: Placement, hook: Any, slots: Sequence[Slot]) -> None:
+        self._module, self._state, self._hook = module, state, hook
+        self._weights: list[tuple[Slot, dict[str, Any], Any, Tensor, int | None]] = []
+        with state.loading:
+            places = [(slot, table, table.get(slot.attribute)) for slot in slots for table in [slot.table()]]
+            if not state.users:
+                hook.pre_forward(module)
+            state.users += 1
+        for slot, table, placeholder in places:
+            if placeholder is not None and (weight := table[slot.attribute]) is not None:
+                self._weights.append((slot, table, placeholder, weight, private.version(weight)))
+                if id(placeholder) not in _placeholders and placeholder.is_meta:
+                    weakref.finalize(placeholder, _placeholders.pop, id(placeholder), None)
+                    _placeholders[id(placeholder)] = slot
+                if torch.is_grad_enabled():
+                    _mind_gradient(state, slot, weight)
+
+    def release(self) -> None:
+        written = []
+        # Upstream makes new placeholders, which is slow, so it is only asked to where the old ones will not do.
+        reusable = bool(self._weights) and not getattr(self._hook, "tied_pointers_to_remove", True)
+        for slot, table, old, weight, version in self._weights:
+            if private.version(weight) != version:
+                written.append((slot, weight))
+            untouched = table.get(slot.attribute) is weight and old.dtype == weight.dtype
+            reusable = reusable and untouched and old.is_meta and type(old) in _PLAIN
+        with self._state.loading:
+            self._state.users -= 1
+            if self._state.users:
+                return
+            if reusable:
+                for slot, table, old, _, _ in self._weights:
+                    table[slot.attribute] = old
+            else:
+                self._hook.post_forward(self._module, None)
+        for slot, weight in written:
+            stored = slot.hook.weights_map[slot.key]
+            if not torch.equal(stored.cpu().to(weight.dtype), weight.detach().cpu()):
+                summary = (
+                    f"{self._state.name} changed the offloaded tensor {slot.path}, and offloading drops the change."
+                )
+                advice = findings.keep_resident(slot.path, weight.device)
+                findings.warn(self._state, "lost write", summary, advice, [weight.device])
+
+
+def _mind_gradient(state: Placement, slot: Slot, weight: Tensor) -> None:
+    if not (weight.requires_grad and torch.is_grad_enabled()) or "lost gradient" in state.said:
+        return
+    device = weight.device
+
+    def on_gradient(_gradient: Tensor) -> None:
+        summary = f"The offloaded weight {slot.path} of {state.model} gets a gradient that is dropped: it cannot train."
+        advice = f"{findings.keep_resident(slot.path, device)} If it need not train, call requires_grad_(False) on it."
+        findings.warn(state, "lost gradient", summary, advice, [device])
+
+    weight.register_hook(on_gradient)
+
+
+def is_concerned(args: Iterable[Any], kwargs: dict[str, Any] | None = None) -> bool:
+    """Whether a `Reader` has to look at an operation. This runs before every one."""
+    for value in args:
+        kind = type(value)
+        if kind is Tensor or (kind not in ATOMS and isinstance(value, Tensor)):
+            if value.is_meta:
+                return True
+        elif kind is tuple or kind is list:
+            if is_concerned(value):
+                return True
+        elif kind is torch.device and value.type == "meta":
+            return True
+    return is_concerned(kwargs.values()) if kwargs else bool(_on_loan)
+
+
+def _caller_keeps_books() -> bool:
+    frame = sys._getframe(1)
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith(_RELAYS):
+        frame = frame.f_back
+    return bool(frame.f_globals.get("__name__", "").startswith(_BOOKKEEPERS))
+
+
+class Reader:
+    """Gives one module's forward pass the values behind the placeholders that it touches."""
+
+    def __init__(self, state: Placement, slots: Sequence[Slot], observe: bool) -> None:
+        self._state, self._slots, self._observe = state, slots, observe
+
+    def call(self, run: Callable[..., Any], function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """This comes before the operation, because many kernels take a meta operand and return garbage."""
+        name = name_of(function)
+        if name == "__get__" and (attribute := getattr(function.__self__, "__name__", None)) not in _VIEWS:
+            return self._device_of(args[0]) if attribute == "device" else function(*args)
+        if name in _NEEDS_NO_VALUES or (name == "type" and len(args) == 1 and not kwargs) or _caller_keeps_books():
+            return function(*args, **kwargs)
+        for target in written_by(function, args, kwargs):
+            self._refuse_write(name, target, kwargs)
+        if name in _USES_ONLY_THE_SHAPE:
+            return run(function, (self._real(args[0]), *args[1:]), kwargs)
+        return run(function, substitute(args, self._real), substitute(kwargs, self._real))
+
+    def load(self, placeholder: Tensor) -> Tensor:
+        """The weight that a meta tensor stands for, or the same tensor if it stands for none."""
+        slot = self._slot_of(placeholder)
+        if slot is None:
+            return placeholder
+        state, device = self._state, slot.device
+        if device is None:
+            summary = f"{state.name} uses {slot.path}, which is on the meta device and has no stored values."
+            advice = "Load or initialise it, and give its module an entry in the device_map."
+            findings.refuse(state, summary, advice, [placeholder.device])
+        elif self._observe or type(placeholder) not in _PLAIN:
+            summary = f"{state.name} reads the offloaded weight {slot.path} without calling its module."
+            advice = (
+                f"{findings.keep_resident(slot.path, device)} Or list the parent's class in preload_module_classes."
+            )
+            findings.refuse(state, summary, advice, [placeholder.device, device])
+        else:
+            return self._fetch(slot, placeholder, device)
+        return placeholder
+
+    def _fetch(self, slot: Slot, placeholder: Tensor, device: torch.device) -> Tensor:
+        state = self._state
+        try:
+            stored = slot.hook.weights_map[slot.key]
+        except KeyError:
+            stored = None
+        if stored is None or stored.is_meta or stored.shape != placeholder.shape:
+            summary = f"{state.name} reads the offloaded weight {slot.path}, and no stored values fit it."
+            findings.refuse(state, summary, findings.keep_resident(slot.path, device), [placeholder.device, device])
+        weight: Tensor = stored.detach().to(placeholder.dtype).to(device, copy=True)
+        storage = weight.untyped_storage()
+        _on_loan[id(storage)] = slot
+        weakref.finalize(storage, _on_loan.pop, id(storage), None)
+        if placeholder.requires_grad and torch.is_grad_enabled():
+            _mind_gradient(state, slot, weight.requires_grad_())
+        state.needed_repair = True
+        text = f"{state.name} reads the offloaded weight {slot.path} directly; such weights are now loaded for each use"
+        findings.repaired(state, "offloaded read", text)
+        return weight
+
+    def _slot_of(self, placeholder: Tensor) -> Slot | None:
+        slot = next((slot for slot in self._slots if slot.table().get(slot.attribute) is placeholder), None)
+        return slot or _placeholders.get(id(placeholder))
+
+    def _real(self, value: Any) -> Any:
+        if isinstance(value, Tensor):
+            return self.load(value) if value.is_meta else value
+        if type(value) is torch.device:
+            for device, meta in _meta_for.items():
+                if value is meta:
+                    self._state.needed_repair = True
+                    text = f"{self._state.name} sends a tensor to an offloaded weight's device; it now goes to {device}"
+                    findings.repaired(self._state, "offloaded device", text)
+                    return device
+        return value
+
+    def _device_of(self, tensor: Tensor) -> torch.device:
+        """Models test for "meta" to avoid fused kernels, so it stays the answer: an object that `_real` will know."""
+        slot = self._slot_of(tensor) if tensor.is_meta and not self._observe else None
+        device = slot and slot.device
+        if not device or _caller_keeps_books():
+            return tensor.device
+        return _meta_for.setdefault(device, torch.device("meta"))
+
+    def _refuse_write(self, name: str, target: Tensor, kwargs: dict[str, Any]) -> None:
+        if name.endswith("_norm") and not kwargs.get("training", kwargs.get("use_input_stats", True)):
+            return
+        if target.is_meta:
+            slot = self._slot_of(target)
+        else:
+            try:
+                slot = _on_loan.get(id(target.untyped_storage()))
+            except RuntimeError:  # it has no storage of its own, so it is no view of a weight
+                return
+        if slot is not None and slot.device is not None:
+            summary = (
+                f"{self._state.name} writes to the offloaded weight {slot.path} with {name}; the write would be lost."
+            )
+            findings.refuse(self._state, summary, findings.keep_resident(slot.path, slot.device), [slot.device])

@@ -1,0 +1,116 @@
+"""Copies between two accelerators, which some machines corrupt without an error."""
+
+import itertools
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from .. import settings
+from ..messages import say
+from .findings import is_accelerator, name_devices
+
+_PROBE_LENGTHS = (3, 2**18)  # small and large copies can take different routes
+_CONVERSIONS = frozenset({Tensor.to, Tensor.cuda, Tensor.type_as})
+COPIES = _CONVERSIONS | {Tensor.copy_, Tensor.__setitem__}
+
+_Pair = tuple[torch.device, torch.device]
+_probed: set[_Pair] = set()
+_sound: set[_Pair] = set()
+corrupt: set[_Pair] = set()  # both directions, since gradients travel back the way that activations came
+
+
+def send(tensor: Tensor, device: torch.device) -> Tensor:
+    pair = tensor.device, device
+    if pair in _sound:
+        return tensor.to(device)
+    if pair in corrupt and not settings.current.observe:
+        return tensor.cpu().to(device)
+    moved: Tensor = convert(lambda source: source.to(device), tensor)
+    return moved
+
+
+def convert(conversion: Callable[[Tensor], Any], source: Tensor, keeps_values: bool = True) -> Any:
+    """Apply a conversion, and apply it again through the host if it crossed a link that corrupts data."""
+    result = conversion(source)
+    if isinstance(result, Tensor) and _must_avoid(
+        source.device, result.device, (source, result) if keeps_values else None
+    ):
+        return conversion(source.cpu())
+    return result
+
+
+def call_copy(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Run one of `COPIES`."""
+    if function in _CONVERSIONS:
+        return convert(lambda source: function(source, *args[1:], **kwargs), args[0])
+    position = 1 if function is Tensor.copy_ else 2
+    source = args[position] if position < len(args) else None
+    if isinstance(source, Tensor) and _must_avoid(source.device, args[0].device):
+        args = (*args[:position], source.cpu(), *args[position + 1 :])
+    return function(*args, **kwargs)
+
+
+class ThroughHost(TorchFunctionMode):
+    """Reroutes the copies that other code makes."""
+
+    def __torch_function__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
+        return call_copy(func, args, kwargs or {}) if func in COPIES else func(*args, **(kwargs or {}))
+
+
+def any_corrupt(sources: Iterable[torch.device], targets: Iterable[torch.device]) -> bool:
+    verdicts = [_must_avoid(source, target) for source, target in itertools.product(sources, targets)]
+    return any(verdicts)
+
+
+def is_capturing(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+
+
+def _must_avoid(source: torch.device, target: torch.device, copied: tuple[Tensor, Tensor] | None = None) -> bool:
+    pair = source, target
+    if source == target or pair in _sound or not (is_accelerator(source) and is_accelerator(target)):
+        return False
+    if pair not in corrupt and not is_capturing(source):
+        try:
+            _verify(pair, copied)
+        except RuntimeError:
+            return False  # out of memory, say, or a tensor without plain storage: the next copy is checked instead
+    return pair in corrupt and not settings.current.observe
+
+
+def _verify(pair: _Pair, copied: tuple[Tensor, Tensor] | None) -> None:
+    """The first real copy may be all zeros, which is just what a dead link delivers, so a pattern is sent too."""
+    intact = pair in _probed or (_carries_pattern(*pair) and _carries_pattern(*pair[::-1]))
+    _probed.update((pair, pair[::-1]))
+    if intact and copied is not None and copied[0].dtype == copied[1].dtype and copied[0].numel():
+        intact = torch.equal(_host_bytes(copied[0]), _host_bytes(copied[1]))
+        if intact:
+            _sound.add(pair)
+    if not intact:
+        _sound.discard(pair[::-1])
+        corrupt.update((pair, pair[::-1]))
+        _announce(pair)
+
+
+def _carries_pattern(source: torch.device, target: torch.device) -> bool:
+    for length in _PROBE_LENGTHS:
+        # It differs by direction, so that a stale buffer from the last probe cannot pass for a good copy.
+        start = 1 + 2**20 * (source.index or 0) + 2**10 * (target.index or 0)
+        pattern = torch.arange(start, start + length, dtype=torch.float32, device="cpu")
+        if not torch.equal(pattern.to(source).to(target).cpu(), pattern):
+            return False
+    return True
+
+
+def _host_bytes(tensor: Tensor) -> Tensor:
+    """Bytes, because NaN is not equal to itself."""
+    flat = tensor.detach().cpu().resolve_conj().resolve_neg().flatten()
+    return flat.clone(memory_format=torch.contiguous_format).view(torch.uint8)
+
+
+def _announce(pair: _Pair) -> None:
+    action = "OBSERVE leaves them as they are" if settings.current.observe else "they now go through the host"
+    say(f"direct copies between {name_devices(pair)} corrupt data; {action}. Check the IOMMU and PCIe ACS settings.")

@@ -1,0 +1,95 @@
+"""The private names of torch that placement needs. Each has a fallback for a torch that lacks it."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+
+def _nothing() -> None:
+    return None
+
+
+_mode_count: Callable[[], int | None] = getattr(torch._C, "_len_torch_function_stack", _nothing)
+_mode_at: Any = getattr(torch._C, "_get_function_stack_at", lambda _position: None)
+# A mode's own __exit__ and __enter__ do the same through two more frames, which shows on every call of a module.
+pop_mode: Callable[[], object] = getattr(
+    torch._C, "_pop_torch_function_stack", lambda: TorchFunctionMode().__exit__(None, None, None)
+)
+push_mode: Callable[[Any], object] = getattr(torch._C, "_push_on_torch_function_stack", TorchFunctionMode.__enter__)
+frame_evaluator: Callable[[], object] = getattr(
+    getattr(getattr(torch._C, "_dynamo", None), "eval_frame", None), "get_eval_frame_callback", _nothing
+)
+_is_exporting: Callable[[], object] = getattr(torch.compiler, "is_exporting", _nothing)
+
+CONVERT = "_apply"  # the method behind a module's to(), cuda(), cpu() and half()
+
+
+def top_mode() -> object:
+    count = _mode_count()
+    return _mode_at(count - 1) if count else None
+
+
+def compiler_is_watching() -> bool:
+    """True also in a frame that dynamo gave up on, since it would still trace whatever that frame calls."""
+    return torch.compiler.is_dynamo_compiling() or bool(frame_evaluator() or _is_exporting())
+
+
+def version(tensor: Tensor) -> int | None:
+    """A count of the writes to a tensor. Those made in inference mode keep none."""
+    return None if tensor.is_inference() else getattr(tensor, "_version", None)
+
+
+def is_saved_by_its_maker(tensor: Tensor) -> bool:
+    # Asking the node itself would unpack the tensor, and so start a checkpoint's recomputation.
+    return hasattr(type(tensor.grad_fn), "_saved_result")
+
+
+def schemas(function: object) -> list[Any]:
+    """The schemas of an operator from `torch.ops`; none for any other function."""
+    if (schema := getattr(function, "_schema", None)) is not None:
+        return [schema]
+    return list(getattr(function, "_schemas", {}).values())
+
+
+# The public iterators cost ten times as much as these tables, which are read on every call of a model.
+def children(module: nn.Module) -> dict[str, nn.Module | None]:
+    return module.__dict__.get("_modules", {})  # type: ignore[no-any-return]
+
+
+def parameters(module: nn.Module) -> dict[str, Tensor | None]:
+    return module.__dict__.get("_parameters", {})  # type: ignore[no-any-return]
+
+
+def buffers(module: nn.Module) -> dict[str, Tensor | None]:
+    return module.__dict__.get("_buffers", {})  # type: ignore[no-any-return]
+
+
+def is_persistent(module: nn.Module, buffer: str) -> bool:
+    return buffer not in module.__dict__.get("_non_persistent_buffers_set", ())
+
+
+def contents(modules: list[nn.Module]) -> tuple[list[nn.Module | None], list[Tensor | None]]:
+    """The direct children and the own tensors of all these modules."""
+    found_children: list[nn.Module | None] = []
+    tensors: list[Tensor | None] = []
+    for module in modules:
+        tables = module.__dict__
+        if table := tables.get("_modules"):
+            found_children += table.values()
+        if table := tables.get("_parameters"):
+            tensors += table.values()
+        if table := tables.get("_buffers"):
+            tensors += table.values()
+    return found_children, tensors
+
+
+def drop_call_hooks(module: nn.Module, kind: type) -> None:
+    """Remove a module's forward hooks and pre-hooks of one class, where no handle was kept."""
+    for table in ("_forward_pre_hooks", "_forward_hooks"):
+        hooks = module.__dict__.get(table, {})
+        for key in [key for key, hook in hooks.items() if isinstance(hook, kind)]:
+            for flags in (table, f"{table}_with_kwargs", f"{table}_always_called"):
+                module.__dict__.get(flags, {}).pop(key, None)

@@ -1,0 +1,79 @@
+"""Reading accelerate's hooks. It is imported on first use, since a script that only imports torch gets here too."""
+
+import functools
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import nn
+
+_resolved: dict[object, torch.device] = {}
+
+
+@functools.cache
+def _hooks_module() -> Any:
+    import accelerate.hooks
+
+    return accelerate.hooks
+
+
+def aligns(hook: object) -> bool:
+    """A subclass may mean anything, so only accelerate's own class is taken over."""
+    return type(hook) is _hooks_module().AlignDevicesHook
+
+
+def offloads(hook: Any) -> bool:
+    return isinstance(hook, _hooks_module().AlignDevicesHook) and bool(hook.offload)
+
+
+def unchain(hook: Any) -> list[Any]:
+    if type(hook) is _hooks_module().SequentialHook:
+        return [link for part in hook.hooks for link in unchain(part)]
+    return [] if hook is None else [hook]
+
+
+def hooks_of(module: nn.Module) -> list[Any]:
+    # Not getattr: peft's and torch.compile's wrappers answer with the hook of the model inside them.
+    return unchain(module.__dict__.get("_hf_hook"))
+
+
+def resolve(device: int | str | torch.device) -> torch.device:
+    """The device that accelerate would send a tensor to."""
+    found = _resolved.get(device)
+    if found is None:
+        found = _hooks_module().send_to_device(torch.empty(0, device="cpu"), device).device
+        # A bare "cuda" means the current device, which can change.
+        if isinstance(device, int) or found == torch.device(device):
+            _resolved[device] = found
+    return found
+
+
+def skipped_keys(hook: Any) -> tuple[str, ...]:
+    keys = hook.skip_keys
+    return (keys,) if isinstance(keys, str) else tuple(keys or ())
+
+
+def first_device(value: object) -> torch.device | None:
+    return _hooks_module().find_device(value)  # type: ignore[no-any-return]
+
+
+def forget_dead_addresses(hooks: Iterable[Any]) -> None:
+    """Upstream knows a tied weight by its address on the host, even after that memory is freed.
+
+    A weight read from disk can land on the same address, and its module is then handed the tied weight instead.
+    """
+    cleaned = set()
+    for hook in hooks:
+        if hook.tied_params_map is None:
+            continue
+        store = getattr(hook.weights_map, "dataset", hook.weights_map)
+        in_memory = getattr(store, "state_dict", store)
+        if not isinstance(in_memory, dict):
+            continue
+        prefix = getattr(hook.weights_map, "prefix", "")
+        hook.tied_params_names = {name for name in hook.tied_params_names if prefix + name in in_memory}
+        if hook.tied_params_map and id(hook.tied_params_map) not in cleaned:
+            cleaned.add(id(hook.tied_params_map))
+            alive = {weight.data_ptr() for weight in in_memory.values()}
+            for address in hook.tied_params_map.keys() - alive:
+                del hook.tied_params_map[address]

@@ -1,0 +1,1 @@
+"""Split models, each compared with the same model on plain CPU."""

@@ -1,0 +1,101 @@
+"""Turning the feature off, and running under torch.compile."""
+
+import contextlib
+
+import pytest
+import torch
+from torch import nn
+
+import safe_accelerate
+from placement.rig import SECOND, A, B, Net, agree, chain, linear, offloaded, residual, said, same, split
+
+
+@contextlib.contextmanager
+def _configured(**settings):
+    safe_accelerate.settings.load(**settings)
+    safe_accelerate.install()
+    try:
+        yield
+    finally:
+        safe_accelerate.settings.load(**dict.fromkeys(settings))
+        safe_accelerate.install()
+
+
+def _fails_as_upstream(spread):
+    with pytest.raises(RuntimeError, match="same device") as caught:
+        spread(torch.ones(3, 4, device=A))
+    assert type(caught.value) is RuntimeError
+
+
+def says_nothing_while_disabled():
+    whole = Net(residual)
+    spread = split(whole)
+    with _configured(disable="device_map"):
+        _fails_as_upstream(spread)
+        _fails_as_upstream(split(whole))
+    assert not said
+    agree(spread, whole)
+
+
+def says_but_does_not_repair_under_observe():
+    with _configured(observe=True):
+        _fails_as_upstream(split(Net(residual)))
+        _fails_as_upstream(split(Net(chain)).to(A))
+        assert offloaded(Net(lambda net, x: [net.b.weight.sum().is_meta]))(torch.ones(4)) == [True]
+    assert len(said) == 3
+    assert all("Full report" in message for message in said)
+    assert "b.weight" in said[2]
+
+
+def keeps_a_model_with_no_map_untouched():
+    model = Net(lambda net, x: torch.overrides.has_torch_function((x,)))
+    attributes = set(vars(model))
+    assert not model(torch.ones(4))
+    assert set(vars(model)) == attributes
+
+
+def _compiled(model, **options):
+    graphs = []
+
+    def record(graph, _inputs):
+        graphs.append(graph)
+        return graph
+
+    torch.compiler.reset()
+    return torch.compile(model, backend=record, **options), graphs
+
+
+def keeps_compile_in_one_graph():
+    whole = nn.Sequential(nn.Sequential(linear(), nn.Tanh()), Net(chain))
+    for device_map, device in (({"0": "cpu", "1": "cpu"}, "cpu"), ({"": SECOND}, "cpu")):
+        spread = split(whole, device_map, main_device="cpu", force_hooks=len(device_map) > 1).cpu()
+        compiled, graphs = _compiled(spread, fullgraph=True)
+        agree(compiled, whole, device, gradients=False)
+        assert len(graphs) == 1
+
+
+def keeps_compile_across_devices():
+    whole = Net(chain)
+    compiled, graphs = _compiled(split(whole))
+    agree(compiled, whole)
+    assert graphs
+
+
+def keeps_a_compiled_block():
+    whole = Net(chain, a=linear(), b=Net(residual))
+    spread = split(whole)
+    spread.b, graphs = _compiled(spread.b)
+    agree(spread, whole)
+    assert graphs
+
+
+def repairs_compile_after_to():
+    whole = Net(chain)
+    agree(_compiled(split(whole).to(B))[0], whole, B)
+
+
+def repairs_compile_after_one_eager_call():
+    whole, x = Net(residual), torch.randn(3, 4)
+    spread = split(whole)
+    same(spread(x.to(A)), whole(x))
+    agree(_compiled(spread)[0], whole)

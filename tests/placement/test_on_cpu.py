@@ -1,0 +1,89 @@
+"""What needs no second device, and so also runs on a torch too old for the virtual ones."""
+
+import copy
+import subprocess
+import sys
+
+import pytest
+import torch
+import torch.nn.functional as F
+from accelerate import dispatch_model
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import safe_accelerate
+
+
+class TiedHead(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.body, self.head = nn.Linear(4, 4), nn.Linear(4, 4).requires_grad_(False)
+
+    def read_head(self, hidden):
+        return F.linear(hidden, self.head.weight).sin()
+
+    def forward(self, x, reentrant=None):
+        hidden = self.body(x)
+        return (
+            self.read_head(hidden) if reentrant is None else checkpoint(self.read_head, hidden, use_reentrant=reentrant)
+        )
+
+
+@pytest.fixture
+def models(tmp_path):
+    safe_accelerate.install()
+    torch.manual_seed(0)
+    whole = TiedHead()
+    return dispatch_model(copy.deepcopy(whole), {"body": "cpu", "head": "disk"}, offload_dir=str(tmp_path)), whole
+
+
+@pytest.mark.parametrize("reentrant", [None, False, True])
+def test_a_weight_on_disk_is_read_forward_and_backward(models, reentrant):
+    x = torch.randn(3, 4)
+    outputs = [model(x, reentrant) for model in models]
+    for output in outputs:
+        output.sum().backward()
+    assert torch.equal(*outputs)
+    assert torch.equal(*(model.body.weight.grad for model in models))
+    assert models[0].head.weight.is_meta
+
+
+def test_a_copy_is_independent(models):
+    spread, whole = models
+    twin, x = copy.deepcopy(spread), torch.randn(3, 4)
+    spread.body.weight.data.zero_()
+    assert torch.equal(twin(x), whole(x))
+
+
+def test_a_hooked_model_compiles():
+    whole, x = nn.Sequential(nn.Linear(4, 4), nn.Sequential(nn.Linear(4, 4), nn.Tanh())), torch.randn(3, 4)
+    spread = dispatch_model(copy.deepcopy(whole), {"0": "cpu", "1": "cpu"}, force_hooks=True)
+    assert torch.equal(torch.compile(spread, backend="eager")(x), whole(x))
+
+
+def test_a_block_compiles_whole_under_a_watched_parent(models):
+    spread, whole = models
+    block = nn.Sequential(nn.Linear(4, 4), nn.Tanh())
+    whole.body, spread.body, x = block, torch.compile(block, backend="aot_eager", fullgraph=True), torch.randn(3, 4)
+    assert torch.equal(spread(x), whole(x))
+
+
+def test_a_padded_encoder_returns_the_same_bits():
+    """Its fused path zeroes the padding, and a torch function mode would turn that path off."""
+    layer = nn.TransformerEncoderLayer(8, 2, 8, batch_first=True)
+    whole, x = nn.TransformerEncoder(layer, 2).eval(), torch.randn(2, 3, 8)
+    padding = torch.tensor([[False, False, True], [False, False, False]])
+    spread = dispatch_model(copy.deepcopy(whole), {"layers.0": "cpu", "layers.1": "cpu"}, force_hooks=True)
+    with torch.no_grad():
+        assert torch.equal(spread(x, src_key_padding_mask=padding), whole(x, src_key_padding_mask=padding))
+
+
+def test_the_guards_are_on_and_load_no_model_library():
+    script = """
+import sys, safe_accelerate, accelerate, torch.utils.checkpoint
+states = safe_accelerate.status()
+print(states["device_map"], states["device_map.checkpoint"], states["device_map.script"])
+print("transformers" in sys.modules, "diffusers" in sys.modules)
+"""
+    output = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout
+    assert output.split() == ["on", "on", "on", "False", "False"]
