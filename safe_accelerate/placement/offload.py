@@ -46,6 +46,7 @@ class Slot(NamedTuple):
         return None if target is None else upstream.resolve(target)
 
 
+_HOST = torch.device("cpu")
 _PLAIN = (Tensor, nn.Parameter)  # a quantized weight is more than its values
 _placeholders: dict[int, Slot] = {}  # by id: a parent may hold one while its module has the real weight
 _on_loan: dict[int, Slot] = {}  # by the id of a loaded weight's storage, which its views share
@@ -60,7 +61,7 @@ class Loaded:
         self._weights: list[tuple[Slot, dict[str, Any], Any, Tensor, int | None]] = []
         with state.loading:
             places = [(slot, table, table.get(slot.attribute)) for slot in slots for table in [slot.table()]]
-            if not state.users:
+            if not state.users and not _load_on_host(hook, places):
                 hook.pre_forward(module)
             state.users += 1
         for slot, table, placeholder in places:
@@ -98,6 +99,24 @@ class Loaded:
                 )
                 advice = findings.keep_resident(slot.path, weight.device)
                 findings.warn(self._state, "lost write", summary, advice, [weight.device])
+
+
+def _load_on_host(hook: Any, places: list[tuple[Slot, dict[str, Any], Any]]) -> bool:
+    """Load plain, untied weights as upstream would, without its search for them. This pays for the watch.
+
+    On an accelerator upstream also manages the memory cache, so there it does the loading.
+    """
+    has_run = getattr(hook, "tied_pointers_to_remove", None) == set()
+    if not (has_run and places) or hook.tied_params_map or hook.tied_params_names or places[0][0].device != _HOST:
+        return False
+    if not all(type(old) is nn.Parameter and old.is_meta and old.is_floating_point() for _, _, old in places):
+        return False
+    stored = [hook.weights_map[slot.key] for slot, _, _ in places]
+    if any(type(new) is not Tensor or new.shape != old.shape for new, (_, _, old) in zip(stored, places, strict=True)):
+        return False
+    for new, (slot, table, old) in zip(stored, places, strict=True):
+        table[slot.attribute] = nn.Parameter(new.to(_HOST, old.dtype), old.requires_grad)
+    return True
 
 
 def _mind_gradient(state: Placement, slot: Slot, weight: Tensor) -> None:

@@ -48,6 +48,17 @@ def test_a_weight_on_disk_is_read_forward_and_backward(models, reentrant):
     assert models[0].head.weight.is_meta
 
 
+def test_later_loads_from_disk_match_the_first(tmp_path):
+    whole, x = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4), nn.BatchNorm1d(4)).eval(), torch.randn(3, 4).double()
+    device_map = {"0": "cpu", "1": "disk", "2": "disk"}
+    spread = dispatch_model(copy.deepcopy(whole), device_map, offload_dir=str(tmp_path), offload_buffers=True).double()
+    whole.double()
+    for mode in (torch.enable_grad, torch.no_grad, torch.inference_mode, torch.enable_grad):
+        with mode():
+            assert torch.equal(spread(x), whole(x))
+        assert all(weight.is_meta and weight.requires_grad for weight in spread[1:].parameters())
+
+
 def test_a_copy_is_independent(models):
     spread, whole = models
     twin, x = copy.deepcopy(spread), torch.randn(3, 4)
@@ -83,7 +94,7 @@ def test_the_guards_are_on_and_load_no_model_library():
 import sys, safe_accelerate, accelerate, torch.utils.checkpoint
 states = safe_accelerate.status()
 print(states["device_map"], states["device_map.checkpoint"], states["device_map.script"])
-print("transformers" in sys.modules, "diffusers" in sys.modules)
+print(*(name in sys.modules for name in ("transformers", "diffusers", "safe_accelerate.placement")))
 """
     output = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout
-    assert output.split() == ["on", "on", "on", "False", "False"]
+    assert output.split() == ["on", "on", "on", "False", "False", "False"]

@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from accelerate import cpu_offload, disk_offload, dispatch_model
+from accelerate.hooks import attach_align_device_hook
 from torch import nn
 
 from placement.rig import GPU, Net, agree, chain, folder, linear, offloaded, offloads_well, said, same
@@ -43,6 +44,12 @@ def repairs_cpu_offload_and_disk_offload():
     whole.scale = nn.Parameter(torch.randn(4))
     agree(cpu_offload(copy.deepcopy(whole), GPU), whole, GPU, gradients=False)
     agree(disk_offload(copy.deepcopy(whole), folder(), GPU), whole, GPU, gradients=False)
+
+
+def repairs_offloading_by_hand():
+    whole = Net(_reads_weight)
+    attach_align_device_hook(spread := copy.deepcopy(whole), execution_device=GPU, offload=True)
+    agree(spread, whole, GPU, gradients=False)
 
 
 def repairs_a_read_after_a_deep_copy_and_a_change_of_dtype():
