@@ -42,7 +42,9 @@ def _parser() -> argparse.ArgumentParser:
     status.add_argument("--watch", action="store_true", help="repeat until the job ends")
     status.add_argument("--stacks", action="store_true", help="add every thread's stack")
     report = commands.add_parser("report", help="print saved reports, newest first")
-    report.add_argument("paths", nargs="*", type=Path, metavar="PATH", help="a report or a folder (default: REPORT_DIR)")
+    report.add_argument(
+        "paths", nargs="*", type=Path, metavar="PATH", help="a report or a folder (default: REPORT_DIR)"
+    )
     for command in (doctor, status, report):
         command.add_argument("--json", action="store_true", help="print JSON")
     return parser

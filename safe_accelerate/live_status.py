@@ -42,7 +42,9 @@ def main(address: Address | None, watch: bool, with_stacks: bool, as_json: bool)
         elif jobs:
             print("\n\n".join(map(overview.render, jobs)), flush=True)
         if not jobs and not problems:
-            problems = ["found no guarded job of yours with several ranks on this host; for one elsewhere, give HOST:PORT"]
+            problems = [
+                "found no guarded job of yours with several ranks on this host; for one elsewhere, give HOST:PORT"
+            ]
         if seen_a_job and not jobs:
             print("safe-accelerate: the job has ended, or no longer answers", file=sys.stderr)
             return 0

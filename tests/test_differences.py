@@ -119,7 +119,10 @@ def test_what_one_rank_does_alone_is_not_compared(run, strict):
     [
         ("loss = model.module(batch())  # culprit", "unwrapped model"),
         ("loss = model.module.loss(batch())  # culprit", "unwrapped model"),
-        ("held.append(a.no_sync(model)); held[-1].__enter__()  # culprit\n            loss = model(batch())", "no_sync"),
+        (
+            "held.append(a.no_sync(model)); held[-1].__enter__()  # culprit\n            loss = model(batch())",
+            "no_sync",
+        ),
     ],
 )
 def test_drift_names_the_line_that_kept_gradients_apart(run, step, says):

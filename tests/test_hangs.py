@@ -254,7 +254,7 @@ def test_a_rank_that_never_joins(run, store, absent):
     outcome = run(f"""
         if rank == {absent}:
             sys.exit()
-        start()  # culprit
+        Accelerator(cpu=True)  # culprit
     """, ranks=3, store=store, TIMEOUT="3")  # fmt: skip
     outcome.assert_stopped("rank_late", [absent])
     assert "never joined" in outcome.report["advice"]

@@ -17,8 +17,8 @@ def expectation(path):
 
 def options(path):
     expect = expectation(path)
-    frozen = expect["suspects"] if "rank_frozen" in expect.get("kind", []) else []
-    return {"ranks": expect.get("ranks", 2), "env": expect.get("env")}, frozen
+    out_of_reach = expect["suspects"] if path.stem in ("rank_frozen", "rank_never_joins") else []
+    return {"ranks": expect.get("ranks", 2), "env": expect.get("env")}, out_of_reach
 
 
 def stem(path):
@@ -27,9 +27,9 @@ def stem(path):
 
 @pytest.mark.parametrize("path", FAULTS + HEALTHY, ids=stem)
 def test_job_ends_as_expected(start, path):
-    expect, (launch, frozen) = expectation(path), options(path)
+    expect, (launch, out_of_reach) = expectation(path), options(path)
     job = start(path, **launch)
-    outcome = job.finish(ignoring=frozen)
+    outcome = job.finish(ignoring=out_of_reach)
     if expect["ends"] == "ok":
         outcome.assert_finished()
         assert outcome.output.count("RANK DONE") == launch["ranks"]

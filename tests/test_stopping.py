@@ -41,14 +41,14 @@ def test_a_loop_that_swallows_errors_does_not_outlive_the_verdict(run):
 
 
 def test_a_save_that_holds_the_gil_finishes_before_any_rank_exits(run):
-    outcome = run(f"""
+    outcome = run("""
         import psutil
         a = start()
         pids = a.gather(torch.tensor([os.getpid()])).tolist()
         class Slow:
             def __reduce__(self):
                 ctypes.PyDLL(None).sleep(9)
-                print("peers", {{psutil.Process(pid).status() == "zombie" for pid in pids}})
+                print("peers", {psutil.Process(pid).status() == "zombie" for pid in pids})
                 return dict, ()
         if rank == 0:
             a.save(Slow(), "state.pt")
@@ -80,7 +80,7 @@ def test_the_report_is_complete_and_holds_no_secrets(run):
     (path,) = (outcome.folder / "safe_accelerate_reports").iterdir()
     assert path.name.endswith("-job47_11.json")
     assert outcome.report["schema"] == 1
-    assert [(each["rank"], each["device"]) for each in outcome.report["ranks"]] == [(0, "cpu"), (1, "cpu")]
+    assert [(each["rank"], each["device"][:3]) for each in outcome.report["ranks"]] == [(0, "cpu"), (1, "cpu")]
     assert all(each["host"] for each in outcome.report["ranks"])
     assert "hunter2" not in json.dumps(outcome.report)
     printed = outcome.output[outcome.output.index("safe_accelerate: ") : outcome.output.index("Full report")]

@@ -1,11 +1,11 @@
 """What to change, for each finding."""
 
-from collections import Counter
+from collections.abc import Iterable
 
 from . import barriers
 from .causes import BY_NAME
 from .rules import Finding
-from .snapshot import JOIN, BarrierSite, Scene, Snapshot
+from .snapshot import JOIN, BarrierSite, Scene, Snapshot, Wait
 from .stalls import what_differs
 from .wording import name_ranks, sentence
 
@@ -14,6 +14,7 @@ TRANSPORT_CHECKS = (
     "the kernel log. A retry, perhaps on other machines, may well succeed."
 )
 _SAME_ORDER = "Every rank must make the same collective calls in the same order."
+_EQUAL_BATCHES = "Prepare the loader, and let no rank skip a batch or leave the loop alone."
 _SLOW_ON_PURPOSE = (
     "If it is meant to sit there, put that block in `with safe_accelerate.patience('1h'):`, or raise "
     "SAFE_ACCELERATE_TIMEOUT."
@@ -41,19 +42,33 @@ def _for_mismatch(scene: Scene, finding: Finding) -> str:
     aspect = what_differs(finding.versions.values())
     if aspect not in (None, "op") and len(causes) == 1:
         return for_unlike_tensors(str(aspect), causes.pop())
-    drifted = _unequal_barriers(involved)
-    # On a tie, a hidden collective is a likelier mistake than the barrier or the backward pass that it met.
-    suspected = {waits[rank].cause for rank in finding.suspects if rank in waits} or causes
-    ranking = sorted(suspected, key=lambda name: (name == "barrier", name == "backward", name))
-    cause = "barrier" if causes == {"barrier", "backward"} and drifted else ranking[0]
-    if causes <= {"barrier", "backward", "forward", "gather"} and (unequal := _unequal_batches(involved, causes)):
-        return unequal
-    if cause == "barrier" and drifted:
+    if "barrier" in causes and (drifted := _unequal_barriers(involved, before_this_one=True)):
         return drifted
+    sides = {cause: {rank: wait for rank, wait in waits.items() if wait.cause == cause} for cause in sorted(causes)}
+    cause = _likeliest_mistake(sides, finding.suspects)
     if cause not in BY_NAME or len(causes) == 1:
         return f"The ranks wait in different collectives, so none of them can finish.\n{_SAME_ORDER}"
-    ranks = name_ranks(rank for rank, wait in waits.items() if wait.cause == cause)
-    return sentence(BY_NAME[cause].advice.format(ranks=ranks))
+    text = _did_alone(cause, sides[cause])
+    if cause in ("forward", "gather", "dispatch") and not _is_on_its_own_branch(cause, sides):
+        text += f"\nIf all ranks run this loop, they have unequal batch counts. {_EQUAL_BATCHES}"
+    return text
+
+
+def _is_on_its_own_branch(cause: str, sides: dict[str, dict[int, Wait]]) -> bool:
+    conditions = {name: {line for wait in side.values() for line in wait.branches} for name, side in sides.items()}
+    return bool(conditions.pop(cause).difference(*conditions.values()))
+
+
+def _likeliest_mistake(sides: dict[str, dict[int, Wait]], suspects: list[int]) -> str:
+    """A call under an `if` that the other ranks are not in; with none, some ranks are still in a loop."""
+    if on_a_branch := [cause for cause in sides if _is_on_its_own_branch(cause, sides)]:
+        return min(on_a_branch, key=lambda c: (sides[c].keys().isdisjoint(suspects), c == "backward", c == "barrier"))
+    in_a_step = [cause for cause in ("backward", "forward") if cause in sides]
+    return next(iter(in_a_step), min(sides, key=lambda c: (sides[c].keys().isdisjoint(suspects), c == "barrier")))
+
+
+def _did_alone(cause: str, ranks: Iterable[int]) -> str:
+    return sentence(BY_NAME[cause].advice.format(ranks=name_ranks(ranks)))
 
 
 def for_unlike_tensors(aspect: str, cause: str) -> str:
@@ -85,22 +100,7 @@ def _hidden_error(involved: list[Snapshot]) -> str | None:
     )
 
 
-def _unequal_batches(involved: list[Snapshot], causes: set[str]) -> str | None:
-    counts = {snapshot.rank: snapshot.backwards for snapshot in involved}
-    most, fewest = max(counts.values()), min(counts.values())
-    ahead = [snapshot for snapshot in involved if counts[snapshot.rank] == most]
-    behind_in_a_gather = "gather" in causes and len(ahead) * 2 >= len(involved)
-    if most == fewest or behind_in_a_gather:
-        return None
-    if not all(wait.cause in ("backward", "forward") for snapshot in ahead for wait in snapshot.waits):
-        return None
-    if len(ahead) * 2 > len(involved) and _unequal_barriers(involved, in_a_loop=True):
-        return None
-    ranks = name_ranks(snapshot.rank for snapshot in ahead)
-    return sentence(BY_NAME["backward"].advice.format(ranks=f"{ranks}, on batch {most:,} against {fewest:,},"))
-
-
-def _unequal_barriers(involved: list[Snapshot], in_a_loop: bool = False) -> str | None:
+def _unequal_barriers(involved: list[Snapshot], before_this_one: bool = False) -> str | None:
     """Names the line at which the ranks' barriers stopped pairing up, which may be long before the hang."""
     totals = {snapshot.rank: sum(site.calls for site in snapshot.barriers) for snapshot in involved}
     most, fewest = max(totals.values(), default=0), min(totals.values(), default=0)
@@ -108,7 +108,9 @@ def _unequal_barriers(involved: list[Snapshot], in_a_loop: bool = False) -> str 
         return None
     ahead, behind = (next(s for s in involved if totals[s.rank] == total) for total in (most, fewest))
     sites = barriers.surplus(ahead.barriers, behind.barriers) or barriers.repeated(ahead.barriers, behind.barriers)
-    if not sites or (in_a_loop and Counter(totals.values())[most] * 2 > len(totals)):
+    if before_this_one and most - fewest == 1:
+        sites = [site for site in sites if site.last < most - 1]
+    if not sites:
         return None
     ranks = name_ranks(rank for rank, total in totals.items() if total == most)
     return (
@@ -139,15 +141,14 @@ def _for_exit(scene: Scene, finding: Finding) -> str:
         f"{ranks} finished, or ended the process group, while the others still had work that needs every rank.\n"
         "Have all ranks leave together: look for a return, break or sys.exit() that only some ranks reach."
     )
-    if len(waits) > len(finding.suspects) and cause != "backward":
-        return leave_together
-    if cause == "barrier":
-        return "\n".join(
-            filter(None, [_unequal_barriers([leaver, *map(scene.live.__getitem__, waits)]), leave_together])
-        )
-    if cause in BY_NAME:
-        return sentence(BY_NAME[cause].advice.format(ranks=name_ranks(waits)))
-    return leave_together
+    minority_waits = len(waits) <= len(finding.suspects)
+    if cause == "barrier" and minority_waits:
+        hint = _unequal_barriers([leaver, *(scene.live[rank] for rank in waits)])
+    elif cause == "backward" or (cause in BY_NAME and minority_waits):
+        hint = _did_alone(cause, waits)
+    else:
+        hint = None
+    return "\n".join(filter(None, [hint, leave_together] if minority_waits else [leave_together, hint]))
 
 
 def _for_lateness(scene: Scene, finding: Finding) -> str:

@@ -52,8 +52,8 @@ CAUSES = (
         "backward",
         ("_engine_run_backward", "backward"),
         "backward (gradient sync)",
-        "{ranks} ran a backward pass that the others did not, and its gradient sync needs every rank. This happens "
-        "when ranks have unequal batch counts, or one skips a batch.\n"
+        "{ranks} began a training step that the others did not, and its gradient sync needs every rank: the ranks have "
+        "unequal batch counts, or one skipped a batch.\n"
         "Give every rank the same number of batches (prepare the loader, and agree on `break` or `continue` with "
         "accelerator.set_trigger()), or train inside accelerator.join_uneven_inputs().",
     ),
@@ -63,8 +63,7 @@ CAUSES = (
         "forward through the DDP or FSDP wrapper",
         "{ranks} ran a forward pass through the DDP or FSDP wrapper alone, and the wrapper syncs buffers or weights "
         "with every rank.\n"
-        "Run it on all ranks; with DDP, one rank can validate on accelerator.unwrap_model(model) instead. If this is a "
-        "training step, the ranks have unequal batch counts.",
+        "Run it on all ranks. With DDP, one rank can validate on accelerator.unwrap_model(model) instead.",
     ),
     Cause(
         "gather",

@@ -45,7 +45,7 @@ def unlike_tensors(versions: dict[int, Collective], own_rank: int, about: dict[s
 def describe(scene: Scene, rank: int, wait: Wait | None = None, version: Collective | None = None) -> Row:
     snapshot = scene.known(rank)
     if snapshot is None:
-        state = "process is gone" if rank in scene.dead else "not known" if scene.store_lost else "never heard from"
+        state = "process is gone" if rank in scene.dead else "not known" if scene.store_lost else "not heard from"
         return Row(rank, state)
     place = snapshot.place
     wait = wait or next(iter(snapshot.waits), None)
@@ -103,7 +103,7 @@ def _summary(scene: Scene, finding: Finding) -> str:
 def _stack(scene: Scene, finding: Finding) -> list[str]:
     """The first suspect's stack, where one line does not tell the whole story."""
     snapshot = next((scene.live[rank] for rank in finding.suspects or finding.witnesses if rank in scene.live), None)
-    if snapshot is None or snapshot.left or len(snapshot.stack) < 2:
+    if snapshot is None or snapshot.left or len(snapshot.stack) < (2 if snapshot.free else 3):
         return []
     return [f"Rank {snapshot.rank}, innermost call last:", *(f"  {line}" for line in snapshot.stack)]
 

@@ -45,8 +45,6 @@ def ranks_disagree(scene: Scene, stalls: list[Stall]) -> Iterator[Finding]:
         if versions and (not stall.awaited or stall.since_last_arrival >= LATECOMER_GRACE or stall.error):
             aspect = what_differs(versions.values())
             suspects = minority({rank: getattr(version, str(aspect)) for rank, version in versions.items()})
-            raising = [rank for rank in versions if scene.live[rank].raised]
-            suspects = raising if 0 < len(raising) < len(versions) else suspects
             yield Finding("collective_mismatch", "disagree", suspects, [stall], versions)
 
 

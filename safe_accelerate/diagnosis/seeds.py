@@ -15,8 +15,8 @@ def judge(seeds: dict[int, int], about: dict[int, dict[str, Any]]) -> Report | N
     rows = [Row.of_voter(rank, f"seed {seed}", about[rank]) for rank, seed in seeds.items()]
     if is_deliberate([seeds[rank] for rank in sorted(seeds)]):
         return None
-    if any(row.place and _MENTIONS_RANK.search(row.place.source) for row in rows):
-        return None
+    if len(seeds) == 2 and any(row.place and _MENTIONS_RANK.search(row.place.source) for row in rows):
+        return None  # two seeds show no pattern, so the line decides
     advice = (
         "Whatever the ranks draw at random now differs between them: a shared split, a shuffle, new weights.\n"
         "Give every rank the same seed, and not one from the clock or the process id. For a seed per rank, use "

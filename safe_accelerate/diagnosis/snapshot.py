@@ -38,6 +38,7 @@ class BarrierSite(NamedTuple):
     places: tuple[Place, ...]  # the call, then its callers
     calls: int
     first: int  # how many barriers came before its first use
+    last: int
 
 
 class Raised(NamedTuple):
@@ -73,6 +74,7 @@ class Wait:
     hold: Hold = Hold.CERTAIN
     cause: str = ""  # what in the user's terms led to it; see causes.py
     place: Place | None = None
+    branches: list[str] = field(default_factory=list)  # the conditions that its line stands under
     origin_unsure: bool = False  # it may have been begun elsewhere than at `place`
     peer: int | None = None  # of a send or a recv
     scripts_own: bool = False  # the script gave it a timeout, and may catch that
@@ -138,7 +140,7 @@ class Snapshot:
         snapshot.raised = raw.raised and Raised(raw.raised[0], _place(raw.raised[1]))
         snapshot.place = _place(raw.place)
         snapshot.barriers = [
-            BarrierSite(tuple(Place(*place) for place in places), calls, first) for places, calls, first in raw.barriers
+            BarrierSite(tuple(Place(*place) for place in places), *counts) for places, *counts in raw.barriers
         ]
         return snapshot
 

@@ -57,5 +57,6 @@ def wait_for_barrier(call: Call, group: Any) -> None:
 def _remember_site() -> None:
     site = stacks.call_site()
     if site in activity.barriers or len(activity.barriers) < _MOST_SITES:
-        activity.barriers.setdefault(site, [0, activity.barrier_count])[0] += 1
+        calls, first, _ = activity.barriers.get(site) or (0, activity.barrier_count, 0)
+        activity.barriers[site] = calls + 1, first, activity.barrier_count
     activity.barrier_count += 1

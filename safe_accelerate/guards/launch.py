@@ -15,7 +15,7 @@ from ..diagnosis.report import Report, Row
 from ..patching.call import Call
 from ..watch import rank, stacks
 from ..watch.job import launch_from_environment
-from . import comparing
+from . import comparing, transport
 
 _LAUNCHERS = (
     ("RANK", "WORLD_SIZE"),
@@ -30,6 +30,7 @@ _reported: list[Report] = []
 def set_device(call: Call) -> Any:
     """The last step of PartialState's first construction."""
     result, state = call(), call.args[0]
+    transport.follow_backend(state)
     # Trainer passes its timeout here, where accelerate ignores it once a group exists.
     if (job := rank.current_job()) and (timeout := call.caller().f_locals.get("kwargs", {}).get("timeout")):
         job.groups.lengthen_timeout(timeout)

@@ -12,6 +12,7 @@ from ..watch import meeting, rank, stacks
 from ..watch.activity import activity
 from ..watch.groups import default_timeout
 from ..watch.waits import new_wait
+from . import transport
 from .local_call import watched
 
 _WITHOUT_PEERS = ("mpi", "fake", "xla")  # or without a store to meet them on
@@ -26,12 +27,14 @@ def init_process_group(call: Call) -> Any:
     place = meeting.before_init(*map(call.argument, ("init_method", "store", "rank", "world_size")))
     job = rank.join(place)
     try:
-        result = _start_up(call, job.world_size) if job else call()
+        with transport.checked(call, job):
+            result = _start_up(call, job.world_size) if job else call()
     except BaseException:
         rank.leave()
         raise
     if job := job or rank.join(place or meeting.of_default_group()):
         job.groups.refresh(call.argument("timeout"))
+        rank.settle(job)
     return result
 
 

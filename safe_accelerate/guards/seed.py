@@ -59,5 +59,5 @@ def _ballot(job: Job, occasion: str) -> Ballot | None:
     line = stacks.site_name(site)
     if (nth := job.nth(f"seed {line}")) > _MOST_COMPARISONS:
         return None
-    topic = f"seed {digest([line, occasion or nth])}"
+    topic = f"seed {digest([line, occasion, nth])}"
     return Ballot(topic, range(job.world_size), seed, comparing.about_this_rank(site), seeds.judge, "seed")

@@ -78,9 +78,16 @@ PATCHES: tuple[Patch, ...] = (
     Patch("drift.local_sgd", "accelerate.local_sgd:LocalSGD.__enter__", "guards.drift:local_sgd", ACCELERATE),
     Patch("data", "accelerate.data_loader:prepare_data_loader", "guards.data:prepare_data_loader", ACCELERATE),
 
-    # Broken links.
+    # Broken links. The probe runs inside the job guard's init_process_group.
+    Patch("transport", f"{DDP}:_sync_module_states", "guards.transport:sync_module_states", TORCH),
 
     # Split models.
+    Patch(
+        "device_map",
+        "accelerate.hooks:attach_align_device_hook",
+        "guards.device_map:attach_align_device_hook",
+        ACCELERATE,
+    ),
     Patch("device_map", "accelerate.hooks:add_hook_to_module", "guards.device_map:add_hook_to_module", ACCELERATE),
     Patch(
         "device_map",

@@ -57,7 +57,7 @@ class Activity:
         self.saving: set[int] = set()
 
         self.patience: dict[object, float] = {}  # deadlines on the monotonic clock
-        self.barriers: dict[tuple[Line, ...], list[int]] = {}  # calls, and how many barriers came before the first
+        self.barriers: dict[tuple[Line, ...], tuple[int, int, int]] = {}  # as in BarrierSite
         self.barrier_count = 0
         self.backwards = 0
         self.steps = 0

@@ -96,13 +96,12 @@ class Observer:
         )
         self._measure_effort(frames, spots, bool(unfinished))
 
-    @staticmethod
-    def _frames() -> dict[int, FrameType]:
+    def _frames(self) -> dict[int, FrameType]:
         frames = sys._current_frames()
         del frames[threading.get_ident()]
         if activity.main_thread not in frames:
             activity.main_thread = threading.main_thread().ident or 0
-        return frames
+        return waits.outside_backends(frames, self.groups)
 
     def _age(self, fact: Hashable) -> float:
         return self.now - self._ages.since.get(fact, self.now)
@@ -125,8 +124,11 @@ class Observer:
         state = (self._statuses, self._progress, self._age(self._progress) >= STALL_SECONDS)
         if state != self._dump[0] and not activity.capturing_graph:  # a dump would spoil the capture
             recorded = [channel for channel in self.groups.channels.values() if channel.recorded]
-            dumps = {kind: recorder.histories(kind) for kind in {channel.kind for channel in recorded}}
-            self._dump = state, {c.name: dumps[c.kind][c.group] for c in recorded if c.group in dumps[c.kind]}
+            found = {}
+            for kind in {channel.kind for channel in recorded}:
+                groups = [channel.group for channel in recorded if channel.kind == kind]
+                found |= {f"{group}/{kind}": history for group, history in recorder.histories(kind, groups).items()}
+            self._dump = state, found
         return self._dump[1] if state == self._dump[0] else {}
 
     def _survey(self, still: dict[int, FrameType], seconds_so_far: float) -> waits.Survey:
@@ -144,7 +146,7 @@ class Observer:
                 wait.origin_unsure = record not in self._origins
                 if origin := self._origins.get(record):
                     wait.cause = cause_among(stacks.framework_functions(origin)) or wait.cause
-                    wait.place = stacks.place(origin) or wait.place
+                    wait.place, wait.branches = stacks.place(origin) or wait.place, stacks.branches(origin)
         return found
 
     def find_origins(self) -> None:
@@ -170,9 +172,7 @@ class Observer:
     def expect_questions(self) -> None:
         self._asked_at = self.now
 
-    def _measure_effort(
-        self, frames: dict[int, FrameType], spots: Mapping[int, Hashable], unfinished: bool
-    ) -> None:
+    def _measure_effort(self, frames: dict[int, FrameType], spots: Mapping[int, Hashable], unfinished: bool) -> None:
         if self._patience_left():
             self._patient_at = self.now
         in_calls = list(activity.running)
@@ -246,7 +246,8 @@ class Observer:
         if found := self._survey({}, 0) if leaving else self.survey:
             snapshot.waits = [] if leaving else list(found.waits.values())
             snapshot.entered = found.entered
-            snapshot.collectives = {name: found.collectives.get(name, []) for name in found.waits}
+            channels = found.collectives if leaving else found.waits
+            snapshot.collectives = {name: found.collectives.get(name, []) for name in channels}
             snapshot.free = found.held.get(activity.main_thread, Hold.NONE) == Hold.NONE
             snapshot.all_blocked = found.blocks_every_thread(frames)
             snapshot.barriers = [

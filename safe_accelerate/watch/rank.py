@@ -51,6 +51,15 @@ def join(place: Meeting | None) -> Job | None:
     return job
 
 
+def settle(job: Job) -> None:
+    """After gloo's start-up every rank is there. Finish joining now, in case the script then holds the GIL."""
+    job.started = time.monotonic()
+    watchdog().wake()
+    deadline = job.started + (0.5 if any(channel.kind == "gloo" for channel in job.groups.of()) else 0)
+    while (job.expecting_ranks or not job.joined.is_set()) and time.monotonic() < deadline:
+        time.sleep(0.005)
+
+
 def current_job() -> Job | None:
     """Also adopts a process group that was made before we were imported."""
     global _may_adopt
@@ -68,6 +77,7 @@ def explain_backend_error(error: BaseException) -> None:
 
 def check_in(wait: float = 0.5) -> None:
     if activity.job and _watchdog and activity.verdict is None:
+        activity.job.board_once_joined()
         _watchdog.submit(_watchdog.check_in, wait)
 
 

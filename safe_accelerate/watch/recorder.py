@@ -3,6 +3,7 @@
 import json
 import os
 import pickle
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -61,13 +62,16 @@ def status(kind: str) -> dict[str, tuple[str, str]]:
     }
 
 
-def histories(kind: str) -> dict[str, History]:
-    """By group name. Takes tens of milliseconds, and on NCCL queries CUDA events."""
+def histories(kind: str, groups: Collection[str]) -> dict[str, History]:
+    """Of those groups that it can speak for. Takes tens of milliseconds, and on NCCL queries CUDA events."""
     dump = json.loads(_dump_function(kind)(includeCollectives=True))
     entries: dict[str, list[dict[str, Any]]] = {}
     for entry in dump.get("entries", []):
         entries.setdefault(entry["process_group"][0], []).append(entry)
-    return {name: read_history(kind, listed, dump.get("pg_status", {})) for name, listed in entries.items()}
+    found = {name: read_history(kind, entries[name], dump.get("pg_status", {})) for name in groups if name in entries}
+    # NCCL lists a group's first collective only once it has connected, so there an empty list proves nothing.
+    holds_everything = kind == "gloo" and all(entry["record_id"] == 0 for entry in dump.get("entries", [])[:1])
+    return {name: History() for name in groups if holds_everything} | found
 
 
 def read_history(kind: str, entries: list[dict[str, Any]], statuses: dict[str, dict[str, str]]) -> History:

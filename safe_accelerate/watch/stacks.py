@@ -75,6 +75,26 @@ def place(stack: Iterable[Line]) -> Place | None:
     return next(map(as_place, users_lines(stack)), None)
 
 
+def branches(stack: Iterable[Line]) -> list[str]:
+    """The `if` and `else` lines that the user's frames stand under."""
+    return [header for line in users_lines(stack)[:3] for header in _conditions_above(line.file, line.number)]
+
+
+@functools.lru_cache(maxsize=256)
+def _conditions_above(file: str, number: int) -> list[str]:
+    found, indent = [], sys.maxsize
+    for at in range(number, 0, -1):
+        text = linecache.getline(file, at)
+        code = text.lstrip()
+        if code and not code.startswith(("#", ")")) and len(text) - len(code) < indent:
+            indent = len(text) - len(code)
+            if re.match(r"(if|elif|else)\b(?! __name__)", code):
+                found.append(str(Place(file, at)))
+            if indent == 0 or code.startswith("def "):
+                break
+    return found
+
+
 def call_site(depth: int = 3) -> tuple[Line, ...]:
     """The user's line that led to this call, and its callers. Cheap enough for every barrier."""
     found: list[Line] = []

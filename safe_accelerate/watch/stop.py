@@ -139,7 +139,9 @@ def tell_launcher(report: Report) -> None:
     if path := os.environ.get("TORCHELASTIC_ERROR_FILE"):
         lines = [f"{report.kind}: {report.summary}", *report.advice.split("\n"), *filter(None, [report.get("path")])]
         text = "\n".join(map(printable, lines))
-        error = {"message": {"message": text, "extraInfo": {"py_callstack": text, "timestamp": str(int(time.time()) - 1)}}}
+        error = {
+            "message": {"message": text, "extraInfo": {"py_callstack": text, "timestamp": str(int(time.time()) - 1)}}
+        }
         with contextlib.suppress(OSError):
             Path(f"{path}.part").write_text(json.dumps(error))
             os.replace(f"{path}.part", path)

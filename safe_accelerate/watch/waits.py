@@ -41,6 +41,17 @@ def blocking_op(frame: FrameType) -> str | None:
     return _HIDDEN_OPS.get(function) if file.endswith(_HIDING_FILES) else None
 
 
+def outside_backends(frames: dict[int, FrameType], groups: Groups) -> dict[int, FrameType]:
+    """A backend written in Python has frames of its own, which would hide the operation that called it."""
+    classes = [type(each.backend) for each in groups.channels.values() if isinstance(each.backend, dist.ProcessGroup)]
+    methods = {getattr(method, "__code__", None) for cls in classes for method in vars(cls).values()}
+    for thread, frame in frames.items() if methods else ():
+        for each in stacks.frames(frame):
+            if each.f_code in methods and each.f_back:
+                frames[thread] = each.f_back
+    return frames
+
+
 def is_in_backward(frame: FrameType) -> bool:
     return frame.f_code.co_name in _BACKWARD and stacks.owner(frame.f_code.co_filename) == stacks.FRAMEWORK
 
@@ -56,6 +67,7 @@ def wait_on(channel: Channel, number: int, op: str, **rest: Any) -> Wait:
 
 def locate(wait: Wait, stack: list[Line]) -> Wait:
     wait.cause, wait.place = wait.cause or cause_among(stacks.framework_functions(stack)), stacks.place(stack)
+    wait.branches = stacks.branches(stack)
     return wait
 
 

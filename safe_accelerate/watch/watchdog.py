@@ -79,7 +79,7 @@ class Watchdog:
                 task = None
             previous, clock = clock, time.monotonic()
             self._now += min(clock - previous, _LONGEST_TICK)
-            if activity.job is not self._job or clock >= next_tick or activity.failure:
+            if activity.job is not self._job or clock >= next_tick or self._is_in_a_hurry():
                 with contained("the watchdog"):
                     self._tick()
                 next_tick = time.monotonic() + (_QUICK_TICK if self._is_in_a_hurry() else TICK)

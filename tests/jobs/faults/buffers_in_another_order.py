@@ -5,7 +5,13 @@ import safe_accelerate  # noqa: F401
 import torch
 from accelerate import Accelerator
 
-EXPECT = {"ends": "error", "ranks": 3, "kind": ["model_mismatch"], "suspects": [1], "says": ["local_freq", "global_freq"]}
+EXPECT = {
+    "ends": "error",
+    "ranks": 3,
+    "kind": ["model_mismatch"],
+    "suspects": [1],
+    "says": ["local_freq", "global_freq"],
+}
 
 accelerator = Accelerator(cpu=True)
 model = torch.nn.Linear(4, 4)

@@ -5,7 +5,13 @@ import safe_accelerate  # noqa: F401
 import torch
 from accelerate import Accelerator
 
-EXPECT = {"ends": "error", "ranks": 3, "kind": ["collective_mismatch"], "suspects": [2], "says": ["unreadable image 0412"]}
+EXPECT = {
+    "ends": "error",
+    "ranks": 3,
+    "kind": ["collective_mismatch"],
+    "suspects": [2],
+    "says": ["unreadable image 0412"],
+}
 
 accelerator = Accelerator(cpu=True)
 model = accelerator.prepare(torch.nn.Linear(4, 4))

@@ -5,7 +5,13 @@ import safe_accelerate  # noqa: F401
 import torch
 from accelerate import Accelerator
 
-EXPECT = {"ends": "error", "ranks": 3, "kind": ["model_mismatch"], "suspects": [2], "says": ["label_head.weight", "17", "19"]}
+EXPECT = {
+    "ends": "error",
+    "ranks": 3,
+    "kind": ["model_mismatch"],
+    "suspects": [2],
+    "says": ["label_head.weight", "17", "19"],
+}
 
 accelerator = Accelerator(cpu=True)
 labels = 19 if accelerator.process_index == 2 else 17

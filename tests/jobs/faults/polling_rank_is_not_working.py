@@ -11,7 +11,9 @@ from accelerate import Accelerator, InitProcessGroupKwargs
 
 EXPECT = {"ends": "error", "kind": ["rank_late"], "suspects": [1]}
 
-accelerator = Accelerator(cpu=True, kwargs_handlers=[InitProcessGroupKwargs(backend="gloo", timeout=timedelta(seconds=5))])
+accelerator = Accelerator(
+    cpu=True, kwargs_handlers=[InitProcessGroupKwargs(backend="gloo", timeout=timedelta(seconds=5))]
+)
 model = accelerator.prepare(torch.nn.Linear(4, 4))
 if accelerator.process_index == 1:
     print("FAULT NOW")

@@ -8,7 +8,13 @@ import signal
 import torch
 from accelerate import Accelerator
 
-EXPECT = {"ends": "error", "ranks": 3, "kind": ["rank_frozen"], "suspects": [1], "env": {"SAFE_ACCELERATE_TIMEOUT": "5"}}
+EXPECT = {
+    "ends": "error",
+    "ranks": 3,
+    "kind": ["rank_frozen"],
+    "suspects": [1],
+    "env": {"SAFE_ACCELERATE_TIMEOUT": "5"},
+}
 
 accelerator = Accelerator(cpu=True)
 model = accelerator.prepare(torch.nn.Linear(4, 4))

@@ -7,7 +7,13 @@ import threading
 import torch
 from accelerate import Accelerator
 
-EXPECT = {"ends": "error", "ranks": 1, "kind": ["stuck_call"], "says": ["backward"], "env": {"SAFE_ACCELERATE_TIMEOUT": "5"}}
+EXPECT = {
+    "ends": "error",
+    "ranks": 1,
+    "kind": ["stuck_call"],
+    "says": ["backward"],
+    "env": {"SAFE_ACCELERATE_TIMEOUT": "5"},
+}
 
 accelerator = Accelerator(cpu=True)
 model = accelerator.prepare(torch.nn.Linear(4, 4))

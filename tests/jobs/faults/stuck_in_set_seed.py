@@ -7,7 +7,13 @@ import threading
 import torch
 from accelerate.utils import set_seed
 
-EXPECT = {"ends": "error", "ranks": 1, "kind": ["stuck_call"], "says": ["set_seed"], "env": {"SAFE_ACCELERATE_TIMEOUT": "5"}}
+EXPECT = {
+    "ends": "error",
+    "ranks": 1,
+    "kind": ["stuck_call"],
+    "says": ["set_seed"],
+    "env": {"SAFE_ACCELERATE_TIMEOUT": "5"},
+}
 
 torch.manual_seed = lambda seed: threading.Event().wait()  # stands in for the driver
 print("FAULT NOW")

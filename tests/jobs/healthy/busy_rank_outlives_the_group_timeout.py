@@ -10,7 +10,9 @@ from accelerate import Accelerator, InitProcessGroupKwargs
 
 EXPECT = {"ends": "ok"}
 
-accelerator = Accelerator(cpu=True, kwargs_handlers=[InitProcessGroupKwargs(backend="gloo", timeout=timedelta(seconds=5))])
+accelerator = Accelerator(
+    cpu=True, kwargs_handlers=[InitProcessGroupKwargs(backend="gloo", timeout=timedelta(seconds=5))]
+)
 with accelerator.main_process_first():
     until = time.monotonic() + (11 if accelerator.is_main_process else 0)
     while time.monotonic() < until:

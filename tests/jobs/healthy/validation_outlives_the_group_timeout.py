@@ -10,7 +10,9 @@ from accelerate import Accelerator, InitProcessGroupKwargs
 
 EXPECT = {"ends": "ok"}
 
-accelerator = Accelerator(cpu=True, kwargs_handlers=[InitProcessGroupKwargs(backend="gloo", timeout=timedelta(seconds=5))])
+accelerator = Accelerator(
+    cpu=True, kwargs_handlers=[InitProcessGroupKwargs(backend="gloo", timeout=timedelta(seconds=5))]
+)
 model = accelerator.prepare(torch.nn.Linear(256, 256))
 for step in range(5):
     accelerator.backward(model(torch.randn(8, 256)).sum())

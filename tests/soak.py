@@ -1,0 +1,120 @@
+"""Runs seeded random jobs, healthy and faulty, on real processes while every core is loaded."""
+
+import argparse
+import collections
+import contextlib
+import json
+import os
+import random
+import subprocess
+import sys
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from harness import Forker
+
+JOB = Path(__file__).with_name("soak_job.py")
+TIMEOUT = 8
+OPERATIONS = ["barrier", "gather", "reduce", "train", "loader", "async", "pair", "send"]
+FAULTS = {
+    "extra": "collective_mismatch",
+    "shape": "collective_mismatch",
+    "exit": "rank_exited",
+    "raise": "rank_exited",
+    "kill": "rank_exited",
+    "freeze": "rank_frozen",
+    "idle": "rank_late",
+}
+
+
+def make_plan(seed, faulty):
+    draw = random.Random(f"{seed} {faulty}")
+    ranks, operations = draw.choice([2, 2, 3, 3, 4]), draw.choices(OPERATIONS, k=draw.randint(3, 12))
+    store = draw.choices(["launcher", "rank 0", "lost"], [9, 9, 2])[0]
+    events = [
+        [draw.randrange(len(operations)), draw.randrange(ranks), event, round(draw.uniform(0.1, 3), 1)]
+        for event in draw.choices(["sleep", "gil", "pause"], k=draw.randint(0, 2))
+    ]
+    if not faulty and store != "lost" and draw.random() < 0.03 and "send" not in operations:
+        events.append([draw.randrange(len(operations)), draw.randrange(ranks), "work", TIMEOUT + 3])
+    plan = {"ranks": ranks, "store": store, "operations": operations, "events": events}
+    if faulty:
+        fault, step, rank = draw.choice(list(FAULTS)), draw.randrange(len(operations)), draw.randrange(ranks)
+        operations[step] = "gather" if fault == "shape" else draw.choice(["barrier", "reduce", "train", "async"])
+        events.append([step, rank, fault, 0])
+        plan["fault"] = [fault, rank]
+    return plan
+
+
+def complaint(plan, outcome):
+    """What is wrong with how the job ended, if anything."""
+    if outcome.hung:
+        return "surviving hang"
+    if outcome.leftovers:
+        return "leftover process"
+    if "fault" not in plan:
+        return "false stop" if any(outcome.codes) else "not quiet" if "safe_accelerate" in outcome.output else None
+    fault, rank = plan["fault"]
+    if not any(outcome.codes):
+        return "unnoticed"
+    # With no store the ranks cannot compare notes, so the job must end, and blame nobody else.
+    if plan["store"] == "lost" or (plan["store"] == "rank 0" and (fault, rank) == ("freeze", 0)):
+        return "wrong suspect" if any(report["suspects"] not in ([], [rank]) for report in outcome.reports) else None
+    if len(outcome.reports) != 1:
+        return f"{len(outcome.reports)} reports"
+    tie = plan["ranks"] == 2 and FAULTS[fault] == "collective_mismatch"
+    if outcome.report["suspects"] != ([] if tie else [rank]):
+        return "wrong suspect"
+    return "wrong kind" if outcome.report["kind"] != FAULTS[fault] else None
+
+
+def run_plan(forker, plan):
+    with tempfile.TemporaryDirectory() as scratch:
+        (folder := Path(scratch, "job")).mkdir()
+        store = "rank 0" if plan["store"] == "rank 0" else "launcher"
+        job = forker.start(JOB, folder, plan["ranks"], {"SAFE_ACCELERATE_TIMEOUT": TIMEOUT}, [json.dumps(plan)], store=store)
+        try:
+            if plan["store"] == "lost":
+                with contextlib.suppress(AssertionError):  # it has ended already
+                    job.wait_for("running", plan["ranks"])
+                job.store = None
+            fault, rank = plan.get("fault", (None, None))
+            out_of_reach = fault == "freeze" or (fault == "idle" and plan["store"] == "lost")
+            outcome = job.finish(ignoring=[rank] if out_of_reach else [])
+        except AssertionError as error:
+            return "internal error", str(error)
+        finally:
+            job.kill()
+        return complaint(plan, outcome), f"{outcome.codes}\n{outcome.output}"
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--jobs", type=int, default=1000, help="of each sort")
+    parser.add_argument("--first-seed", type=int, default=0)
+    parser.add_argument("--parallel", type=int, default=6 * os.cpu_count())
+    options = parser.parse_args()
+    cases = [(seed, faulty) for seed in range(options.first_seed, options.first_seed + options.jobs) for faulty in (False, True)]
+    # The jobs themselves keep the cores busy; these take up whatever they leave.
+    burners = [subprocess.Popen(["nice", "-n19", sys.executable, "-c", "while True: pass"]) for _ in range(os.cpu_count())]
+    forker, tally, began = Forker(), collections.Counter(), time.monotonic()
+    try:
+        with ThreadPoolExecutor(options.parallel) as pool:
+            results = pool.map(lambda case: run_plan(forker, make_plan(*case)), cases)
+            for done, (case, (problem, output)) in enumerate(zip(cases, results, strict=True), 1):
+                tally[problem or "ok"] += 1
+                if problem:
+                    print(f"\n== seed {case[0]}: {problem}\n{make_plan(*case)}\n{output}", flush=True)
+                if done % 50 == 0 or done == len(cases):
+                    print(f"{done}/{len(cases)} after {time.monotonic() - began:.0f} s: {dict(tally)}", flush=True)
+    finally:
+        for burner in burners:
+            burner.kill()
+        forker.close()
+    return int(tally["ok"] != len(cases))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

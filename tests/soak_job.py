@@ -1,0 +1,72 @@
+"""One rank of a random job. Its plan, made by soak.py, is the first argument."""
+
+import safe_accelerate  # noqa: F401
+
+import ctypes
+import json
+import os
+import signal
+import sys
+import time
+
+import torch
+import torch.distributed as dist
+from accelerate import Accelerator
+
+plan = json.loads(sys.argv[1])
+accelerator = Accelerator(cpu=True)
+rank, size = accelerator.process_index, accelerator.num_processes
+model = torch.nn.Linear(4, 4)
+loader = torch.utils.data.DataLoader(range(16), shuffle=True)
+model, optimizer, loader = accelerator.prepare(model, torch.optim.SGD(model.parameters(), lr=0.01), loader)
+pair = dist.new_group([0, size - 1])
+
+
+def train():
+    accelerator.backward(model(torch.randn(2, 4)).sum())
+    optimizer.step()
+
+
+def work(seconds):
+    until = time.monotonic() + seconds
+    while time.monotonic() < until:
+        sorted(map(str, range(2000)))
+
+
+def fail(_seconds):
+    raise ValueError("planted")
+
+
+OPERATIONS = {
+    "barrier": accelerator.wait_for_everyone,
+    "gather": lambda: accelerator.gather(torch.ones(3)),
+    "reduce": lambda: accelerator.reduce(torch.ones(2)),
+    "train": train,
+    "loader": lambda: list(loader),
+    "async": lambda: dist.all_reduce(torch.ones(5), async_op=True).wait(),
+    "pair": lambda: rank in (0, size - 1) and dist.all_reduce(torch.ones(1), group=pair),
+    "send": lambda: dist.send(torch.ones(1), 1) if rank == 0 else rank == 1 and dist.recv(torch.ones(1), 0),
+}
+EVENTS = {
+    "sleep": time.sleep,
+    "work": work,
+    "gil": lambda seconds: ctypes.PyDLL(None).usleep(int(seconds * 1e6)),
+    "pause": lambda seconds: os.system(f"kill -STOP {os.getpid()}; sleep {seconds}; kill -CONT {os.getpid()}"),
+    "extra": lambda _: accelerator.gather(torch.ones(1)),
+    "shape": lambda _: accelerator.gather(torch.ones(4)),
+    "exit": lambda _: sys.exit(),
+    "raise": fail,
+    "kill": lambda _: os.kill(os.getpid(), signal.SIGKILL),
+    "freeze": lambda _: os.kill(os.getpid(), signal.SIGSTOP),
+    "idle": lambda _: time.sleep(3600),
+}
+
+accelerator.wait_for_everyone()
+print("running", flush=True)
+for step, operation in enumerate(plan["operations"]):
+    for at, who, event, seconds in plan["events"]:
+        if (at, who) == (step, rank):
+            EVENTS[event](seconds)
+    OPERATIONS[operation]()
+accelerator.wait_for_everyone()
+accelerator.end_training()

@@ -1,0 +1,148 @@
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+from harness import free_port, job_environment
+
+from safe_accelerate import reports
+from safe_accelerate.live_status import parse_address
+
+STORED = Path(__file__).with_name("stored") / "report-schema-1.json"
+LOOP = """
+    a = start()
+    model = torch.nn.Linear(2, 2)
+    model, optimizer = a.prepare(model, torch.optim.SGD(model.parameters(), lr=0.1))
+    for step in range(10**6):
+        if step == 3:
+            print("running")
+        {pause}
+        a.backward(model(torch.ones(2)).sum())
+        optimizer.step()
+        if a.reduce(torch.tensor(float(os.path.exists("stop"))), "sum"):
+            break
+    a.end_training()
+"""
+
+
+def cli(*arguments, **options):
+    command = [sys.executable, "-m", "safe_accelerate", *map(str, arguments)]
+    return subprocess.run(command, env=job_environment(), capture_output=True, text=True, timeout=60, **options)
+
+
+def status_of(job, *arguments):
+    """Asks again if the machine was too busy for every rank to answer in time."""
+    for _ in range(5):
+        jobs = json.loads(cli("status", "--json", *arguments).stdout)["jobs"]
+        found = next((each for each in jobs if each["address"].endswith(f":{job.port}")), None)
+        if found and all("seconds" in entry for entry in found["ranks"]):
+            break
+    return found
+
+
+@pytest.mark.parametrize(("pause", "slow"), [("time.sleep(0.2)", []), ("time.sleep(0.4 * (rank == 2))", [2])])
+def test_status_of_a_running_job(start, pause, slow):
+    job = start(LOOP.format(pause=pause), ranks=3, store="rank 0")
+    job.wait_for("running", 3)
+    time.sleep(8)
+    found = status_of(job)
+    assert found["waited_for"] == slow
+    assert all(entry["step"] >= 3 and entry["file"] == str(job.script) for entry in found["ranks"])
+    assert f"Job at 127.0.0.1:{job.port}, 3 ranks" in cli("status", f"127.0.0.1:{job.port}").stdout
+    (job.folder / "stop").touch()
+    job.finish().assert_healthy()
+
+
+def test_status_of_a_hung_job(start):
+    job = start(LOOP.format(pause="if step == 3 and rank == 1: threading.Event().wait()"), ranks=3)
+    job.wait_for("running", 3)
+    time.sleep(5)
+    found = status_of(job, f"tcp://127.0.0.1:{job.port}", "--stacks")
+    assert found["waited_for"] == [1]
+    assert [entry["state"] for entry in found["ranks"]][::2] == ["backward (gradient sync)"] * 2
+    assert (found["ranks"][1]["state"], found["ranks"][1]["step"]) == ("not working", 3)
+    assert "threading.Event().wait()" in found["ranks"][1]["source"]
+    assert all(entry["seconds"] > 2 for entry in found["ranks"])
+    assert found["ranks"][1]["stacks"]["MainThread"][-1].startswith("threading.py")
+    os.kill(job.pids[1], signal.SIGSTOP)
+    assert "no answer" in cli("status", job.port).stdout
+
+
+def test_watch_follows_a_job_to_its_end(start):
+    job = start(LOOP.format(pause="time.sleep(0.1)"), store="rank 0")
+    job.wait_for("running", 2)
+    command = [sys.executable, "-m", "safe_accelerate", "status", f"127.0.0.1:{job.port}", "--watch", "--json"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as watcher:
+        steps = [json.loads(watcher.stdout.readline())["jobs"][0]["ranks"][0]["step"] for _ in range(3)]
+        (job.folder / "stop").touch()
+        watcher.communicate(timeout=60)
+    assert steps[0] < steps[-1]
+    assert watcher.returncode == 0
+
+
+def test_status_with_no_job_there():
+    done = cli("status", f"127.0.0.1:{free_port()}")
+    assert done.returncode == 1
+    assert "no job's store answers" in done.stderr
+    done = cli("status", "node:port")
+    assert done.returncode == 2
+    assert "is not HOST:PORT" in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("typed", "address"),
+    [
+        (" Node7:123 ", ("node7", 123)),
+        ("tcp://[::1]:5/", ("::1", 5)),
+        ("node", ("node", 29500)),
+        ("9", ("localhost", 9)),
+    ],
+)
+def test_addresses(typed, address):
+    assert parse_address(typed) == address
+
+
+def test_a_stored_report_still_opens_whole():
+    assert reports.load(STORED) == json.loads(STORED.read_text())
+    assert "ranks 1-2   wait_for_everyone" in cli("report", STORED).stdout
+
+
+def test_reports_come_newest_first_and_control_characters_stay_text(tmp_path):
+    (folder := tmp_path / "safe_accelerate_reports").mkdir()
+    for name, moment in (("a\x1b[2J", "2030-01-02T00:00:00+00:00"), ("b", "2030-01-02T03:00:00+02:00")):
+        report = json.loads(STORED.read_text()) | {"time": moment, "summary": f"about {name}\n\x07"}
+        report["ranks"][0] |= {"source": "x\x1b]0;title\x07\x9b", "file": "/a/\rb\u202e.py"}
+        (folder / f"{name}.json").write_text(json.dumps(report), encoding="utf-8-sig")
+    done = cli("report", cwd=tmp_path)
+    assert done.stdout.index("about b") < done.stdout.index("about a\\x1b[2J")
+    assert done.stdout.replace("\n", "").isprintable()
+
+
+@pytest.mark.parametrize(
+    ("content", "error"),
+    [
+        (STORED.read_bytes()[:200], "truncated"),
+        (b"", "truncated"),
+        (b"\x80\x04\x95 a pickle", "not JSON"),
+        (b"[" * 100_000, "not JSON"),
+        (b'{"model_type": "gpt2"}', "not a safe_accelerate report"),
+        (b'{"schema": 1, "kind": 5}', "'kind' is missing or is not a str"),
+        (b'{"schema": 2}', "upgrade"),
+        (None, "too large"),
+    ],
+    ids=range(8),
+)
+def test_a_bad_file_gets_a_clear_error_and_hides_no_good_one(tmp_path, content, error):
+    (tmp_path / "good.json").write_bytes(STORED.read_bytes())
+    (tmp_path / "bad.json").write_bytes(content or b"")
+    if content is None:
+        os.truncate(tmp_path / "bad.json", reports.LARGEST_REPORT + 1)
+    done = cli("report", tmp_path)
+    assert done.returncode == 1
+    assert error in done.stderr
+    assert "bad.json" in done.stderr
+    assert "ranks disagree" in done.stdout

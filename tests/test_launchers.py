@@ -1,0 +1,164 @@
+"""The real launchers, with nothing warmed up."""
+
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+import uuid
+from pathlib import Path
+
+import pytest
+from harness import free_port, launch
+
+ROOT = Path(__file__).parents[1]
+TORCHRUN = [sys.executable, "-m", "torch.distributed.run"]
+LOCAL = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+HANG = "a = start(); a.gather(torch.ones(1)) if a.is_main_process else a.wait_for_everyone()  # culprit"
+
+
+def finish(path, *commands, env=None):
+    outcome = launch(commands, path.parent, env).finish(seconds=170)
+    outcome.assert_names_culprits(path)
+    return outcome
+
+
+def test_torchrun_shows_the_report_as_the_root_cause(script):
+    path = script(HANG)
+    outcome = finish(path, [*TORCHRUN, *LOCAL, "--nproc-per-node=2", path])
+    outcome.assert_stopped("collective_mismatch")
+    root_cause = outcome.output.partition("Root Cause")[2]
+    assert "ranks disagree on collective" in root_cause
+    assert re.search(r"exitcode\s*: 70", root_cause)
+
+
+def test_a_restart_does_not_inherit_the_last_attempts_verdict(script):
+    # torch's own keys of the first attempt are still in the store, so the script gives each attempt a prefix.
+    path = script("""
+        attempt = int(os.environ["TORCHELASTIC_RESTART_COUNT"])
+        time.sleep(attempt * (rank == 0) * 2)
+        dist.distributed_c10d._world.group_count = attempt * 10
+        a = start()
+        if attempt == 0 and rank == 1:
+            sys.exit()
+        time.sleep(attempt * rank * 3)
+        a.wait_for_everyone()  # culprit
+        print("finished attempt", attempt)
+        a.end_training()
+    """)
+    outcome = finish(path, [*TORCHRUN, f"--master-port={free_port()}", "--nproc-per-node=2", "--max-restarts=1", path])
+    outcome.assert_finished()
+    assert outcome.output.count("finished attempt") == 2
+    assert outcome.report["kind"] == "rank_exited"
+
+
+def test_accelerate_launch_guards_a_script_that_cannot_be_edited(script):
+    path = script("""
+        import sys, torch, sibling
+        from accelerate import Accelerator
+        print("arguments", sys.argv[1:], __name__)
+        a = Accelerator(cpu=True)
+        a.gather(torch.ones(1)) if a.is_main_process else a.wait_for_everyone()  # culprit
+    """, prelude="")  # fmt: skip
+    path.with_name("sibling.py").touch()
+    (path.parent / "elsewhere").mkdir()
+    # Its multi-GPU route starts local ranks without MPI, and cpu=True keeps them on the CPU.
+    options = ["--multi_gpu", "--num_processes=2", f"--main_process_port={free_port()}"]
+    command = [sys.executable, "-m", "accelerate.commands.launch", *options, "-m", "safe_accelerate.run", path]
+    outcome = launch([[*command, "-m", "two words", "--help"]], path.parent / "elsewhere").finish(seconds=170)
+    outcome.assert_stopped("collective_mismatch")
+    outcome.assert_names_culprits(path)
+    assert outcome.output.count("arguments ['-m', 'two words', '--help'] __main__") == 2
+
+
+@pytest.mark.parametrize("healthy", [True, False])
+@pytest.mark.parametrize(
+    "launcher", ["debug_launcher(train)", "notebook_launcher(train, num_processes=2, use_port=PORT)"]
+)
+def test_launchers_that_fork(run, launcher, healthy):
+    outcome = run(f"""
+        from accelerate import debug_launcher, notebook_launcher
+        PORT = "{free_port()}"
+        def train():
+            a = start()
+            a.prepare(torch.nn.Linear(2, 2))
+            if a.is_main_process and not {healthy}:
+                a.gather(torch.ones(1))  {"" if healthy else "# culprit"}
+            a.wait_for_everyone()
+            time.sleep(a.process_index * 2)
+        set_seed(0)
+        {launcher}
+        print("the notebook goes on")
+    """, ranks=1)  # fmt: skip
+    if healthy:
+        outcome.assert_healthy()
+    else:
+        outcome.assert_stopped("collective_mismatch")
+        assert outcome.codes == [1]  # the launcher raised in the parent, which we left alive
+
+
+@pytest.fixture
+def two_hosts():
+    """Two network namespaces where the machine allows it, else two agents on loopback."""
+    names = [f"sa{uuid.uuid4().hex[:8]}" for _ in range(2)]
+    steps = [f"netns add {name}" for name in names]
+    steps.append(f"link add link0 netns {names[0]} type veth peer name link0 netns {names[1]}")
+    for number, name in enumerate(names, 1):
+        steps += [
+            f"-n {name} addr add 10.213.0.{number}/24 dev link0",
+            *(f"-n {name} link set {d} up" for d in ("link0", "lo")),
+        ]
+
+    def ip(step):
+        return subprocess.run(["ip", *step.split()], capture_output=True, timeout=30).returncode == 0
+
+    if not shutil.which("ip") or os.geteuid() != 0:
+        yield [[], []], "127.0.0.1", "lo"
+        return
+    if all(map(ip, steps)):
+        yield [["ip", "netns", "exec", name] for name in names], "10.213.0.1", "link0"
+    else:
+        yield [[], []], "127.0.0.1", "lo"
+    for name in names:
+        ip(f"netns delete {name}")
+
+
+def test_two_hosts(script, two_hosts):
+    prefixes, master, interface = two_hosts
+    path = script(HANG)
+    options = ["--nnodes=2", "--nproc-per-node=1", f"--master-addr={master}", f"--master-port={free_port()}"]
+    agents = [[*prefix, *TORCHRUN, *options, f"--node-rank={node}", path] for node, prefix in enumerate(prefixes)]
+    outcome = finish(path, *agents, env={"GLOO_SOCKET_IFNAME": interface})
+    outcome.assert_stopped("collective_mismatch")
+    assert all(outcome.codes)
+
+
+def test_the_example_trains_to_the_same_bits_with_and_without_the_import(forker, tmp_path):
+    pytest.importorskip("diffusers")
+    checksums = []
+    for upstream in (True, False):
+        (folder := tmp_path / str(upstream)).mkdir()
+        example, arguments = ROOT / "examples" / "train_unet.py", ["--epochs=2", "--images=384"]
+        outcome = forker.start(example, folder, args=arguments, upstream=upstream).finish(seconds=170)
+        outcome.assert_healthy()
+        assert not list(folder.iterdir())
+        checksums.append(sorted(re.findall(r"rank \d: weights and RNG state \w+", outcome.output)))
+    assert len(checksums[0]) == 2
+    assert checksums[0] == checksums[1]
+
+
+def test_a_built_wheel_works_outside_the_checkout(tmp_path):
+    source = tmp_path / "source"
+    shutil.copytree(ROOT / "safe_accelerate", source / "safe_accelerate")
+    for name in ("pyproject.toml", "README.md"):
+        shutil.copy(ROOT / name, source)
+    pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--target", tmp_path / "site", source]
+    subprocess.run(pip, check=True, timeout=170)
+    assert (tmp_path / "site" / "safe_accelerate" / "py.typed").exists()
+    program = "import json, safe_accelerate as s, accelerate; print(json.dumps([s.__file__, s.status()]))"
+    (folder := tmp_path / "elsewhere").mkdir()
+    outcome = launch([[sys.executable, "-c", program]], folder, {"PYTHONPATH": str(tmp_path / "site")}).finish()
+    file, states = json.loads(outcome.output.splitlines()[-1])
+    assert file.startswith(str(tmp_path / "site"))
+    assert not [state for name, state in states.items() if state.startswith("off") and name != "hangs.recorder"]
