@@ -14,6 +14,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
+from accelerate.state import PartialState
 
 from .. import reports, settings
 from ..diagnosis import explain
@@ -58,7 +59,7 @@ def _guard(call: Call, op: str, root: int | None) -> Any:
     thread = threading.get_ident()
     try:
         tensors: list[torch.Tensor] = []
-        if _collect(call.argument("tensor"), tensors) and tensors:
+        if _goes_straight_to_the_backend() and _collect(call.argument("tensor"), tensors) and tensors:
             channel = job.groups.for_device("cpu" if tensors[0].is_cpu else "cuda")
             if channel and channel.counts_collectives:
                 signature = tuple([(tensor.dtype, tensor.shape) for tensor in tensors])
@@ -70,6 +71,12 @@ def _guard(call: Call, op: str, root: int | None) -> Any:
         raise
     finally:
         activity.intents.pop(thread, None)
+
+
+def _goes_straight_to_the_backend() -> bool:
+    """Not if accelerate believes that it is alone, nor in its debug mode, which raises an error of its own."""
+    state = PartialState._shared_state
+    return bool(state.get("num_processes", 1) > 1 and not state.get("debug"))
 
 
 def _collect(data: object, tensors: list[torch.Tensor]) -> bool:

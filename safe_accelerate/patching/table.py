@@ -82,46 +82,16 @@ PATCHES: tuple[Patch, ...] = (
     Patch("transport", f"{DDP}:_sync_module_states", "guards.transport:sync_module_states", TORCH),
 
     # Split models.
-    Patch(
-        "device_map",
-        "accelerate.hooks:attach_align_device_hook",
-        "guards.device_map:attach_align_device_hook",
-        ACCELERATE,
-    ),
+    Patch("device_map", "accelerate.hooks:attach_align_device_hook", "guards.device_map:attach_align_device_hook", ACCELERATE),
     Patch("device_map", "accelerate.hooks:add_hook_to_module", "guards.device_map:add_hook_to_module", ACCELERATE),
-    Patch(
-        "device_map",
-        "accelerate.hooks:remove_hook_from_module",
-        "guards.device_map:remove_hook_from_module",
-        ACCELERATE,
-    ),
+    Patch("device_map", "accelerate.hooks:remove_hook_from_module", "guards.device_map:remove_hook_from_module", ACCELERATE),
     Patch("device_map", "accelerate.big_modeling:dispatch_model", "guards.device_map:dispatch_model", ACCELERATE),
     Patch("device_map", "accelerate.big_modeling:cpu_offload", "guards.device_map:offload", ACCELERATE),
     Patch("device_map", "accelerate.big_modeling:disk_offload", "guards.device_map:offload", ACCELERATE),
-    Patch(
-        "device_map.checkpoint",
-        "torch.utils.checkpoint:_CheckpointFrame.__init__",
-        "guards.device_map:checkpoint",
-        TORCH,
-    ),
-    Patch(
-        "device_map.checkpoint",
-        "torch.utils.checkpoint:CheckpointFunction.forward",
-        "guards.device_map:reentrant_checkpoint",
-        TORCH,
-    ),
+    Patch("device_map.checkpoint", "torch.utils.checkpoint:_CheckpointFrame.__init__", "guards.device_map:checkpoint", TORCH),
+    Patch("device_map.checkpoint", "torch.utils.checkpoint:CheckpointFunction.forward", "guards.device_map:reentrant_checkpoint", TORCH),
     Patch("device_map.script", "torch.jit._recursive:infer_concrete_type_builder", "guards.device_map:script", TORCH),
-    Patch(
-        "device_map.diffusers",
-        "diffusers.models.modeling_utils:ModelMixin._get_no_split_modules",
-        "guards.device_map:diffusers_no_split_modules",
-        DIFFUSERS,
-    ),
-    Patch(
-        "device_map.transformers",
-        "transformers.modeling_utils:_get_device_map",
-        "guards.device_map:transformers_device_map",
-        ">=4.52,<6",
-    ),
+    Patch("device_map.diffusers", "diffusers.models.modeling_utils:ModelMixin._get_no_split_modules", "guards.device_map:diffusers_no_split_modules", DIFFUSERS),
+    Patch("device_map.transformers", "transformers.modeling_utils:_get_device_map", "guards.device_map:transformers_device_map", ">=4.52,<6"),
 )
 # fmt: on
