@@ -74,7 +74,9 @@ def run_plan(forker, plan):
     with tempfile.TemporaryDirectory() as scratch:
         (folder := Path(scratch, "job")).mkdir()
         store = "rank 0" if plan["store"] == "rank 0" else "launcher"
-        job = forker.start(JOB, folder, plan["ranks"], {"SAFE_ACCELERATE_TIMEOUT": TIMEOUT}, [json.dumps(plan)], store=store)
+        job = forker.start(
+            JOB, folder, plan["ranks"], {"SAFE_ACCELERATE_TIMEOUT": TIMEOUT}, [json.dumps(plan)], store=store
+        )
         try:
             if plan["store"] == "lost":
                 with contextlib.suppress(AssertionError):  # it has ended already
@@ -96,9 +98,15 @@ def main():
     parser.add_argument("--first-seed", type=int, default=0)
     parser.add_argument("--parallel", type=int, default=6 * os.cpu_count())
     options = parser.parse_args()
-    cases = [(seed, faulty) for seed in range(options.first_seed, options.first_seed + options.jobs) for faulty in (False, True)]
+    cases = [
+        (seed, faulty)
+        for seed in range(options.first_seed, options.first_seed + options.jobs)
+        for faulty in (False, True)
+    ]
     # The jobs themselves keep the cores busy; these take up whatever they leave.
-    burners = [subprocess.Popen(["nice", "-n19", sys.executable, "-c", "while True: pass"]) for _ in range(os.cpu_count())]
+    burners = [
+        subprocess.Popen(["nice", "-n19", sys.executable, "-c", "while True: pass"]) for _ in range(os.cpu_count())
+    ]
     forker, tally, began = Forker(), collections.Counter(), time.monotonic()
     try:
         with ThreadPoolExecutor(options.parallel) as pool:

@@ -84,9 +84,8 @@ def test_same_bits_and_a_planted_hang(run, name):
     run(source.replace("# planted", "# culprit"), env={"BUG": 1}).assert_stopped("collective_mismatch")
 
 
-@pytest.mark.parametrize(
-    "name", ["test_script", "test_sync", "test_ops", "test_distributed_data_loop", "test_ddp_comm_hook", "test_merge_weights", "test_cli", "test_notebook"]
-)
+# Its other scripts need GPUs: on CPU ranks they fail or hang without us.
+@pytest.mark.parametrize("name", ["test_script", "test_sync", "test_ops", "test_cli"])
 def test_accelerates_own_scripts_pass_wherever_they_pass_without_us(forker, tmp_path, name):
     path = Path(accelerate.__file__).parent / "test_utils" / "scripts" / f"{name}.py"
     runner = tmp_path / "runner.py"

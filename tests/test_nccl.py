@@ -32,9 +32,20 @@ END = """
 @pytest.fixture
 def run_on_nccl(script):
     def run(source):
-        path, port, shared = script(f"{START}        {source}{END}", prelude=""), free_port(), torch.cuda.device_count() < 3
+        path, port, shared = (
+            script(f"{START}        {source}{END}", prelude=""),
+            free_port(),
+            torch.cuda.device_count() < 3,
+        )
         commands = [
-            ["env", f"RANK={rank}", f"LOCAL_RANK={0 if shared else rank}", *[f"NCCL_HOSTID=host{rank}"] * shared, sys.executable, path]
+            [
+                "env",
+                f"RANK={rank}",
+                f"LOCAL_RANK={0 if shared else rank}",
+                *[f"NCCL_HOSTID=host{rank}"] * shared,
+                sys.executable,
+                path,
+            ]
             for rank in range(3)
         ]
         env = {"WORLD_SIZE": "3", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "NCCL_SOCKET_IFNAME": "lo"}

@@ -33,7 +33,8 @@ _TIME_SHARE = 0.005
 _TIME_SAVED_UP = 0.02
 _MOST_SIGNATURES = 4096
 _KEYS_KEPT = 64
-_RECENT_SKIP_SECONDS = 0.5
+_MOST_TIME_OWED = 2.0  # one slow answer must not blind the check for long
+_CALLS_NEVER_SKIPPED = 200
 _CONFIRMATION_SECONDS = 3.5
 _VERDICT_SECONDS = 12.0
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
@@ -93,18 +94,18 @@ class _Checker:
         self._seen: set[object] = set()
         self._keys: deque[str] = deque()
         self._free_at = 0.0  # when the time spent on checks will have been earned
-        self._skipped_at = -float("inf")
+        self._calls = 0
         self._trusted = self._may_confirm = True
 
     def consider(self, job: Job, channel: Channel, intent: Intent) -> None:
         began, signature = time.monotonic(), intent[2:]
         is_new = signature not in self._seen
+        self._calls += 1
         if is_new:
             if len(self._seen) >= _MOST_SIGNATURES:
                 self._seen.clear()
             self._seen.add(signature)
-        elif began < self._free_at:
-            self._skipped_at = began
+        elif began < self._free_at and self._calls > _CALLS_NEVER_SKIPPED:
             return
         if self._trusted and (board := job.board_once_joined()):
             with job.tolerating_loss():
@@ -120,9 +121,8 @@ class _Checker:
             self._keys.extend([key, f"{key}/new"])
             if len(self._keys) > 2 * _KEYS_KEPT:
                 board.delete([self._keys.popleft() for _ in range(_KEYS_KEPT)])
-        self._free_at = (
-            max(self._free_at, began - _TIME_SAVED_UP / _TIME_SHARE) + (time.monotonic() - began) / _TIME_SHARE
-        )
+        owed = min((time.monotonic() - began) / _TIME_SHARE, _MOST_TIME_OWED)
+        self._free_at = min(max(self._free_at, began - _TIME_SAVED_UP / _TIME_SHARE) + owed, began + _MOST_TIME_OWED)
 
         first_rank, listed = json.loads(first)
         theirs = [Collective(number, op, dtype, tuple(shape), *rest) for number, op, dtype, shape, *rest in listed]
@@ -132,16 +132,17 @@ class _Checker:
             elif board.is_first(f"operation {stacks.site_name(site := stacks.call_site(1))}"):
                 versions = {first_rank: clash[0], job.rank: clash[1]}
                 reports.announce(explain.unlike_tensors(versions, job.rank, comparing.about_this_rank(site)))
-        elif is_new and arrived < job.world_size and self._peers_may_skip(channel, began):
+        elif is_new and arrived < job.world_size and self._peers_may_skip(board, channel):
             # To a healthy peer this signature is new too, so it checks. gloo would have waited for it in any case.
             came = _hold_back(
                 channel, intent, _CONFIRMATION_SECONDS, lambda: board.count(f"{key}/new") >= job.world_size
             )
             self._may_confirm = came
 
-    def _peers_may_skip(self, channel: Channel, now: float) -> bool:
-        in_a_tight_loop = now - self._skipped_at < _RECENT_SKIP_SECONDS
-        return in_a_tight_loop and self._may_confirm and channel.kind == "gloo" and not settings.current.observe
+    def _peers_may_skip(self, board: Board, channel: Channel) -> bool:
+        if self._calls <= _CALLS_NEVER_SKIPPED or channel.kind != "gloo" or settings.current.observe:
+            return False
+        return self._may_confirm and board.count("seats") == board.world_size
 
 
 def _hold_back(channel: Channel, intent: Intent, seconds: float, may_go: Callable[[], bool]) -> bool:

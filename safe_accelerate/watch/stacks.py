@@ -8,6 +8,7 @@ import sys
 import sysconfig
 import traceback
 from collections.abc import Iterable, Iterator
+from itertools import takewhile
 from types import FrameType
 from typing import NamedTuple
 
@@ -131,7 +132,9 @@ def is_in_debugger(stack: Iterable[Line]) -> bool:
 
 def spell(stack: list[Line], whole: bool = False) -> list[str]:
     """Outermost first: the user's frames and, if it is not theirs, the innermost."""
-    stack = [line for line in stack if owner(line.file) != OURS]
+    inner = list(takewhile(lambda line: owner(line.file) in (OURS, STANDARD), stack))
+    ours = [depth for depth, line in enumerate(inner) if owner(line.file) == OURS]
+    stack = [line for line in stack[max(ours, default=0) :] if owner(line.file) != OURS]
     if not whole:
         users = users_lines(stack)[: _MOST_FRAMES_SHOWN - 1]
         stack = users if stack[:1] == users[:1] else stack[:1] + users

@@ -1,0 +1,20 @@
+"""Prints this rank's resident memory after 1,000 and after 10,000 steps."""
+
+import safe_accelerate  # noqa: F401
+
+import psutil
+import torch
+from accelerate import Accelerator
+
+accelerator = Accelerator(cpu=True)
+model = torch.nn.Linear(8, 8)
+model, optimizer = accelerator.prepare(model, torch.optim.SGD(model.parameters(), lr=0.01))
+for step in range(1, 10_001):
+    loss = model(torch.ones(8)).square().mean()
+    accelerator.backward(loss)
+    optimizer.step()
+    accelerator.gather(loss.detach())
+    accelerator.wait_for_everyone()
+    if step in (1000, 10_000) and accelerator.is_main_process:
+        print("resident", psutil.Process().memory_info().rss / 2**20)
+accelerator.end_training()

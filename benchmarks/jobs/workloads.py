@@ -1,0 +1,42 @@
+"""What is timed. Importing this starts the job."""
+
+import safe_accelerate  # noqa: F401
+
+import os
+
+import torch
+import torch.distributed as dist
+from accelerate import Accelerator
+from diffusers import UNet2DModel
+
+if "TORCH_DISTRIBUTED_DEBUG" in os.environ:
+    dist.set_debug_level_from_env()  # torch was imported before this rank was forked
+    dist.Logger.set_construction_data_and_log = lambda *_: None  # it segfaults under DETAIL on a CPU build
+
+accelerator = Accelerator(cpu=True)
+torch.manual_seed(0)
+blocks = {"down_block_types": ("DownBlock2D",) * 2, "up_block_types": ("UpBlock2D",) * 2}
+unet = UNet2DModel(8, 1, 1, block_out_channels=(16, 32), layers_per_block=1, norm_num_groups=8, **blocks)
+model, optimizer = accelerator.prepare(unet, torch.optim.AdamW(unet.parameters()))
+images, times, small = torch.randn(32, 1, 8, 8), torch.randint(1000, (32,)), torch.ones(8)
+gradients = [torch.ones(1 + number % 50) for number in range(1400)]
+
+
+def step():
+    accelerator.backward(model(images, times).sample.square().mean())
+    optimizer.step()
+    optimizer.zero_grad()
+
+
+def step_with_reduces():
+    step()
+    for gradient in gradients:
+        accelerator.reduce(gradient)
+
+
+WORKLOADS = {
+    "training step": step,
+    "barrier": accelerator.wait_for_everyone,
+    "small gather": lambda: accelerator.gather(small),
+    "step with 1,400 reduce calls": step_with_reduces,
+}

@@ -1,0 +1,91 @@
+"""Runs upstream, upstream with its debug switches, and safe_accelerate side by side. Use an idle machine."""
+
+import argparse
+import json
+import os
+import platform
+import subprocess
+import sys
+from importlib.metadata import version
+from pathlib import Path
+
+import overhead
+from common import HERE, Forker, progress
+from detection import detection
+from scale import scale
+
+
+def script(name):
+    progress(name)
+    done = subprocess.run([sys.executable, HERE / name], stdout=subprocess.PIPE, text=True, check=True)
+    return json.loads(done.stdout.splitlines()[-1])
+
+
+PARTS = {
+    "speed": lambda forker: overhead.side_by_side(forker, generations=6, rounds=8),
+    "paired": overhead.paired_steps,
+    "import": lambda _: overhead.import_time(repeats=7),
+    "memory": overhead.memory,
+    "detection": lambda forker: detection(forker, repeats=3),
+    "scale": lambda _: scale(),
+    "transport": lambda _: script("transport.py"),
+    "device_map": lambda _: script("device_map.py"),
+}
+
+
+def spell(result):
+    if not isinstance(result, dict):
+        return f"{result:.3f}"
+    interval = f" ({result['low']:.3f} to {result['high']:.3f})" if "low" in result else ""
+    return f"{result['value']:.3f}{interval}"
+
+
+def draw_chart(speed, path):
+    from matplotlib import pyplot
+
+    arms = {"upstream, against itself": "control", "upstream with debug switches": "debug", "safe_accelerate": None}
+    figure, axes = pyplot.subplots(figsize=(8, 3.4), layout="constrained")
+    for offset, ((label, key), colour) in enumerate(zip(arms.items(), ("#b0b0b0", "#e69f00", "#0072b2"), strict=True)):
+        results = [result[key] if key else result for result in speed.values()]
+        errors = [[r["value"] - r["low"] for r in results], [r["high"] - r["value"] for r in results]]
+        rows = [row + (offset - 1) * 0.28 for row in range(len(speed))]
+        bars = axes.barh(rows, [r["value"] for r in results], 0.26, xerr=errors, label=label, color=colour)
+        axes.bar_label(bars, fmt="%.2fx", padding=3, fontsize=8)
+    axes.set(yticks=range(len(speed)), yticklabels=list(speed), xlabel="time relative to upstream (lower is better)")
+    axes.margins(x=0.1)
+    axes.invert_yaxis()
+    axes.spines[["top", "right"]].set_visible(False)
+    figure.legend(loc="outside upper center", ncols=3, frameon=False)
+    figure.savefig(path, dpi=110)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "--only", nargs="+", choices=PARTS, default=list(PARTS), help="the rest keep their last results"
+    )
+    parser.add_argument("--out", type=Path, default=HERE / "results", help="folder for results.json and chart.png")
+    options = parser.parse_args()
+    options.out.mkdir(parents=True, exist_ok=True)
+    path = options.out / "results.json"
+    results = json.loads(path.read_text()) if path.exists() else {}
+    machine = {"cores": os.cpu_count(), "system": platform.system(), "python": platform.python_version()}
+    results["machine"] = machine | {name: version(name) for name in ("torch", "accelerate")}
+    forker = Forker(["diffusers.models.unets.unet_2d"])
+    for part in options.only:
+        results[part] = PARTS[part](forker)
+        for name, result in results[part].items():
+            others = "".join(f"; {arm} {spell(result[arm])}" for arm in ("control", "debug") if arm in result)
+            print(
+                f"{name}: {spell(result)} {result.get('unit', 'x')}; target {result.get('target')}{others}", flush=True
+            )
+        path.write_text(
+            json.dumps(json.loads(json.dumps(results), parse_float=lambda s: float(f"{float(s):.4g}")), indent=1) + "\n"
+        )
+    forker.close()
+    if "speed" in options.only:
+        draw_chart(results["speed"], options.out / "chart.png")
+
+
+if __name__ == "__main__":
+    main()
