@@ -1,0 +1,127 @@
+"""What the link probe adds to a start-up, and the speed and memory of sending weights over gloo.
+
+python benchmarks/transport.py [rounds]
+
+Two ranks on this machine. The probe runs on the stand-in for NCCL, so its figure leaves out CUDA's and NCCL's start-up.
+"""
+
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+STANDINS = Path(__file__).resolve().parents[1] / "tests" / "standins"
+MODEL_BYTES = 500 * 10**6
+
+
+def start_up():
+    """Seconds in init_process_group, for ranks that enter it together."""
+    import torch.distributed as dist
+
+    import safe_accelerate  # noqa: F401
+
+    store = dist.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]))
+    store.set(f"here {os.environ['RANK']}", "")
+    store.wait(["here 0", "here 1"])
+    began = time.perf_counter()
+    dist.init_process_group("nccl")
+    seconds = time.perf_counter() - began
+    dist.barrier()
+    dist.destroy_process_group()
+    return seconds
+
+
+def memory_mib(field):
+    lines = Path("/proc/self/status").read_text().splitlines()
+    return next(int(line.split()[1]) for line in lines if line.startswith(field)) / 1024
+
+
+def weights(rounds):
+    """Times the one step of DDP's constructor that differs, from outside our patch, in alternating rounds."""
+    import torch
+    import torch.distributed as dist
+    from torch.nn.parallel import distributed
+
+    import safe_accelerate
+
+    class Constructor(distributed.DistributedDataParallel):
+        def __init__(self, module):
+            distributed._sync_module_states(module, dist.group.WORLD, 250 * 2**20, 0, set())
+
+    dist.init_process_group("gloo")
+    model = torch.nn.Sequential(*(torch.nn.Linear(2048, 2048) for _ in range(round(MODEL_BYTES / 4 / 2048**2))))
+    found = {"gloo-weights": [], "native": []}
+    for _ in range(rounds):
+        for transport, samples in found.items():
+            safe_accelerate.configure(transport=transport)
+            for parameter in model.parameters():
+                parameter.data.fill_(1 + dist.get_rank())
+            Path("/proc/self/clear_refs").write_text("5")  # forget the peak so far
+            before = memory_mib("VmRSS")
+            dist.barrier()
+            began = time.perf_counter()
+            Constructor(model)
+            dist.barrier()
+            samples.append((time.perf_counter() - began, memory_mib("VmHWM") - before))
+            assert all(parameter.min() == parameter.max() == 1 for parameter in model.parameters())
+    dist.destroy_process_group()
+    return found
+
+
+def on_two_ranks(arguments, **variables):
+    """Each rank's answer. The store lives here, as it would in torchrun."""
+    from torch.distributed import TCPStore
+
+    store = TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+    env = os.environ | {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(store.port), "WORLD_SIZE": "2"}
+    env |= {"TORCHELASTIC_USE_AGENT_STORE": "True", "TORCHELASTIC_RESTART_COUNT": "0", "PYTHONWARNINGS": "ignore"}
+    env |= {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"} | variables
+    command = [sys.executable, __file__, "rank", *arguments]
+    ranks = [subprocess.Popen(command, env=env | {"RANK": r, "LOCAL_RANK": r}, stdout=subprocess.PIPE) for r in "01"]
+    try:
+        return [json.loads(rank.communicate(timeout=600)[0]) for rank in ranks]
+    finally:
+        for rank in ranks:
+            rank.kill()
+
+
+def measure_start_up(rounds):
+    path = os.pathsep.join(filter(None, [str(STANDINS / "nccl_site"), str(STANDINS), os.environ.get("PYTHONPATH")]))
+    samples = []
+    for _ in range(rounds):
+        with tempfile.TemporaryDirectory() as cache:
+            env = {"PYTHONPATH": path, "FAKE_FAULT": "none", "CUDA_VISIBLE_DEVICES": "", "XDG_CACHE_HOME": cache}
+            upstream = max(on_two_ranks(["start-up"], **env, SAFE_ACCELERATE="0"))
+            samples.append([max(on_two_ranks(["start-up"], **env)) - upstream for _ in ("first", "cached")])
+            assert list(Path(cache).glob("*/*.json")), "the probe did not finish"
+    first, cached = map(statistics.median, zip(*samples, strict=True))
+    return {"first probe": (first, "s", 5), "cached verdict": (1000 * cached, "ms", 100)}
+
+
+def measure_weights(rounds):
+    ranks = on_two_ranks(["weights", str(rounds)])
+    ours, ddps = (statistics.median(seconds for seconds, _ in ranks[0][way]) for way in ("gloo-weights", "native"))
+    our_memory, ddps_memory = (max(mib for rank in ranks for _, mib in rank[way]) for way in ("gloo-weights", "native"))
+    print(f"500 MB of weights: {ours:.2f} s and {our_memory:.0f} MiB; DDP: {ddps:.2f} s and {ddps_memory:.0f} MiB")
+    return {
+        "weights over gloo, time as a share of DDP's": (ours / ddps, "ratio", 0.5),
+        "weights over gloo, extra memory": (our_memory, "MiB", 64),
+    }
+
+
+def main(arguments):
+    if arguments[:1] == ["rank"]:
+        print(json.dumps(start_up() if arguments[1] == "start-up" else weights(int(arguments[2]))))
+        return
+    rounds = int(arguments[0]) if arguments else 3
+    measures = measure_start_up(rounds) | measure_weights(2 * rounds + 1)
+    results = {name: {"value": round(v, 3), "unit": unit, "target": most} for name, (v, unit, most) in measures.items()}
+    print(json.dumps(results))
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])
