@@ -1,9 +1,12 @@
 """`python -m safe_accelerate.run script.py args` guards a script that cannot be edited."""
 
 import argparse
+import multiprocessing
 import os
 import runpy
 import sys
+
+from . import install
 
 
 def main() -> None:
@@ -17,6 +20,8 @@ def main() -> None:
         parser.error("name the script to run")
     script, *arguments = options.command
     sys.argv = [script, *sys.argv[1 : -len(options.command)][: 1 if options.local_rank else 0], *arguments]
+    # A spawned child unpickles this as it starts, and so imports us too.
+    multiprocessing.current_process()._config["safe_accelerate"] = install  # type: ignore[attr-defined]
     if options.is_module:
         runpy.run_module(script, run_name="__main__", alter_sys=True)
         return
@@ -24,7 +29,7 @@ def main() -> None:
         parser.error(f"there is no such script: {script!r}")
     if not getattr(sys.flags, "safe_path", False):
         sys.path[0] = os.path.dirname(os.path.realpath(script))  # as `python script.py` would have it
-    runpy.run_path(script, run_name="__main__")
+    runpy.run_path(os.path.abspath(script), run_name="__main__")
 
 
 if __name__ == "__main__":

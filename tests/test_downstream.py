@@ -12,7 +12,8 @@ pytest.importorskip("peft")
 LANGUAGE_MODEL = """
         import hashlib, transformers
         set_seed(0)
-        config = transformers.GPT2Config(vocab_size=32, n_positions=8, n_embd=16, n_layer=1, n_head=2, bos_token_id=0, eos_token_id=0)
+        config = transformers.GPT2Config(vocab_size=32, n_positions=8, n_embd=16, n_layer=1, n_head=2)
+        config.bos_token_id = config.eos_token_id = 0
         model = transformers.GPT2LMHeadModel(config)
         data = [{"input_ids": ids, "labels": ids} for ids in torch.randint(32, (48, 8))]
         def bug(step):

@@ -1,7 +1,9 @@
 """Faults beyond jobs/faults: other routes into a hang, and the advice that each gets."""
 
+import sys
+
 import pytest
-from harness import Forker
+from harness import Forker, free_port, launch, needs_recorder
 
 BUG, RETRY = 70, 75
 MODEL = "a = start(); model = a.prepare(torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.BatchNorm1d(4)))"
@@ -98,7 +100,7 @@ def test_an_extra_barrier_is_found_among_legitimate_branches_and_helpers(run):
         {STEP}
     """)  # fmt: skip
     outcome.assert_stopped("collective_mismatch")
-    assert outcome.report["advice"].count("called from") == 1
+    assert outcome.report["advice"].count("train.py:") == 2  # the helper's line and that one call of it
 
 
 @pytest.mark.parametrize(
@@ -106,7 +108,7 @@ def test_an_extra_barrier_is_found_among_legitimate_branches_and_helpers(run):
     [
         "dist.barrier(group=groups[rank])",
         "dist.recv(torch.ones(1), 1 - rank)",
-        "dist.recv(torch.ones(1), 1) if rank == 0 else a.wait_for_everyone()",
+        pytest.param("dist.recv(torch.ones(1), 1) if rank == 0 else a.wait_for_everyone()", marks=needs_recorder),
         "dist.new_group([0, 1]) if rank == 0 else a.wait_for_everyone()",
     ],
 )
@@ -133,6 +135,7 @@ def test_a_mismatch_in_a_subgroup_stops_the_ranks_outside_it(run):
     outcome.assert_stopped("collective_mismatch", [3])
 
 
+@needs_recorder
 def test_the_line_of_an_async_collective_is_where_it_began(run):
     outcome = run("""
         a = start()
@@ -237,6 +240,58 @@ def test_an_error_from_an_unguarded_collective_still_gets_a_report(run):
     assert outcome.codes == [RETRY, 3]
 
 
+@pytest.mark.parametrize("cleanup", ["finally: a.end_training()", "except RuntimeError: sys.exit(1)"])
+def test_clean_up_after_an_unguarded_error_does_not_hide_the_report(run, cleanup):
+    outcome = run(f"""
+        a = start()
+        if rank == 1:
+            os._exit(3)
+        try: dist.all_reduce(torch.ones(1))  # culprit
+        {cleanup}
+    """)
+    outcome.assert_stopped("rank_exited", [1])
+
+
+def test_a_crash_behind_a_thread_that_keeps_the_process_alive(script):
+    path = script("""
+        a = start()
+        if rank == 1:
+            threading.Thread(target=time.sleep, args=[600]).start()
+            raise KeyError("no such label")  # culprit
+        a.wait_for_everyone()
+    """)
+    shared = {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+    outcome = launch([["env", f"RANK={rank}", sys.executable, path] for rank in range(2)], path.parent, shared).finish()
+    outcome.assert_stopped("rank_exited", [1])
+    outcome.assert_names_culprits(path)
+    assert outcome.codes == [BUG, BUG]
+
+
+@needs_recorder
+def test_a_rank_that_leaves_with_a_collective_pending_is_still_watched(run):
+    outcome = run("""
+        a = start(timeout=4)
+        if rank == 1:
+            threading.Event().wait()  # culprit
+        dist.all_reduce(torch.ones(1), async_op=True)
+        a.end_training()
+    """)
+    outcome.assert_stopped("rank_late", [1])
+
+
+def test_an_earlier_process_groups_history_is_forgotten(run):
+    outcome = run("""
+        for attempt in range(2):
+            dist.init_process_group("gloo", init_method=f"file://{os.getcwd()}/{attempt}", rank=rank, world_size=2)
+            if attempt == 0:
+                dist.all_reduce(torch.ones(1))
+            elif rank == 0:
+                dist.barrier()  # culprit
+            dist.destroy_process_group()
+    """)
+    outcome.assert_stopped("rank_exited", [1])
+
+
 def test_the_backends_own_timeout_gets_a_report(run):
     outcome = run("""
         a = start(timeout=4)
@@ -277,6 +332,7 @@ def test_a_rank_that_works_for_ever_ends_at_max_wait(run):
         "while True: print('still here'); time.sleep(0.05)",
         "with safe_accelerate.patience(2): time.sleep(600)",
         "subprocess.run(['sleep', '600'])",
+        "while open(sys.executable, 'rb').read(8000): time.sleep(0.1)",
     ],
 )
 def test_idling_is_not_work(run, idling):

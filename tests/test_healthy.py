@@ -5,8 +5,10 @@ import signal
 import time
 
 import pytest
+from harness import needs_recorder
 
 
+@needs_recorder
 @pytest.mark.parametrize(
     "slow",
     [
@@ -90,6 +92,7 @@ def test_a_timeout_that_the_script_gave_stays_its_own_to_catch(run, call):
     assert "caught" in outcome.output
 
 
+@needs_recorder
 def test_a_late_timeout_lengthens_the_first(run):
     run("""
         PartialState(cpu=True, timeout=timedelta(seconds=4))
@@ -116,6 +119,69 @@ def test_time_in_which_the_whole_job_was_suspended_does_not_count(start):
         time.sleep(seconds)
     (job.folder / "go").touch()
     job.finish().assert_healthy()
+
+
+def test_suspension_inside_a_call_that_the_alarm_watches(start):
+    job = start("""
+        def seed(_):
+            print("seeding")
+            while not os.path.exists("go"):
+                time.sleep(0.05)
+        torch.manual_seed = seed
+        set_seed(0)
+        time.sleep(5)
+    """, ranks=1, TIMEOUT="4")  # fmt: skip
+    job.wait_for("seeding")
+    os.kill(job.pids[0], signal.SIGSTOP)
+    time.sleep(9)
+    (job.folder / "go").touch()
+    os.kill(job.pids[0], signal.SIGCONT)
+    job.finish().assert_healthy()
+
+
+@needs_recorder
+def test_the_script_may_lengthen_its_timeout_later(run):
+    run("""
+        a = start(timeout=3)
+        dist.distributed_c10d._set_pg_timeout(timedelta(minutes=10))
+        time.sleep(7 * rank)
+        a.wait_for_everyone()
+        a.end_training()
+    """).assert_healthy()
+
+
+def test_a_collective_that_is_never_awaited_still_finishes(run):
+    run("""
+        a = start()
+        time.sleep(8 * rank)
+        dist.all_reduce(torch.ones(1), async_op=rank == 0)
+        a.end_training()
+    """).assert_healthy()
+
+
+def test_looking_at_threads_keeps_nothing_alive_and_cannot_deadlock(run):
+    run("""
+        from safe_accelerate.watch import watchdog
+        class Garbage:
+            def __init__(self):
+                self.local, self.cycle = threading.local(), self
+                self.local.value = 1
+        def write():
+            file = open("note", "w")
+            file.write("x")
+            time.sleep(1.5)
+        set_seed(0)
+        write()
+        assert os.path.getsize("note") == 1
+        watchdog.TICK = 0.0002
+        until = time.monotonic() + 4
+        while time.monotonic() < until:
+            [Garbage() for _ in range(50)]
+    """, ranks=1).assert_healthy()  # fmt: skip
+
+
+def test_a_script_with_its_own_group_is_not_alone(run):
+    run("dist.init_process_group('gloo'); PartialState(); dist.destroy_process_group()").assert_healthy()
 
 
 def test_a_rank_in_a_debugger_is_never_stopped(run):

@@ -3,7 +3,10 @@
 import ast
 from pathlib import Path
 
+import accelerate
 import pytest
+from harness import needs_recorder
+from packaging.version import Version
 
 JOBS = Path(__file__).with_name("jobs")
 FAULTS, HEALTHY = (sorted((JOBS / folder).glob("*.py")) for folder in ("faults", "healthy"))
@@ -21,11 +24,14 @@ def options(path):
     return {"ranks": expect.get("ranks", 2), "env": expect.get("env")}, out_of_reach
 
 
-def stem(path):
-    return path.stem
+def marked(path):
+    marks = [needs_recorder] if "outlives_the_group_timeout" in path.stem else []
+    if path.stem == "ranks_each_train_alone" and Version(accelerate.__version__) < Version("1.16"):
+        marks.append(pytest.mark.skip(reason="older accelerate does not run these ranks alone"))
+    return pytest.param(path, id=path.stem, marks=marks)
 
 
-@pytest.mark.parametrize("path", FAULTS + HEALTHY, ids=stem)
+@pytest.mark.parametrize("path", [marked(path) for path in FAULTS + HEALTHY])
 def test_job_ends_as_expected(start, path):
     expect, (launch, out_of_reach) = expectation(path), options(path)
     job = start(path, **launch)

@@ -75,7 +75,7 @@ def test_fault(run_on_nccl, fault, kind):
 @pytest.mark.parametrize(
     "source",
     [
-        "until = time.time() + 26 * (rank == 1)\n        while time.time() < until: model.module(ones(8, 64)).sum().item()",
+        "until = time.time() + 26 * (rank == 1)\n        while time.time() < until: ones(8).sum().item()",
         "torch.distributed.all_reduce(ones(1), async_op=True) if rank else time.sleep(8) or a.reduce(ones(1))",
         "graph = torch.cuda.CUDAGraph()\n        with torch.cuda.graph(graph): time.sleep(6); ones(4) + 1",
     ],

@@ -53,7 +53,7 @@ def describe(scene: Scene, rank: int, wait: Wait | None = None, version: Collect
         state, place = "process is gone", None
     elif rank in scene.silent:
         state = "no answer" + ("; last seen at" if place else "")
-    elif snapshot.left:
+    elif snapshot.left or snapshot.crashed:
         state = f"left with {snapshot.raised.text}" if snapshot.raised else "has left"
         place = snapshot.raised.place if snapshot.raised else place
     elif wait and (not snapshot.free or wait.place):
@@ -103,7 +103,7 @@ def _summary(scene: Scene, finding: Finding) -> str:
 def _stack(scene: Scene, finding: Finding) -> list[str]:
     """The first suspect's stack, where one line does not tell the whole story."""
     snapshot = next((scene.live[rank] for rank in finding.suspects or finding.witnesses if rank in scene.live), None)
-    if snapshot is None or snapshot.left or len(snapshot.stack) < (2 if snapshot.free else 3):
+    if snapshot is None or scene.is_gone(snapshot.rank) or len(snapshot.stack) < (2 if snapshot.free else 3):
         return []
     return [f"Rank {snapshot.rank}, innermost call last:", *(f"  {line}" for line in snapshot.stack)]
 

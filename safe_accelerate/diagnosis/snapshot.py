@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from .report import Place
 
 JOIN = "join"  # the channel on which ranks wait for each other to start
+NOT_A_BARRIER = "not a barrier"  # all that is known of most operations when the flight recorder is off
 
 
 class Hold(IntEnum):
@@ -95,6 +96,7 @@ class Snapshot:
     pid: int = 0
     bell: int = 0  # the request that this answers
     left: bool = False
+    crashed: bool = False  # its script has died of `raised`, though another thread keeps the process alive
     waits: list[Wait] = field(default_factory=list)
     entered: dict[str, int | None] | None = None  # operations begun on each channel; None where not known
     collectives: dict[str, list[Collective]] = field(default_factory=dict)  # the latest, and those about to begin
@@ -171,7 +173,7 @@ class Scene:
         return self.live.get(rank) or self.last_seen.get(rank)
 
     def is_gone(self, rank: int) -> bool:
-        return rank in self.dead or (rank in self.live and self.live[rank].left)
+        return rank in self.dead or (rank in self.live and (self.live[rank].left or self.live[rank].crashed))
 
     def is_unheard(self, rank: int) -> bool:
         return rank not in self.live and rank not in self.silent

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from .snapshot import JOIN, Collective, Hold, Scene, Wait
+from .snapshot import JOIN, NOT_A_BARRIER, Collective, Hold, Scene, Wait
 
 _PARTNER_OP = {"send": "recv", "recv": "send"}
 
@@ -120,8 +120,9 @@ def first_disagreement(scene: Scene, stall: Stall) -> dict[int, Collective]:
 
 def what_differs(collectives: Iterable[Collective]) -> str | None:
     distinct = set(collectives)
+    ops: set[object] = {each.op for each in distinct}
     aspects: dict[str, set[object]] = {
-        "op": {each.op for each in distinct},
+        "op": ops if "barrier" in ops else ops - {NOT_A_BARRIER},
         "dtype": {each.dtype for each in distinct},
         "elements": {each.elements for each in distinct},
         "shape": {each.shape for each in distinct if each.whole_shape_counts},

@@ -34,7 +34,8 @@ def set_device(call: Call) -> Any:
     # Trainer passes its timeout here, where accelerate ignores it once a group exists.
     if (job := rank.current_job()) and (timeout := call.caller().f_locals.get("kwargs", {}).get("timeout")):
         job.groups.lengthen_timeout(timeout)
-    if getattr(state, "num_processes", None) == 1:
+    # A script that made its own process group may well be syncing its ranks itself.
+    if getattr(state, "num_processes", None) == 1 and (job is None or job.made_by_accelerate):
         _check_launch(str(state.device))
     return result
 

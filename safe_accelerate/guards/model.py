@@ -29,8 +29,8 @@ def verify_param_shapes(call: Call) -> Any:
         return call()
     with_buffers = constructor["init_sync_buffers" if "init_sync_buffers" in constructor else "broadcast_buffers"]
     tensors: list[tuple[str, str, torch.Tensor]]
-    tensors = [("parameter", *named) for named in ddp.module.named_parameters()]
-    tensors += [("buffer", *named) for named in ddp.module.named_buffers()] if with_buffers else []
+    tensors = [("parameter", name, tensor) for name, tensor in ddp.module.named_parameters()]
+    tensors += [("buffer", name, tensor) for name, tensor in ddp.module.named_buffers()] if with_buffers else []
     tensors = [entry for entry in tensors if entry[1] not in ddp.parameters_to_ignore]
     count = sum(tensor.numel() for kind, _, tensor in tensors if kind == "parameter")
     group = channels[0].group

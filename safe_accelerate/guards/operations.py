@@ -149,13 +149,13 @@ def _hold_back(channel: Channel, intent: Intent, seconds: float, may_go: Callabl
     """Stay out of the backend, where the watchdog can compare what each rank means to send. False if time runs out."""
     wait = locate(wait_on(channel, intent.first_number, intent.op, hold=Hold.LIKELY), stacks.lines(sys._getframe()))
     wait.cause = wait.cause or ("gather" if intent.op == "all_gather" else "")
-    deadline, pause = time.monotonic() + seconds, 0.00005
+    began = time.monotonic()
     with activity.waiting(wait):
         while not may_go():
             activity.raise_if_stopped()
-            if time.monotonic() > deadline:
+            if (waited := time.monotonic() - began) > seconds:
                 return False
-            time.sleep(pause := min(pause * 1.5, 0.02))
+            time.sleep(waited / 100)  # so the wait overshoots by 1% at most
     return True
 
 

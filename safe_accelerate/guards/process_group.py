@@ -34,6 +34,7 @@ def init_process_group(call: Call) -> Any:
         raise
     if job := job or rank.join(place or meeting.of_default_group()):
         job.groups.refresh(call.argument("timeout"))
+        job.made_by_accelerate = call.caller().f_globals.get("__name__") == "accelerate.state"
         rank.settle(job)
     return result
 
@@ -50,7 +51,7 @@ def new_group(call: Call) -> Any:
     job = rank.current_job()
     group = call()
     if job:
-        job.groups.refresh(call.argument("timeout"))
+        job.groups.refresh(call.argument("timeout"), group)
     return group
 
 
@@ -67,6 +68,12 @@ def destroy_process_group(call: Call) -> Any:
         return None if activity.verdict else call()  # after a hang, the teardown would hang too
     finally:
         rank.leave()
+
+
+def describe_failed_call(call: Call) -> Any:
+    """torch calls this as any collective raises, so it sees errors that no guard does."""
+    rank.note_backend_error(sys.exc_info()[1])
+    return call()
 
 
 def point_to_point(call: Call) -> Any:

@@ -2,12 +2,13 @@
 
 import contextlib
 import threading
+import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ..diagnosis.report import Report
-from ..diagnosis.snapshot import Collective, Wait
+from ..diagnosis.snapshot import Collective, Raised, Wait
 from ..errors import SafeAccelerateError
 from .stacks import Line
 
@@ -65,10 +66,15 @@ class Activity:
         self.capturing_graph = False
         self.captured_graph = False
         self.failure: Wait | None = None  # the backend has raised, and a guard waits for the diagnosis
+        self.unguarded_failure: tuple[Wait, int] | None = None  # the same elsewhere, and the operations up to it
+        self.fatal: Raised | None = None  # what the script is leaving with
         self.verdict: Report | None = None
         self.verdict_given = threading.Event()
         self.verdict_raised = False
         self.exiting = False
+
+    def patience_left(self) -> float:
+        return max(max(list(self.patience.values()), default=0) - time.monotonic(), 0)
 
     def raise_if_stopped(self, cause: BaseException | None = None) -> None:
         if self.verdict is not None:

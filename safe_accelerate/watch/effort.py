@@ -18,6 +18,7 @@ CPU_SHARE = 0.05
 BYTES_PER_SECOND = 32 * 1024
 PAGE_FAULTS_PER_SECOND = 500
 
+_CACHED_READ_WEIGHT = 1 / 32  # polling a status file reads it from the cache over and over
 _SAMPLES_TO_BE_SURE = 3  # one to start from, one to suspect, one that includes the children
 _TICKS_PER_SECOND = os.sysconf("SC_CLK_TCK")
 _TCP_BYTES = struct.Struct("=120xQQ")  # tcpi_bytes_acked and tcpi_bytes_received, in Linux's struct tcp_info
@@ -90,11 +91,11 @@ def _own_usage() -> Usage:
 
 def _read_usage(folder: str) -> Usage:
     cpu = traffic = faults = 0.0
-    with contextlib.suppress(OSError):
+    with contextlib.suppress(OSError, KeyError):
         fields = Path(folder, "stat").read_bytes().rpartition(b")")[2].split()
         cpu, faults = (int(fields[11]) + int(fields[12])) / _TICKS_PER_SECOND, int(fields[7]) + int(fields[9])
         counters = dict(line.split(b": ") for line in Path(folder, "io").read_bytes().splitlines())
-        traffic = sum(int(counters.get(name, 0)) for name in (b"rchar", b"wchar", b"read_bytes"))
+        traffic = int(counters[b"wchar"]) + int(counters[b"read_bytes"]) + int(counters[b"rchar"]) * _CACHED_READ_WEIGHT
     return Usage(cpu, traffic, faults)
 
 

@@ -6,12 +6,13 @@ import signal
 import threading
 import traceback
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 
 from .. import settings
 from ..diagnosis.snapshot import Wait
 from ..diagnosis.wording import shorten
 from ..errors import SafeAccelerateError
-from . import stacks, waits
+from . import stacks, threads, waits
 from .activity import activity
 from .job import Job
 
@@ -24,30 +25,31 @@ _LOST_CONTACT = re.compile(
 )
 
 
-def diagnose(error: BaseException, wake_watchdog: Callable[[], None]) -> None:
-    """Raise our error from this one if it is a rank's loss of contact with the others; otherwise return."""
+def failed_wait(error: BaseException | None) -> Wait | None:
+    """What this thread was waiting in, if the error is a loss of contact with other ranks and not the script's own."""
     job = activity.job
     is_backends = isinstance(error, RuntimeError) and not isinstance(error, SafeAccelerateError)
-    if job is None or not is_backends or not _LOST_CONTACT.search(str(error)):
-        return
-    activity.raise_if_stopped(error)
-    if "hangs" in settings.current.disable or (wait := _failed_wait(job, error)) is None or wait.scripts_own:
-        return
-    wait.error = shorten(str(error).partition("\n")[0], 400)
+    if job is None or error is None or not is_backends or not _LOST_CONTACT.search(str(error)):
+        return None
+    if "hangs" in settings.current.disable or (wait := _wait_behind(job, error)) is None or wait.scripts_own:
+        return None
+    return waits.locate(replace(wait, error=shorten(str(error).partition("\n")[0], 400)), stacks.lines_of_error(error))
+
+
+def await_diagnosis(wait: Wait, wake_watchdog: Callable[[], None]) -> None:
     with _sigterm_deferred():
-        activity.failure = waits.locate(wait, stacks.lines_of_error(error))
+        activity.failure = wait
         wake_watchdog()
         activity.verdict_given.wait(1.0 if settings.current.observe else _DIAGNOSIS_SECONDS)
-        activity.failure = None
-    activity.raise_if_stopped(error)
+        activity.failure = activity.unguarded_failure = None
 
 
-def _failed_wait(job: Job, error: BaseException) -> Wait | None:
+def _wait_behind(job: Job, error: BaseException) -> Wait | None:
     if declared := activity.declared.get(threading.get_ident()):
         return declared
     for frame, _ in reversed(list(traceback.walk_tb(error.__traceback__))):
-        if op := waits.blocking_op(frame):
-            return waits.wait_in_frame(frame, op, job.groups, job.rank)
+        if (seen := threads.sight(frame)).op:
+            return waits.wait_in_sight(seen, job.groups, job.rank)
     channel = job.groups.for_device("cpu" if "gloo" in str(error) else "cuda")
     return waits.wait_on(channel, channel.number(), "a collective") if channel else None
 

@@ -2,7 +2,7 @@
 
 import os
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from itertools import islice
 from typing import Any
 
@@ -110,6 +110,6 @@ def _label(item: object, depth: int = 0) -> str:
         return str(item)
     if type(item) is torch.Tensor and item.is_cpu and item.layout is torch.strided and item.is_contiguous():
         return str(item.detach().view(-1)[:_ROW_PREFIX].tolist())
-    inner: Iterable[object]
+    inner: Any
     inner = item.values() if type(item) is dict else item if type(item) in (list, tuple) else ()
     return ",".join(_label(each, depth + 1) for each in islice(inner, 0 if depth > 1 else 8))

@@ -31,6 +31,7 @@ class Channel:
     recorded: bool
     counts_collectives: bool  # `count()` is the number of the latest collective
     extended_to: float | None = None
+    last_barrier: int = 0  # its number
 
     def __post_init__(self) -> None:
         self.name = f"{self.group}/{self.kind}"
@@ -78,7 +79,8 @@ class Groups:
         self.default: str | None = None
 
     def of(self, group: Any = None) -> list[Channel]:
-        name = name_of(group)
+        """Of a group, of its name, or else of the default group."""
+        name = group if isinstance(group, str) else name_of(group)
         return [channel for channel in self.channels.values() if channel.group == name]
 
     def for_device(self, device_type: str, group: Any = None) -> Channel | None:
@@ -87,25 +89,25 @@ class Groups:
             channels = [channel for channel in channels if (channel.kind == "gloo") == (device_type == "cpu")]
         return channels[0] if channels else None
 
+    def python_backends(self) -> list[type]:
+        return [type(each.backend) for each in self.channels.values() if isinstance(each.backend, dist.ProcessGroup)]
+
     def total_count(self) -> int:
         return sum(channel.count() for channel in self.channels.values())
 
-    def refresh(self, given_timeout: timedelta | None = None) -> None:
-        """Follow torch's own list. `given_timeout` is what the script gave to a group that it has just made."""
+    def refresh(self, given_timeout: timedelta | None = None, made: Any = None) -> None:
+        """Follow torch's own list. `given_timeout` is what the script gave to the group that it has just made."""
         self.default = name_of(None)
         existing = {name_of(group): (group, list(ranks)) for group, ranks in list(c10d._world.pg_group_ranks.items())}
         channels = {name: channel for name, channel in self.channels.items() if channel.group in existing}
         known = {channel.group for channel in channels.values()}
         for name, (group, ranks) in existing.items():
             if name is not None and name not in known:
-                channels |= {each.name: each for each in self._describe(name, group, ranks, given_timeout)}
+                given = given_timeout if name == name_of(made) else None
+                channels |= {each.name: each for each in self._describe(name, group, ranks, given)}
         self.former |= self.channels.keys() - channels.keys()
         self.channels = channels
         self.own_the_timeouts()
-
-    def is_current(self) -> bool:
-        groups = {channel.group for channel in self.channels.values()}
-        return len(groups) == sum(isinstance(group, dist.ProcessGroup) for group in list(c10d._world.pg_group_ranks))
 
     def _describe(self, name: str, group: Any, ranks: list[int], given: timedelta | None) -> list[Channel]:
         backends = {type(backend): backend for backend in map(group._get_backend, group._device_types)}
@@ -115,6 +117,8 @@ class Groups:
         for backend in backends.values() or [group]:  # a backend written in Python is its own group
             native = _NATIVE_BACKENDS.get(type(backend).__name__)
             timeout = given.total_seconds() if given else _backend_timeout(backend) or usual
+            if not given and any(timeout == each.extended_to for each in self.channels.values()):
+                timeout = usual  # a split group copies its parent's options, and so what we put there
             scripts_own = name != self.default and (given is not None or timeout != usual)
             recorded = native is not None and recorder.why_off(native) is None
             counts = native is not None or backend is group

@@ -31,6 +31,7 @@ class Job:
         self.hosts_last_words: Snapshot | None = None  # rank 0's, when it takes the store with it
         self.expecting_ranks = True
         self.left = False
+        self.made_by_accelerate = False
         self._occasions: Counter[str] = Counter()
         self._attempt: str | None = None
         self._store: Store | None = None
@@ -90,7 +91,6 @@ class Job:
 
     def close(self) -> None:
         """Let go of everything of torch's, so that it is destroyed when it would be without us."""
-        self.groups.clear()
         self.meeting = self.meeting._replace(store=None)
         self.close_files()
 

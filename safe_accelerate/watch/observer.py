@@ -2,24 +2,23 @@
 
 import os
 import socket
-import sys
 import threading
 import time
 from collections import deque
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Hashable, Iterable
 from dataclasses import replace
-from types import FrameType
 
 from .. import settings
 from ..diagnosis.causes import cause_among, label
 from ..diagnosis.snapshot import BarrierSite, Hold, LocalCall, Snapshot
-from . import neighbours, recorder, stacks, waits
+from . import neighbours, recorder, stacks, threads, waits
 from .activity import activity
 from .effort import Meter
-from .groups import Groups, device_name
+from .groups import Channel, Groups, device_name
 from .job import Job
 from .recorder import History
 from .stacks import Line
+from .threads import Sighting
 
 STALL_SECONDS = 0.6
 _MOVING_STALL_SECONDS = 1.5  # for an unfinished collective behind a thread that moves on
@@ -50,6 +49,8 @@ class Observer:
         self._meter = Meter()
         self._cpu: deque[tuple[float, float]] = deque(maxlen=4)
         self._waiting: deque[bool] = deque(maxlen=_SHARE_TICKS)
+        self._threads: dict[int, Sighting] = {}
+        self._spots: dict[int, Hashable] = {}
         self._progress: Hashable = ()
         self._main_stack: Hashable = ()
         self._moved_at = self._patient_at = self._sampled_at = self._asked_at = -float("inf")
@@ -59,54 +60,52 @@ class Observer:
 
     def look(self, now: float) -> None:
         self.now = now
-        frames = self._frames()
-        main = frames.get(activity.main_thread)
         counts = tuple(channel.count() for channel in self.groups.channels.values())
+        self._read_statuses()
+        self._threads = threads.sight_all(self.groups.python_backends())
+        if activity.main_thread not in self._threads:
+            activity.main_thread = threading.main_thread().ident or 0
+        main = self._threads.get(activity.main_thread)
+
         self._progress = ("progress", counts, activity.backwards)
-        self._main_stack = ("main", self._progress, *((id(each.f_code), each.f_lineno) for each in stacks.frames(main)))
-        self._read_statuses(counts)
+        self._main_stack = ("main", self._progress, *(main.stack if main else ()))
+        self._spots = {t: ("spot", t, seen.frame_id, seen.stack[0], counts) for t, seen in self._threads.items()}
         unfinished = [("unfinished", key, ended) for key, (begun, ended) in self._statuses.items() if begun != ended]
-        spots = {thread: ("spot", thread, id(frame), frame.f_lineno, counts) for thread, frame in frames.items()}
-        running = list(activity.running.values())
         declared = [("declared", wait.channel, wait.number) for wait in list(activity.declared.values())]
-        self._ages.update([self._progress, self._main_stack, *unfinished, *spots.values(), *running, *declared], now)
+        facts = [self._progress, self._main_stack, *self._spots.values(), *list(activity.running.values())]
+        self._ages.update([*facts, *unfinished, *declared], now)
         self._cpu.append((time.monotonic(), time.process_time() - time.thread_time()))
 
-        still = {thread: frame for thread, frame in frames.items() if self._age(spots[thread]) >= STALL_SECONDS}
-        blocked = [spots[thread] for thread, frame in still.items() if waits.blocking_op(frame)]
+        still = {t: seen for t, seen in self._threads.items() if self._age(self._spots[t]) >= STALL_SECONDS}
         needed = STALL_SECONDS if activity.main_thread in still else _MOVING_STALL_SECONDS
-        signs = [*blocked, *(fact for fact in unfinished if self._age(fact) >= needed)]
+        signs: list[Hashable] = [fact for fact in unfinished if self._age(fact) >= needed]
         signs += [fact for fact in declared if self._age(fact) >= STALL_SECONDS]
-        unrecorded = not all(channel.recorded for channel in self.groups.channels.values())
-        if unrecorded and main and activity.main_thread in still and waits.is_in_backward(main):
-            signs.append(spots[activity.main_thread])
-        if (
-            not signs
-            and self._age(self._progress) >= _LOOK_ANYWAY_SECONDS
-            and any(k == "nccl" for k, _ in self._statuses)
-        ):
+        signs += [self._spots[thread] for thread, seen in still.items() if self._may_be_waiting(seen)]
+        on_nccl = any(kind == "nccl" for kind, _ in self._statuses)
+        if on_nccl and not signs and self._age(self._progress) >= _LOOK_ANYWAY_SECONDS:
             signs.append(self._progress)
-        self.survey = self._survey(still, min(map(self._age, signs), default=0)) if signs or activity.failure else None
-        if not self.survey:
+        if signs or activity.failure or threads.fatal_error(main):
+            self.survey = self._survey(still, min(map(self._age, signs), default=0))
+        else:
+            self.survey = None
             self._wait_ages.update([], now)
 
-        behind_device = bool(unfinished) and any(kind == "nccl" for kind, _ in self._statuses)
-        self._waiting.append(
-            bool(main and (waits.blocking_op(main) or behind_device or (unfinished and waits.is_in_backward(main))))
-        )
-        self._measure_effort(frames, spots, bool(unfinished))
+        self._waiting.append(bool(main and (main.op or (unfinished and (on_nccl or main.is_in_backward)))))
+        self._measure_effort()
 
-    def _frames(self) -> dict[int, FrameType]:
-        frames = sys._current_frames()
-        del frames[threading.get_ident()]
-        if activity.main_thread not in frames:
-            activity.main_thread = threading.main_thread().ident or 0
-        return waits.outside_backends(frames, self.groups)
+    def _may_be_waiting(self, seen: Sighting) -> bool:
+        return bool(seen.op) or (seen.is_in_backward and not all(c.recorded for c in self.groups.channels.values()))
+
+    def has_unfinished(self, channels: list[Channel]) -> bool:
+        if all(begun == ended for begun, ended in self._statuses.values()):
+            return False
+        histories = self._histories()
+        return any(histories[channel.name].unfinished for channel in channels if channel.name in histories)
 
     def _age(self, fact: Hashable) -> float:
         return self.now - self._ages.since.get(fact, self.now)
 
-    def _read_statuses(self, counts: tuple[int, ...]) -> None:
+    def _read_statuses(self) -> None:
         channels = [channel for channel in self.groups.channels.values() if channel.recorded]
         kinds = {channel.kind for channel in channels}
         self._statuses = {(kind, name): pair for kind in kinds for name, pair in recorder.status(kind).items()}
@@ -124,14 +123,15 @@ class Observer:
         state = (self._statuses, self._progress, self._age(self._progress) >= STALL_SECONDS)
         if state != self._dump[0] and not activity.capturing_graph:  # a dump would spoil the capture
             recorded = [channel for channel in self.groups.channels.values() if channel.recorded]
-            found = {}
+            found: dict[str, History] = {}
             for kind in {channel.kind for channel in recorded}:
                 groups = [channel.group for channel in recorded if channel.kind == kind]
                 found |= {f"{group}/{kind}": history for group, history in recorder.histories(kind, groups).items()}
             self._dump = state, found
         return self._dump[1] if state == self._dump[0] else {}
 
-    def _survey(self, still: dict[int, FrameType], seconds_so_far: float) -> waits.Survey:
+    def _survey(self, still: dict[int, Sighting], seconds_so_far: float) -> waits.Survey:
+        self.groups.own_the_timeouts()  # the script may have set a new one
         found = waits.survey(self.groups, self.job.rank if self.job else 0, self._histories(), still, self.busy)
         if failure := activity.failure:
             number = failure.number and (found.entered.get(failure.channel) or failure.number)
@@ -172,32 +172,23 @@ class Observer:
     def expect_questions(self) -> None:
         self._asked_at = self.now
 
-    def _measure_effort(self, frames: dict[int, FrameType], spots: Mapping[int, Hashable], unfinished: bool) -> None:
-        if self._patience_left():
+    def _measure_effort(self) -> None:
+        if activity.patience_left():
             self._patient_at = self.now
-        in_calls = list(activity.running)
         if self.now - self._asked_at > _ATTENTION_SECONDS and not self.is_stalled:
             self._meter.rest()
             return
         known = {thread.ident for thread in threading.enumerate() if not isinstance(thread, threading._DummyThread)}
-        computing = [thread for thread in frames if thread not in known]  # CUDA's backward has threads of its own
-        computing += [activity.main_thread, *in_calls, *(self.survey.issuers if self.survey else ())]
-        if any(thread in spots and self._age(spots[thread]) == 0 for thread in computing) or not self._age(
-            self._main_stack
-        ):
+        foreign = self._spots.keys() - known  # CUDA's backward has threads of its own
+        computing = {*foreign, *list(activity.running), *(self.survey.issuers if self.survey else ())}
+        if not all(map(self._age, [self._main_stack, *(self._spots[t] for t in computing & self._spots.keys())])):
             self._moved_at = self.now
         limit = settings.current.limit(min((c.timeout for c in self.groups.channels.values()), default=60.0))
         if self._meter.is_due(self.now, limit):
-            could_spin = bool(in_calls or (self.survey and self.survey.waits))
-            address = self.job and self.job.meeting.address
-            self._meter.sample(
-                self.now, could_spin and self._moved_at <= self._sampled_at, address.port if address else None
-            )
+            could_spin = bool(activity.running or (self.survey and self.survey.waits))
+            store_port = self.job.meeting.address.port if self.job and self.job.meeting.address else None
+            self._meter.sample(self.now, could_spin and self._moved_at <= self._sampled_at, store_port)
             self._sampled_at = self.now
-
-    @staticmethod
-    def _patience_left() -> float:
-        return max(max(list(activity.patience.values()), default=0) - time.monotonic(), 0)
 
     @property
     def idle(self) -> float:
@@ -209,14 +200,16 @@ class Observer:
         """A save that waits on a peer cannot finish, so it does not count."""
         held = self.survey.held if self.survey else {}
         return any(
-            not held.get(thread) and (thread in activity.saving or stacks.is_saving(stacks.lines(frame)))
-            for thread, frame in self._frames().items()
+            not held.get(thread) and (thread in activity.saving or stacks.is_saving(seen.stack))
+            for thread, seen in self._threads.items()
         )
 
     def snapshot(self, bell: int = 0, leaving: bool = False, with_threads: bool = False) -> Snapshot:
-        frames = self._frames()
-        all_lines = {thread: stacks.lines(frame) for thread, frame in frames.items()}
-        main_lines = all_lines.get(activity.main_thread, [])
+        """As of the last look."""
+        all_lines = {thread: seen.stack for thread, seen in self._threads.items()}
+        main, main_lines = self._threads.get(activity.main_thread), all_lines.get(activity.main_thread, [])
+        fatal = threads.fatal_error(main)
+        raised = activity.fatal or stacks.describe_error(fatal or threads.error_being_handled(activity.main_thread))
         snapshot = Snapshot(
             rank=self.job.rank if self.job else 0,
             host=socket.gethostname(),
@@ -225,15 +218,14 @@ class Observer:
             pid=os.getpid(),
             bell=bell,
             left=leaving,
+            crashed=fatal is not None,
             busy=self.busy,
             idle=self.idle,
-            patient=self._patience_left(),
+            patient=activity.patience_left(),
             saving=self.is_saving(),
             debugging=any(map(stacks.is_in_debugger, all_lines.values())),
-            call=self._call(frames),
-            raised=None
-            if activity.failure
-            else stacks.describe_error(stacks.error_being_handled(activity.main_thread)),
+            call=self._call(),
+            raised=None if activity.failure else raised,
             place=stacks.place(main_lines),
             seconds_in_place=self._age(self._main_stack),
             stack=stacks.spell(main_lines),
@@ -241,15 +233,15 @@ class Observer:
             steps=activity.steps,
             waiting_share=sum(self._waiting) / max(len(self._waiting), 1),
         )
-        if (main := frames.get(activity.main_thread)) and (op := waits.blocking_op(main)):
-            snapshot.passing_through = label(cause_among(stacks.framework_functions(main_lines)), op)
+        if main and main.op:
+            snapshot.passing_through = label(cause_among(stacks.framework_functions(main_lines)), main.op)
         if found := self._survey({}, 0) if leaving else self.survey:
             snapshot.waits = [] if leaving else list(found.waits.values())
             snapshot.entered = found.entered
             channels = found.collectives if leaving else found.waits
             snapshot.collectives = {name: found.collectives.get(name, []) for name in channels}
             snapshot.free = found.held.get(activity.main_thread, Hold.NONE) == Hold.NONE
-            snapshot.all_blocked = found.blocks_every_thread(frames)
+            snapshot.all_blocked = found.blocks_every_thread(self._threads)
             snapshot.barriers = [
                 BarrierSite(tuple(map(stacks.as_place, site)), *counts)
                 for site, counts in list(activity.barriers.items())
@@ -259,12 +251,12 @@ class Observer:
             snapshot.threads = {names.get(t, str(t)): stacks.spell(at, whole=True) for t, at in all_lines.items()}
         return snapshot
 
-    def _call(self, frames: dict[int, FrameType]) -> LocalCall | None:
+    def _call(self) -> LocalCall | None:
         thread, running = max(list(activity.running.items()), key=lambda item: self._age(item[1]), default=(0, None))
         if running is None:
             return None
         # The line that made the call, and not a hook inside it.
-        stack = stacks.lines(frames.get(thread))
+        stack = self._threads[thread].stack if thread in self._threads else []
         guards = [
             depth
             for depth, line in enumerate(stack)

@@ -1,7 +1,6 @@
 """This process as a rank: the watchdog's start, joining and leaving a job, and the way out."""
 
 import atexit
-import contextlib
 import multiprocessing
 import multiprocessing.util
 import os
@@ -16,7 +15,7 @@ import torch.distributed as dist
 from ..diagnosis.report import Report
 from ..errors import SafeAccelerateError
 from ..messages import contained
-from . import alarm, ballots, failure, meeting, stacks, stop
+from . import alarm, ballots, failure, meeting, recorder, stacks, stop
 from .activity import activity
 from .job import Job
 from .meeting import Meeting
@@ -72,29 +71,62 @@ def current_job() -> Job | None:
 
 
 def explain_backend_error(error: BaseException) -> None:
-    failure.diagnose(error, lambda: watchdog().wake())
+    """Raise our error from this one if it is a loss of contact with the other ranks; otherwise return."""
+    if wait := failure.failed_wait(error):
+        failure.await_diagnosis(wait, watchdog().wake)
+        activity.raise_if_stopped(error)
+
+
+def note_backend_error(error: BaseException | None) -> None:
+    """The script may yet recover from it, so it is explained only if the rank leaves without another operation."""
+    if (job := activity.job) and (wait := failure.failed_wait(error)):
+        activity.unguarded_failure = wait, job.groups.total_count()
 
 
 def check_in(wait: float = 0.5) -> None:
-    if activity.job and _watchdog and activity.verdict is None:
-        activity.job.board_once_joined()
+    if _watchdog and activity.verdict is None and (activity.job or activity.running):
+        if activity.job:
+            activity.job.board_once_joined()
         _watchdog.submit(_watchdog.check_in, wait)
 
 
 def say_farewell(error: BaseException | None) -> None:
     """Tell the other ranks how far this one came."""
-    if (job := activity.job) and activity.verdict is None:
-        raised = stacks.describe_error(error)
+    if (job := activity.job) is None or activity.verdict is not None:
+        return
+    wait, operations = activity.unguarded_failure or (None, 0)
+    if wait := failure.failed_wait(error) or (wait if operations == job.groups.total_count() else None):
+        failure.await_diagnosis(wait, watchdog().wake)
+    activity.fatal = raised = stacks.describe_error(error)
+    # The teardown would wait for these too, but with the longest timeout and nobody watching.
+    while activity.verdict is None and _has_unfinished_collectives(job, error):
+        time.sleep(0.05)
+    if activity.verdict is None:
         if ballots.queued:
             job.board_once_joined()
         watchdog().submit(lambda: watchdog().say_farewell(raised), wait=3.0)
+        job.groups.clear()  # on this thread, so that a backend's destructor runs where it would without us
+    activity.fatal = None
+
+
+def _has_unfinished_collectives(job: Job, error: BaseException | None) -> bool:
+    # At exit NCCL aborts what is pending, so a rank that has crashed is not kept for it.
+    channels = [c for c in job.groups.channels.values() if c.extended_to and (c.kind == "gloo" or error is None)]
+    answers: list[bool] = []
+    if channels:
+        watchdog().submit(lambda: answers.append(watchdog().has_unfinished(channels)), wait=3.0)
+    return any(answers)
 
 
 def leave() -> None:
     global _may_adopt
     if activity.verdict is None and (job := activity.job):
+        job.groups.clear()
         activity.job, _may_adopt = None, not dist.is_initialized()
+        activity.unguarded_failure = None
         activity.barriers.clear()
+        if _may_adopt:
+            recorder.forget_groups()
         watchdog().submit(job.close, wait=3.0)
 
 
@@ -120,9 +152,6 @@ def raise_on_all_ranks(report: Report, ranks: int) -> NoReturn:
 
 def _at_exit(error: BaseException | None) -> None:
     with contained("the exit hook"):
-        if error is not None and not isinstance(error, SafeAccelerateError):
-            with contextlib.suppress(SafeAccelerateError):
-                explain_backend_error(error)
         activity.exiting = True
         if isinstance(error, SafeAccelerateError) and activity.verdict is None and not hasattr(sys, "ps1"):
             stop.tell_launcher(error.report)

@@ -24,6 +24,8 @@ _SPELLINGS = {
 }  # fmt: skip
 _SAME_SIZE_EVERYWHERE = ("all_reduce", "all_gather", "broadcast", "reduce")
 
+_forgotten: set[tuple[str, str]] = set()
+
 
 @dataclass
 class History:
@@ -58,8 +60,15 @@ def status(kind: str) -> dict[str, tuple[str, str]]:
     """The last collective begun and the last ended, by the recorder's own group ids. Takes microseconds."""
     groups = json.loads(_dump_function(kind)(includeCollectives=False)).get("pg_status", {})
     return {
-        name: (each["last_enqueued_collective"], each["last_completed_collective"]) for name, each in groups.items()
+        name: (each["last_enqueued_collective"], each["last_completed_collective"])
+        for name, each in groups.items()
+        if (kind, name) not in _forgotten
     }
+
+
+def forget_groups() -> None:
+    """All groups have been destroyed, and the next ones will have their names."""
+    _forgotten.update([(kind, name) for kind in _DUMPS if why_off(kind) is None for name in status(kind)])
 
 
 def histories(kind: str, groups: Collection[str]) -> dict[str, History]:
@@ -67,7 +76,8 @@ def histories(kind: str, groups: Collection[str]) -> dict[str, History]:
     dump = json.loads(_dump_function(kind)(includeCollectives=True))
     entries: dict[str, list[dict[str, Any]]] = {}
     for entry in dump.get("entries", []):
-        entries.setdefault(entry["process_group"][0], []).append(entry)
+        if (kind, str(entry["pg_id"])) not in _forgotten:
+            entries.setdefault(entry["process_group"][0], []).append(entry)
     found = {name: read_history(kind, entries[name], dump.get("pg_status", {})) for name in groups if name in entries}
     # NCCL lists a group's first collective only once it has connected, so there an empty list proves nothing.
     holds_everything = kind == "gloo" and all(entry["record_id"] == 0 for entry in dump.get("entries", [])[:1])
@@ -75,8 +85,6 @@ def histories(kind: str, groups: Collection[str]) -> dict[str, History]:
 
 
 def read_history(kind: str, entries: list[dict[str, Any]], statuses: dict[str, dict[str, str]]) -> History:
-    # A destroyed group's name is used again by the next one, which has a new id.
-    entries = [entry for entry in entries if entry["pg_id"] == entries[-1]["pg_id"]]
     status = statuses.get(str(entries[-1]["pg_id"]), {})
     history = History(threads=set(filter(None, map(thread_of, entries))))
     for entry in entries:

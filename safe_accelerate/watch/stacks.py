@@ -148,12 +148,3 @@ def describe_error(error: BaseException | None) -> Raised | None:
     text = traceback.format_exception_only(type(error), error)[-1].strip().partition("\n")[0]
     text = re.sub(r"tensor\(.*", "tensor(...)", text)  # a report holds no tensor values
     return Raised(shorten(text, 200), place(lines_of_error(error)))
-
-
-def error_being_handled(thread: int) -> BaseException | None:
-    found: object = sys._current_exceptions().get(thread)
-    error = found[1] if isinstance(found, tuple) else found  # a tuple before Python 3.12
-    if not isinstance(error, BaseException):
-        return None
-    caught_in = error.__traceback__ and error.__traceback__.tb_frame.f_code.co_filename
-    return error.__context__ if caught_in and owner(caught_in) == OURS else error

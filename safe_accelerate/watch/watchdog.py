@@ -18,6 +18,7 @@ from ..messages import contained, say
 from . import alarm, ballots, neighbours, stop
 from .activity import activity
 from .board import Board
+from .groups import Channel
 from .job import Job
 from .observer import Observer
 from .reader import Reader
@@ -98,7 +99,7 @@ class Watchdog:
         if activity.job is not self._job:
             self._follow(activity.job)
         job, observer = self._job, self._observer
-        alarm.wind_back()
+        alarm.wind_back(activity.patience_left())
         observer.look(self._now)
         if job:
             job.connect()
@@ -147,10 +148,15 @@ class Watchdog:
 
     def check_in(self) -> None:
         """Say what this rank is doing now, in case it then holds the GIL and cannot."""
+        alarm.wind_back(activity.patience_left())
         if (job := self._job) and (board := job.board):
             with job.tolerating_loss():
                 self._observer.look(self._now)
                 self._publish(board, self._snapshot(self._bell))
+
+    def has_unfinished(self, channels: list[Channel]) -> bool:
+        self._observer.look(self._now)
+        return self._observer.has_unfinished(channels)
 
     def say_farewell(self, raised: Raised | None) -> None:
         job = self._job

@@ -1,4 +1,4 @@
-"""The main rank validates for longer than the group's timeout while its peer waits in the next backward; upstream kills this healthy job."""
+"""The main rank validates for longer than the group's timeout while its peer waits in the next backward."""
 
 import safe_accelerate  # noqa: F401
 

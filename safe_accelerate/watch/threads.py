@@ -1,0 +1,107 @@
+"""Where each thread is, as plain data. Holding a frame would keep the user's files and tensors alive."""
+
+import gc
+import operator
+import sys
+import threading
+from collections.abc import Callable, Iterable
+from types import FrameType
+from typing import Any, NamedTuple
+
+import torch.distributed as dist
+
+from . import recorder, stacks
+from .groups import name_of
+from .stacks import Line
+
+HIDDEN_OPS = {
+    "_distributed_broadcast_coalesced": "broadcast",
+    "_sync_params_and_buffers": "broadcast",
+    "_verify_param_shape_across_processes": "all_gather",
+    "_pre_forward": "broadcast",  # of the rebuilt bucket order
+}
+_HIDING_FILES = ("parallel/distributed.py", "distributed/utils.py")
+_CREATION = "_new_process_group_helper"
+_PLAIN_ARGUMENTS = ("timeout", "backend", "group_name", "global_ranks_in_group")
+
+
+class Sighting(NamedTuple):
+    stack: list[Line]
+    frame_id: int
+    op: str | None  # the operation of torch.distributed that it is in
+    arguments: dict[str, Any]  # of that operation
+
+    @property
+    def function(self) -> str:
+        return self.stack[0].function
+
+    @property
+    def is_in_backward(self) -> bool:
+        is_framework = stacks.owner(self.stack[0].file) == stacks.FRAMEWORK
+        return is_framework and self.function in ("_engine_run_backward", "backward")
+
+
+def _without_collecting(function: Callable[[], dict[int, Any]]) -> dict[int, Any]:
+    """Before Python 3.12, a garbage collection inside these functions deadlocks the interpreter (gh-106883)."""
+    if sys.version_info >= (3, 12) or not gc.isenabled():
+        return function()
+    # All in one native call, so that no other thread runs while the collector is off.
+    steps: list[Callable[[], Any]] = [gc.isenabled, gc.disable, function, gc.enable]
+    was_on, _, found, _ = list(map(operator.methodcaller("__call__"), steps))
+    if not was_on:
+        gc.disable()
+    return dict(found)
+
+
+def sight_all(python_backends: Iterable[type]) -> dict[int, Sighting]:
+    """Every other thread. A backend written in Python has frames that would hide the operation that called it."""
+    hidden = {getattr(method, "__code__", None) for cls in python_backends for method in vars(cls).values()}
+    frames = _without_collecting(sys._current_frames)
+    del frames[threading.get_ident()]
+    for thread, frame in frames.items() if hidden else ():
+        for each in stacks.frames(frame):
+            if each.f_code in hidden and each.f_back:
+                frames[thread] = each.f_back
+    return {thread: sight(frame) for thread, frame in frames.items()}
+
+
+def sight(frame: FrameType) -> Sighting:
+    op = _blocking_op(frame.f_code.co_filename, frame.f_code.co_name)
+    return Sighting(stacks.lines(frame), id(frame), op, _arguments(frame.f_locals, op) if op else {})
+
+
+def _blocking_op(file: str, function: str) -> str | None:
+    if file.endswith("distributed_c10d.py"):
+        return {"send": "send", "recv": "recv", _CREATION: "new_group"}.get(function) or recorder.op_named(function)
+    if function == "wait_for_barrier" and stacks.owner(file) == stacks.OURS:
+        return "barrier"
+    return HIDDEN_OPS.get(function) if file.endswith(_HIDING_FILES) else None
+
+
+def _arguments(variables: Any, op: str) -> dict[str, Any]:
+    owner = getattr(variables.get("self"), "process_group", None)
+    group = variables.get("group") or variables.get("process_group") or owner
+    found = {name: variables.get(name) for name in _PLAIN_ARGUMENTS} | {"group": name_of(group)}
+    found["device"] = getattr(getattr(variables.get("tensor"), "device", None), "type", "cuda")
+    if op in ("send", "recv"):
+        name = "dst" if op == "send" else "src"
+        found["peer"], peer_in_group = variables.get(name), variables.get(f"group_{name}")
+        if found["peer"] is None and peer_in_group is not None and found["group"]:
+            found["peer"] = dist.get_process_group_ranks(group or dist.group.WORLD)[peer_in_group]
+    return found
+
+
+def error_being_handled(thread: int) -> BaseException | None:
+    found = _without_collecting(sys._current_exceptions).get(thread)
+    error = found[1] if isinstance(found, tuple) else found  # a tuple before Python 3.12
+    if not isinstance(error, BaseException):
+        return None
+    caught_in = error.__traceback__ and error.__traceback__.tb_frame.f_code.co_filename
+    return error.__context__ if caught_in and stacks.owner(caught_in) == stacks.OURS else error
+
+
+def fatal_error(main: Sighting | None) -> BaseException | None:
+    """The script has died of it, and the process lives on only for the sake of another thread."""
+    outermost = main and main.stack[-1]
+    is_over = outermost and outermost.function == "_shutdown" and stacks.owner(outermost.file) == stacks.STANDARD
+    return getattr(sys, "last_value", None) if is_over else None
