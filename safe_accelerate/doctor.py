@@ -63,7 +63,10 @@ def examine() -> dict[str, Any]:
         harmless = cause.name == environment.SHARED_MEMORY and len(gpus) < 2
         found["notes" if harmless else "problems"].append(cause.text)
     if len(gpus) > 1 and "error" not in job:
-        _probe(gpus, found)
+        try:
+            _probe(gpus, found)
+        except Exception as error:  # the rest is still worth having
+            found["notes"].append(f"The links were not tested: {_without_home(repr(error))}.")
     return found | {"ok": not found["problems"]}
 
 

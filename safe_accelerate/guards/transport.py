@@ -47,10 +47,10 @@ def checked(call: Call, job: Job | None) -> Iterator[None]:
     _link.repaired = _link.moved_to_gloo = False
     with contextlib.ExitStack() as until_started:
         with contained("the link probe"):
-            if _may_act() and _uses_nccl(call):
-                _choose_transport(call, job, until_started)
             if job:
                 until_started.callback(_name_causes_if_stuck(job).set)
+            if _may_act() and _uses_nccl(call):
+                _choose_transport(call, job, until_started)
         yield
 
 

@@ -15,7 +15,7 @@ SIZES = {"4 B": 4, "64 KiB": 2**16, "16 MiB": 2**24}  # NCCL picks its protocol 
 _NO_LIMIT = timedelta(days=1)
 _PERIOD, _RANK_PERIOD = 251, 61  # primes, so a shifted block shows; small, so float32 sums stay exact
 # The probe needs memory that the job may not, and may have guessed the rank's GPU wrongly.
-_NOT_THE_LINK = ("out of memory", "duplicate gpu", "invalid usage", "busy or unavailable")
+_NOT_THE_LINK = ("out of memory", "duplicate gpu", "invalid usage", "busy or unavailable", "no gpus", "one cuda device")
 
 
 class Exercises:
@@ -68,6 +68,7 @@ def take_device(named: str, local_rank: int) -> Any:
     if device.type == "cuda":
         device = torch.device("cuda", local_rank % torch.cuda.device_count() if device.index is None else device.index)
         torch.cuda.set_device(device)
+        os.environ["LOCAL_RANK"] = str(device.index)  # newer torch binds the group to this device
     return device
 
 
@@ -75,22 +76,18 @@ def run(order: dict[str, Any], tell: Callable[[str, str], None], wait_for_parent
     import torch.distributed as dist
 
     rank, size, backend = order["rank"], order["size"], order["backend"]
+    if backend == "nccl" and not dist.is_nccl_available():
+        raise RuntimeError("this build of torch has no NCCL")
     device = take_device(order["device"], order["local_rank"])
     exercises = Exercises(rank, size, device)
     host, port = order["address"]
     store = dist.PrefixStore(order["prefix"], dist.TCPStore(host, port, timeout=_NO_LIMIT))
-
-    def start_group() -> None:
-        if not dist.is_initialized():
-            dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=_NO_LIMIT)
-
-    if backend == "nccl":
-        start_group()  # this touches no link yet, whereas gloo connects at once
     tell("ready", str(device))
     wait_for_parent()
     step = "connecting"
     try:
-        start_group()
+        # gloo connects here, and so may NCCL, so this is part of the test.
+        dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=_NO_LIMIT)
         for step, exercise, count in exercises:
             tell("step", step)
             if not exercise(count):

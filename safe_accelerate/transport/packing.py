@@ -1,13 +1,16 @@
 """Cuts tensors into parcels of bounded size. The cuts depend on shapes and dtypes alone, so all ranks make the same."""
 
+import zlib
 from collections.abc import Iterable, Iterator
 
+import numpy as np
 import torch
 from torch import Tensor
 
 PARCEL_BYTES = 4 * 2**20
 _ALIGNMENT = 16  # the widest element
 _SENT_ALONE = PARCEL_BYTES // 4  # from this size on, sharing a parcel saves less than copying into it costs
+_ROW_BYTES = 8 * 1021  # a prime number of words, so that no damage at a power-of-two stride cancels out
 _SAME_WIDTH = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
@@ -60,6 +63,16 @@ def parcels(tensors: Iterable[Tensor]) -> Iterator[Parcel]:
         shared.add(piece)
     if shared.size:
         yield shared
+
+
+def checksum_of(wire: Tensor, so_far: int) -> int:
+    """A CRC of the bytes' row and column sums. A CRC of the bytes themselves would take longer than sending them."""
+    data = wire.numpy()
+    whole_rows = len(data) - len(data) % _ROW_BYTES
+    table = data[:whole_rows].view(np.uint64).reshape(-1, _ROW_BYTES // 8)
+    for part in (table.sum(axis=1), table.sum(axis=0), data[whole_rows:]):
+        so_far = zlib.crc32(part.data, so_far)
+    return so_far
 
 
 def _as_bits(tensor: Tensor) -> Tensor:

@@ -72,6 +72,8 @@ class ProbeProcess:
 
 @contextlib.contextmanager
 def started(order: Mapping[str, Any], variables: Mapping[str, str]) -> Iterator[ProbeProcess]:
+    if not sys.executable or getattr(sys, "frozen", False):  # a bundled program would start its own job again
+        raise OSError("there is no Python interpreter to run it")
     environment = {name: value for name, value in os.environ.items() if name not in _NOT_INHERITED}
     ours, theirs = socket.socketpair()
     with ours, theirs:  # holding both ends, we never read an end of file and spin on it

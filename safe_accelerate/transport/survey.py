@@ -78,10 +78,12 @@ def _as_ranks(address: Address, gpus: Sequence[Gpu], task: Callable[[Prober], T]
 
 @contextlib.contextmanager
 def _local_store() -> Iterator[Address]:
-    """Given no socket, torch would listen on every interface."""
+    """Given no socket, torch would listen on every interface. In torch 2.5 the libuv server cannot be given one."""
     listener = socket.create_server(("127.0.0.1", 0))
     address = Address(*listener.getsockname())
-    server = dist.TCPStore(*address, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach())
+    server = dist.TCPStore(
+        *address, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach(), use_libuv=False
+    )
     try:
         yield address
     finally:

@@ -3,7 +3,6 @@
 import math
 import socket
 import time
-import zlib
 from collections import deque
 from collections.abc import Iterator, Sequence
 from datetime import timedelta
@@ -23,12 +22,12 @@ from ..watch.job import Job
 from ..watch.store import StoreLost
 from . import findings
 from .council import ROUND_SECONDS, CalledOff, Council
-from .packing import PARCEL_BYTES, Parcel, parcels
+from .packing import PARCEL_BYTES, Parcel, checksum_of, parcels
 from .waiting import without_harm
 
 _ARRIVAL_SECONDS = 10.0  # the ranks have just left a collective together, so one that is missing is not coming
 _LEAST_STEP_SECONDS = 60.0
-_IN_FLIGHT = 3  # parcels, so that sending overlaps with copying and checking
+_IN_FLIGHT = 2  # parcels, so that sending overlaps with copying and checking
 _ATTEMPTS = 2
 _PROGRESS_SECONDS = 5.0
 
@@ -90,7 +89,7 @@ def broadcast(group: Any, source: int, tensors: Sequence[Tensor]) -> int:
         if staged and not is_source:
             parcel.unpack(wire)
             parcel.pack(wire)  # read back, since the copy to a GPU may be what is broken
-        checksum = zlib.crc32(wire.numpy().data, checksum)
+        checksum = checksum_of(wire, checksum)
         if is_source:
             progress.advance(parcel.size)
     return checksum

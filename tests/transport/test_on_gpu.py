@@ -21,7 +21,7 @@ from models import awkward, bits
 
 rank, variables = int(os.environ["RANK"]), set(os.environ)
 dist.init_process_group("nccl")
-assert not torch.cuda.is_initialized()
+assert dist.group.WORLD.bound_device_id or not torch.cuda.is_initialized()  # newer torch binds one by itself
 assert not [name for name in set(os.environ) - variables if name.startswith("NCCL_")]
 accelerator = Accelerator()
 assert accelerator.state.backend == dist.get_backend() == sys.argv[1]

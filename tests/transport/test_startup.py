@@ -135,6 +135,17 @@ def test_across_machines_it_stops_and_names_the_setting(run, tmp_path):
     assert not cache_files(tmp_path)
 
 
+def test_a_sharded_job_is_not_moved_to_gloo_and_every_callback_runs(run):
+    source = """
+    safe_accelerate.on_failure(lambda report: print(f"callback for {report.kind}"))
+    PartialState()  # culprit
+    """
+    env = {"FAKE_FAULT": "corrupt", "NCCL_IB_DISABLE": "0", "ACCELERATE_USE_FSDP": "true"} | EARLY_RUNGS_PINNED
+    outcome = run(source, env=env, store="rank 0")
+    outcome.assert_stopped("transport_fault")
+    assert "FSDP needs NCCL" in outcome.output and outcome.output.count("callback for transport_fault") == 2
+
+
 def test_a_cold_start_is_not_taken_for_a_broken_link(start, probes, tmp_path):
     outcome = start(TRAIN, env={"FAKE_COLD": tmp_path} | probes.env, PROBE_TIMEOUT=5).finish(170)
     outcome.assert_finished()

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+import pytest
 import torch
 
 from safe_accelerate.transport import packing, weights
@@ -70,6 +71,25 @@ weights.broadcast = lambda *arguments: send(*arguments) ^ (next(mishaps) and ran
     outcome = run(START + source + SMALL + "print('first model sent')\nDDP(model)  # culprit\n")
     outcome.assert_stopped("transport_fault", [1])
     assert outcome.output.count("first model sent") == 2
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda words: words[77].bitwise_xor_(1),
+        lambda words: words[-1].bitwise_xor_(1),
+        lambda words: words.bitwise_xor_(-(2**63)),
+        lambda words: words[::512].bitwise_xor_(-(2**63)),
+        lambda words: words[len(words) // 2 :].zero_(),
+        lambda words: words[:2].copy_(words[:2].flip(0)),
+        lambda words: words[:2042].copy_(words[:2042].roll(1021)),
+    ],
+)
+def test_the_checksum_sees_flipped_lost_and_misplaced_words(damage):
+    words = torch.randint(2**62, (2**17,), generator=torch.Generator().manual_seed(0))
+    before = packing.checksum_of(words.view(torch.uint8), 0)
+    damage(words)
+    assert packing.checksum_of(words.view(torch.uint8), 0) != before
 
 
 def test_the_checksum_is_of_what_arrived():
