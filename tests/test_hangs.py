@@ -187,6 +187,7 @@ def test_unlike_tensors_never_reach_the_backend(run, call, says):
         from accelerate.utils import broadcast
         a, odd = start(), int(rank == 1)
         {call}  # culprit
+        time.sleep(60)  # one rank may get through a broadcast
     """, ranks=3)  # fmt: skip
     outcome.assert_stopped("collective_mismatch", [1])
     assert says in outcome.output

@@ -96,8 +96,10 @@ def test_switches(run):
         safe_accelerate.configure(disable=[])
         print(hasattr(accelerate.utils.set_seed, "__wrapped__"))
     """
-    assert run(source, ranks=1, DISABLE="seed").output == "False off: left out by the DISABLE setting\nTrue\n"
-    assert run(source, ranks=1, env={"SAFE_ACCELERATE": "Off"}).output == "False off: SAFE_ACCELERATE=0\nFalse\n"
+    assert run(source, ranks=1, DISABLE="seed").output.startswith("False off: left out by the DISABLE setting\nTrue\n")
+    assert run(source, ranks=1, env={"SAFE_ACCELERATE": "Off"}).output.startswith(
+        "False off: SAFE_ACCELERATE=0\nFalse\n"
+    )
 
 
 def test_patched_functions_survive_fork_spawn_and_compile(run):

@@ -36,7 +36,7 @@ def advise(scene: Scene, finding: Finding) -> str:
 def _for_mismatch(scene: Scene, finding: Finding) -> str:
     waits = {rank: wait for stall in finding.stalls for rank, wait in stall.waits.items()}
     for rank in finding.versions.keys() - waits.keys():  # without the recorder, a rank may seem further on
-        waits |= {rank: wait for wait in scene.live[rank].waits if wait.channel == finding.stalls[0].wait.channel}
+        waits.update((rank, wait) for wait in scene.live[rank].waits if wait.channel == finding.stalls[0].wait.channel)
     involved = [scene.live[rank] for rank in waits]
     if hidden := _hidden_error(involved):
         return hidden

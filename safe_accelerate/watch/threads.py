@@ -5,6 +5,7 @@ import operator
 import sys
 import threading
 from collections.abc import Callable, Iterable
+from itertools import islice
 from types import FrameType
 from typing import Any, NamedTuple
 
@@ -66,8 +67,11 @@ def sight_all(python_backends: Iterable[type]) -> dict[int, Sighting]:
 
 
 def sight(frame: FrameType) -> Sighting:
-    op = _blocking_op(frame.f_code.co_filename, frame.f_code.co_name)
-    return Sighting(stacks.lines(frame), id(frame), op, _arguments(frame.f_locals, op) if op else {})
+    stack, holder = stacks.lines(frame), frame
+    if "torch/distributed/" in stack[0].file:  # newer torch makes a group's backend a few calls further in
+        holder = next((each for each in islice(stacks.frames(frame), 4) if each.f_code.co_name == _CREATION), frame)
+    op = _blocking_op(holder.f_code.co_filename, holder.f_code.co_name)
+    return Sighting(stack, id(frame), op, _arguments(holder.f_locals, op) if op else {})
 
 
 def _blocking_op(file: str, function: str) -> str | None:
