@@ -10,7 +10,7 @@ import statistics
 import subprocess
 import sys
 
-from common import progress, started, with_interval
+from common import HERE, progress, started, with_interval
 
 ARMS = ("upstream", "control", "debug", "ours")
 # Calls in one block, and the ratio to reach.
@@ -62,27 +62,46 @@ def _time_block(job, number, name, calls):
 
 
 def paired_steps(forker):
-    """Separate jobs differ by more than 1% by chance. Neighbouring steps of one job do not."""
+    """Separate jobs differ by more than 1% by chance, so each of our costs is also magnified and timed in one job."""
     progress("paired steps")
     with started(forker, "paired_steps.py", "ours") as job:
-        result = json.loads(job.finish(seconds=900).output.splitlines()[-1])
+        job.wait_for("DONE", seconds=400)
+        result = json.loads(re.search(r"(.*) DONE", job.output)[1])
     rounds = result["rounds"]
-    ticks_per_step = statistics.median(each["plain"] for each in rounds) / result["tick"]
-    step = [(r["guarded"] + (r["tick"] - r["guarded"]) * ticks_per_step) / r["plain"] for r in rounds]
-    drift = [100 * (r["drift"] - r["guarded"]) / r["plain"] / result["every"] for r in rounds]
-    control = with_interval([each["again"] / each["plain"] for each in rounds])
+    step_seconds = statistics.median(each["plain"] for each in rounds)
+
+    def share(arm):
+        return [1 + (each[arm] - each["plain"]) / result["ticks"] / result["tick"] for each in rounds]
+
+    step = [ratio + result["guards"] / step_seconds for ratio in share("ticks")]
+    drift = [100 * (each["drift"] - each["plain"]) / step_seconds / result["every"] for each in rounds]
+    paired = {"target": 1.01, "unit": "x", "control": with_interval(share("again")), "upstream_seconds": step_seconds}
     return {
-        "training step, paired": with_interval(step) | {"target": 1.01, "unit": "x", "control": control},
+        "training step, paired": with_interval(step) | paired,
         "drift check": with_interval(drift) | {"target": 0.2, "unit": "% of training"},
         "model check, 1,000 tensors": with_interval([1000 * s for s in result["model"]]) | {"target": 50, "unit": "ms"},
     }
 
 
+IMPORT = """
+import time, accelerate
+began = time.perf_counter()
+import safe_accelerate
+imported = time.perf_counter()
+from safe_accelerate.guards import backward, barrier, data, launch, model, operations, process_group
+print(imported - began, time.perf_counter() - imported)
+"""
+
+
 def import_time(repeats):
+    """With the package's bytecode compiled, as pip leaves it."""
     progress("import")
-    program = "import time, accelerate; t = time.perf_counter(); import safe_accelerate; print(time.perf_counter() - t)"
-    runs = [subprocess.run([sys.executable, "-c", program], capture_output=True, check=True) for _ in range(repeats)]
-    return {"import": with_interval([1000 * float(run.stdout) for run in runs]) | {"target": 100, "unit": "ms"}}
+    subprocess.run([sys.executable, "-m", "compileall", "-q", HERE.parent / "safe_accelerate"], check=True)
+    runs = [subprocess.check_output([sys.executable, "-c", IMPORT]).split() for _ in range(repeats)]
+    return {
+        name: with_interval([1000 * float(run[column]) for run in runs]) | {"target": target, "unit": "ms"}
+        for column, (name, target) in enumerate([("import", 100), ("loading the guards at first use", None)])
+    }
 
 
 def memory(forker):
@@ -90,7 +109,8 @@ def memory(forker):
     for arm in ("upstream", "ours"):
         progress(f"memory, {arm}")
         with started(forker, "memory.py", arm) as job:
-            resident[arm] = list(map(float, re.findall(r"resident (\S+)", job.finish(seconds=600).output)))
+            job.wait_for("MiB resident", count=2, seconds=300)
+            resident[arm] = list(map(float, re.findall(r"(\S+) MiB resident", job.output)))
     return {
         f"memory added after {steps} steps": {"value": ours - upstream, "target": 20, "unit": "MiB"}
         for steps, upstream, ours in zip(("1,000", "10,000"), resident["upstream"], resident["ours"], strict=True)

@@ -22,11 +22,11 @@ def script(name):
 
 
 PARTS = {
-    "speed": lambda forker: overhead.side_by_side(forker, generations=6, rounds=8),
+    "speed": lambda forker: overhead.side_by_side(forker, generations=4, rounds=6),
     "paired": overhead.paired_steps,
-    "import": lambda _: overhead.import_time(repeats=7),
+    "import": lambda _: overhead.import_time(repeats=5),
     "memory": overhead.memory,
-    "detection": lambda forker: detection(forker, repeats=3),
+    "detection": lambda forker: detection(forker, repeats=2),
     "scale": lambda _: scale(),
     "transport": lambda _: script("transport.py"),
     "device_map": lambda _: script("device_map.py"),

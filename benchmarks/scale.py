@@ -5,8 +5,7 @@ import resource
 import time
 from dataclasses import replace
 
-from common import progress
-from torch.distributed import TCPStore
+from common import loopback_store, progress
 
 from safe_accelerate.diagnosis.explain import explain
 from safe_accelerate.diagnosis.report import Place
@@ -56,7 +55,7 @@ def simulate(address, size, ready, done, traffic):
 
 
 def diagnose(size):
-    server = TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+    server = loopback_store()
     address, context = Address("127.0.0.1", server.port), multiprocessing.get_context("spawn")
     ready, done, traffic = context.Event(), context.Event(), context.Value("q")
     ranks = context.Process(target=simulate, args=(address, size, ready, done, traffic))

@@ -56,7 +56,7 @@ def configure(**changes: Duration | bool | Iterable[str] | PathLike[str] | None)
 def status() -> dict[str, str]:
     """Each guard's state: "on", "on once <module> is imported", or "off: <why>"."""
     states = _installer.status()
-    if _rank() and states["job"] == "on" and "hangs" not in settings.current.disable:
+    if states["job"] == "on" and "hangs" not in settings.current.disable:
         from .watch.coverage import coverage
 
         states |= coverage()

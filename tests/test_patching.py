@@ -1,3 +1,4 @@
+import pkgutil
 import subprocess
 import sys
 import textwrap
@@ -32,7 +33,8 @@ def python(source, **env):
     return done.stdout
 
 
-def test_no_function_is_patched_twice():
+def test_every_row_has_its_own_target_and_a_wrapper_that_exists():
+    assert all(callable(pkgutil.resolve_name(f"safe_accelerate.{patch.wrapper}")) for patch in PATCHES)
     assert len({patch.target for patch in PATCHES}) == len(PATCHES)
 
 

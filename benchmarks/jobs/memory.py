@@ -16,5 +16,5 @@ for step in range(1, 10_001):
     accelerator.gather(loss.detach())
     accelerator.wait_for_everyone()
     if step in (1000, 10_000) and accelerator.is_main_process:
-        print("resident", psutil.Process().memory_info().rss / 2**20)
+        print(psutil.Process().memory_info().rss / 2**20, "MiB resident")
 accelerator.end_training()

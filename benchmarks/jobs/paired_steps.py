@@ -3,12 +3,17 @@
 import json
 import random
 import time
+from unittest import mock
 
 import torch
-from workloads import accelerator, images, model, optimizer, step, times
+from torch.nn.parallel import distributed
+from workloads import accelerator, optimizer, step
 
-from safe_accelerate.guards import drift
+from safe_accelerate.guards import backward, drift
+from safe_accelerate.patching.call import Hook, stand_in
 from safe_accelerate.watch import rank, watchdog
+
+TICKS = 10
 
 
 def timed(function):
@@ -17,14 +22,9 @@ def timed(function):
     return time.perf_counter() - began
 
 
-def unguarded_step():
-    accelerator.backward.__wrapped__(accelerator, model(images, times).sample.square().mean())
-    optimizer.step.__wrapped__(optimizer)
-    optimizer.zero_grad()
-
-
-def step_and_tick():
-    rank.watchdog().submit(rank.watchdog()._tick)
+def step_and_ticks():
+    for _ in range(TICKS):
+        rank.watchdog().submit(rank.watchdog()._tick)
     step()
 
 
@@ -33,36 +33,37 @@ def step_and_drift_check():
     step()
 
 
-def prepare_seconds():
-    """With 1,000 tensors, up to the moment at which DDP's own check would begin."""
-    from torch.nn.parallel import distributed
+def guards_of_one_step():
+    """The two guards that a step passes through, round calls that do nothing."""
+    guarded = [stand_in(Hook(lambda self: None, guard)) for guard in (backward.backward, drift.optimizer_step)]
+    drift._steps[optimizer] = drift.EVERY
+    return timed(lambda: [each(optimizer) for _ in range(400) for each in guarded]) / 400
 
-    guarded, marks = distributed._verify_param_shape_across_processes, []
-    hook = next(cell.cell_contents for cell in guarded.__closure__ if hasattr(cell.cell_contents, "wrapper"))
-    original, wrapper = hook.original, hook.wrapper
-    hook.wrapper = lambda call: (accelerator.wait_for_everyone(), marks.append(time.perf_counter()), wrapper(call))
-    hook.original = lambda *arguments: (marks.append(time.perf_counter()), original(*arguments))
-    distributed.DistributedDataParallel(torch.nn.Sequential(*(torch.nn.Linear(2, 2) for _ in range(500))))
-    hook.original, hook.wrapper = original, wrapper
+
+def model_check():
+    """With 1,000 tensors, up to where DDP's own check begins."""
+    marks = []
+    model = torch.nn.Sequential(*(torch.nn.Linear(2, 2) for _ in range(500)))
+    build = distributed.DistributedDataParallel._build_params_for_reducer
+
+    def build_then_mark(self):
+        built = build(self)
+        accelerator.wait_for_everyone()
+        marks.append(time.perf_counter())
+        return built
+
+    with (
+        mock.patch.object(distributed.DistributedDataParallel, "_build_params_for_reducer", build_then_mark),
+        mock.patch("torch.distributed._verify_params_across_processes", lambda *_: marks.append(time.perf_counter())),
+    ):
+        distributed.DistributedDataParallel(model)
     return marks[1] - marks[0]
 
 
-arms = {
-    "plain": unguarded_step,
-    "again": unguarded_step,
-    "tick": step_and_tick,
-    "drift": step_and_drift_check,
-    "guarded": step,
-}
-draw, rounds = random.Random(0), []
-for _ in range(250):
-    rounds.append({name: timed(arms[name]) for name in draw.sample(list(arms), len(arms))})
-result = {
-    "rounds": rounds[10:],
-    "tick": watchdog.TICK,
-    "every": drift.EVERY,
-    "model": [prepare_seconds() for _ in range(9)],
-}
-if accelerator.is_main_process:
-    print(json.dumps(result))
+arms = {"plain": step, "again": step, "ticks": step_and_ticks, "drift": step_and_drift_check}
+draw = random.Random(0)
+rounds = [{name: timed(arms[name]) for name in draw.sample(list(arms), len(arms))} for _ in range(160)]
+result = {"rounds": rounds[10:], "ticks": TICKS, "tick": watchdog.TICK, "every": drift.EVERY}
+result |= {"guards": guards_of_one_step(), "model": [model_check() for _ in range(9)]}
+accelerator.print(json.dumps(result), "DONE")
 accelerator.end_training()

@@ -1,7 +1,7 @@
 """Applies the table as its modules get imported, and undoes it."""
 
 import functools
-import importlib
+import pkgutil
 import sys
 import threading
 from collections.abc import Callable, Iterable, Sequence
@@ -13,7 +13,7 @@ import wrapt
 from ..messages import contained, say
 from . import aliases
 from .active import in_force
-from .call import Hook, stand_in
+from .call import Call, Hook, stand_in
 from .table import Patch
 
 
@@ -21,6 +21,12 @@ from .table import Patch
 class _Applied:
     hook: Hook
     handle: Callable[..., Any]
+
+
+def _load_and_run(patch: Patch, call: Call) -> Any:
+    """A guard's code is imported at its first call, so a script pays only for those that it reaches."""
+    call.hook.wrapper = pkgutil.resolve_name(f"safe_accelerate.{patch.wrapper}")
+    return call.hook.wrapper(call)
 
 
 class Installer:
@@ -76,7 +82,7 @@ class Installer:
             self._apply_what_is_ready()
 
     def _is_ready(self, patch: Patch) -> bool:
-        # A half-imported package is left alone, since the guards import it themselves.
+        # Once the whole package is in, so that one pass finds every alias.
         return (
             patch.guard in self._wanted
             and patch.guard not in self._left_out
@@ -102,11 +108,7 @@ class Installer:
         if not SpecifierSet(patch.versions).contains(version, prereleases=True):
             self._leave_out(patch, f"it needs {patch.package}{patch.versions}, and {version} is installed")
             return
-        module, _, name = patch.wrapper.partition(":")
-        wrapper = getattr(importlib.import_module(f"safe_accelerate.{module}"), name)
-        if not self._is_ready(patch):
-            return  # that import ran the hooks, which got here first
-        hook = Hook(wrapt.resolve_path(patch.module, patch.attribute)[2], wrapper)
+        hook = Hook(wrapt.resolve_path(patch.module, patch.attribute)[2], functools.partial(_load_and_run, patch))
         factory: Any = lambda _original: stand_in(hook)  # noqa: E731
         handle = wrapt.wrap_object(patch.module, patch.attribute, factory)
         self._applied[patch] = _Applied(hook, handle)
