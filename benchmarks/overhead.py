@@ -16,8 +16,8 @@ ARMS = ("upstream", "control", "debug", "ours")
 # Calls in one block, and the ratio to reach.
 WORKLOADS = {
     "training step": (8, 1.01),
-    "barrier": (1000, 1.2),
-    "small gather": (700, 1.2),
+    "barrier": (600, 1.2),
+    "small gather": (250, 1.2),
     "step with 1,400 reduce calls": (1, 1.05),
 }
 
@@ -33,10 +33,12 @@ def side_by_side(forker, generations, rounds):
             jobs = {arm: stack.enter_context(started(forker, "on_request.py", arm)) for arm in ARMS}
             asked = dict.fromkeys(ARMS, 0)
             for name, (calls, _) in WORKLOADS.items():
-                for number in range(1 + rounds):
+                for number in range(calls == 1, 1 + rounds):  # round 0 warms up
                     took = {}
                     for arm in draw.sample(ARMS, len(ARMS)):
-                        if arm != "debug" or number < 2:  # it is slow, and far from any target
+                        if (
+                            arm != "debug" or number == 1 or (number == 0 and calls > 1)
+                        ):  # it is slow, and far from any target
                             few = max(calls // 4, 1) if arm == "debug" or not number else calls
                             took[arm] = _time_block(jobs[arm], asked[arm], name, few)
                             asked[arm] += 1

@@ -194,6 +194,19 @@ def test_unlike_tensors_never_reach_the_backend(run, call, says):
     assert outcome.codes == [BUG] * 3
 
 
+def test_tensors_are_still_checked_after_some_ranks_have_used_send(run):
+    outcome = run(
+        """
+        a = start()
+        dist.send(torch.ones(1), 1) if rank == 0 else rank == 1 and dist.irecv(torch.ones(1), 0).wait()
+        a.gather(torch.ones(3 + (rank == 0)))  # culprit
+    """,
+        ranks=3,
+    )
+    outcome.assert_stopped("collective_mismatch", [0])
+    assert outcome.codes == [BUG] * 3
+
+
 def test_a_short_last_batch_is_caught_in_a_loop_too_tight_to_check_every_call(run):
     outcome = run("""
         a = start()

@@ -18,7 +18,7 @@ def barrier(call: Call) -> Any:
     job, group = rank.current_job(), call.argument("group")
     channels = job.groups.of(group) if job and not activity.capturing_graph else []
     for channel in channels:
-        channel.last_barrier = channel.count() + 1
+        channel.last_barrier = channel.number() + 1
     if not job or not channels or call.argument("async_op"):
         return call()
     activity.raise_if_stopped()

@@ -7,6 +7,7 @@ from .. import settings
 from ..patching.call import Call
 from ..watch import alarm, rank
 from ..watch.activity import Running, activity
+from . import transport  # noqa: F401  (it adds the machine's known faults to the report of a stuck call)
 
 
 def watched(call: Call, name: str, limit: float | None, count_before: int = 0, use_alarm: bool = True) -> Any:

@@ -64,7 +64,7 @@ def _guard(call: Call, op: str, root: int | None) -> Any:
             channel = job.groups.for_device("cpu" if tensors[0].is_cpu else "cuda")
             if channel and channel.counts_collectives:
                 signature = tuple([(tensor.dtype, tensor.shape) for tensor in tensors])
-                activity.intents[thread] = intent = Intent(channel.name, channel.count() + 1, op, root, signature)
+                activity.intents[thread] = intent = Intent(channel.name, channel.number() + 1, op, root, signature)
                 (_checkers.get(job) or _checkers.setdefault(job, _Checker())).consider(job, channel, intent)
         return call()
     except RuntimeError as error:

@@ -77,13 +77,26 @@ def describe_failed_call(call: Call) -> Any:
 
 
 def point_to_point(call: Call) -> Any:
-    """Sends are counted with collectives on some ranks and not on others, so the count stops proving anything."""
-    if job := activity.job:
-        for channel in job.groups.of(call.argument("group")):
-            channel.counts_collectives = False
-        if call.hook.original.__name__ in ("isend", "irecv") and call.caller().f_code.co_name not in ("send", "recv"):
-            activity.used_async_p2p = True
-    return call()
+    """Only some ranks make a send, so it has to be kept out of the count by which all of them number collectives."""
+    job, name = activity.job, call.hook.original.__name__
+    if job is None or (name in ("isend", "irecv") and _is_inside_send_or_recv(call)):
+        return call()
+    activity.used_async_p2p |= name in ("isend", "irecv")
+    channels = job.groups.of(call.argument("group"))
+    before = [channel.number() for channel in channels]
+    for channel in channels:
+        channel.counts_collectives &= len(channels) == 1 and channel.kind == "gloo" and name != "monitored_barrier"
+        channel.sends += 1
+    try:
+        return call()
+    finally:
+        for channel, number in zip(channels, before, strict=True):
+            channel.counts_collectives &= channel.number() == number
+
+
+def _is_inside_send_or_recv(call: Call) -> bool:
+    caller = call.caller().f_code
+    return caller.co_name in ("send", "recv") and caller.co_filename.endswith("distributed_c10d.py")
 
 
 def capture_begin(call: Call) -> Any:

@@ -41,9 +41,7 @@ def prepare(call: Call) -> Any:
 
 def compare_at_barrier(job: Job, channel: Channel) -> Callable[[], None] | None:
     """Returns what has to be done after the barrier, if anything."""
-    if not _uncompared or not (
-        ballot := _ballot(job, f"barrier {channel.count()}" if channel.counts_collectives else "")
-    ):
+    if not _uncompared or not (ballot := _ballot(job, f"barrier {channel.number()}")):
         return None
     if comparing.is_strict():
         return comparing.raise_after_barrier(job, ballot)

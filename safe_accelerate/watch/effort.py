@@ -19,6 +19,7 @@ BYTES_PER_SECOND = 32 * 1024
 PAGE_FAULTS_PER_SECOND = 500
 
 _CACHED_READ_WEIGHT = 1 / 32  # polling a status file reads it from the cache over and over
+_STARVED_CPU_SHARE, _STARVED_READY_SHARE = 0.01, 0.8
 _SAMPLES_TO_BE_SURE = 3  # one to start from, one to suspect, one that includes the children
 _TICKS_PER_SECOND = os.sysconf("SC_CLK_TCK")
 _TCP_BYTES = struct.Struct("=120xQQ")  # tcpi_bytes_acked and tcpi_bytes_received, in Linux's struct tcp_info
@@ -29,6 +30,7 @@ class Usage(NamedTuple):
     cpu: float = 0.0
     traffic: float = 0.0
     faults: float = 0.0
+    queued: float = 0.0  # seconds spent ready to run, waiting for a core
 
 
 class Meter:
@@ -52,7 +54,9 @@ class Meter:
     def sample(self, now: float, may_be_spinning: bool, store_port: int | None) -> None:
         """A spinning driver burns CPU too, but touches no new memory."""
         own, seconds = _own_usage(), now - self._sampled_at
-        cpu, traffic, faults = (after - before for after, before in zip(own, self._own, strict=True))
+        cpu, traffic, faults, queued = (after - before for after, before in zip(own, self._own, strict=True))
+        if cpu >= _STARVED_CPU_SHARE * seconds and cpu + queued >= _STARVED_READY_SHARE * seconds:
+            cpu += queued  # on an overloaded host, a rank that always wants a core gets little of one
         if may_be_spinning and faults < PAGE_FAULTS_PER_SECOND * seconds:
             cpu = 0
         working = bool(self._samples) and _is_work(cpu, traffic, seconds)
@@ -78,7 +82,7 @@ def _own_usage() -> Usage:
     """The whole process and its finished children, less this thread and the store's server."""
     times = os.times()
     cpu = time.process_time() - time.thread_time() + times.children_user + times.children_system
-    _, traffic, faults = _read_usage("/proc/self")
+    _, traffic, faults, queued = _read_usage("/proc/self")
     for task in glob.glob("/proc/self/task/*"):
         with contextlib.suppress(OSError):
             is_this_thread = task.endswith(f"/{threading.get_native_id()}")
@@ -86,7 +90,9 @@ def _own_usage() -> Usage:
                 usage = _read_usage(task)
                 cpu -= 0 if is_this_thread else usage.cpu
                 traffic, faults = traffic - usage.traffic, faults - usage.faults
-    return Usage(cpu, traffic, faults)
+            else:
+                queued += int(Path(task, "schedstat").read_bytes().split()[1]) / 1e9
+    return Usage(cpu, traffic, faults, queued)
 
 
 def _read_usage(folder: str) -> Usage:

@@ -29,8 +29,9 @@ class Channel:
     timeout: float  # as the script asked, or torch's default
     scripts_own: bool  # the script gave this subgroup a timeout, and may catch it
     recorded: bool
-    counts_collectives: bool  # `count()` is the number of the latest collective
+    counts_collectives: bool  # `number()` can be trusted
     extended_to: float | None = None
+    sends: int = 0  # and receives, which gloo counts along with collectives
     last_barrier: int = 0  # its number
 
     def __post_init__(self) -> None:
@@ -46,7 +47,7 @@ class Channel:
 
     def number(self) -> int:
         """Of the latest collective, or 0 if the count cannot tell."""
-        return self.count() if self.counts_collectives else 0
+        return self.count() - self.sends if self.counts_collectives else 0
 
     def set_timeout(self, seconds: float | None) -> None:
         """None gives the script's own timeout back."""

@@ -97,7 +97,7 @@ def survey(groups: Groups, rank: int, histories: dict[str, History], still: dict
             found.add(replace(declared), thread)
     for intent in list(activity.intents.values()):
         counted = groups.channels.get(intent.channel)
-        if counted and found.entered.get(intent.channel) == counted.count():  # so both number collectives alike
+        if counted and found.entered.get(intent.channel) == counted.number():  # so both number collectives alike
             listed = [*found.collectives.get(intent.channel, []), *intent.collectives()]
             found.collectives[intent.channel] = list({each.number: each for each in listed}.values())
     return found
@@ -107,7 +107,7 @@ def _read_channel(
     found: Survey, channel: Channel, history: History | None, still: dict[int, Sighting], busy: bool
 ) -> None:
     if history is None:
-        found.entered[channel.name] = channel.count() if channel.counts_collectives else None
+        found.entered[channel.name] = channel.number() if channel.counts_collectives else None
         return
     # Replayed graphs and batches of sends number NCCL's collectives differently on each rank.
     numbered = channel.kind != "nccl" or not (history.has_p2p or activity.captured_graph)
