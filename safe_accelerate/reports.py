@@ -38,10 +38,12 @@ def announce(report: Report, level: int = logging.WARNING) -> None:
 
 
 def announce_unless_saved(report: Report, launch: str, level: int = logging.WARNING) -> None:
-    """For ranks that have no store to agree on: the folder decides which of them speaks."""
+    """For ranks that have no store to agree on: the folder decides who speaks, and the rest adopt that report."""
     report["launch"] = launch
     with _locked_folder():
-        if not any(other.get("launch") == launch for other in _recent_reports()):
+        if saved := next((other for other in _recent_reports() if other.get("launch") == launch), None):
+            report.update(saved)
+        else:
             announce(report, level)
 
 

@@ -65,7 +65,9 @@ def complaint(plan, outcome):
     if len(outcome.reports) != 1:
         return f"{len(outcome.reports)} reports"
     tie = plan["ranks"] == 2 and FAULTS[fault] == "collective_mismatch"
-    if outcome.report["suspects"] != ([] if tie else [rank]):
+    # A verdict does not wait for a delayed rank, so those that have come may be tied.
+    may_tie = FAULTS[fault] == "collective_mismatch" and len(plan["events"]) > 1
+    if outcome.report["suspects"] not in ([[]] if tie else [[rank], []] if may_tie else [[rank]]):
         return "wrong suspect"
     return "wrong kind" if outcome.report["kind"] != FAULTS[fault] else None
 

@@ -59,6 +59,24 @@ def test_a_save_that_holds_the_gil_finishes_before_any_rank_exits(run):
     assert (outcome.folder / "state.pt").stat().st_size
 
 
+def test_a_rank_that_wakes_after_the_store_has_gone_adds_no_second_report(run):
+    outcome = run(
+        """
+        a = start()
+        a.wait_for_everyone()
+        if rank == 2:
+            sys.exit()
+        if rank == 1:
+            ctypes.PyDLL(None).sleep(9)
+        a.wait_for_everyone()
+    """,
+        ranks=3,
+        store="rank 0",
+    )
+    outcome.assert_stopped("rank_exited", [2])
+    assert outcome.codes == [70, 70, 0]
+
+
 def test_loader_workers_and_other_children_end_with_their_rank(run):
     run(f"""
         a = start()

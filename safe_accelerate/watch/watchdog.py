@@ -267,11 +267,14 @@ class Watchdog:
         self._stop(verdict)
 
     def _announce(self, report: Report, board: Board | None) -> None:
+        if self._job:
+            report["launch"] = self._job.launch  # a rank that is silent now may find the store gone when it wakes
         if board or not self._job:
             stop.run_briefly(lambda: reports.announce(report, logging.ERROR), _PRINT_SECONDS)
         else:
-            launch = self._job.launch
-            stop.run_briefly(lambda: reports.announce_unless_saved(report, launch, logging.ERROR), _PRINT_SECONDS)
+            stop.run_briefly(
+                lambda: reports.announce_unless_saved(report, report["launch"], logging.ERROR), _PRINT_SECONDS
+            )
 
     def _stop(self, verdict: Verdict) -> NoReturn:
         began = looked_at = time.monotonic()
