@@ -48,6 +48,7 @@ def wait_for_barrier(call: Call, group: Any) -> None:
     while not work.is_completed():
         with contextlib.suppress(RuntimeError):  # the slice is over, or the last wait will raise it again
             work.wait(_SLICE)
+            return
         activity.raise_if_stopped()
     try:
         work.wait()
