@@ -189,7 +189,9 @@ def test_unlike_tensors_never_reach_the_backend(run, call, says):
         {call}  # culprit
         time.sleep(60)  # one rank may get through a broadcast
     """, ranks=3)  # fmt: skip
-    outcome.assert_stopped("collective_mismatch", [1])
+    outcome.assert_stopped("collective_mismatch")
+    # The two ranks that a broadcast leaves behind are a tie.
+    assert outcome.report["suspects"] in ([[1], []] if "broadcast" in call else [[1]])
     assert says in outcome.output
     assert outcome.codes == [BUG] * 3
 
