@@ -34,7 +34,7 @@ def tests(session):
     session.run("ruff", "check")
     session.run("ruff", "format", "--check")
     session.run("mypy")
-    session.run("pytest", "-q", "-n", "4", "--dist=loadgroup", *session.posargs)
+    session.run("pytest", "-q", "-n", "4", *session.posargs)
 
 
 @nox.session
@@ -57,4 +57,4 @@ def matrix(session, torch, accelerate):
     """The tests on other versions. Those that need diffusers or transformers skip."""
     session.install("--upgrade", torch, accelerate, "hypothesis", "pytest", "pytest-timeout", "pytest-xdist")
     session.install("-e", ".")
-    session.run("pytest", "-q", "-n", "4", "--dist=loadgroup", *session.posargs)
+    session.run("pytest", "-q", "-n", "4", *session.posargs)

@@ -161,6 +161,7 @@ def test_a_collective_that_is_never_awaited_still_finishes(run):
 
 def test_looking_at_threads_keeps_nothing_alive_and_cannot_deadlock(run):
     run("""
+        import gc
         from safe_accelerate.watch import watchdog
         class Garbage:
             def __init__(self):
@@ -171,7 +172,9 @@ def test_looking_at_threads_keeps_nothing_alive_and_cannot_deadlock(run):
             file.write("x")
             time.sleep(1.5)
         set_seed(0)
+        gc.set_threshold(10**6)  # or a collection might hide a cycle that holds the file
         write()
+        gc.set_threshold(700)
         assert os.path.getsize("note") == 1
         watchdog.TICK = 0.0002
         until = time.monotonic() + 4

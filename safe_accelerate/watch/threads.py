@@ -48,10 +48,11 @@ def _without_collecting(function: Callable[[], dict[int, Any]]) -> dict[int, Any
         return function()
     # All in one native call, so that no other thread runs while the collector is off.
     steps: list[Callable[[], Any]] = [gc.isenabled, gc.disable, function, gc.enable]
+    found: dict[int, Any]
     was_on, _, found, _ = list(map(operator.methodcaller("__call__"), steps))
     if not was_on:
         gc.disable()
-    return dict(found)
+    return found  # not a copy: it holds this very frame, and the caller has to break that cycle
 
 
 def sight_all(python_backends: Iterable[type]) -> dict[int, Sighting]:
