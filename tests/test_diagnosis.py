@@ -1,11 +1,12 @@
 """The rules, on schedules of simulated ranks. The simulator, not the rules, says which schedules can finish."""
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from safe_accelerate.diagnosis.explain import explain
 from safe_accelerate.diagnosis.rules import diagnose
-from safe_accelerate.diagnosis.snapshot import Collective, Hold, Scene, Snapshot, Wait
+from safe_accelerate.diagnosis.snapshot import NOT_A_BARRIER, Collective, Hold, Scene, Snapshot, Wait
 from safe_accelerate.diagnosis.wording import runs
 
 LIMIT = 60
@@ -165,3 +166,24 @@ def test_a_report_on_a_thousand_ranks_fits_a_screen():
     assert report.suspects == list(range(0, 1024, 97))
     assert len(str(report).splitlines()) < 12
     assert max(map(len, str(report).splitlines())) <= 120
+
+
+@pytest.mark.parametrize(
+    ("versions", "suspects"),
+    [
+        ([("all_reduce", None, (4,))] * 2 + [("all_reduce", None, (5,))] + [("all_reduce", None, None)] * 3, [2]),
+        ([("barrier", None, None), (NOT_A_BARRIER, None, None), ("all_reduce", None, None)], [0]),
+        ([("broadcast", None, None), (NOT_A_BARRIER, None, None)] + [("all_reduce", None, None)] * 2, [0]),
+    ],
+)
+def test_a_rank_that_says_less_about_its_collective_is_no_suspect(versions, suspects):
+    everyone = [(0, len(versions) - 1)]
+    snapshots = {
+        rank: Snapshot(
+            rank,
+            waits=[Wait("0/gloo", 1, version[0], everyone, 2, LIMIT, LIMIT, 7200)],
+            collectives={"0/gloo": [Collective(1, *version)]},
+        )
+        for rank, version in enumerate(versions)
+    }
+    assert diagnose(Scene(len(versions), snapshots)).suspects == suspects

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from .report import minority
-from .snapshot import JOIN, Collective, Hold, Scene
+from .snapshot import JOIN, NOT_A_BARRIER, Collective, Hold, Scene
 from .stalls import Stall, by_rank, chain, deadlocked, find_stalls, first_disagreement, what_differs
 
 LATECOMER_GRACE = 1.5  # ranks that arrive this much later still count towards who the minority is
@@ -43,9 +43,16 @@ def ranks_disagree(scene: Scene, stalls: list[Stall]) -> Iterator[Finding]:
     for stall in stalls:
         versions = {} if stall.scripts_own else first_disagreement(scene, stall)
         if versions and (not stall.awaited or stall.since_last_arrival >= LATECOMER_GRACE or stall.error):
-            aspect = what_differs(versions.values())
-            suspects = minority({rank: getattr(version, str(aspect)) for rank, version in versions.items()})
-            yield Finding("collective_mismatch", "disagree", suspects, [stall], versions)
+            yield Finding("collective_mismatch", "disagree", _unlike_the_rest(versions), [stall], versions)
+
+
+def _unlike_the_rest(versions: dict[int, Collective]) -> list[int]:
+    """A rank of which that aspect is not known takes no side."""
+    aspect = str(what_differs(versions.values()))
+    values = {rank: getattr(version, aspect) for rank, version in versions.items()}
+    if {NOT_A_BARRIER, "barrier"} <= set(values.values()):
+        return minority({rank: op == "barrier" for rank, op in values.items() if op})
+    return minority({rank: value for rank, value in values.items() if value not in (None, NOT_A_BARRIER)})
 
 
 def a_rank_has_left(scene: Scene, stalls: list[Stall]) -> Iterator[Finding]:

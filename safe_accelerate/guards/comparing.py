@@ -71,7 +71,7 @@ def raise_if_different(
 def _stop_the_others(job: Job, report: Report) -> None:
     """They have moved on, perhaps into a collective, so only the watchdog can reach them."""
     watchdog = rank.watchdog()
-    watchdog.submit(lambda: watchdog.give_verdict(Verdict(report, job.world_size), job.board, announced=True))
+    watchdog.submit(lambda: watchdog.speaker.give_verdict(Verdict(report, job.world_size), job.board, announced=True))
     activity.verdict_given.wait(30)
     activity.raise_if_stopped()
 

@@ -15,14 +15,12 @@ from ..watch.waits import new_wait
 from . import transport
 from .local_call import watched
 
-_WITHOUT_PEERS = ("mpi", "fake", "xla")  # or without a store to meet them on
-
 
 def init_process_group(call: Call) -> Any:
     if dist.is_initialized():
         return call()
     rank.leave()
-    if str(call.argument("backend")).lower() in _WITHOUT_PEERS:
+    if not meeting.can_meet(call.argument("backend")):
         return call()
     place = meeting.before_init(*map(call.argument, ("init_method", "store", "rank", "world_size")))
     job = rank.join(place)

@@ -21,7 +21,7 @@ from ..diagnosis.report import Report
 from ..messages import contained, say
 from ..patching.active import in_force
 from ..patching.call import Call
-from ..watch import rank, stacks, watchdog
+from ..watch import rank, stacks, verdicts
 from ..watch.groups import default_timeout
 from ..watch.job import Job
 
@@ -153,4 +153,4 @@ def _on_report(report: Report) -> None:
         environment.with_causes(report)
 
 
-watchdog.report_hooks.append(_on_report)
+verdicts.report_hooks.append(_on_report)

@@ -20,6 +20,11 @@ class Meeting(NamedTuple):
         return TcpStore(self.address) if self.address else TorchStore(self.store)
 
 
+def can_meet(backend: object) -> bool:
+    """These backends have no peers, or no store to meet them on."""
+    return str(backend).lower() not in ("mpi", "fake", "xla")
+
+
 def before_init(init_method: str | None, store: Any, rank: int, world_size: int) -> Meeting | None:
     """None where only `init_process_group` itself can find the store, or will refuse these arguments."""
     if store is not None:
@@ -46,7 +51,7 @@ def of_default_group() -> Meeting | None:
     store = dist.distributed_c10d._get_default_store()
     while isinstance(store, dist.PrefixStore):
         store = store.underlying_store
-    return _at(store, dist.get_rank(), dist.get_world_size())
+    return _at(store, dist.get_rank(), dist.get_world_size()) if can_meet(dist.get_backend()) else None
 
 
 def _at(store: Any, rank: int, world_size: int) -> Meeting | None:

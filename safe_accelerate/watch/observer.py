@@ -90,7 +90,10 @@ class Observer:
             self.survey = None
             self._wait_ages.update([], now)
 
-        self._waiting.append(bool(main and (main.op or (unfinished and (on_nccl or main.is_in_backward)))))
+        recorded_wait = main and unfinished and (on_nccl or main.is_in_backward)
+        self._waiting.append(
+            bool(recorded_wait or (main and (main.op or (self._may_be_waiting(main) and not self.busy))))
+        )
         self._measure_effort()
 
     def _may_be_waiting(self, seen: Sighting) -> bool:

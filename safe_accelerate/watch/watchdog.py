@@ -1,21 +1,17 @@
 """The one thread that we run. Four times a second it looks at this rank and listens for the bell."""
 
 import json
-import logging
 import queue
 import threading
 import time
 from collections.abc import Callable
 from dataclasses import replace
-from typing import NoReturn
 
-from .. import reports, settings
-from ..diagnosis import explain, rules
-from ..diagnosis.report import Report
+from .. import settings
+from ..diagnosis import rules
 from ..diagnosis.snapshot import JOIN, Raised, Scene, Snapshot
-from ..diagnosis.wording import digest
-from ..messages import contained, say
-from . import alarm, ballots, neighbours, stop
+from ..messages import contained
+from . import alarm, ballots, neighbours
 from .activity import activity
 from .board import Board
 from .groups import Channel
@@ -23,16 +19,13 @@ from .job import Job
 from .observer import Observer
 from .reader import Reader
 from .stop import Verdict
+from .verdicts import Speaker
 
 TICK = 0.25
 _QUICK_TICK = 0.02  # while ranks are joining, or a guard waits for a diagnosis
 _JOINING_SECONDS = 3.0
 _LONGEST_TICK = 2.5  # a longer gap means that this process was suspended, and that time does not count
 _HEARTBEAT_SECONDS = 10.0
-_PRINT_SECONDS = 10.0
-
-# Each may add to a report before it is published, or act on it.
-report_hooks: list[Callable[[Report], None]] = []
 
 
 class Watchdog:
@@ -62,14 +55,13 @@ class Watchdog:
     def _follow(self, job: Job | None) -> None:
         self._job = job
         self._observer = Observer(job)
+        self.speaker = Speaker(self._observer, self._said)
         self._reader = Reader(job.rank if job else 0)
         self._bell = 0
         self._published_at: float | None = None
         self._contact_at = self._now
         self._last_words: Snapshot | None = None
         self._suspicion_alone: object = None
-        self._told_saving = False
-        self._speak_anyway_at = 0.0
 
     def _run(self) -> None:
         clock = next_tick = time.monotonic()
@@ -122,7 +114,7 @@ class Watchdog:
             self._bell = bell
             verdict, inquiry, stacks_bell, host_left = board.get_many(["verdict", "inquiry", "stacks", "host left"])
             if verdict and not settings.current.observe:
-                self._stop(Verdict.decode(verdict))
+                self.speaker.obey(Verdict.decode(verdict))
             asked = json.loads(inquiry or "{}")
             if asked:
                 self._observer.expect_questions()
@@ -144,7 +136,7 @@ class Watchdog:
 
     def _publish(self, board: Board, snapshot: Snapshot) -> None:
         board.publish(snapshot)
-        self._published_at, self._told_saving = self._now, snapshot.saving
+        self._published_at, self.speaker.told_saving = self._now, snapshot.saving
 
     def check_in(self) -> None:
         """Say what this rank is doing now, in case it then holds the GIL and cannot."""
@@ -189,8 +181,8 @@ class Watchdog:
         for topic in rules.ballots_to_call_off(scene):
             ballots.call_off(board, topic)
         if finding := self._reader.judge(scene, self._now):
-            self._conclude(scene, finding, board)
-        self._give_notices(scene, board)
+            self.speaker.conclude(scene, finding, board)
+        self.speaker.give_notices(scene, board)
 
     def _judge_alone(self, job: Job | None) -> None:
         """With one process, before rank 0 has joined, or once the store is gone."""
@@ -211,88 +203,5 @@ class Watchdog:
         finding = rules.diagnose(scene)
         previous, self._suspicion_alone = self._suspicion_alone, finding and finding.key
         if finding and finding.key == previous:
-            self._conclude(scene, finding, None)
-        self._give_notices(scene, None)
-
-    def _is_new(self, key: str, board: Board | None) -> bool:
-        if key in self._said:
-            return False
-        self._said.add(key)
-        return board is None or board.is_first(digest(key))
-
-    def _give_notices(self, scene: Scene, board: Board | None) -> None:
-        for notice in explain.notices(scene) if "hangs" not in settings.current.disable else ():
-            if self._is_new(notice.key, board):
-                say(notice.text)
-
-    def _conclude(self, scene: Scene, finding: rules.Finding, board: Board | None) -> None:
-        if "hangs" in settings.current.disable and finding.kind != "stuck_call":
-            return
-        if settings.current.observe:
-            waits = [stall.wait.place for stall in finding.stalls]
-            calls = [scene.live[rank].call for rank in finding.suspects if rank in scene.live]
-            if self._is_new(f"{finding.kind} {waits or [call and call.place for call in calls]}", board):
-                report = self._report(scene, finding)
-                report["summary"] += " (OBSERVE is on, so the job is left running)"
-                self._announce(report, board)
-            activity.verdict_given.set()
-            return
-        savers = [rank for rank in range(scene.world_size) if rank not in scene.dead and _is_saving(scene.known(rank))]
-        able = {rank for rank, snapshot in scene.live.items() if not snapshot.left}.union(savers)
-        limit = max((stall.wait.limit for stall in finding.stalls), default=0)
-        self.give_verdict(
-            Verdict(self._report(scene, finding), len(able), len(savers), min(max(limit, 60), 600)), board
-        )
-
-    def _report(self, scene: Scene, finding: rules.Finding) -> Report:
-        report = explain.explain(scene, finding)
-        for hook in report_hooks:
-            stop.run_briefly(contained("a report hook")(lambda hook=hook: hook(report)), 2.0)
-        return Report(report)  # a hook that is stuck must not change it later
-
-    def give_verdict(self, verdict: Verdict, board: Board | None, announced: bool = False) -> None:
-        """Stop the job, unless another rank is already stopping it."""
-        if board and self._job:
-            with self._job.tolerating_loss():
-                # The rank that won the right to speak may die before it does, so that right runs out.
-                self._speak_anyway_at = self._speak_anyway_at or self._now + 2 * _PRINT_SECONDS
-                if not self._is_new("verdict", board) and self._now < self._speak_anyway_at:
-                    return
-                if not announced:
-                    self._announce(verdict.report, board)
-                board.set("verdict", verdict.encode())
-                board.ring()
-        elif not announced:
-            self._announce(verdict.report, None)
-        self._stop(verdict)
-
-    def _announce(self, report: Report, board: Board | None) -> None:
-        if self._job:
-            report["launch"] = self._job.launch  # a rank that is silent now may find the store gone when it wakes
-        if board or not self._job:
-            stop.run_briefly(lambda: reports.announce(report, logging.ERROR), _PRINT_SECONDS)
-        else:
-            stop.run_briefly(
-                lambda: reports.announce_unless_saved(report, report["launch"], logging.ERROR), _PRINT_SECONDS
-            )
-
-    def _stop(self, verdict: Verdict) -> NoReturn:
-        began = looked_at = time.monotonic()
-        began_at, saving = self._now, self._observer.is_saving()
-
-        def is_saving() -> bool:
-            nonlocal looked_at, saving
-            alarm.wind_back()
-            if time.monotonic() - looked_at >= (TICK if saving else 0):
-                looked_at = time.monotonic()
-                self._observer.expect_questions()
-                self._observer.look(began_at + looked_at - began)
-                saving = self._observer.is_saving()
-            hung = min(self._observer.idle, looked_at - began) > verdict.save_patience
-            return saving and not hung and looked_at - began < settings.current.longest_wait(0)
-
-        stop.stop(self._job, verdict, is_saving, self._told_saving or saving)
-
-
-def _is_saving(snapshot: Snapshot | None) -> bool:
-    return bool(snapshot and snapshot.saving and not snapshot.left)
+            self.speaker.conclude(scene, finding, None)
+        self.speaker.give_notices(scene, None)
