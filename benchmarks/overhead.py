@@ -15,9 +15,9 @@ from common import HERE, progress, started, with_interval
 ARMS = ("upstream", "control", "debug", "ours")
 # Calls in one block, and the ratio to reach.
 WORKLOADS = {
-    "training step": (8, 1.01),
-    "barrier": (600, 1.2),
-    "small gather": (250, 1.2),
+    "training step": (3, 1.01),
+    "barrier": (200, 1.2),
+    "small gather": (100, 1.2),
     "step with 1,400 reduce calls": (1, 1.05),
 }
 

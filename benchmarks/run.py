@@ -22,7 +22,7 @@ def script(name):
 
 
 PARTS = {
-    "speed": lambda forker: overhead.side_by_side(forker, generations=3, rounds=5),
+    "speed": lambda forker: overhead.side_by_side(forker, generations=8, rounds=10),
     "paired": overhead.paired_steps,
     "import": lambda _: overhead.import_time(repeats=5),
     "memory": overhead.memory,

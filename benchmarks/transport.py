@@ -16,6 +16,7 @@ from pathlib import Path
 
 STANDINS = Path(__file__).resolve().parents[1] / "tests" / "standins"
 MODEL_BYTES = 500 * 10**6
+WIDTHS = (768, 2048, 4096)
 
 
 def start_up():
@@ -40,7 +41,7 @@ def memory_mib(field):
     return next(int(line.split()[1]) for line in lines if line.startswith(field)) / 1024
 
 
-def weights(rounds):
+def weights(rounds, width, transposed):
     """Times the one step of DDP's constructor that differs, from outside our patch, in alternating rounds."""
     import torch
     import torch.distributed as dist
@@ -53,7 +54,9 @@ def weights(rounds):
             distributed._sync_module_states(module, dist.group.WORLD, 250 * 2**20, 0, set())
 
     dist.init_process_group("gloo")
-    model = torch.nn.Sequential(*(torch.nn.Linear(2048, 2048) for _ in range(round(MODEL_BYTES / 4 / 2048**2))))
+    model = torch.nn.Sequential(*(torch.nn.Linear(width, width) for _ in range(round(MODEL_BYTES / 4 / width**2))))
+    for layer in model if transposed else ():
+        layer.weight.data = layer.weight.data.t()
     found = {"gloo-weights": [], "native": []}
     for _ in range(rounds):
         for transport, samples in found.items():
@@ -102,20 +105,28 @@ def measure_start_up(rounds):
     return {"first probe": (first, "s", 5), "cached verdict": (1000 * cached, "ms", 100)}
 
 
-def measure_weights(rounds):
-    ranks = on_two_ranks(["weights", str(rounds)])
+def compare_weights(rounds, width, transposed=False):
+    """Our time as a share of DDP's, and our extra memory."""
+    ranks = on_two_ranks(["weights", *map(str, (rounds, width, int(transposed)))])
     ours, ddps = (statistics.median(seconds for seconds, _ in ranks[0][way]) for way in ("gloo-weights", "native"))
     our_memory, ddps_memory = (max(mib for rank in ranks for _, mib in rank[way]) for way in ("gloo-weights", "native"))
-    print(f"500 MB of weights: {ours:.2f} s and {our_memory:.0f} MiB; DDP: {ddps:.2f} s and {ddps_memory:.0f} MiB")
-    return {
-        "weights over gloo, time as a share of DDP's": (ours / ddps, "ratio", 0.5),
-        "weights over gloo, extra memory": (our_memory, "MiB", 64),
-    }
+    print(f"width {width}: {ours:.2f} s and {our_memory:.0f} MiB; DDP: {ddps:.2f} s and {ddps_memory:.0f} MiB")
+    return ours / ddps, our_memory
+
+
+def measure_weights(rounds):
+    measures, memory = {}, []
+    for width in WIDTHS:
+        share, mib = compare_weights(rounds, width)
+        measures[f"weights over gloo, layers of width {width}, time as a share of DDP's"] = share, "ratio", 0.5
+        memory.append(mib)
+    memory.append(compare_weights(1, max(WIDTHS), transposed=True)[1])  # all through the buffers, as from a GPU
+    return measures | {"weights over gloo, extra memory": (max(memory), "MiB", 64)}
 
 
 def main(arguments):
     if arguments[:1] == ["rank"]:
-        print(json.dumps(start_up() if arguments[1] == "start-up" else weights(int(arguments[2]))))
+        print(json.dumps(start_up() if arguments[1] == "start-up" else weights(*map(int, arguments[2:]))))
         return
     rounds = int(arguments[0]) if arguments else 3
     measures = measure_start_up(rounds) | measure_weights(2 * rounds + 1)

@@ -1,6 +1,5 @@
 """The guards on real NCCL, where the host runs ahead of the device and a waiting rank spins."""
 
-import re
 import textwrap
 
 import pytest
@@ -207,8 +206,4 @@ def test_the_same_bits_and_random_streams(run):
         bits = b"".join(each.detach().cpu().numpy().tobytes() for each in tensors)
         print(f"checksum {rank} {hashlib.sha256(bits).hexdigest()}\\n", end="")
     """
-    upstream, guarded = run(source, ranks=2, SAFE_ACCELERATE="0"), run(source, ranks=2, SAFE_ACCELERATE_STRICT="1")
-    guarded.assert_healthy()
-    expected, actual = (sorted(re.findall(r"checksum \d \w+", outcome.output)) for outcome in (upstream, guarded))
-    assert len(expected) == 2
-    assert actual == expected
+    run(source, ranks=2, SAFE_ACCELERATE_STRICT="1").assert_same_bits(run(source, ranks=2, SAFE_ACCELERATE="0"))

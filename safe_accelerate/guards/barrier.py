@@ -1,6 +1,5 @@
 """`torch.distributed.barrier`, where every route to `wait_for_everyone` ends."""
 
-import contextlib
 from datetime import timedelta
 from typing import Any
 
@@ -46,9 +45,11 @@ def wait_for_barrier(call: Call, group: Any) -> None:
     """Waits in slices, so that a verdict can be raised here. The watchdog reads `group` from this frame."""
     work, call.result = call(), None
     while not work.is_completed():
-        with contextlib.suppress(RuntimeError):  # the slice is over, or the last wait will raise it again
+        try:
             work.wait(_SLICE)
             return
+        except RuntimeError:  # the slice is over, or the last wait will raise it again
+            pass
         activity.raise_if_stopped()
     try:
         work.wait()

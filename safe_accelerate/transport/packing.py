@@ -7,9 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-PARCEL_BYTES = 4 * 2**20
+PARCEL_BYTES = 16 * 2**20
 _ALIGNMENT = 16  # the widest element
-_SENT_ALONE = PARCEL_BYTES // 4  # from this size on, sharing a parcel saves less than copying into it costs
+_SHARED_BYTES = 4 * 2**20  # a parcel that is copied in and out should stay in the processor's cache
+_SENT_ALONE = 2**20  # from this size on, sharing a parcel saves less than copying into it costs
 _ROW_BYTES = 8 * 1021  # a prime number of words, so that no damage at a power-of-two stride cancels out
 _SAME_WIDTH = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
@@ -42,8 +43,11 @@ class Parcel:
             slot.copy_(piece)
 
     def unpack(self, buffer: Tensor) -> None:
+        """Leaves in the buffer what the tensors now hold, since the copy to a GPU may be what is broken."""
         for piece, slot in self._slots(buffer):
             piece.copy_(slot)
+            if not piece.is_cpu:
+                slot.copy_(piece)
 
     def _slots(self, buffer: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
         for start, piece in self._pieces:
@@ -57,7 +61,7 @@ def parcels(tensors: Iterable[Tensor]) -> Iterator[Parcel]:
             (alone := Parcel()).add(piece)
             yield alone
             continue
-        if shared.size + _ALIGNMENT + piece.nbytes > PARCEL_BYTES:
+        if shared.size + _ALIGNMENT + piece.nbytes > _SHARED_BYTES:
             yield shared
             shared = Parcel()
         shared.add(piece)

@@ -1,13 +1,16 @@
 """Sends DDP's initial weights through host memory and gloo, and proves by checksum that they arrived."""
 
+import itertools
 import math
 import socket
+import threading
 import time
 from collections import deque
 from collections.abc import Iterator, Sequence
 from datetime import timedelta
 from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
@@ -27,7 +30,7 @@ from .waiting import without_harm
 
 _ARRIVAL_SECONDS = 10.0  # the ranks have just left a collective together, so one that is missing is not coming
 _LEAST_STEP_SECONDS = 60.0
-_IN_FLIGHT = 2  # parcels, so that sending overlaps with copying and checking
+_IN_FLIGHT, _BUFFERS = 8, 2  # parcels, so that sending overlaps with copying and checking
 _ATTEMPTS = 2
 _PROGRESS_SECONDS = 5.0
 
@@ -53,14 +56,16 @@ def send(job: Job, group: Any, source: int, tensors: Sequence[Tensor]) -> bool:
 def _send_until_intact(job: Job, council: Council, source: int, tensors: Sequence[Tensor]) -> bool:
     seconds = max(settings.current.timeout or 0, _LEAST_STEP_SECONDS)
     for _ in range(_ATTEMPTS):
-        group, own = None, {"host": socket.gethostname(), "device": device_name(), "checksum": "", "error": ""}
+        held, own = [], {"host": socket.gethostname(), "device": device_name(), "checksum": "", "error": ""}
         try:
-            group = _side_group(job, council, seconds)
-            own["checksum"] = f"{broadcast(group, source, tensors):08x}"
+            held.append(_side_group(job, council, seconds))
+            own["checksum"] = f"{broadcast(held[0], source, tensors):08x}"
         except RuntimeError as error:
-            group, own["error"] = None, shorten(" ".join(str(error).split()), 200)  # closing it frees the peers
+            own["error"] = shorten(" ".join(str(error).split()), 200)
+            held.clear()  # closing the group frees the peers
         answers = council.gather(own, seconds + ROUND_SECONDS)
-        del group  # only now, when no peer still reads from it
+        # Only now, when no peer still reads from it. gloo takes 20 ms to close, which nobody need wait for.
+        threading.Thread(target=held.clear, name="safe_accelerate weights", daemon=False).start()
         if errors := [answer["error"] for answer in answers.values() if answer["error"]]:
             if job.rank == council.members[0]:
                 say(f"the initial weights could not go over gloo, so DDP sends them itself: {errors[0]}")
@@ -88,7 +93,6 @@ def broadcast(group: Any, source: int, tensors: Sequence[Tensor]) -> int:
     for parcel, wire, staged in _transfers(group, source, tensors):
         if staged and not is_source:
             parcel.unpack(wire)
-            parcel.pack(wire)  # read back, since the copy to a GPU may be what is broken
         checksum = checksum_of(wire, checksum)
         if is_source:
             progress.advance(parcel.size)
@@ -97,7 +101,8 @@ def broadcast(group: Any, source: int, tensors: Sequence[Tensor]) -> int:
 
 def _transfers(group: Any, source: int, tensors: Sequence[Tensor]) -> Iterator[tuple[Parcel, Tensor, bool]]:
     """Each parcel once it has arrived, with its bytes, and whether those are a copy."""
-    buffers = [torch.zeros(PARCEL_BYTES, dtype=torch.uint8, device="cpu") for _ in range(_IN_FLIGHT)]
+    # numpy's zeros take no memory until they are used.
+    buffers = itertools.cycle(torch.from_numpy(np.zeros((_BUFFERS, PARCEL_BYTES), np.uint8)))
     options = dist.BroadcastOptions()
     options.rootRank = source
     in_flight: deque[tuple[Any, tuple[Parcel, Tensor, bool]]] = deque()
@@ -107,11 +112,11 @@ def _transfers(group: Any, source: int, tensors: Sequence[Tensor]) -> Iterator[t
         work.wait()
         return transfer
 
-    for number, parcel in enumerate(parcels(tensors)):
-        if len(in_flight) == _IN_FLIGHT:
-            yield oldest()
+    for parcel in parcels(tensors):
         own_bytes = parcel.in_place()
-        wire = buffers[number % _IN_FLIGHT][: parcel.size] if own_bytes is None else own_bytes
+        while len(in_flight) == _IN_FLIGHT or sum(staged for _, (_, _, staged) in in_flight) == _BUFFERS:
+            yield oldest()
+        wire = next(buffers)[: parcel.size] if own_bytes is None else own_bytes
         if own_bytes is None and group.rank() == source:
             parcel.pack(wire)
         in_flight.append((group.broadcast([wire], options), (parcel, wire, own_bytes is None)))

@@ -78,11 +78,13 @@ class Groups:
         self.channels: dict[str, Channel] = {}  # replaced whole on a change, since two threads read it
         self.former: set[str] = set()
         self.default: str | None = None
+        self._by_id: dict[int, list[Channel]] = {}  # asking a group for its name is slow for so hot a path
 
     def of(self, group: Any = None) -> list[Channel]:
         """Of a group, of its name, or else of the default group."""
-        name = group if isinstance(group, str) else name_of(group)
-        return [channel for channel in self.channels.values() if channel.group == name]
+        if isinstance(group, str):
+            return [channel for channel in self.channels.values() if channel.group == group]
+        return self._by_id.get(id(c10d._world.default_pg if group is None else group), [])
 
     def for_device(self, device_type: str, group: Any = None) -> Channel | None:
         channels = self.of(group)
@@ -108,6 +110,7 @@ class Groups:
                 channels |= {each.name: each for each in self._describe(name, group, ranks, given)}
         self.former |= self.channels.keys() - channels.keys()
         self.channels = channels
+        self._by_id = {id(group): self.of(str(name)) for name, (group, _) in existing.items()}
         self.own_the_timeouts()
 
     def _describe(self, name: str, group: Any, ranks: list[int], given: timedelta | None) -> list[Channel]:
@@ -153,7 +156,7 @@ class Groups:
         self.own_the_timeouts()
 
     def clear(self) -> None:
-        self.channels = {}
+        self.channels, self._by_id = {}, {}
 
 
 def device_name() -> str:

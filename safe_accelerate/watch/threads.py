@@ -7,7 +7,7 @@ import threading
 from collections.abc import Callable, Iterable
 from itertools import islice
 from types import FrameType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch.distributed as dist
 
@@ -48,11 +48,10 @@ def _without_collecting(function: Callable[[], dict[int, Any]]) -> dict[int, Any
         return function()
     # All in one native call, so that no other thread runs while the collector is off.
     steps: list[Callable[[], Any]] = [gc.isenabled, gc.disable, function, gc.enable]
-    found: dict[int, Any]
     was_on, _, found, _ = list(map(operator.methodcaller("__call__"), steps))
     if not was_on:
         gc.disable()
-    return found  # not a copy: it holds this very frame, and the caller has to break that cycle
+    return cast(dict[int, Any], found)  # not a copy: it holds this very frame, and the caller has to break that cycle
 
 
 def sight_all(python_backends: Iterable[type]) -> dict[int, Sighting]:

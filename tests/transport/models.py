@@ -11,14 +11,14 @@ def awkward(seed, device="cpu"):
         return raw.to(device).view(dtype).view(shape)
 
     model = torch.nn.Module()
-    model.weight = model.tied = torch.nn.Parameter(noise(1100, 1000))
+    model.weight = model.tied = torch.nn.Parameter(noise(2200, 2000))
     model.frozen = torch.nn.Parameter(noise(7, dtype=torch.bfloat16), requires_grad=False)
     names = "bool uint8 int8 int16 uint16 int32 int64 half double cfloat cdouble float8_e4m3fn float8_e5m2"
     buffers = {f"of_{name}": noise(3, 5, dtype=getattr(torch, name)).t() for name in names.split()} | {
         "scalar": noise(),
         "empty": torch.empty(0, 3, device=device),
-        "transposed": noise(1200, 1000).t(),
-        "strided": noise(2, 2_400_000)[:, ::2],
+        "transposed": noise(2100, 2000).t(),
+        "strided": noise(2, 8_400_000)[:, ::2],
         "channels_last": noise(2, 3, 4, 5).contiguous(memory_format=torch.channels_last),
         "laid_out_differently": noise(600, 600).t() if seed % 2 else noise(600, 600),
     }
