@@ -1,9 +1,16 @@
 """Our client against torch's own servers."""
 
+import functools
+import socket
+import threading
+
 import pytest
+from harness import free_port
 from torch.distributed import FileStore, TCPStore
 
 from safe_accelerate.watch.board import Handshake
+from safe_accelerate.watch.job import Job
+from safe_accelerate.watch.meeting import Meeting
 from safe_accelerate.watch.store import Address, StoreLost, TcpStore, TorchStore
 
 
@@ -55,3 +62,29 @@ def test_a_restarted_rank_never_joins_the_last_attempt(stores):
         assert follower.try_to_join(store).attempt == board.attempt
         attempts.append(board.attempt)
     assert attempts[0] != attempts[1]
+
+
+def test_a_client_that_connects_to_itself_leaves_the_port_to_the_server(monkeypatch):
+    """It happens by chance when the server comes late and its port is one that the kernel hands out."""
+    with socket.create_server(("127.0.0.1", 0)) as unused:
+        address = Address(*unused.getsockname())
+    connect = functools.partial(socket.create_connection, source_address=address)
+    monkeypatch.setattr(socket, "create_connection", connect)
+    with pytest.raises(StoreLost):
+        TcpStore(address).add("a")
+    socket.create_server(address).close()
+
+
+def test_a_store_that_closes_slowly_is_soon_known_to_be_gone():
+    server = TCPStore("127.0.0.1", free_port(), is_master=True, wait_for_workers=False)
+    job = Job(Meeting(0, 2, address := Address("127.0.0.1", server.port)))
+    job.connect()
+    del server
+    with socket.create_server(address) as closing:
+        threading.Thread(target=lambda: closing.accept()[0].close(), daemon=True).start()
+        for _ in ("the old connection", "the last that is accepted"):
+            job.connect()
+            assert not job.lost.refused
+    job.connect()
+    job.close()
+    assert job.lost.refused

@@ -16,6 +16,7 @@ from .meeting import Meeting
 from .store import Store, StoreLost
 
 _RETRY_SECONDS = 5.0
+_CLOSING_SECONDS = 2.0
 
 
 class Job:
@@ -36,7 +37,7 @@ class Job:
         self._attempt: str | None = None
         self._store: Store | None = None
         self._handshake = Handshake(self.rank, self.world_size)
-        self._next_try = 0.0
+        self._next_try = self._lost_at = 0.0
         self._listing = directory.list_job(meeting.address) if meeting.address else None
 
     @property
@@ -78,9 +79,12 @@ class Job:
             yield
         except StoreLost as error:
             if self._attempt:
-                # A closed connection is retried at once, to learn whether the server is gone.
-                self._next_try = time.monotonic() + (_RETRY_SECONDS if self.lost else 0)
-                self.lost = error
+                now = time.monotonic()
+                self._lost_at = self._lost_at if self.lost else now
+                self.lost = self.lost if self.lost and self.lost.refused else error
+                # A server that is closing may still accept, so keep trying until it is clear whether it has gone.
+                in_doubt = not self.lost.refused and now - self._lost_at < _CLOSING_SECONDS
+                self._next_try = now + (0 if in_doubt else _RETRY_SECONDS)
             self._disconnect()
             self._handshake.start_over()
 

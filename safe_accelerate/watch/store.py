@@ -72,11 +72,20 @@ def _sized(text: str) -> bytes:
     return _NUMBER.pack(len(data)) + data
 
 
+def _refuse_own_echo(connection: socket.socket) -> None:
+    """With no server yet, the kernel may pick the server's port as ours. We would then keep the server from it."""
+    if connection.getsockname() == connection.getpeername():
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))  # frees the port at once
+        connection.close()
+        raise ConnectionRefusedError("no server listens there")
+
+
 class TcpStore(Store):
     def __init__(self, address: Address, timeout: float = 2.0) -> None:
         self._lock = threading.Lock()
         try:
             self._socket = socket.create_connection(address, timeout)
+            _refuse_own_echo(self._socket)
         except (OSError, UnicodeError) as error:
             raise StoreLost(str(error), isinstance(error, ConnectionRefusedError)) from error
         self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
