@@ -1,4 +1,4 @@
-"""`nox -s demo`, `tests`, `bench`, `soak` and `matrix`. Each sets up its own environment."""
+"""`nox -s demo`, `tests`, `bench`, `soak`, `deepspeed` and `matrix`. Each sets up its own environment."""
 
 import nox
 
@@ -49,6 +49,15 @@ def soak(session):
     """Run 1,000 healthy and 1,000 faulty random jobs under load."""
     install(session, "test")
     session.run("python", "tests/soak.py", *session.posargs)
+
+
+@nox.session
+def deepspeed(session):
+    """Train under DeepSpeed on CPU ranks. It compiles an extension, so it needs a C++ compiler."""
+    install(session, "test", "deepspeed")
+    session.run(
+        "pytest", "-q", "tests/test_downstream.py", "-k", "DeepSpeed", "--timeout=900", env={"JOB_DEADLINE": "300"}
+    )
 
 
 @nox.session

@@ -67,8 +67,20 @@ PROGRAMS = {
         optimizer = a.prepare(torch.optim.AdamW(model.parameters()))"""
     + LOOP.format(bug="model(**batch)")
     + "        finish(each.full_tensor() for each in model.parameters())",
+    "DeepSpeed": """
+        from accelerate import DeepSpeedPlugin
+        if on_cpu:
+            PartialState(cpu=True)  # Accelerator(cpu=True) would drop the plugin
+        plugin = DeepSpeedPlugin(zero_stage=2)
+        plugin.deepspeed_config["train_micro_batch_size_per_gpu"] = 4
+        plugin.deepspeed_config["zero_optimization"].update(reduce_bucket_size=10**5, allgather_bucket_size=10**5)
+        a = Accelerator(deepspeed_plugin=plugin)
+        model, optimizer = a.prepare(model, torch.optim.AdamW(model.parameters()))
+        assert type(model).__name__ == "DeepSpeedEngine" and a.num_processes == 2"""
+    + LOOP.format(bug="a.gather_for_metrics(batch['labels']).tolist()")
+    + "        finish(model.parameters())",
 }
-# accelerate sets these up only on GPUs.
+# accelerate sets this up only on GPUs.
 PLUGINS = {
     "FSDP2 plugin": """
         from accelerate import FullyShardedDataParallelPlugin as Plugin
@@ -76,14 +88,6 @@ PLUGINS = {
         model, optimizer = a.prepare(model, torch.optim.AdamW(model.parameters()))"""
     + LOOP.format(bug="model(**batch).loss.item()")
     + "        finish(each.full_tensor() for each in model.parameters())",
-    "DeepSpeed plugin": """
-        from accelerate import DeepSpeedPlugin
-        plugin = DeepSpeedPlugin(zero_stage=2)
-        plugin.deepspeed_config["train_micro_batch_size_per_gpu"] = 4
-        a = Accelerator(deepspeed_plugin=plugin)
-        model, optimizer = a.prepare(model, torch.optim.AdamW(model.parameters()))"""
-    + LOOP.format(bug="a.gather_for_metrics(batch['labels']).tolist()")
-    + "        finish(model.parameters())",
 }
 
 
@@ -94,8 +98,14 @@ def forker():
     forker.close()
 
 
+def skip_unless_installed(name):
+    if name == "DeepSpeed" and not importlib.util.find_spec("deepspeed"):
+        pytest.skip("needs deepspeed, which `nox -s deepspeed` installs")
+
+
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_same_bits_and_a_planted_hang(run, name):
+    skip_unless_installed(name)
     source = LANGUAGE_MODEL + PROGRAMS[name]
     run(source, STRICT="1").assert_same_bits(run(source, upstream=True))
     run(source.replace("# planted", "# culprit"), env={"BUG": 1}).assert_stopped("collective_mismatch")
@@ -105,8 +115,7 @@ def test_same_bits_and_a_planted_hang(run, name):
 @pytest.mark.timeout(300)
 @pytest.mark.parametrize("name", PROGRAMS | PLUGINS)
 def test_the_same_on_nccl(script, name):
-    if "DeepSpeed" in name and not importlib.util.find_spec("deepspeed"):
-        pytest.skip("needs deepspeed")
+    skip_unless_installed(name)
     source = LANGUAGE_MODEL + (PROGRAMS | PLUGINS)[name].replace("# planted", "# culprit")
     paths, env = [script(source) for _ in range(3)], {"ON_GPU": "1", "CUBLAS_WORKSPACE_CONFIG": ":4096:8"}
     arms = {"SAFE_ACCELERATE": "0"}, {"SAFE_ACCELERATE_STRICT": "1"}, {"BUG": "1"}
