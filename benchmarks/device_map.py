@@ -2,8 +2,9 @@
 
 python benchmarks/device_map.py [rounds]
 
-The models are tiny, so hooks weigh more than they would in use. Virtual devices run each kernel through Python, which
-flatters the ratio; the measures on the CPU have no such padding.
+The models are split over cuda:0 and the CPU where there is a GPU, and over virtual devices otherwise. They are tiny, so
+hooks weigh more than they would in use. Virtual devices run each kernel through Python, which flatters the ratio; the
+measures on the CPU have no such padding.
 """
 
 import copy
@@ -17,78 +18,97 @@ import tempfile
 import time
 from pathlib import Path
 
-os.environ.update(USE_HUB_KERNELS="NO", CUDA_VISIBLE_DEVICES="")
+os.environ.update(USE_HUB_KERNELS="NO")
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
 
 import torch
 from standins import virtual_devices
 
-FIRST, _ = virtual_devices.install()
+CUDA = torch.cuda.is_available()
+ACCELERATOR = torch.device("cuda", 0) if CUDA else virtual_devices.install()[0]
 
 from accelerate import dispatch_model  # noqa: E402
+from common import with_interval  # noqa: E402
 from placement import models  # noqa: E402
 
 import safe_accelerate  # noqa: E402
 
 TARGET = 1.03
 WARM_UP = 5
+SECONDS_A_ROW = 4 if CUDA else 30
 
 
 def workloads():
+    """Each with its name, model, inputs, device_map and main device. With "cpu" as that, nothing is offloaded to it."""
     llama, tokens = models.llama(tied=False)
+    wide, _ = models.llama(tied=False, width=768)
     unet, image = models.unet()
+    layers, rows = torch.nn.Sequential(*(torch.nn.Linear(64, 64) for _ in range(8))), {"input": torch.ones(8, 64)}
     front = ("model.embed_tokens", "model.rotary_emb", "model.layers.0")
     back = ("model.layers.1", "model.norm", "lm_head")
+    up = ("mid", "up", "conv_norm", "conv_out")
+
+    first, second, pair = ("cpu", 0, "the CPU and cuda:0") if CUDA else (0, 1, "two virtual devices")
+    yield f"llama on {pair}", llama, tokens, dict.fromkeys(front, first) | dict.fromkeys(back, second), first
+    halves = {name: second if name.startswith(up) else first for name, _ in unet.named_children()}
+    yield f"unet on {pair}", unet, image, halves, first
+    yield f"linear layers on {pair}", layers, rows, {str(i): first if i < 4 else second for i in range(8)}, first
+
+    one, offloaded = "cuda:0" if CUDA else "a virtual device", dict.fromkeys(front + back, 0) | {back[0]: "cpu"}
+    yield f"llama on {one} with a layer offloaded to the CPU", llama, tokens, offloaded, 0
+    yield f"768-wide llama on {one} with a layer offloaded to the CPU", wide, tokens, offloaded, 0
+    if CUDA:
+        yield "llama hooked on cuda:0", llama, tokens, dict.fromkeys(front + back, 0), 0
+        yield "llama on cuda:0 with a layer on disk", llama, tokens, offloaded | {back[0]: "disk"}, 0
+        return
+
     on_cpu = dict.fromkeys(front + back, "cpu")
-    halves = {name: int(name.startswith(("mid", "up", "conv_norm", "conv_out"))) for name, _ in unet.named_children()}
-    layers = torch.nn.Sequential(*(torch.nn.Linear(64, 64) for _ in range(8)))
-    rows = {"input": torch.ones(8, 64)}
-    yield "llama on two virtual devices", llama, tokens, dict.fromkeys(front, 0) | dict.fromkeys(back, 1), FIRST
-    yield "unet on two virtual devices", unet, image, halves, FIRST
-    yield "linear layers on two virtual devices", layers, rows, {str(index): index // 4 for index in range(8)}, FIRST
     yield "llama hooked on the CPU", llama, tokens, on_cpu, "cpu"
     yield "linear layers hooked on the CPU", layers, rows, {str(index): "cpu" for index in range(8)}, "cpu"
-    on_disk = on_cpu | {"model.layers.1": "disk"}
-    yield "llama with a layer on disk", llama, tokens, on_disk, "cpu"
-    yield "768-wide llama with a layer on disk", *models.llama(tied=False, width=768), on_disk, "cpu"
+    yield "llama with a layer on disk", llama, tokens, on_cpu | {back[0]: "disk"}, "cpu"
+    yield "768-wide llama with a layer on disk", wide, tokens, on_cpu | {back[0]: "disk"}, "cpu"
 
 
-def dispatched(model, device_map, folder):
+def dispatched(model, device_map, main_device, folder):
     """A model dispatched while the package is uninstalled keeps upstream's hooks for good."""
-    skip_keys = getattr(model, "_skip_keys_device_placement", None)
-    return dispatch_model(copy.deepcopy(model), device_map, offload_dir=folder, skip_keys=skip_keys, force_hooks=True)
+    options = {"skip_keys": getattr(model, "_skip_keys_device_placement", None), "force_hooks": True}
+    return dispatch_model(copy.deepcopy(model), device_map, main_device, offload_dir=folder, **options)
+
+
+def seconds(model, inputs):
+    start = time.perf_counter()
+    model(**inputs)
+    if CUDA:
+        torch.cuda.synchronize()
+    return time.perf_counter() - start
 
 
 @torch.no_grad()
 def measure(arms, inputs, rounds, rng):
-    times = {name: [] for name in arms}
-    for _ in range(WARM_UP + rounds):
-        for name in rng.sample(list(arms), len(arms)):
-            start = time.perf_counter()
-            arms[name](**inputs)
-            times[name].append(time.perf_counter() - start)
-    ours, control = (
-        [mine / theirs for mine, theirs in zip(times[name], times["upstream"], strict=True)][WARM_UP:]
-        for name in ("ours", "control")
-    )
-    medians = sorted(statistics.median(rng.choices(ours, k=rounds)) for _ in range(1000))
-    figures = statistics.median(ours), medians[25], medians[974], statistics.median(control), TARGET
-    return dict(zip(("value", "low", "high", "control", "target"), (round(x, 4) for x in figures), strict=True))
+    for model in [*arms.values()] * WARM_UP:
+        seconds(model, inputs)
+    times, deadline = [], time.monotonic() + SECONDS_A_ROW
+    while len(times) < rounds and time.monotonic() < deadline:
+        times.append({name: seconds(arms[name], inputs) for name in rng.sample(list(arms), len(arms))})
+    ours, control = ([taken[name] / taken["upstream"] for taken in times] for name in ("ours", "control"))
+    figures = with_interval(ours) | {"control": statistics.median(control), "target": TARGET, "rounds": len(times)}
+    return {name: round(figure, 4) for name, figure in figures.items()}
 
 
 def main(rounds=300):
     torch.set_num_threads(1)
     logging.getLogger("accelerate").setLevel(logging.ERROR)
     rng, results = random.Random(0), {}
-    for name, model, inputs, device_map, device in workloads():
+    for name, model, inputs, device_map, main_device in workloads():
         with tempfile.TemporaryDirectory() as folder:
             safe_accelerate.uninstall()
-            arms = {arm: dispatched(model, device_map, folder) for arm in ("upstream", "control")}
+            arms = {arm: dispatched(model, device_map, main_device, folder) for arm in ("upstream", "control")}
             safe_accelerate.install()
-            arms["ours"] = dispatched(model, device_map, folder)
+            arms["ours"] = dispatched(model, device_map, main_device, folder)
+            device = "cpu" if main_device == "cpu" else ACCELERATOR
             result = measure(arms, {key: value.to(device) for key, value in inputs.items()}, rounds, rng)
         results[f"device_map: {name}"] = result
-        print("{:40} {value:.3f} (95%: {low:.3f} to {high:.3f}), control {control:.3f}".format(name, **result))
+        print("{:72} {value:.3f} (95%: {low:.3f} to {high:.3f}), control {control:.3f}".format(name, **result))
     print(json.dumps(results))
 
 

@@ -100,6 +100,28 @@ def script(call: Call) -> Any:
     return call()
 
 
+def traced_operation(call: Call) -> Any:
+    """The compiler works out each operation's result here, and fails on operands that lie on two devices."""
+    if not _if_in_use("forward"):
+        return call()
+    from ..placement import compiled, private
+
+    node, tracer = call.argument("node"), call.argument("tx")
+    try:
+        result = call()
+    except RuntimeError as error:
+        try:
+            if not compiled.repair(error, node, tracer):
+                raise
+        except compiled.Retrace:
+            call.error = private.retrace(tracer)  # or it would be taken for a bug in this guard
+            raise call.error from None
+        call.error = None
+        result = call()
+    compiled.avoid_corrupt_link(node, result, tracer)
+    return result
+
+
 def _carry_watch(call: Call, function: str) -> Any:
     if watch := _if_in_use("watch"):
         call.replace_argument(function, watch.carried(call.argument(function)))

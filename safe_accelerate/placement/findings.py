@@ -33,6 +33,11 @@ def repaired(state: Placement, topic: str, text: str) -> None:
         say(text)
 
 
+def operands_moved(state: Placement, operation: str, devices: Iterable[torch.device]) -> None:
+    text = f"{operation} in {state.name} has operands on {name_devices(devices)}"
+    repaired(state, "operands", f"{text}; such operands are now copied to one device")
+
+
 def warn(state: Placement, topic: str, summary: str, advice: str, devices: Iterable[torch.device]) -> None:
     if _is_news(state, topic):
         reports.announce(_report(state, summary, advice, devices))
@@ -47,6 +52,12 @@ def refuse(state: Placement, summary: str, advice: str, devices: Iterable[torch.
         error = SafeAccelerateError(report)
         error.args = (f"{error} {advice}",)
         raise error
+
+
+def lost_write(state: Placement, source: torch.device) -> None:
+    summary = f"{state.name} got a copy of an input from {source}, and a write to one of the two missed the other."
+    advice = "Give it the device of the module before it in the device_map, or clone the tensor before the write."
+    warn(state, "lost input write", summary, advice, {source, *(state.devices or ())})
 
 
 def keep_together(state: Placement, devices: Iterable[torch.device]) -> str:

@@ -15,7 +15,7 @@ from .offload import Slot
 from .state import TRIAL_CALLS, Placement, ensure_placement, placement_of
 
 # A torch function mode turns their fused paths off, which would change the bits that they return.
-_FUSED = (nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.TransformerEncoder)
+FUSED = (nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.TransformerEncoder)
 _generation = 0
 
 
@@ -53,8 +53,11 @@ class Layout:
         self._fingerprint = _fingerprint(modules)
         self._generation = _generation
 
+    def modules(self) -> list[nn.Module]:
+        return [module for reference in self._modules if (module := reference()) is not None]
+
     def is_current(self) -> bool:
-        modules = [module for reference in self._modules if (module := reference()) is not None]
+        modules = self.modules()
         return (
             self._generation == _generation
             and len(modules) == len(self._modules)
@@ -163,7 +166,7 @@ class Survey:
         home = self._follow(node, state, moved) if node.hook is not None else self._receive(node, state, mixed)
         spans = mixed or home is None or not node.devices <= {home}
         only_chains = type(module).forward is nn.TransformerEncoder.forward
-        if only_chains or (isinstance(module, _FUSED) and not mixed):
+        if only_chains or (isinstance(module, FUSED) and not mixed):
             spans = False
         if first or moved or spans != state.spans:
             state.on_trial, state.trial_calls = not _is_plain(module), TRIAL_CALLS
@@ -203,7 +206,7 @@ def _offloads_buffer(hook: Any, module: nn.Module, name: str) -> bool:
 
 def _is_plain(module: nn.Module) -> bool:
     """torch's own layers keep no stray tensors."""
-    return isinstance(module, _FUSED) or (
+    return isinstance(module, FUSED) or (
         type(module).__module__.startswith("torch.nn.") and not private.children(module)
     )
 

@@ -1,15 +1,16 @@
 """Moving the arguments of a call to a device, and passing on to the caller what the callee did to the copies."""
 
-import copy
 import dataclasses
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from copy import copy as shallow_copy
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from . import peers, private
+from . import peers
+from .copies import Copy
 
 ATOMS = frozenset({type(None), bool, int, float, str, bytes, slice, torch.Size, torch.dtype, torch.device})
 _CONTAINERS = (tuple, list, dict, Mapping)  # dict is only there to be tested first: an abstract class is slow
@@ -48,16 +49,15 @@ def is_host_scalar(tensor: Tensor) -> bool:
     return tensor.is_cpu and tensor.ndim == 0
 
 
-def trackable_copy(tensor: Tensor, device: torch.device) -> Tensor:
-    """A copy that counts the writes to it, even in inference mode."""
-    if not torch.is_inference_mode_enabled():
-        return peers.send(tensor, device)
-    with torch.inference_mode(False), torch.no_grad():
-        return peers.send(tensor, device)
-
-
 def _is_record(value: Any) -> bool:
     return hasattr(type(value), "__dataclass_fields__") and not isinstance(value, Mapping)
+
+
+def _holds_layers(container: Any) -> bool:
+    """State for layers on several accelerators. Copying all of it to each would exhaust their memory."""
+    fields = _is_record(container)
+    tensors = _parts(container).values() if fields else tensors_in(container)
+    return len({tensor.device for tensor in tensors if isinstance(tensor, Tensor) and not tensor.is_cpu}) > 1
 
 
 def _parts(value: Any) -> dict[Any, Any]:
@@ -83,7 +83,7 @@ def _rebuilt(original: Any, parts: dict[Any, Any]) -> Any:
         except TypeError:
             if not isinstance(original, dict):
                 raise  # a shallow copy of it could share its storage with the caller's
-    twin = copy.copy(original)
+    twin = shallow_copy(original)
     _refill(twin, parts)
     return twin
 
@@ -115,8 +115,8 @@ class Move:
         self._records = records
         self._in_record = False
         self._moved: dict[int, Any] = {}
-        self._tensors: list[tuple[Tensor, Tensor, int | None]] = []
-        self._containers: list[tuple[Any, Any, dict[Any, Any]]] = []
+        self.copies: list[Copy] = []
+        self.containers: list[tuple[Any, Any, dict[Any, Any]]] = []
 
     def arguments(
         self, args: tuple[Any, ...], kwargs: dict[str, Any], skip_keys: Collection[str]
@@ -153,26 +153,27 @@ class Move:
             self.left_behind = True
             return tensor
         if id(tensor) not in self._moved:
-            source = self._load(tensor) if self._load and tensor.is_meta else tensor
-            twin = self._moved[id(tensor)] = trackable_copy(source, self._device)
-            self._tensors.append((tensor, twin, private.version(twin)))
+            copy = Copy(tensor, self._send)
+            self._moved[id(tensor)] = copy.twin
+            self.copies.append(copy)
         return self._moved[id(tensor)]  # type: ignore[no-any-return]
 
+    def _send(self, tensor: Tensor) -> Tensor:
+        return peers.send(self._load(tensor) if self._load and tensor.is_meta else tensor, self._device)
+
     def _record(self, record: Any, skip_keys: Collection[str]) -> Any:
-        if self._in_record:
-            return self._container(record, skip_keys)
-        if len({tensor.device for tensor in tensors_in(record) if not tensor.is_cpu}) > 1:
-            self.left_behind = True  # state for several layers: copying all of it to each would exhaust memory
-            return record
-        self._in_record = True
+        outer, self._in_record = self._in_record, True
         try:
             return self._container(record, skip_keys)
         finally:
-            self._in_record = False
+            self._in_record = outer
 
     def _container(self, container: Any, skip_keys: Collection[str]) -> Any:
         if id(container) in self._moved:
             return self._moved[id(container)]
+        if self._in_record and _holds_layers(container):
+            self.left_behind = True
+            return container
         self._moved[id(container)] = container  # it may hold itself
         parts = _parts(container)
         moved = {key: part if key in skip_keys else self.value(part, skip_keys) for key, part in parts.items()}
@@ -180,34 +181,30 @@ class Move:
             del self._moved[id(container)]
             return container
         twin = self._moved[id(container)] = _rebuilt(container, moved)
-        self._containers.append((container, twin, _parts(twin)))
+        self.containers.append((container, twin, _parts(twin)))
         return twin
 
-    def write_back(self) -> list[Tensor]:
-        """Apply the callee's writes to the caller's objects. Returns the tensors that could not take them."""
-        refused = []
-        # A write to a result that autograd has saved would end, at backward, a job that upstream lets run.
-        for tensor, twin, version in self._tensors:
-            if private.version(twin) != version and (
-                private.is_saved_by_its_maker(tensor) or not write_into(tensor, twin)
-            ):
-                refused.append(tensor)
-        if self._containers:
-            originals = {id(twin): original for original, twin, _ in (*self._tensors, *self._containers)}
-            for container, twin, before in self._containers:
-                if not _same(before, after := _parts(twin)):
-                    _refill(container, {key: originals.get(id(part), part) for key, part in after.items()})
-        return refused
+    def restore(self, output: Any) -> tuple[Any, list[Tensor]]:
+        """Apply the callee's changes to the caller's containers. Returns the output, and the tensors handed over."""
+        if not self.containers:
+            return output, list(tensors_in(output))
+        originals = {id(copy.twin): copy.original for copy in self.copies}
+        originals |= {id(twin): container for container, twin, _ in self.containers}
+        changed = []
+        for container, twin, before in self.containers:
+            if not _same(before, after := _parts(twin)):
+                _refill(container, {key: originals.get(id(part), part) for key, part in after.items()})
+                changed.append(container)
+        # Upstream hands a dataclass on as it is, so the caller expects its own back.
+        if records := {id(twin): record for record, twin, _ in self.containers if _is_record(record)}:
+            output = _swapped(output, records)
+        return output, list(tensors_in((output, changed)))
 
 
-def write_into(tensor: Tensor, twin: Tensor) -> bool:
-    if tensor.is_meta or tensor.shape != twin.shape:
-        return False
-    # A write that autograd did not see, like an update of statistics, must stay unseen.
-    recorded = twin.grad_fn is not None and not twin.grad_fn.name().startswith("ToCopy")
-    try:
-        with torch.set_grad_enabled(recorded and torch.is_grad_enabled()):
-            tensor.copy_(peers.send(twin, tensor.device))
-    except RuntimeError:
-        return False  # a leaf that needs a gradient, or an expanded view: one device would have refused the write
-    return True
+def _swapped(value: Any, swaps: dict[int, Any]) -> Any:
+    if id(value) not in swaps:
+        swaps[id(value)] = value  # it may hold itself
+        parts = _parts(value) if isinstance(value, _CONTAINERS) else {}
+        if not _same(parts, swapped := {key: _swapped(part, swaps) for key, part in parts.items()}):
+            swaps[id(value)] = _rebuilt(value, swapped)
+    return swaps[id(value)]

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from . import findings, private, upstream
+from .copies import memory_of
 from .nested import ATOMS
 from .operands import substitute
 from .state import Placement
@@ -46,8 +47,6 @@ class Slot(NamedTuple):
         return None if target is None else upstream.resolve(target)
 
 
-_HOST = torch.device("cpu")
-_PLAIN = (Tensor, nn.Parameter)  # a quantized weight is more than its values
 _placeholders: dict[int, Slot] = {}  # by id: a parent may hold one while its module has the real weight
 _on_loan: dict[int, Slot] = {}  # by the id of a loaded weight's storage, which its views share
 _meta_for: dict[torch.device, torch.device] = {}
@@ -61,7 +60,7 @@ class Loaded:
         self._weights: list[tuple[Slot, dict[str, Any], Any, Tensor, int | None]] = []
         with state.loading:
             places = [(slot, table, table.get(slot.attribute)) for slot in slots for table in [slot.table()]]
-            if not state.users and not _load_on_host(hook, places):
+            if not state.users and not _load_plain(hook, places):
                 hook.pre_forward(module)
             state.users += 1
         for slot, table, placeholder in places:
@@ -81,7 +80,7 @@ class Loaded:
             if private.version(weight) != version:
                 written.append((slot, weight))
             untouched = table.get(slot.attribute) is weight and old.dtype == weight.dtype
-            reusable = reusable and untouched and old.is_meta and type(old) in _PLAIN
+            reusable = reusable and untouched and old.is_meta and type(old) in private.PLAIN
         with self._state.loading:
             self._state.users -= 1
             if self._state.users:
@@ -101,21 +100,25 @@ class Loaded:
                 findings.warn(self._state, "lost write", summary, advice, [weight.device])
 
 
-def _load_on_host(hook: Any, places: list[tuple[Slot, dict[str, Any], Any]]) -> bool:
-    """Load plain, untied weights as upstream would, without its search for them. This pays for the watch.
-
-    On an accelerator upstream also manages the memory cache, so there it does the loading.
-    """
+def _load_plain(hook: Any, places: list[tuple[Slot, dict[str, Any], Any]]) -> bool:
+    """Load plain, untied tensors as upstream would, without its search for them. This pays for the watch."""
     has_run = getattr(hook, "tied_pointers_to_remove", None) == set()
-    if not (has_run and places) or hook.tied_params_map or hook.tied_params_names or places[0][0].device != _HOST:
+    device = places[0][0].device if places else None
+    if not has_run or device is None or hook.tied_params_names:
         return False
-    if not all(type(old) is nn.Parameter and old.is_meta and old.is_floating_point() for _, _, old in places):
+    kinds = private.PLAIN if hook.offload_buffers else (nn.Parameter,)
+    if not all(type(old) in kinds and old.is_meta and old.dtype != torch.int8 for _, _, old in places):
         return False
-    stored = [hook.weights_map[slot.key] for slot, _, _ in places]
-    if any(type(new) is not Tensor or new.shape != old.shape for new, (_, _, old) in zip(stored, places, strict=True)):
-        return False
-    for new, (slot, table, old) in zip(stored, places, strict=True):
-        table[slot.attribute] = nn.Parameter(new.to(_HOST, old.dtype), old.requires_grad)
+    tied = hook.tied_params_map or ()
+    for slot, table, old in places:
+        stored = hook.weights_map[slot.key]
+        if type(stored) not in private.PLAIN or stored.shape != old.shape or stored.data_ptr() in tied:
+            return False
+        # The host converts the type, so that the device never holds the wider one.
+        new = stored.detach().to(old.dtype).to(device)
+        table[slot.attribute] = nn.Parameter(new, old.requires_grad) if type(old) is nn.Parameter else new
+    if findings.is_accelerator(device):
+        upstream.clear_device_cache()
     return True
 
 
@@ -183,7 +186,7 @@ class Reader:
             summary = f"{state.name} uses {slot.path}, which is on the meta device and has no stored values."
             advice = "Load or initialise it, and give its module an entry in the device_map."
             findings.refuse(state, summary, advice, [placeholder.device])
-        elif self._observe or type(placeholder) not in _PLAIN:
+        elif self._observe or type(placeholder) not in private.PLAIN:
             summary = f"{state.name} reads the offloaded weight {slot.path} without calling its module."
             advice = (
                 f"{findings.keep_resident(slot.path, device)} Or list the parent's class in preload_module_classes."
@@ -240,13 +243,7 @@ class Reader:
     def _refuse_write(self, name: str, target: Tensor, kwargs: dict[str, Any]) -> None:
         if name.endswith("_norm") and not kwargs.get("training", kwargs.get("use_input_stats", True)):
             return
-        if target.is_meta:
-            slot = self._slot_of(target)
-        else:
-            try:
-                slot = _on_loan.get(id(target.untyped_storage()))
-            except RuntimeError:  # it has no storage of its own, so it is no view of a weight
-                return
+        slot = self._slot_of(target) if target.is_meta else _on_loan.get(id(memory_of(target)))
         if slot is not None and slot.device is not None:
             summary = (
                 f"{self._state.name} writes to the offloaded weight {slot.path} with {name}; the write would be lost."

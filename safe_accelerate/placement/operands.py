@@ -1,5 +1,6 @@
 """Running one operation again, after it failed, with its operands on one device."""
 
+import functools
 import operator
 import re
 from collections import Counter
@@ -9,9 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from . import private
+from . import peers
+from .copies import Copy, write_into
 from .findings import is_accelerator
-from .nested import is_host_scalar, trackable_copy, write_into
+from .nested import is_host_scalar
 from .writes import name_of, writes_in_steps, written_by
 
 # torch has no class for this error, and words it in many ways.
@@ -70,6 +72,7 @@ class Retry:
         self._written = written_by(function, args, kwargs)
         operands = operands_of(args, kwargs)
         self.devices = {tensor.device for tensor in operands}
+        self.written_on = {tensor.device for tensor in self._written}
         self.device: torch.device | None = None
         unsafe = writes_in_steps(function) or name_of(function) in _ALWAYS_MIXED
         outputs = {tensor.device for tensor in operands_of((kwargs.get("out"),), {})}
@@ -83,26 +86,25 @@ class Retry:
     def run(self) -> tuple[Any, list[Tensor]]:
         """The result, and any operands that were written to in a copy and could not be updated from it."""
         function, args, kwargs = self._call
-        copies: dict[int, tuple[Tensor, Tensor, int | None]] = {}
+        copies: dict[int, Copy] = {}
 
         def bring(value: Any) -> Any:
             if not isinstance(value, Tensor) or self.device in (None, value.device):
                 return value
             if id(value) not in copies:
                 assert self.device is not None
-                twin = trackable_copy(value, self.device)
-                copies[id(value)] = value, twin, private.version(twin)
-            return copies[id(value)][1]
+                copies[id(value)] = Copy(value, functools.partial(peers.send, device=self.device))
+            return copies[id(value)].twin
 
         result = function(*substitute(args, bring), **substitute(kwargs, bring))
         declared = set(map(id, self._written))
         lost = []
-        for tensor, twin, version in copies.values():
-            if id(tensor) in declared or private.version(twin) != version:
-                # Autograd has saved the twin, not the tensor, so this write cannot spoil the backward pass.
-                if not write_into(tensor, twin):
-                    lost.append(tensor)
-                result = tensor if result is twin else result
+        for copy in copies.values():
+            if id(copy.original) in declared or copy.is_written:
+                # Autograd has saved the twin, not the original, so this write cannot spoil the backward pass.
+                if not write_into(copy.original, copy.twin):
+                    lost.append(copy.original)
+                result = copy.original if result is copy.twin else result
         return result, lost
 
 

@@ -1,10 +1,12 @@
-"""The private names of torch that placement needs. Each has a fallback for a torch that lacks it."""
+"""The private names of torch that placement needs. Except for the compiler's, each has a fallback."""
 
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.fx import Node
 from torch.overrides import TorchFunctionMode
 
 
@@ -25,6 +27,7 @@ frame_evaluator: Callable[[], object] = getattr(
 _is_exporting: Callable[[], object] = getattr(torch.compiler, "is_exporting", _nothing)
 
 CONVERT = "_apply"  # the method behind a module's to(), cuda(), cpu() and half()
+PLAIN = (Tensor, nn.Parameter)  # a subclass, such as a quantized weight, is more than its values
 
 
 def top_mode() -> object:
@@ -40,6 +43,11 @@ def compiler_is_watching() -> bool:
 def version(tensor: Tensor) -> int | None:
     """A count of the writes to a tensor. Those made in inference mode keep none."""
     return None if tensor.is_inference() else getattr(tensor, "_version", None)
+
+
+def base(tensor: Tensor) -> Tensor:
+    found: Tensor | None = getattr(tensor, "_base", None)
+    return tensor if found is None else found
 
 
 def is_saved_by_its_maker(tensor: Tensor) -> bool:
@@ -93,3 +101,36 @@ def drop_call_hooks(module: nn.Module, kind: type) -> None:
         for key in [key for key, hook in hooks.items() if isinstance(hook, kind)]:
             for flags in (table, f"{table}_with_kwargs", f"{table}_always_called"):
                 module.__dict__.get(flags, {}).pop(key, None)
+
+
+def traced_value(node: Node) -> Any:
+    """The fake tensor, or other value, that dynamo has worked out for a node."""
+    return node.meta.get("example_value")
+
+
+def is_failed_operation(error: Exception) -> bool:
+    """As opposed to dynamo's signals, such as a graph break."""
+    return type(error).__name__ == "TorchRuntimeError"
+
+
+def real_input(node: Node) -> object:
+    return getattr(node.meta.get("grapharg"), "example", None)
+
+
+def trace(node: Node, tracer: Any) -> None:
+    node.meta["example_value"] = sys.modules["torch._dynamo.utils"].get_fake_value(node, tracer)
+
+
+def traced_locals(tracer: Any, namespace: dict[str, Any], name: str) -> Iterator[Any]:
+    """A local variable of each function of one Python module that dynamo is inside, innermost first."""
+    while tracer is not None:
+        if getattr(tracer, "f_globals", None) is namespace and name in tracer.symbolic_locals:
+            yield tracer.symbolic_locals[name].realize().value
+        tracer = getattr(tracer, "parent", None)
+
+
+def retrace(tracer: Any) -> Exception:
+    """The exception that makes dynamo start its frame again. Nothing in that frame has run yet."""
+    tracer.speculation_log.clear()
+    restart: Exception = sys.modules["torch._dynamo.exc"].RestartAnalysis()
+    return restart

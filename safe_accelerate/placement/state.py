@@ -30,6 +30,9 @@ class Placement:
     trial_calls: int = 0
     training: bool = False
     on_trial: bool = False
+    distrusted: bool = False  # a stray tensor turned up after the trial
+    copied_calls: int = 0  # those whose moved inputs were linked to the originals
+    shares_inputs: bool = False  # such a link proved necessary
 
     # The rest points at live objects, and a copy starts without it.
     anchor: "Anchor | None" = field(default=None, init=False)

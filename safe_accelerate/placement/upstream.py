@@ -1,6 +1,7 @@
 """Reading accelerate's hooks. It is imported on first use, since a script that only imports torch gets here too."""
 
 import functools
+import sys
 from collections.abc import Iterable
 from typing import Any
 
@@ -55,6 +56,11 @@ def skipped_keys(hook: Any) -> tuple[str, ...]:
 
 def first_device(value: object) -> torch.device | None:
     return _hooks_module().find_device(value)  # type: ignore[no-any-return]
+
+
+def clear_device_cache() -> None:
+    """accelerate does this after each tensor that it loads, so that the blocks of earlier weights do not pile up."""
+    getattr(sys.modules["accelerate.utils.modeling"], "clear_device_cache", torch.cuda.empty_cache)()
 
 
 def forget_dead_addresses(hooks: Iterable[Any]) -> None:

@@ -9,7 +9,7 @@ from torch.overrides import TorchFunctionMode
 
 from .. import settings
 from ..messages import contained
-from . import backward, findings, peers, private
+from . import aliases, backward, findings, peers, private
 from .offload import Reader, Slot, is_concerned
 from .operands import Retry, first_line, is_mismatch, may_be_mismatch
 from .state import Placement
@@ -29,13 +29,15 @@ class Watch(TorchFunctionMode):
         if is_dynamo_compiling():
             return func(*args, **kwargs)
         if self._reader is not None and is_concerned(args, kwargs):
-            return self._reader.call(self._run, func, args, kwargs)
-        if func in peers.COPIES:
-            return self._run(func, args, kwargs)
-        try:
-            return func(*args, **kwargs)
-        except (RuntimeError, ValueError) as error:
-            return self._recover(error, func, args, kwargs)
+            result = self._reader.call(self._run, func, args, kwargs)
+        elif func in peers.COPIES:
+            result = self._run(func, args, kwargs)
+        else:
+            try:  # as `_run`, less a frame for every operation
+                result = func(*args, **kwargs)
+            except (RuntimeError, ValueError) as error:
+                result = self._recover(error, func, args, kwargs)
+        return aliases.after_operation(func, args, kwargs, result) if aliases.thread.links else result
 
     def _run(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         try:
@@ -58,8 +60,7 @@ class Watch(TorchFunctionMode):
             summary = f"{name} in {state.name} has operands on {where}, and its write to one of them cannot be kept."
             findings.refuse(state, summary, findings.keep_together(state, retry.devices), retry.devices)
         state.needed_repair = True
-        text = f"{name} in {state.name} has operands on {where}; such operands are now copied to one device"
-        findings.repaired(state, "operands", text)
+        findings.operands_moved(state, name, retry.devices)
         return result
 
     def _plan(

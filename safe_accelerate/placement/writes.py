@@ -8,10 +8,8 @@ from torch import Tensor
 from . import private
 from .nested import tensors_in
 
-_IN_PLACE = frozenset(
-    f"__{name}__"
-    for name in "setitem iadd isub imul idiv itruediv ifloordiv imod ipow imatmul iand ior ixor ilshift irshift".split()  # noqa: SIM905
-)
+_OPERATORS = "setitem iadd isub imul idiv itruediv ifloordiv imod ipow imatmul iand ior ixor ilshift irshift".split()  # noqa: SIM905
+_IN_PLACE = frozenset([*_OPERATORS, *(f"__{name}__" for name in _OPERATORS)])  # a traced graph has the bare names
 # These update running statistics, and neither their names nor their schemas say so.
 _STATISTICS = ("running_mean", "running_var")
 _NORMS = ("batch_norm", "instance_norm", "native_batch_norm", "cudnn_batch_norm", "_batch_norm_impl_index")
@@ -30,7 +28,8 @@ def written_by(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict
             if argument.alias_info is not None and argument.alias_info.is_write:
                 by_position = position < len(args) and not argument.kwarg_only
                 targets.append(args[position] if by_position else kwargs.get(argument.name))
-    in_place = name in _IN_PLACE or (name.endswith("_") and not name.endswith("__")) or kwargs.get("inplace")
+    underscored = name.endswith("_") and not name.endswith("__") and name not in ("and_", "or_")
+    in_place = name in _IN_PLACE or underscored or kwargs.get("inplace")
     if in_place and not schemas:
         targets.append(args[0] if args else next(iter(kwargs.values()), None))
     if name in _NORMS:

@@ -88,6 +88,25 @@ def keeps_a_dataclass_with_state_for_several_devices():
     assert split(_parent(body, lambda net, state: state))(torch.ones(4))
 
 
+def repairs_a_dataclass_around_state_for_several_devices_on_two():
+    def body(net, x):
+        layers = [x.to(A), x.to(B)]
+        return net.b(State(x, layers), SimpleNamespace(layers=layers))
+
+    def child(net, state, original):
+        return state.x.device, state.other is original.layers
+
+    assert split(_parent(body, child))(torch.ones(4, device=A)) == (B, True)
+
+
+def keeps_a_returned_dataclass_the_callers_own():
+    def body(net, x):
+        state = State(x)
+        return net.b(state) is state and net.b(state, 1)[0] is state
+
+    assert split(_parent(body, lambda net, state, *more: (state, *more) if more else state))(torch.ones(4, device=A))
+
+
 def repairs_identity_when_nothing_moves():
     def body(net, x):
         held = {"list": [x.to(B)], "empty": []}
@@ -154,4 +173,4 @@ def says_when_a_write_cannot_reach_the_input():
     spread = split(_parent(lambda net, x: net.b(x.expand(2, 4)), lambda net, x: x.add_(net.a.bias)))
     spread(torch.ones(4, device=A))
     assert len(said) == 1
-    assert "Net.b changed a copy" in said[0]
+    assert "Net.b got a copy" in said[0]

@@ -104,6 +104,14 @@ def keeps_a_model_loaded_onto_one_device_in_one_graph():
     same(compiled(TOKENS, use_cache=False).logits, whole(TOKENS).logits)
 
 
+def repairs_the_first_compiled_call_of_a_random_split():
+    for whole, inputs in (models.llama(tied=False), models.unet()):
+        device_map = models.random_map(whole, random.Random(1), [FIRST, SECOND], FIRST)
+        torch.compiler.reset()
+        compiled = torch.compile(split(whole, device_map, skip_keys="past_key_values"), backend="eager")
+        same(compiled(**_on(A, inputs))[0], whole(**inputs)[0])
+
+
 def _with_lora(model):
     torch.manual_seed(1)
     config = peft.LoraConfig(r=2, target_modules=["q_proj", "down_proj", "lm_head"], init_lora_weights=False)

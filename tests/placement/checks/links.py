@@ -49,6 +49,13 @@ def repairs_weights_sent_over_a_broken_link_on_virtual():
         agree(spread.to(third), whole, third)
 
 
+def repairs_copies_in_compiled_code_on_virtual():
+    whole = Net(residual)
+    torch.compiler.reset()
+    with _broken(1, 7, torch.Tensor.zero_) as (source, _):
+        agree(torch.compile(split(whole, {"a": 1, "b": 7}, main_device=1), backend="aot_eager"), whole, source)
+
+
 def keeps_a_sound_link_direct_on_virtual():
     spread, x = split(Net(chain)), torch.full((3, 4), torch.nan, device=A)
     random_state = torch.get_rng_state()

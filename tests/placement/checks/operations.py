@@ -243,12 +243,17 @@ def says_what_cannot_be_repaired():
     assert "_foreach_add_" in saved["ranks"][0]["source"]
 
 
-def says_where_an_unwatched_block_failed_and_then_repairs_it():
-    block = Net(lambda net, x: net.a(x) + (torch.ones(4) if net.stray else 0), a=linear(), stray=False)
-    whole = Net(chain, a=linear(), b=block)
-    spread = split(whole)
+def says_where_an_unwatched_block_failed_and_then_repairs_every_block():
+    def block():
+        return Net(lambda net, x: net.a(x) + (torch.ones(4) if switch else 0), a=linear())
+
+    switch, whole = [], Net(lambda net, x: net.c(chain(net, x)), a=linear(), b=block(), c=block())
+    spread = split(whole, {**TWO, "c": SECOND})
     agree(spread, whole, gradients=False)
-    spread.b.stray = block.stray = True
+    switch.append(True)
     with pytest.raises(SafeAccelerateError, match=r"Net\.b failed .* same device"):
-        spread(torch.ones(3, 4))
+        spread(torch.ones(3, 4, device=A))
+    switch.clear()
+    agree(spread, whole, gradients=False)
+    switch.append(True)
     agree(spread, whole)

@@ -5,9 +5,10 @@ import contextlib
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import safe_accelerate
-from placement.rig import SECOND, A, B, Net, agree, chain, linear, offloaded, residual, said, same, split
+from placement.rig import FIRST, GPU, SECOND, A, B, Net, agree, chain, linear, offloaded, residual, said, same, split
 
 
 @contextlib.contextmanager
@@ -99,3 +100,62 @@ def repairs_compile_after_one_eager_call():
     spread = split(whole)
     same(spread(x.to(A)), whole(x))
     agree(_compiled(spread)[0], whole)
+
+
+def repairs_the_first_compiled_call_in_one_graph():
+    whole = Net(residual)
+    compiled, graphs = _compiled(split(whole), fullgraph=True)
+    agree(compiled, whole)
+    assert len(graphs) == 1
+    assert len(said) == 1
+
+
+def repairs_compiled_writes_weights_and_checkpoints():
+    def body(net, x):
+        near = net.a(x) + 1
+        near += net.b(x)
+        near[0] = net.b(x)[1]
+        near[1:].add_(x[1:] @ net.b.weight.clone())
+        mixed = torch.where((near > 0) & (net.b(x) > 0), near, net.b(x))
+        return checkpoint(lambda hidden: torch.cat([hidden, net.b(x)]).sin(), mixed, use_reentrant=False)
+
+    whole = Net(body)
+    torch.compiler.reset()
+    agree(torch.compile(split(whole), backend="aot_eager"), whole)
+
+
+def repairs_compiled_code_after_a_graph_break():
+    def body(net, x):
+        far = net.b(x)
+        torch._dynamo.graph_break()
+        return far * net.a(x)
+
+    whole = Net(chain, a=linear(), b=Net(body))
+    agree(_compiled(split(whole, {"a": FIRST, "b.a": FIRST, "b.b": SECOND}))[0], whole)
+
+
+def repairs_a_compiled_read_of_an_offloaded_weight():
+    whole = Net(lambda net, x: net.a(x) @ net.b.weight.T)
+    agree(_compiled(offloaded(whole))[0], whole, GPU, gradients=False)
+
+
+def says_which_offloaded_weight_is_read_after_a_graph_break():
+    def body(net, x):
+        torch._dynamo.graph_break()
+        return net.a(x) @ net.b.weight.T
+
+    whole = Net(body)
+    compiled, _ = _compiled(offloaded(whole))
+    with pytest.raises(RuntimeError, match=r"reads the offloaded weight b\.weight"):
+        compiled(torch.ones(3, 4, device=GPU))
+    agree(compiled, whole, GPU, gradients=False)
+
+
+def keeps_the_compilers_errors():
+    split(Net(chain))
+    by_hand = Net(lambda net, x: net.a(x) + net.b.weight[0])
+    by_hand.a.to(A), by_hand.b.to(B)
+    for model, words in ((by_hand, "device"), (split(Net(lambda net, x: net.b(x).view(5))), "shape")):
+        with pytest.raises(RuntimeError, match=words) as caught:
+            _compiled(model)[0](torch.ones(3, 4, device=A))
+        assert type(caught.value).__module__.startswith("torch.")

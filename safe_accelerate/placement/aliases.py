@@ -1,0 +1,232 @@
+"""Copies that would be one piece of memory on one device, kept equal after every operation.
+
+They stay separate tensors, with the devices and strides that upstream gives them, so code that writes to none of them
+computes just what it did.
+"""
+
+import threading
+import weakref
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from . import findings, private
+from .copies import Copy, memory_of, write_into
+from .nested import Move, tensors_in
+from .state import Placement
+from .writes import name_of, written_by
+
+_Geometry = tuple[tuple[int, ...], tuple[int, ...], int]  # sizes, strides and offset
+_MAY_COPY = frozenset({"contiguous", "reshape", "reshape_as", "flatten", "ravel"})
+
+
+class _Thread(threading.local):
+    links: tuple["Link", ...] = ()  # oldest first
+
+
+thread = _Thread()
+
+
+def _geometry(tensor: Tensor) -> _Geometry:
+    return tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset())
+
+
+def _has_gaps(original: Tensor, twin: Tensor) -> bool:
+    layouts = zip(original.shape, original.stride(), twin.stride(), strict=False)
+    return any(size > 1 and theirs != ours for size, theirs, ours in layouts)
+
+
+class _End:
+    """One side of a link. It is held weakly, or the link would keep an activation on its device."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self.memory = weakref.ref(tensor.untyped_storage())
+        self.base = weakref.ref(private.base(tensor))
+        self.geometry, self.dtype, self.device = _geometry(tensor), tensor.dtype, tensor.device
+        self.seen = self.version()
+        self.flagged = False  # a write that no version shows, as in inference mode
+
+    def version(self) -> int | None:
+        base = self.base()
+        return None if base is None else private.version(base)
+
+    def is_written(self) -> bool:
+        return self.flagged or self.version() not in (None, self.seen)
+
+    def holds(self, tensors: Iterable[Tensor]) -> bool:
+        memory = self.memory()
+        return memory is not None and any(memory_of(tensor) is memory for tensor in tensors)
+
+    def view(self, geometry: _Geometry) -> Tensor:
+        base, (sizes, strides, offset) = self.base(), geometry
+        if base is None or base.dtype != self.dtype or not self.holds([base]):
+            memory: Any = self.memory()
+            return torch.empty(0, dtype=self.dtype, device=self.device).set_(memory, offset, sizes, strides)
+        return base if _geometry(base) == geometry else base.as_strided(sizes, strides, offset)
+
+    def take(self, other: "_End") -> bool:
+        if not write_into(self.view(self.geometry), other.view(other.geometry)):
+            return False
+        self.flagged = True  # for the other links to this memory
+        return True
+
+
+class Link:
+    def __init__(self, state: Placement, original: Tensor, twin: Tensor) -> None:
+        self.state, self.original, self.twin = state, _End(original), _End(twin)
+        self.in_call = False  # the module that got the twin is still running
+        self.clones: list[Copy] = []  # made in that call, in place of views that the original would not have given
+        self.broken = False
+        self.has_gaps = _has_gaps(original, twin)
+
+    def ends(self) -> tuple[_End, _End]:
+        return self.original, self.twin
+
+    def locate(self, view: Tensor) -> _Geometry | None:
+        """Where a view of the twin lies in the original, if the original's strides allow such a view."""
+        sizes, strides, _ = self.twin.geometry
+        dimensions = [dimension for dimension, size in enumerate(sizes) if size > 1]
+        start = int(view.storage_offset())
+
+        def index(offset: int) -> list[int]:
+            return [offset // strides[d] % sizes[d] for d in dimensions]
+
+        def address(indices: list[int]) -> int:
+            return sum(i * self.original.geometry[1][d] for i, d in zip(indices, dimensions, strict=True))
+
+        if view.dtype != self.twin.dtype or not view.numel():
+            return None
+        if not self.has_gaps:
+            return tuple(view.shape), view.stride(), self.original.geometry[2] + start
+        steps = [index(stride) for stride in view.stride()]
+        for position, (first, d) in enumerate(zip(index(start), dimensions, strict=True)):
+            if first + sum(step[position] * (n - 1) for step, n in zip(steps, view.shape, strict=True)) >= sizes[d]:
+                return None  # it runs over the end of a row, where the original has a gap
+        return tuple(view.shape), tuple(map(address, steps)), self.original.geometry[2] + address(index(start))
+
+    def give_up(self) -> None:
+        self.broken = True
+        findings.lost_write(self.state, self.original.device)
+
+
+def link(state: Placement, original: Tensor, twin: Tensor) -> Link | None:
+    if memory_of(original) is None or memory_of(twin) is None:
+        return None
+    thread.links += (made := Link(state, original, twin),)
+    return made
+
+
+def unlink(links: Iterable[Link]) -> None:
+    gone = set(links)
+    thread.links = tuple(link for link in thread.links if link not in gone)
+
+
+def _live() -> tuple[Link, ...]:
+    thread.links = tuple(
+        link
+        for link in thread.links
+        if not link.broken and link.original.memory() is not None and link.twin.memory() is not None
+    )
+    return thread.links
+
+
+def synchronize() -> None:
+    """Writes travel up to the originals, and from there down to every other copy."""
+    links = _live()
+    ends = [end for link in links for end in link.ends()]
+    if not any(end.is_written() for end in ends):
+        return
+    # Collected garbage could otherwise free an end between the test above and its use.
+    _held = [end.memory() for end in ends]
+    sources = []
+    for link in reversed(links):
+        if link.twin.is_written():
+            sources.append(link)
+            base = link.original.base()
+            if (base is not None and private.is_saved_by_its_maker(base)) or not link.original.take(link.twin):
+                link.give_up()
+            _spread_flags(ends)
+    for link in links:
+        if link not in sources and link.original.is_written():
+            link.state.shares_inputs |= link.in_call
+            if not link.twin.take(link.original):
+                link.give_up()
+            _spread_flags(ends)
+    for end in ends:
+        end.seen, end.flagged = end.version(), False
+
+
+def _spread_flags(ends: list[_End]) -> None:
+    flagged = {id(end.memory()) for end in ends if end.flagged}
+    for end in ends:
+        end.flagged = id(end.memory()) in flagged
+
+
+def after_operation(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> Any:
+    links = _live()
+    if blind := [end for link in links for end in link.ends() if end.version() is None]:
+        written = written_by(function, args, kwargs)
+        for end in blind:
+            end.flagged |= end.holds(written)
+    for link in links:
+        if link.in_call and link.original.holds(tensors_in((args, kwargs))):
+            link.state.shares_inputs = True
+        if link.has_gaps and name_of(function) in _MAY_COPY and link.twin.holds(tensors_in(result)):
+            # The twin has no gaps, so these give a view of it where on the original they would make a new tensor.
+            place = link.locate(result)
+            if place is None or (name_of(function) == "contiguous" and not link.original.view(place).is_contiguous()):
+                clone = Copy(result, Tensor.clone)
+                link.clones += [clone] if link.in_call else []
+                result = clone.twin
+    synchronize()
+    return result
+
+
+def need_watching(arguments: object) -> bool:
+    """Whether a module that gets these arguments could make or miss a write that its return would not settle."""
+    for link in _live():
+        delicate = [end for end in link.ends() if link.has_gaps or end.version() is None]
+        if link.in_call or any(end.holds(tensors_in(arguments)) for end in delicate):
+            return True
+    return False
+
+
+def end_all() -> None:
+    """For links that outlived the model's call: nothing has watched the script since."""
+    for link in _live():
+        if link.original.is_written() or link.twin.is_written():
+            link.give_up()
+    thread.links = ()
+
+
+def is_ambiguous(copy: Copy, others: Iterable[Copy]) -> bool:
+    """Whether a write to this copy shows, or may not belong, in places that a write-back does not settle."""
+    memory = memory_of(copy.original)
+    return memory is not None and (
+        _has_gaps(copy.original, copy.twin)
+        or any(other is not copy and memory_of(other.original) is memory for other in others)
+    )
+
+
+class Return(Move):
+    """The move of a model's output. What was the caller's own tensor comes back as that tensor, or a view of it."""
+
+    def __init__(self, state: Placement, device: torch.device, load: Callable[[Tensor], Tensor] | None) -> None:
+        super().__init__(device, load, records=False)
+        self._state = state
+
+    def _tensor(self, tensor: Tensor) -> Tensor:
+        source = tensor
+        for older in reversed(_live()):
+            if older.twin.holds([source]) and (place := older.locate(source)) is not None:
+                source = older.original.view(place)
+        if source.device != self._device:
+            return super()._tensor(tensor)
+        if not tensor.requires_grad:
+            return source.detach() if source.requires_grad else source
+        # Its history may hold a hook or a custom backward, which the original's lacks.
+        twin = super()._tensor(tensor)
+        link(self._state, source, twin)
+        return twin

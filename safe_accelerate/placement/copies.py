@@ -1,0 +1,52 @@
+"""A tensor's copy on another device, and passing a write to it on to the original."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from . import peers, private
+
+
+class Copy:
+    __slots__ = ("_versions", "original", "twin")
+
+    def __init__(self, original: Tensor, make: Callable[[Tensor], Tensor]) -> None:
+        if torch.is_inference_mode_enabled():
+            with torch.inference_mode(False), torch.no_grad():  # or the twin would not count the writes to it
+                twin = make(original)
+        else:
+            twin = make(original)
+        self.original, self.twin = original, twin
+        self._versions = private.version(original), private.version(twin)
+
+    @property
+    def is_outdated(self) -> bool:
+        return private.version(self.original) != self._versions[0]
+
+    @property
+    def is_written(self) -> bool:
+        return private.version(self.twin) != self._versions[1]
+
+
+def write_into(target: Tensor, source: Tensor) -> bool:
+    if target.is_meta or target.shape != source.shape:
+        return False
+    # A write that autograd did not see, like an update of statistics, must stay unseen.
+    recorded = source.grad_fn is not None and not source.grad_fn.name().startswith("ToCopy")
+    try:
+        with torch.set_grad_enabled(recorded and torch.is_grad_enabled()):
+            target.copy_(peers.send(source, target.device))
+    except RuntimeError:
+        return False  # a leaf that needs a gradient, or an expanded view: one device would have refused the write
+    return True
+
+
+def memory_of(tensor: Tensor) -> torch.UntypedStorage | None:
+    """The same object for all views of a tensor. None for one that is more than a strided block of values."""
+    if type(tensor) not in private.PLAIN or tensor.is_meta or tensor.is_nested:
+        return None
+    try:
+        return tensor.untyped_storage()
+    except RuntimeError:
+        return None

@@ -1,0 +1,204 @@
+"""One call of a module that has something to load, to move or to watch."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+
+from .. import settings
+from . import aliases, findings, peers, private, upstream, watch
+from .copies import memory_of, write_into
+from .layout import FUSED, Layout
+from .nested import Move, keywords_settled, settled, tensors_in
+from .offload import Loaded, Reader
+from .operands import first_line, is_mismatch
+from .state import TRIAL_CALLS, Placement, placement_of
+
+_Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+
+
+def explain(error: RuntimeError, state: Placement, layout: Layout, arguments: _Arguments) -> None:
+    """Report a device error that no watch saw."""
+    if not is_mismatch(error):
+        return
+    # A script that catches the error gets repairs from now on, also in the blocks that would have failed next.
+    for member in filter(None, map(placement_of, layout.modules())):
+        member.distrusted, member.routine_hook = member.on_trial or member is state, None
+    devices = {*(state.devices or ()), *(tensor.device for tensor in tensors_in(arguments))}
+    if devices and not (settings.current.observe and state.said):
+        summary = f"{state.name} failed with tensors on {findings.name_devices(devices)}: {first_line(error)}"
+        findings.refuse(state, summary, findings.keep_together(state, devices), devices)
+
+
+class Visit:
+    """Does what accelerate's hooks would, and keeps on the stack what they keep on the hook, where threads share it."""
+
+    __slots__ = ("layout", "loaded", "module", "moves", "state")
+
+    def __init__(self, module: nn.Module, state: Placement, layout: Layout | None) -> None:
+        self.module = module
+        self.state = state
+        self.layout = layout
+        self.moves: tuple[Move, ...] = ()
+        self.loaded: Loaded | None = None
+
+    def run(
+        self, hook: Any, method: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], is_forward: bool
+    ) -> Any:
+        repairs = self.layout is not None and not settings.current.observe
+        try:
+            if hook is None:
+                if is_forward and repairs and self.state.receives_on is not None:
+                    args, kwargs = self._receive(self.state.receives_on, args, kwargs)
+                return self._compute(method, args, kwargs, is_forward)
+            if hook.no_grad:
+                method = torch.no_grad()(method)
+            if repairs and upstream.aligns(hook):
+                origin = upstream.first_device((args, kwargs)) if hook.io_same_device else None
+                args, kwargs = self._before(hook, args, kwargs)
+                return self._after(hook, self._compute(method, args, kwargs, is_forward), origin)
+            return self._run_chain(upstream.unchain(hook), repairs, method, args, kwargs)
+        finally:
+            self._unload()
+
+    def _run_chain(
+        self, hooks: list[Any], repairs: bool, method: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
+        origins = {}
+        for hook in hooks:
+            if repairs and upstream.aligns(hook):
+                origins[id(hook)] = upstream.first_device((args, kwargs)) if hook.io_same_device else None
+                args, kwargs = self._before(hook, args, kwargs)
+            else:
+                args, kwargs = hook.pre_forward(self.module, *args, **kwargs)
+        output = self._compute(method, args, kwargs, True)
+        for hook in hooks:
+            if id(hook) in origins:
+                output = self._after(hook, output, origins[id(hook)])
+            else:
+                output = hook.post_forward(self.module, output)
+        return output
+
+    def _before(self, hook: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Arguments:
+        if hook.offload and self.loaded is None:
+            assert self.layout is not None
+            self.loaded = Loaded(self.module, self.state, hook, self.layout.slots_by_hook.get(id(hook), ()))
+        if hook.execution_device is None:
+            return args, kwargs
+        device = upstream.resolve(hook.execution_device)
+        if settled(args, device) and (not kwargs or keywords_settled(kwargs, device, upstream.skipped_keys(hook))):
+            return args, kwargs
+        return self._move(device, args, kwargs, upstream.skipped_keys(hook))
+
+    def _after(self, hook: Any, output: Any, origin: torch.device | None) -> Any:
+        if hook.offload:
+            self._unload()
+        if origin is None or settled((output,), origin):
+            return output
+        return aliases.Return(self.state, origin, self._loader()).value(output, upstream.skipped_keys(hook))
+
+    def _unload(self) -> None:
+        if self.loaded is not None:
+            loaded, self.loaded = self.loaded, None
+            loaded.release()
+
+    def _receive(self, device: torch.device, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Arguments:
+        origin = upstream.first_device((args, kwargs))
+        if origin is not None and origin != device:
+            text = f"{self.state.name} was added after dispatch and is on {device}; its inputs are now moved there"
+            findings.repaired(self.state, "added module", text)
+        return self._move(device, args, kwargs, self.state.skip_keys)
+
+    def _move(
+        self, device: torch.device, args: tuple[Any, ...], kwargs: dict[str, Any], skip_keys: tuple[str, ...]
+    ) -> _Arguments:
+        move = Move(device, self._loader())
+        self.moves += (move,)
+        return move.arguments(args, kwargs, skip_keys)
+
+    def _loader(self) -> Callable[[torch.Tensor], torch.Tensor] | None:
+        return Reader(self.state, self.layout.slots, False).load if self.layout and self.layout.slots else None
+
+    def _compute(
+        self, method: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], is_forward: bool
+    ) -> Any:
+        state, layout = self.state, self.layout
+        if layout is None:
+            return method(*args, **kwargs)
+        links = self._link_inputs() if self.moves else []
+        try:
+            if self._needs_watch(is_forward) or (aliases.thread.links and self._meets_aliases((args, kwargs))):
+                with watch.Watch(state, layout.slots):
+                    output = method(*args, **kwargs)
+            else:
+                output = method(*args, **kwargs)
+        except RuntimeError as error:
+            explain(error, state, layout, (args, kwargs))
+            raise
+        finally:
+            if aliases.thread.links:
+                aliases.synchronize()
+                aliases.unlink(links)
+        return self._hand_back(output, links) if self.moves else output
+
+    def _link_inputs(self) -> list[aliases.Link]:
+        """The first calls that get copies show whether it matters that they are copies."""
+        state = self.state
+        copies = [copy for move in self.moves for copy in move.copies]
+        if not copies or not (state.shares_inputs or state.copied_calls < TRIAL_CALLS):
+            return []
+        state.copied_calls += 1
+        links = [link for copy in copies if (link := aliases.link(state, copy.original, copy.twin))]
+        for link in links:
+            link.in_call = True
+        return links
+
+    def _meets_aliases(self, arguments: _Arguments) -> bool:
+        return not isinstance(self.module, FUSED) and aliases.need_watching(arguments)
+
+    def _hand_back(self, output: Any, links: list[aliases.Link]) -> Any:
+        """Apply the module's writes to the caller's objects, and link the copies that the caller now gets to see."""
+        state = self.state
+        for move in reversed(self.moves):
+            if not (move.copies or move.containers):
+                continue
+            # Asked before any write-back, which would outdate the other views of the same memory.
+            changed = [copy for copy in move.copies if copy.is_written or copy.is_outdated]
+            doubtful = [copy for copy in changed if not copy.is_written or aliases.is_ambiguous(copy, move.copies)]
+            state.shares_inputs |= bool(doubtful)
+            for copy in changed:
+                if links and memory_of(copy.original) is not None:
+                    continue
+                # A write to a result that autograd has saved would end, at backward, a job that upstream lets run.
+                refused = copy.is_written and (
+                    private.is_saved_by_its_maker(copy.original) or not write_into(copy.original, copy.twin)
+                )
+                if refused or copy in doubtful:
+                    findings.lost_write(state, copy.original.device)
+            output, reachable = move.restore(output)
+            memories = {id(memory_of(tensor)) for tensor in reachable}
+            for copy in move.copies:
+                if id(memory_of(copy.twin)) in memories and (link := aliases.link(state, copy.original, copy.twin)):
+                    state.shares_inputs |= link.has_gaps
+            for clone in (clone for link in links for clone in link.clones):
+                state.shares_inputs |= clone.is_written or id(memory_of(clone.twin)) in memories
+        return output
+
+    def _needs_watch(self, is_forward: bool) -> bool:
+        state, module = self.state, self.module
+        if state.spans or state.needed_repair or state.distrusted or not is_forward:
+            return True
+        if state.training != module.training:
+            state.training, state.trial_calls, state.routine_hook = module.training, TRIAL_CALLS, None
+        if state.on_trial and state.trial_calls > 0:
+            state.trial_calls -= 1
+            return True
+        if state.on_trial and any(device in (state.devices or ()) for device, _ in tuple(peers.corrupt)):
+            return True
+        if self.moves and any(move.left_behind for move in self.moves):
+            return True
+        hook = module.__dict__.get("_hf_hook")
+        if upstream.aligns(hook):
+            state.routine_hook = hook
+        return False

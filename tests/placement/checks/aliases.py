@@ -1,0 +1,183 @@
+"""Tensors that would share memory on one device."""
+
+import gc
+import weakref
+from types import SimpleNamespace
+
+import torch
+from torch import nn
+
+from placement.rig import A, B, Net, agree, linear, said, same, split, splits_well
+
+
+def _parent(body, child):
+    return Net(body, a=linear(), b=Net(child, a=linear(), relu=nn.ReLU(inplace=True)))
+
+
+def _in_every_mode(body, child, **options):
+    for mode in (torch.enable_grad, torch.no_grad, torch.inference_mode):
+        whole = _parent(body, child)
+        spread = split(whole, **options)
+        with mode():
+            agree(spread, whole, gradients=mode is torch.enable_grad)
+    assert not [message for message in said if "got a copy" in message]
+
+
+def _write_one_read_other(net, written, read):
+    written.add_(net.a.bias[: written.shape[-1]])
+    return read * 2
+
+
+def repairs_arguments_that_view_the_same_memory():
+    for views in (lambda x: (x[1:], x), lambda x: (x, x.T), lambda x: (x[:, :2], x[:, 1:]), lambda x: (x[0], x[:, 0])):
+
+        def body(net, x, views=views):
+            hidden = net.a(x)
+            return net.b(*views(hidden)).square().sum().to(x.device) + hidden
+
+        _in_every_mode(body, _write_one_read_other)
+
+
+def repairs_writes_to_both_views_and_by_a_submodule():
+    def child(net, left, right):
+        left.add_(net.a.bias)
+        net.relu(right.sub_(0.1).clone())
+        right.mul_(2)
+        return left + 1
+
+    def body(net, x):
+        hidden = net.a(x)
+        return net.b(hidden[:2], hidden[1:]).sum(0).to(x.device) + hidden
+
+    _in_every_mode(body, child)
+    _in_every_mode(body, lambda net, left, right: net.relu(right) + left)
+
+
+def repairs_a_view_that_was_not_moved():
+    def body(net, x):
+        hidden = net.a(x)
+        return net.b(hidden, held=SimpleNamespace(rows=[hidden[1:]]))
+
+    _in_every_mode(body, lambda net, x, held: _write_one_read_other(net, x, held.rows[0]))
+    _in_every_mode(body, lambda net, x, held: _write_one_read_other(net, held.rows[0], x))
+
+
+def repairs_a_write_to_a_returned_input():
+    for returned in (lambda x: x, lambda x: x[1:], lambda x: x.view(-1)[2:7]):
+
+        def body(net, x):
+            hidden = net.a(x)
+            net.b(hidden)["out"].mul_(3)
+            return hidden * 2
+
+        _in_every_mode(body, lambda net, x, returned=returned: {"out": returned(x)})
+
+
+def repairs_a_write_to_an_input_that_was_returned():
+    def body(net, x):
+        hidden = net.a(x)
+        columns = net.b(hidden[:, 1:])
+        hidden += 1
+        return columns * 2
+
+    _in_every_mode(body, lambda net, x: x[1:])
+
+
+def repairs_a_sibling_that_writes_to_either():
+    for chosen in (0, 1):
+
+        def body(net, x, chosen=chosen):
+            both = (hidden := net.a(x)), net.b(hidden)
+            net.c(both[chosen])
+            return both[1 - chosen] * 2
+
+        whole = Net(body, a=linear(), b=nn.Identity(), c=Net(lambda net, x: x.add_(net.a.bias).sum(), a=linear()))
+        for mode in (torch.enable_grad, torch.inference_mode):
+            spread = split(whole, {"a": str(A), "b": str(B), "c": str(A)})
+            with mode():
+                agree(spread, whole, gradients=mode is torch.enable_grad)
+
+
+def repairs_an_input_that_the_model_returns():
+    spread = split(_parent(lambda net, x: net.b(x), lambda net, x: (x, x[1:, 1])))
+    for mode in (torch.no_grad, torch.inference_mode) * 2:
+        with mode():
+            x = torch.zeros(3, 8, device=A)
+            everything, column = spread(x[:, 2:6])
+            column += 1
+            x[0] = 2
+        assert x.cpu()[:, 3].tolist() == everything.cpu()[:, 1].tolist() == [2, 1, 1]
+        assert x.sum().item() == 18
+    assert not said
+
+
+def keeps_a_write_to_what_one_device_would_copy():
+    for fresh in (lambda x: x.contiguous(), lambda x: x.reshape(-1), lambda x: x[1:].flatten()):
+
+        def body(net, x):
+            hidden = net.a(x)
+            return net.b(hidden[:, :2]).add_(1).sum().to(x.device) + hidden
+
+        _in_every_mode(body, lambda net, x, fresh=fresh: fresh(x).mul_(2))
+        _in_every_mode(body, lambda net, x, fresh=fresh: fresh(x))
+
+
+def keeps_the_device_and_strides_of_views():
+    def body(net, x):
+        returned, strides = net.b(*x.chunk(2, dim=1))
+        return returned.device, strides
+
+    spread = split(_parent(body, lambda net, left, right: (left, right.stride())))
+    assert {spread(torch.ones(3, 4, device=A)) for _ in range(4)} == {(B, (2, 1))}
+
+
+def keeps_no_returned_input_alive():
+    def body(net, x):
+        original = weakref.ref((hidden := x + 1).untyped_storage())
+        hidden = net.b(hidden)
+        gc.collect()
+        return original() is None
+
+    assert split(_parent(body, lambda net, x: x))(torch.ones(4, device=A))
+
+
+class _Reversed(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.view_as(x)
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return -gradient
+
+
+def keeps_the_backward_of_a_returned_view():
+    splits_well(_parent(lambda net, x: net.b(net.a(x)), lambda net, x: _Reversed.apply(x)))
+
+
+def keeps_a_block_that_only_reads_its_views_unwatched():
+    spread = split(_parent(lambda net, x: net.b(x, x[1:]), lambda net, *xs: torch.overrides.has_torch_function(xs)))
+    assert not [spread(torch.ones(3, 4, device=A)) for _ in range(3)][-1]
+
+
+def says_when_a_late_write_missed_another_view():
+    def child(net, written, read):
+        return _write_one_read_other(net, written, read) if switch else read * 2
+
+    switch, whole = [], _parent(lambda net, x: net.b((hidden := net.a(x))[1:], hidden), child)
+    spread = split(whole)
+    agree(spread, whole, gradients=False)
+    switch.append(True)
+    spread(torch.ones(3, 4, device=A))
+    assert len(said) == 1
+    assert "Net.b got a copy" in said[0]
+    agree(spread, whole)
+
+
+def says_when_the_script_wrote_to_a_returned_copy():
+    spread, x = split(_parent(None, lambda net, x: x)), torch.ones(4, device=A)
+    returned = spread.b(x).zero_()
+    same(spread.b(x), torch.ones(4))
+    assert returned.device == B
+    assert len(said) == 1
+    assert "Net.b got a copy" in said[0]
