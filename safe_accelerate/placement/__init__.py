@@ -1,5 +1,6 @@
 """Makes a model that is split over devices compute what one device would.
 
-`forward.py` is where a call starts. It asks `layout.py` where the tensors are, moves inputs with `nested.py`, and runs
-a module that spans devices under the torch function mode in `watch.py`.
+`forward.py` is where a call starts, and asks `layout.py` where the tensors are. If there is work to do, `visit.py`
+moves inputs with `nested.py`, runs a module that spans devices under the torch function mode in `watch.py`, and
+returns through `handover.py`. Under `torch.compile`, `compiled.py` does the watch's work.
 """

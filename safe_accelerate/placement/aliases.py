@@ -14,7 +14,7 @@ from torch import Tensor
 
 from . import findings, private
 from .copies import Copy, memory_of, write_into
-from .nested import Move, tensors_in
+from .nested import tensors_in
 from .state import Placement
 from .writes import name_of, written_by
 
@@ -33,7 +33,7 @@ def _geometry(tensor: Tensor) -> _Geometry:
     return tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset())
 
 
-def _has_gaps(original: Tensor, twin: Tensor) -> bool:
+def has_gaps(original: Tensor, twin: Tensor) -> bool:
     layouts = zip(original.shape, original.stride(), twin.stride(), strict=False)
     return any(size > 1 and theirs != ours for size, theirs, ours in layouts)
 
@@ -74,12 +74,12 @@ class _End:
 
 
 class Link:
-    def __init__(self, state: Placement, original: Tensor, twin: Tensor) -> None:
+    def __init__(self, state: Placement, original: Tensor, twin: Tensor, in_call: bool) -> None:
         self.state, self.original, self.twin = state, _End(original), _End(twin)
-        self.in_call = False  # the module that got the twin is still running
+        self.in_call = in_call  # the module that got the twin is still running
         self.clones: list[Copy] = []  # made in that call, in place of views that the original would not have given
         self.broken = False
-        self.has_gaps = _has_gaps(original, twin)
+        self.has_gaps = has_gaps(original, twin)
 
     def ends(self) -> tuple[_End, _End]:
         return self.original, self.twin
@@ -111,10 +111,10 @@ class Link:
         findings.lost_write(self.state, self.original.device)
 
 
-def link(state: Placement, original: Tensor, twin: Tensor) -> Link | None:
+def link(state: Placement, original: Tensor, twin: Tensor, in_call: bool = False) -> Link | None:
     if memory_of(original) is None or memory_of(twin) is None:
         return None
-    thread.links += (made := Link(state, original, twin),)
+    thread.links += (made := Link(state, original, twin, in_call),)
     return made
 
 
@@ -134,12 +134,11 @@ def _live() -> tuple[Link, ...]:
 
 def synchronize() -> None:
     """Writes travel up to the originals, and from there down to every other copy."""
+    if not any(link.twin.is_written() or link.original.is_written() for link in _live()):
+        return
+    _held = [end.memory() for link in thread.links for end in link.ends()]  # against a collection in mid-copy
     links = _live()
     ends = [end for link in links for end in link.ends()]
-    if not any(end.is_written() for end in ends):
-        return
-    # Collected garbage could otherwise free an end between the test above and its use.
-    _held = [end.memory() for end in ends]
     sources = []
     for link in reversed(links):
         if link.twin.is_written():
@@ -193,40 +192,17 @@ def need_watching(arguments: object) -> bool:
     return False
 
 
+def origin_of(tensor: Tensor) -> Tensor:
+    """The same view of the tensor that this one was copied from, if there is one."""
+    for older in reversed(_live()):
+        if older.twin.holds([tensor]) and (place := older.locate(tensor)) is not None:
+            tensor = older.original.view(place)
+    return tensor
+
+
 def end_all() -> None:
     """For links that outlived the model's call: nothing has watched the script since."""
     for link in _live():
         if link.original.is_written() or link.twin.is_written():
             link.give_up()
     thread.links = ()
-
-
-def is_ambiguous(copy: Copy, others: Iterable[Copy]) -> bool:
-    """Whether a write to this copy shows, or may not belong, in places that a write-back does not settle."""
-    memory = memory_of(copy.original)
-    return memory is not None and (
-        _has_gaps(copy.original, copy.twin)
-        or any(other is not copy and memory_of(other.original) is memory for other in others)
-    )
-
-
-class Return(Move):
-    """The move of a model's output. What was the caller's own tensor comes back as that tensor, or a view of it."""
-
-    def __init__(self, state: Placement, device: torch.device, load: Callable[[Tensor], Tensor] | None) -> None:
-        super().__init__(device, load, records=False)
-        self._state = state
-
-    def _tensor(self, tensor: Tensor) -> Tensor:
-        source = tensor
-        for older in reversed(_live()):
-            if older.twin.holds([source]) and (place := older.locate(source)) is not None:
-                source = older.original.view(place)
-        if source.device != self._device:
-            return super()._tensor(tensor)
-        if not tensor.requires_grad:
-            return source.detach() if source.requires_grad else source
-        # Its history may hold a hook or a custom backward, which the original's lacks.
-        twin = super()._tensor(tensor)
-        link(self._state, source, twin)
-        return twin

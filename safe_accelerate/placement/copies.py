@@ -20,13 +20,12 @@ class Copy:
         self.original, self.twin = original, twin
         self._versions = private.version(original), private.version(twin)
 
-    @property
-    def is_outdated(self) -> bool:
-        return private.version(self.original) != self._versions[0]
-
-    @property
     def is_written(self) -> bool:
         return private.version(self.twin) != self._versions[1]
+
+    def is_changed(self) -> bool:
+        """Either of the two."""
+        return (private.version(self.original), private.version(self.twin)) != self._versions
 
 
 def write_into(target: Tensor, source: Tensor) -> bool:

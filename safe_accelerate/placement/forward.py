@@ -96,9 +96,12 @@ def _enter(
     if type(paused) is watch.Watch:
         private.pop_mode()
     outer = layout = _thread.layout
+    linked = aliases.thread.links
     try:
-        if aliases.thread.links:
-            aliases.end_all() if outer is None and type(paused) is not watch.Watch else aliases.synchronize()
+        if linked:
+            if outer is None and type(paused) is not watch.Watch:
+                aliases.end_all()
+            aliases.synchronize()
         state = module.__dict__.get(ATTRIBUTE)
         if state is None:
             return Visit(module, Placement(), None).run(hook, method, args, kwargs, is_forward)
@@ -109,7 +112,7 @@ def _enter(
             hook is not None
             and state.routine_hook is hook
             and layout is not None
-            and not aliases.thread.links
+            and not (linked and aliases.need_watching((args, kwargs)))
             and not state.needed_repair
             and state.training == module.training
             and not (hook.io_same_device or hook.no_grad or hook.offload or hook.execution_device is None)
@@ -123,7 +126,7 @@ def _enter(
                 raise
         return Visit(module, state, layout).run(hook, method, args, kwargs, is_forward)
     finally:
-        if aliases.thread.links:
+        if linked:
             aliases.synchronize()
         if layout is not outer:
             _thread.layout = outer

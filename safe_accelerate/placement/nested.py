@@ -115,6 +115,7 @@ class Move:
         self._records = records
         self._in_record = False
         self._moved: dict[int, Any] = {}
+        self._tuples: dict[int, Any] = {}  # by the id of the twin
         self.copies: list[Copy] = []
         self.containers: list[tuple[Any, Any, dict[Any, Any]]] = []
 
@@ -153,10 +154,12 @@ class Move:
             self.left_behind = True
             return tensor
         if id(tensor) not in self._moved:
-            copy = Copy(tensor, self._send)
-            self._moved[id(tensor)] = copy.twin
-            self.copies.append(copy)
+            self._moved[id(tensor)] = self._copy(tensor)
         return self._moved[id(tensor)]  # type: ignore[no-any-return]
+
+    def _copy(self, tensor: Tensor) -> Tensor:
+        self.copies.append(copy := Copy(tensor, self._send))
+        return copy.twin
 
     def _send(self, tensor: Tensor) -> Tensor:
         return peers.send(self._load(tensor) if self._load and tensor.is_meta else tensor, self._device)
@@ -181,15 +184,16 @@ class Move:
             del self._moved[id(container)]
             return container
         twin = self._moved[id(container)] = _rebuilt(container, moved)
-        self.containers.append((container, twin, _parts(twin)))
+        if type(container) is not tuple:  # nothing can change it
+            self.containers.append((container, twin, _parts(twin)))
+        else:
+            self._tuples[id(twin)] = container
         return twin
 
-    def restore(self, output: Any) -> tuple[Any, list[Tensor]]:
-        """Apply the callee's changes to the caller's containers. Returns the output, and the tensors handed over."""
-        if not self.containers:
-            return output, list(tensors_in(output))
+    def restore(self, output: Any) -> tuple[Any, list[Any]]:
+        """Apply the callee's changes to the caller's containers. Returns the output, and the containers changed."""
         originals = {id(copy.twin): copy.original for copy in self.copies}
-        originals |= {id(twin): container for container, twin, _ in self.containers}
+        originals |= self._tuples | {id(twin): container for container, twin, _ in self.containers}
         changed = []
         for container, twin, before in self.containers:
             if not _same(before, after := _parts(twin)):
@@ -198,7 +202,7 @@ class Move:
         # Upstream hands a dataclass on as it is, so the caller expects its own back.
         if records := {id(twin): record for record, twin, _ in self.containers if _is_record(record)}:
             output = _swapped(output, records)
-        return output, list(tensors_in((output, changed)))
+        return output, changed
 
 
 def _swapped(value: Any, swaps: dict[int, Any]) -> Any:

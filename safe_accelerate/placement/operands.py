@@ -100,7 +100,7 @@ class Retry:
         declared = set(map(id, self._written))
         lost = []
         for copy in copies.values():
-            if id(copy.original) in declared or copy.is_written:
+            if id(copy.original) in declared or copy.is_written():
                 # Autograd has saved the twin, not the original, so this write cannot spoil the backward pass.
                 if not write_into(copy.original, copy.twin):
                     lost.append(copy.original)

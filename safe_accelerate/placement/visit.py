@@ -7,8 +7,7 @@ import torch
 from torch import nn
 
 from .. import settings
-from . import aliases, findings, peers, private, upstream, watch
-from .copies import memory_of, write_into
+from . import aliases, findings, handover, peers, upstream, watch
 from .layout import FUSED, Layout
 from .nested import Move, keywords_settled, settled, tensors_in
 from .offload import Loaded, Reader
@@ -96,7 +95,7 @@ class Visit:
             self._unload()
         if origin is None or settled((output,), origin):
             return output
-        return aliases.Return(self.state, origin, self._loader()).value(output, upstream.skipped_keys(hook))
+        return handover.Return(self.state, origin, self._loader()).value(output, upstream.skipped_keys(hook))
 
     def _unload(self) -> None:
         if self.loaded is not None:
@@ -126,7 +125,8 @@ class Visit:
         state, layout = self.state, self.layout
         if layout is None:
             return method(*args, **kwargs)
-        links = self._link_inputs() if self.moves else []
+        on_trial = self.moves and (state.shares_inputs or state.copied_calls < TRIAL_CALLS)
+        links = handover.link_inputs(state, self.moves) if on_trial else []
         try:
             if self._needs_watch(is_forward) or (aliases.thread.links and self._meets_aliases((args, kwargs))):
                 with watch.Watch(state, layout.slots):
@@ -140,50 +140,12 @@ class Visit:
             if aliases.thread.links:
                 aliases.synchronize()
                 aliases.unlink(links)
-        return self._hand_back(output, links) if self.moves else output
-
-    def _link_inputs(self) -> list[aliases.Link]:
-        """The first calls that get copies show whether it matters that they are copies."""
-        state = self.state
-        copies = [copy for move in self.moves for copy in move.copies]
-        if not copies or not (state.shares_inputs or state.copied_calls < TRIAL_CALLS):
-            return []
-        state.copied_calls += 1
-        links = [link for copy in copies if (link := aliases.link(state, copy.original, copy.twin))]
-        for link in links:
-            link.in_call = True
-        return links
+        for move in reversed(self.moves):
+            output = handover.settle(state, move, links, output)
+        return output
 
     def _meets_aliases(self, arguments: _Arguments) -> bool:
         return not isinstance(self.module, FUSED) and aliases.need_watching(arguments)
-
-    def _hand_back(self, output: Any, links: list[aliases.Link]) -> Any:
-        """Apply the module's writes to the caller's objects, and link the copies that the caller now gets to see."""
-        state = self.state
-        for move in reversed(self.moves):
-            if not (move.copies or move.containers):
-                continue
-            # Asked before any write-back, which would outdate the other views of the same memory.
-            changed = [copy for copy in move.copies if copy.is_written or copy.is_outdated]
-            doubtful = [copy for copy in changed if not copy.is_written or aliases.is_ambiguous(copy, move.copies)]
-            state.shares_inputs |= bool(doubtful)
-            for copy in changed:
-                if links and memory_of(copy.original) is not None:
-                    continue
-                # A write to a result that autograd has saved would end, at backward, a job that upstream lets run.
-                refused = copy.is_written and (
-                    private.is_saved_by_its_maker(copy.original) or not write_into(copy.original, copy.twin)
-                )
-                if refused or copy in doubtful:
-                    findings.lost_write(state, copy.original.device)
-            output, reachable = move.restore(output)
-            memories = {id(memory_of(tensor)) for tensor in reachable}
-            for copy in move.copies:
-                if id(memory_of(copy.twin)) in memories and (link := aliases.link(state, copy.original, copy.twin)):
-                    state.shares_inputs |= link.has_gaps
-            for clone in (clone for link in links for clone in link.clones):
-                state.shares_inputs |= clone.is_written or id(memory_of(clone.twin)) in memories
-        return output
 
     def _needs_watch(self, is_forward: bool) -> bool:
         state, module = self.state, self.module

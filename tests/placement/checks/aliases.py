@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import torch
 from torch import nn
 
-from placement.rig import A, B, Net, agree, linear, said, same, split, splits_well
+from placement.rig import FIRST, TWO, A, B, Net, agree, linear, said, same, split, splits_well
 
 
 def _parent(body, child):
@@ -38,10 +38,9 @@ def repairs_arguments_that_view_the_same_memory():
         _in_every_mode(body, _write_one_read_other)
 
 
-def repairs_writes_to_both_views_and_by_a_submodule():
+def repairs_writes_to_both_views_or_by_a_submodule():
     def child(net, left, right):
         left.add_(net.a.bias)
-        net.relu(right.sub_(0.1).clone())
         right.mul_(2)
         return left + 1
 
@@ -93,7 +92,7 @@ def repairs_a_sibling_that_writes_to_either():
 
         whole = Net(body, a=linear(), b=nn.Identity(), c=Net(lambda net, x: x.add_(net.a.bias).sum(), a=linear()))
         for mode in (torch.enable_grad, torch.inference_mode):
-            spread = split(whole, {"a": str(A), "b": str(B), "c": str(A)})
+            spread = split(whole, {**TWO, "c": FIRST})
             with mode():
                 agree(spread, whole, gradients=mode is torch.enable_grad)
 

@@ -3,6 +3,7 @@
 import copy
 from concurrent.futures import ThreadPoolExecutor
 from threading import Barrier
+from unittest import mock
 
 import pytest
 import torch
@@ -24,6 +25,16 @@ def keeps_weights_offloaded():
     spread = offloaded(whole)
     agree(spread, whole, GPU, gradients=False)
     assert spread.b.weight.is_meta
+
+
+def repairs_emptying_the_devices_cache_once_for_each_module():
+    whole = Net(chain, a=linear(), b=nn.BatchNorm1d(4).eval())
+    spread = offloaded(whole, offload_buffers=True)
+    agree(spread, whole, GPU, gradients=False)
+    with mock.patch("accelerate.utils.modeling.clear_device_cache") as clear:
+        spread(torch.ones(3, 4, device=GPU))
+    assert clear.call_count == 1
+    assert all(tensor.is_meta for tensor in spread.b.state_dict().values())
 
 
 def repairs_a_direct_read():

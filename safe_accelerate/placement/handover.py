@@ -1,0 +1,72 @@
+"""What a module's caller gets back when the module was given copies: their changes, and its own tensors."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from . import aliases, findings, private
+from .copies import Copy, memory_of, write_into
+from .nested import Move, tensors_in
+from .state import Placement
+
+
+def link_inputs(state: Placement, moves: Iterable[Move]) -> list[aliases.Link]:
+    """The first calls that get copies show whether it matters that they are copies."""
+    copies = [copy for move in moves for copy in move.copies]
+    state.copied_calls += bool(copies)
+    return [link for copy in copies if (link := aliases.link(state, copy.original, copy.twin, in_call=True))]
+
+
+def settle(state: Placement, move: Move, links: list[aliases.Link], output: Any) -> Any:
+    """Apply the module's writes to the caller's objects, and link the copies that the caller now gets to see."""
+    if changed := [copy for copy in move.copies if copy.is_changed()]:
+        _write_back(state, changed, move.copies, linked=bool(links))
+    handed = output
+    if move.containers:
+        output, refilled = move.restore(output)
+        handed = output, refilled
+    elif not move.copies:
+        return output
+    memories = [memory_of(handed)] if type(handed) is Tensor else list(map(memory_of, tensors_in(handed)))
+    for copy in move.copies:
+        if memory_of(copy.twin) in memories and (link := aliases.link(state, copy.original, copy.twin)):
+            state.shares_inputs |= link.has_gaps
+    for link in links:
+        state.shares_inputs |= any(clone.is_written() or memory_of(clone.twin) in memories for clone in link.clones)
+    return output
+
+
+def _write_back(state: Placement, changed: list[Copy], copies: list[Copy], linked: bool) -> None:
+    for copy in changed:
+        written, memory = copy.is_written(), memory_of(copy.original)
+        shared = any(other is not copy and memory_of(other.original) is memory for other in copies)
+        # A copy at the end is not enough: the module may have read stale values, or meant to write to a new tensor.
+        doubtful = memory is not None and (not written or shared or aliases.has_gaps(copy.original, copy.twin))
+        state.shares_inputs |= doubtful
+        if linked and memory is not None:
+            continue
+        # A write to a result that autograd has saved would end, at backward, a job that upstream lets run.
+        refused = written and (private.is_saved_by_its_maker(copy.original) or not write_into(copy.original, copy.twin))
+        if refused or doubtful:
+            findings.lost_write(state, copy.original.device)
+
+
+class Return(Move):
+    """The move of a model's output. What was the caller's own tensor comes back as that tensor, or a view of it."""
+
+    def __init__(self, state: Placement, device: torch.device, load: Callable[[Tensor], Tensor] | None) -> None:
+        super().__init__(device, load, records=False)
+        self._state = state
+
+    def _copy(self, tensor: Tensor) -> Tensor:
+        origin = aliases.origin_of(tensor) if aliases.thread.links else tensor
+        if origin is tensor or origin.device != self._device:
+            return self._send(tensor)
+        if not tensor.requires_grad:
+            return origin.detach() if origin.requires_grad else origin
+        # Its history may hold a hook or a custom backward, which the original's lacks.
+        twin = self._send(tensor)
+        aliases.link(self._state, origin, twin)
+        return twin
