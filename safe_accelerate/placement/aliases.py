@@ -203,6 +203,8 @@ def origin_of(tensor: Tensor) -> Tensor:
 def end_all() -> None:
     """For links that outlived the model's call: nothing has watched the script since."""
     for link in _live():
-        if link.original.is_written() or link.twin.is_written():
+        base = link.original.base()
+        trains = base is not None and base.is_leaf and base.requires_grad  # an optimizer writes to it between calls
+        if link.twin.is_written() or (link.original.is_written() and not trains):
             link.give_up()
     thread.links = ()

@@ -93,13 +93,13 @@ def _enter(
 ) -> Any:
     # The caller's watch pauses, so a module that lies on one device runs at full speed.
     paused = private.top_mode()
-    if type(paused) is watch.Watch:
+    if watched := type(paused) is watch.Watch:
         private.pop_mode()
     outer = layout = _thread.layout
     linked = aliases.thread.links
     try:
         if linked:
-            if outer is None and type(paused) is not watch.Watch:
+            if outer is None and not watched:
                 aliases.end_all()
             aliases.synchronize()
         state = module.__dict__.get(ATTRIBUTE)
@@ -130,7 +130,7 @@ def _enter(
             aliases.synchronize()
         if layout is not outer:
             _thread.layout = outer
-        if type(paused) is watch.Watch:
+        if watched:
             private.push_mode(paused)
 
 

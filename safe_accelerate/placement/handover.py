@@ -21,25 +21,35 @@ def link_inputs(state: Placement, moves: Iterable[Move]) -> list[aliases.Link]:
 
 def settle(state: Placement, move: Move, links: list[aliases.Link], output: Any) -> Any:
     """Apply the module's writes to the caller's objects, and link the copies that the caller now gets to see."""
-    if changed := [copy for copy in move.copies if copy.is_changed()]:
-        _write_back(state, changed, move.copies, linked=bool(links))
+    for copy in move.copies:
+        if copy.is_changed():
+            _write_back(state, move.copies, linked=bool(links))
+            break
     handed = output
     if move.containers:
         output, refilled = move.restore(output)
         handed = output, refilled
     elif not move.copies:
         return output
-    memories = [memory_of(handed)] if type(handed) is Tensor else list(map(memory_of, tensors_in(handed)))
+    tensors = [handed] if type(handed) is Tensor else list(tensors_in(handed))
     for copy in move.copies:
-        if memory_of(copy.twin) in memories and (link := aliases.link(state, copy.original, copy.twin)):
+        if _is_among(copy.twin, tensors) and (link := aliases.link(state, copy.original, copy.twin)):
             state.shares_inputs |= link.has_gaps
     for link in links:
-        state.shares_inputs |= any(clone.is_written() or memory_of(clone.twin) in memories for clone in link.clones)
+        state.shares_inputs |= any(clone.is_written() or _is_among(clone.twin, tensors) for clone in link.clones)
     return output
 
 
-def _write_back(state: Placement, changed: list[Copy], copies: list[Copy], linked: bool) -> None:
-    for copy in changed:
+def _is_among(twin: Tensor, tensors: list[Tensor]) -> bool:
+    for tensor in tensors:  # noqa: SIM110 (a generator shows in the time of every call)
+        if private.may_share_memory(twin, tensor) and memory_of(twin) is memory_of(tensor):
+            return True
+    return False
+
+
+def _write_back(state: Placement, copies: list[Copy], linked: bool) -> None:
+    # Listed first, since one write-back outdates the other views of the same memory.
+    for copy in [copy for copy in copies if copy.is_changed()]:
         written, memory = copy.is_written(), memory_of(copy.original)
         shared = any(other is not copy and memory_of(other.original) is memory for other in copies)
         # A copy at the end is not enough: the module may have read stale values, or meant to write to a new tensor.

@@ -71,7 +71,10 @@ def is_capturing(device: torch.device) -> bool:
 
 def _must_avoid(source: torch.device, target: torch.device, copied: tuple[Tensor, Tensor] | None = None) -> bool:
     pair = source, target
-    if source == target or pair in _sound or not (is_accelerator(source) and is_accelerator(target)):
+    if pair in _sound:
+        return False
+    if source == target or not (is_accelerator(source) and is_accelerator(target)):
+        _sound.add(pair)  # it crosses no link, and `send` need not ask again
         return False
     if pair not in corrupt and not is_capturing(source):
         try:

@@ -24,6 +24,7 @@ push_mode: Callable[[Any], object] = getattr(torch._C, "_push_on_torch_function_
 frame_evaluator: Callable[[], object] = getattr(
     getattr(getattr(torch._C, "_dynamo", None), "eval_frame", None), "get_eval_frame_callback", _nothing
 )
+_is_alias_of: Callable[[Tensor, Tensor], bool] = getattr(torch._C, "_is_alias_of", lambda _one, _other: True)
 _is_exporting: Callable[[], object] = getattr(torch.compiler, "is_exporting", _nothing)
 
 CONVERT = "_apply"  # the method behind a module's to(), cuda(), cpu() and half()
@@ -43,6 +44,14 @@ def compiler_is_watching() -> bool:
 def version(tensor: Tensor) -> int | None:
     """A count of the writes to a tensor. Those made in inference mode keep none."""
     return None if tensor.is_inference() else getattr(tensor, "_version", None)
+
+
+def may_share_memory(tensor: Tensor, other: Tensor) -> bool:
+    """A quick test, which spares most calls the making of two storage objects."""
+    try:
+        return _is_alias_of(tensor, other)
+    except RuntimeError:
+        return False
 
 
 def base(tensor: Tensor) -> Tensor:

@@ -54,8 +54,11 @@ def skipped_keys(hook: Any) -> tuple[str, ...]:
     return (keys,) if isinstance(keys, str) else tuple(keys or ())
 
 
-def first_device(value: object) -> torch.device | None:
-    return _hooks_module().find_device(value)  # type: ignore[no-any-return]
+def first_device(args: tuple[Any, ...], kwargs: dict[str, Any]) -> torch.device | None:
+    first = args[0] if args else next(iter(kwargs.values()), None)
+    if type(first) is torch.Tensor:
+        return first.device
+    return _hooks_module().find_device((args, kwargs))  # type: ignore[no-any-return]
 
 
 def clear_device_cache() -> None:

@@ -54,7 +54,7 @@ class Visit:
             if hook.no_grad:
                 method = torch.no_grad()(method)
             if repairs and upstream.aligns(hook):
-                origin = upstream.first_device((args, kwargs)) if hook.io_same_device else None
+                origin = upstream.first_device(args, kwargs) if hook.io_same_device else None
                 args, kwargs = self._before(hook, args, kwargs)
                 return self._after(hook, self._compute(method, args, kwargs, is_forward), origin)
             return self._run_chain(upstream.unchain(hook), repairs, method, args, kwargs)
@@ -67,7 +67,7 @@ class Visit:
         origins = {}
         for hook in hooks:
             if repairs and upstream.aligns(hook):
-                origins[id(hook)] = upstream.first_device((args, kwargs)) if hook.io_same_device else None
+                origins[id(hook)] = upstream.first_device(args, kwargs) if hook.io_same_device else None
                 args, kwargs = self._before(hook, args, kwargs)
             else:
                 args, kwargs = hook.pre_forward(self.module, *args, **kwargs)
@@ -103,7 +103,7 @@ class Visit:
             loaded.release()
 
     def _receive(self, device: torch.device, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Arguments:
-        origin = upstream.first_device((args, kwargs))
+        origin = upstream.first_device(args, kwargs)
         if origin is not None and origin != device:
             text = f"{self.state.name} was added after dispatch and is on {device}; its inputs are now moved there"
             findings.repaired(self.state, "added module", text)

@@ -154,6 +154,17 @@ def keeps_the_backward_of_a_returned_view():
     splits_well(_parent(lambda net, x: net.b(net.a(x)), lambda net, x: _Reversed.apply(x)))
 
 
+def keeps_training_a_weight_that_the_model_returns():
+    spread = split(Net(lambda net: net.b(net.a.bias), a=linear(), b=nn.Identity()))
+    optimizer, start = torch.optim.SGD(spread.parameters(), 1), spread.a.bias.detach().cpu().clone()
+    for _ in range(3):
+        (returned := spread()).sum().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    assert returned.device == B
+    same(spread.a.bias, start - 3)
+
+
 def keeps_a_block_that_only_reads_its_views_unwatched():
     spread = split(_parent(lambda net, x: net.b(x, x[1:]), lambda net, *xs: torch.overrides.has_torch_function(xs)))
     assert not [spread(torch.ones(3, 4, device=A)) for _ in range(3)][-1]
