@@ -29,10 +29,11 @@ def keeps_weights_offloaded():
 
 def repairs_emptying_the_devices_cache_once_for_each_module():
     whole = Net(chain, a=linear(), b=nn.BatchNorm1d(4).eval())
-    spread = offloaded(whole, offload_buffers=True)
-    agree(spread, whole, GPU, gradients=False)
+    whole.b.running_mean.normal_()
+    spread, x = offloaded(whole, offload_buffers=True), torch.randn(3, 4)
+    spread(x.to(GPU))
     with mock.patch("accelerate.utils.modeling.clear_device_cache") as clear:
-        spread(torch.ones(3, 4, device=GPU))
+        same(spread(x.to(GPU)), whole(x))
     assert clear.call_count == 1
     assert all(tensor.is_meta for tensor in spread.b.state_dict().values())
 
