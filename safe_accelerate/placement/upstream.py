@@ -1,6 +1,7 @@
 """Reading accelerate's hooks. It is imported on first use, since a script that only imports torch gets here too."""
 
 import functools
+import sys
 from collections.abc import Iterable
 from typing import Any
 
@@ -53,8 +54,16 @@ def skipped_keys(hook: Any) -> tuple[str, ...]:
     return (keys,) if isinstance(keys, str) else tuple(keys or ())
 
 
-def first_device(value: object) -> torch.device | None:
-    return _hooks_module().find_device(value)  # type: ignore[no-any-return]
+def first_device(args: tuple[Any, ...], kwargs: dict[str, Any]) -> torch.device | None:
+    first = args[0] if args else next(iter(kwargs.values()), None)
+    if type(first) is torch.Tensor:
+        return first.device
+    return _hooks_module().find_device((args, kwargs))  # type: ignore[no-any-return]
+
+
+def clear_device_cache() -> None:
+    """accelerate does this after each tensor that it loads, so that the blocks of earlier weights do not pile up."""
+    getattr(sys.modules["accelerate.utils.modeling"], "clear_device_cache", torch.cuda.empty_cache)()
 
 
 def forget_dead_addresses(hooks: Iterable[Any]) -> None:
