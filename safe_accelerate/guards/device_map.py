@@ -118,7 +118,7 @@ def traced_operation(call: Call) -> Any:
             raise call.error from None
         call.error = None
         result = call()
-    compiled.avoid_corrupt_link(node, result, tracer)
+    compiled.follow(node, result, tracer)
     return result
 
 

@@ -69,30 +69,21 @@ def cover_custom_function(watch: TorchFunctionMode) -> None:
     if torch.is_grad_enabled():
         return
     frame: FrameType | None = sys._getframe(1)
-    context = None
     while frame is not None:
         code = frame.f_code
-        if (
-            code.co_name == "forward"
-            and code.co_argcount
-            and isinstance(first := frame.f_locals.get(code.co_varnames[0]), BackwardCFunction)
-        ):
-            context = first
-        elif context is not None and code is getattr(torch.autograd.Function.apply, "__code__", None):
-            devices = [value.device if isinstance(value, Tensor) else None for value in frame.f_locals.get("args", ())]
-            if "apply" not in vars(context):
-                vars(context)["apply"] = functools.partial(_backward, weakref.ref(context), watch, devices)
-            context = None
+        context = frame.f_locals.get(code.co_varnames[0]) if code.co_name == "forward" and code.co_argcount else None
+        if isinstance(context, BackwardCFunction) and "apply" not in vars(context):
+            vars(context)["apply"] = functools.partial(_backward, weakref.ref(context), watch)
         frame = frame.f_back
 
 
-def _backward(
-    context: Callable[[], Any], watch: TorchFunctionMode, devices: list[torch.device | None], *gradients: Any
-) -> Any:
+def _backward(reference: Callable[[], Any], watch: TorchFunctionMode, *gradients: Any) -> Any:
+    context = reference()
     with watch:
-        results = BackwardCFunction.apply(context(), *gradients)
-    results = results if isinstance(results, tuple) else (results,)
-    return tuple(
-        peers.send(result, device) if isinstance(result, Tensor) and device is not None else result
-        for result, device in zip(results, [*devices, *[None] * len(results)], strict=False)
-    )
+        found = BackwardCFunction.apply(context, *gradients)
+    results = list(found) if isinstance(found, tuple) else [found]
+    wanted = [position for position, needed in enumerate(context.needs_input_grad[: len(results)]) if needed]
+    for position, device in zip(wanted, private.gradient_devices(context), strict=False):
+        if isinstance(results[position], Tensor):
+            results[position] = peers.send(results[position], device)
+    return tuple(results)

@@ -64,6 +64,11 @@ def is_saved_by_its_maker(tensor: Tensor) -> bool:
     return hasattr(type(tensor.grad_fn), "_saved_result")
 
 
+def gradient_devices(context: Any) -> list[torch.device]:
+    """Where autograd expects each gradient that a node has to return."""
+    return [node._input_metadata[position].device for node, position in context.next_functions if node is not None]
+
+
 def schemas(function: object) -> list[Any]:
     """The schemas of an operator from `torch.ops`; none for any other function."""
     if (schema := getattr(function, "_schema", None)) is not None:
@@ -136,6 +141,17 @@ def traced_locals(tracer: Any, namespace: dict[str, Any], name: str) -> Iterator
         if getattr(tracer, "f_globals", None) is namespace and name in tracer.symbolic_locals:
             yield tracer.symbolic_locals[name].realize().value
         tracer = getattr(tracer, "parent", None)
+
+
+def is_tracing(tracer: Any, module: str, function: str) -> bool:
+    while tracer is not None and (tracer.f_globals.get("__name__"), tracer.f_code.co_name) != (module, function):
+        tracer = getattr(tracer, "parent", None)
+    return tracer is not None
+
+
+def is_in_main_graph(node: Node, tracer: Any) -> bool:
+    """Any other, such as a checkpoint's, may not write to its inputs."""
+    return node.graph is tracer.output.root_tracer.graph
 
 
 def retrace(tracer: Any) -> Exception:

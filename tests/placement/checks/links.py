@@ -52,8 +52,8 @@ def repairs_weights_sent_over_a_broken_link_on_virtual():
 def repairs_copies_in_compiled_code_on_virtual():
     whole = Net(residual)
     torch.compiler.reset()
-    with _broken(1, 7, torch.Tensor.zero_) as (source, _):
-        agree(torch.compile(split(whole, {"a": 1, "b": 7}, main_device=1), backend="aot_eager"), whole, source)
+    with _broken(3, 5, torch.Tensor.zero_) as (source, _):
+        agree(torch.compile(split(whole, {"a": 3, "b": 5}, main_device=3), backend="aot_eager"), whole, source)
 
 
 def keeps_a_sound_link_direct_on_virtual():

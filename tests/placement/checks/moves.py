@@ -211,4 +211,5 @@ def keeps_a_model_on_one_device_picklable_and_scriptable():
     torch.save(spread, saved := io.BytesIO())
     assert b"safe_accelerate" not in saved.getvalue()
     same(torch.load(io.BytesIO(saved.getvalue()), weights_only=False)(x), whole(x))
-    same(torch.jit.script(spread)(x), whole(x))
+    if hasattr(torch.jit, "script"):  # newer torch has dropped it
+        same(torch.jit.script(spread)(x), whole(x))

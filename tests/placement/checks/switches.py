@@ -8,7 +8,23 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import safe_accelerate
-from placement.rig import FIRST, GPU, SECOND, A, B, Net, agree, chain, linear, offloaded, residual, said, same, split
+from placement.rig import (
+    FIRST,
+    GPU,
+    SECOND,
+    TWO,
+    A,
+    B,
+    Net,
+    agree,
+    chain,
+    linear,
+    offloaded,
+    residual,
+    said,
+    same,
+    split,
+)
 
 
 @contextlib.contextmanager
@@ -122,6 +138,29 @@ def repairs_compiled_writes_weights_and_checkpoints():
     whole = Net(body)
     torch.compiler.reset()
     agree(torch.compile(split(whole), backend="aot_eager"), whole)
+
+
+def repairs_compiled_writes_to_moved_inputs():
+    def inner(net, x):
+        x[1:].mul_(2)
+        return net.a(x + 1)
+
+    def body(net, x):
+        near = net.a(x) + 1
+        return net.b(near).to(near.device) * near
+
+    whole = Net(body, a=linear(), b=nn.Sequential(nn.ReLU(inplace=True), linear()))
+    nested = Net(body, a=linear(), b=Net(body, a=linear(), b=Net(inner, a=linear())))
+    for model, device_map in ((whole, TWO), (nested, {"a": FIRST, "b.a": FIRST, "b.b": SECOND})):
+        torch.compiler.reset()
+        agree(torch.compile(split(model, device_map), backend="aot_eager", fullgraph=True), model)
+
+
+def says_that_a_compiled_write_cannot_reach_a_saved_result():
+    whole = Net(lambda net, x: net.b(net.a(x).sigmoid()), a=linear(), b=nn.Sequential(nn.ReLU(inplace=True), linear()))
+    torch.compiler.reset()
+    torch.compile(split(whole), backend="aot_eager")(torch.ones(3, 4, device=A)).sum().backward()
+    assert "a write to one of the two missed the other" in "".join(said)
 
 
 def repairs_compiled_code_after_a_graph_break():
