@@ -202,3 +202,13 @@ def test_an_error_through_a_guard_keeps_nothing_alive():
     except RuntimeError:
         del batch
     assert alive() is None
+
+
+def test_a_group_with_no_real_peers_is_not_adopted(tmp_path):
+    python(f"""
+        import threading, torch.distributed as dist, torch.testing._internal.distributed.fake_pg
+        dist.init_process_group("fake", store=dist.FileStore({str(tmp_path / "store")!r}, 4), rank=1, world_size=4)
+        import safe_accelerate
+        dist.barrier()
+        assert threading.active_count() == 1
+    """)
