@@ -19,6 +19,18 @@ from safe_accelerate.watch.watchdog import TICK
 ODD_RANK = 77
 
 
+class CountingStore(TcpStore):
+    bytes_moved = 0
+
+    def _exchange(self, requests, read):
+        self.bytes_moved += sum(map(len, requests))
+        return super()._exchange(requests, read)
+
+    def _read(self, size):
+        self.bytes_moved += size
+        return super()._read(size)
+
+
 def snapshot(rank, size):
     op, cause = ("broadcast", "loader") if rank == ODD_RANK else ("barrier", "barrier")
     place = Place("/home/user/project/train.py", 88 if rank == ODD_RANK else 95, "accelerator.wait_for_everyone()")
@@ -40,7 +52,7 @@ def snapshot(rank, size):
 
 def simulate(address, size, ready, done, traffic):
     """Ranks 1 and up, each listening for the bell as a watchdog does."""
-    boards = {rank: Board(TcpStore(address, 30), "bench", size) for rank in range(1, size)}
+    boards = {rank: Board(CountingStore(address, 30), "bench", size) for rank in range(1, size)}
     states, heard = {rank: snapshot(rank, size) for rank in boards}, dict.fromkeys(boards, 0)
     ready.set()
     while not done.is_set():
@@ -61,7 +73,7 @@ def diagnose(size):
     ranks = context.Process(target=simulate, args=(address, size, ready, done, traffic))
     ranks.start()
     ready.wait()
-    board, reader, own = Board(TcpStore(address, 30), "bench", size), Reader(0), snapshot(0, size)
+    board, reader, own = Board(CountingStore(address, 30), "bench", size), Reader(0), snapshot(0, size)
     began, finding, rounds = time.monotonic(), None, 0
     time.sleep(STALL_SECONDS + TICK)  # until a rank notices that it is stalled
     while finding is None:

@@ -90,7 +90,6 @@ class TcpStore(Store):
             raise StoreLost(str(error), isinstance(error, ConnectionRefusedError)) from error
         self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self._received = bytearray()
-        self.bytes_moved = 0
         self._exchange([_VALIDATE + _MAGIC], None)
 
     def set(self, key: str, value: str) -> None:
@@ -115,8 +114,7 @@ class TcpStore(Store):
             try:
                 for start in range(0, len(requests), _BATCH):
                     batch = requests[start : start + _BATCH]
-                    self._socket.sendall(data := b"".join(batch))
-                    self.bytes_moved += len(data)
+                    self._socket.sendall(b"".join(batch))
                     answers += [read() for _ in batch] if read else []
             except BaseException as error:
                 self.close()  # half an exchange would pair later requests with the wrong answers
@@ -130,7 +128,6 @@ class TcpStore(Store):
             if not (data := self._socket.recv(65536)):
                 raise ConnectionResetError("the store closed the connection")
             self._received += data
-            self.bytes_moved += len(data)
         wanted = self._received[:size]
         del self._received[:size]
         return wanted
