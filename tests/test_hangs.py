@@ -425,3 +425,21 @@ def test_without_the_recorder_the_guards_still_see_it(unrecorded, script, fault,
     outcome.assert_stopped(kind, [1])
     outcome.assert_names_culprits(path)
     assert "off: " in outcome.output
+
+
+SUSPEND_THE_HOST = """
+        a = start()
+        a.wait_for_everyone()
+        if rank == 0:
+            os.system(f"kill -STOP {os.getpid()}; sleep 4; kill -CONT {os.getpid()}")
+        time.sleep(0.5 * bool(rank))
+"""
+
+
+def test_shapes_are_compared_though_the_stores_host_was_suspended(run):
+    outcome = run(SUSPEND_THE_HOST + "        a.gather(torch.ones(3 + (rank == 0)))  # culprit", store="rank 0")
+    outcome.assert_stopped("collective_mismatch", [])
+
+
+def test_a_suspended_host_is_no_fault(run):
+    run(SUSPEND_THE_HOST + "        a.gather(torch.ones(3)); a.end_training()", store="rank 0").assert_healthy()

@@ -4,6 +4,7 @@ The first rank to reach a collective posts what it is about to send, and later r
 back until the watchdog has confirmed it. Nobody waits otherwise, so a check can be skipped to save time.
 """
 
+import contextlib
 import json
 import sys
 import threading
@@ -26,6 +27,7 @@ from ..watch.activity import Intent, activity
 from ..watch.board import Board
 from ..watch.groups import Channel
 from ..watch.job import Job
+from ..watch.store import StoreLost
 from ..watch.waits import locate, wait_on
 from . import comparing
 
@@ -37,6 +39,7 @@ _MOST_TIME_OWED = 2.0  # one slow answer must not blind the check for long
 _CALLS_NEVER_SKIPPED = 200
 _CONFIRMATION_SECONDS = 3.5
 _VERDICT_SECONDS = 12.0
+_WAKING_SECONDS = 10.0
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 
 
@@ -95,7 +98,7 @@ class _Checker:
         self._keys: deque[str] = deque()
         self._free_at = 0.0  # when the time spent on checks will have been earned
         self._calls = 0
-        self._trusted = self._may_confirm = True
+        self._trusted = self._may_confirm = self._may_wait_for_host = True
 
     def consider(self, job: Job, channel: Channel, intent: Intent) -> None:
         began, signature = time.monotonic(), intent[2:]
@@ -110,6 +113,17 @@ class _Checker:
         if self._trusted and (board := job.board_once_joined()):
             with job.tolerating_loss():
                 self._check(job, board, channel, intent, is_new)
+                return
+        if is_new and job.host_is_silent and channel.kind == "gloo" and not settings.current.observe:
+            self._check_when_the_host_wakes(job, channel, intent)
+
+    def _check_when_the_host_wakes(self, job: Job, channel: Channel, intent: Intent) -> None:
+        """gloo would wait for that rank too. If it does not answer in time, it is not waited for again."""
+        if self._trusted and self._may_wait_for_host:
+            self._may_wait_for_host = False
+            with contextlib.suppress(StoreLost), _held(channel, intent), job.patient_board(_WAKING_SECONDS) as board:
+                self._may_wait_for_host = True
+                self._check(job, board, channel, intent, is_new=True)
 
     def _check(self, job: Job, board: Board, channel: Channel, intent: Intent, is_new: bool) -> None:
         began = time.monotonic()
@@ -145,12 +159,17 @@ class _Checker:
         return self._may_confirm and board.count("seats") == board.world_size
 
 
-def _hold_back(channel: Channel, intent: Intent, seconds: float, may_go: Callable[[], bool]) -> bool:
-    """Stay out of the backend, where the watchdog can compare what each rank means to send. False if time runs out."""
+def _held(channel: Channel, intent: Intent) -> contextlib.AbstractContextManager[None]:
+    """To the watchdog, this rank is already in the collective."""
     wait = locate(wait_on(channel, intent.first_number, intent.op, hold=Hold.LIKELY), stacks.lines(sys._getframe()))
     wait.cause = wait.cause or ("gather" if intent.op == "all_gather" else "")
+    return activity.waiting(wait)
+
+
+def _hold_back(channel: Channel, intent: Intent, seconds: float, may_go: Callable[[], bool]) -> bool:
+    """Stay out of the backend, where the watchdog can compare what each rank means to send. False if time runs out."""
     began = time.monotonic()
-    with activity.waiting(wait):
+    with _held(channel, intent):
         while not may_go():
             activity.raise_if_stopped()
             if (waited := time.monotonic() - began) > seconds:

@@ -13,7 +13,7 @@ from . import directory
 from .board import Board, Handshake
 from .groups import Groups
 from .meeting import Meeting
-from .store import Store, StoreLost
+from .store import Store, StoreLost, TcpStore
 
 _RETRY_SECONDS = 5.0
 _CLOSING_SECONDS = 2.0
@@ -71,6 +71,18 @@ class Job:
         """Waits only while the job is younger than `seconds`, so a peer that runs without us costs that once."""
         self.joined.wait(self.started + seconds - time.monotonic())
         return self.board
+
+    @property
+    def host_is_silent(self) -> bool:
+        """Rank 0 has the store and does not answer, as when it is suspended."""
+        return bool(self.lost and not self.lost.refused and self.meeting.hosted_by_rank_0 and self.rank)
+
+    @contextlib.contextmanager
+    def patient_board(self, seconds: float) -> Iterator[Board]:
+        """On a connection of its own, which waits this long for each answer."""
+        assert self.meeting.address
+        with contextlib.closing(TcpStore(self.meeting.address, seconds)) as store:
+            yield self._rejoin(store)
 
     @contextlib.contextmanager
     def tolerating_loss(self) -> Iterator[None]:
