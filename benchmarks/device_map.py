@@ -35,7 +35,7 @@ import safe_accelerate  # noqa: E402
 
 TARGET = 1.03
 WARM_UP = 5
-SECONDS_A_ROW = 4 if CUDA else 30
+SECONDS_A_ROW = 4 if CUDA else 15
 
 
 def workloads():
@@ -95,7 +95,7 @@ def measure(arms, inputs, rounds, rng):
     return {name: round(figure, 4) for name, figure in figures.items()}
 
 
-def main(rounds=300):
+def main(rounds=1000):
     torch.set_num_threads(1)
     logging.getLogger("accelerate").setLevel(logging.ERROR)
     rng, results = random.Random(0), {}

@@ -1,5 +1,6 @@
 """What placement tells the user: each kind of repair once per model, and faults as reports."""
 
+import functools
 import logging
 import os
 import socket
@@ -75,6 +76,7 @@ def keep_resident(path: str, device: torch.device | None) -> str:
     return f"Do not offload it: put {entry} in the device_map, or hold its parent on a device."
 
 
+@functools.cache
 def is_accelerator(device: torch.device) -> bool:
     return device.type not in ("cpu", "meta")
 

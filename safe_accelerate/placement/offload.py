@@ -107,16 +107,17 @@ def _load_plain(hook: Any, places: list[tuple[Slot, dict[str, Any], Any]]) -> bo
     if not has_run or device is None or hook.tied_params_names:
         return False
     kinds = private.PLAIN if hook.offload_buffers else (nn.Parameter,)
-    if not all(type(old) in kinds and old.is_meta and old.dtype != torch.int8 for _, _, old in places):
-        return False
     tied = hook.tied_params_map or ()
+    for _, _, old in places:
+        if type(old) not in kinds or not old.is_meta or old.dtype == torch.int8:
+            return False
     for slot, table, old in places:
         stored = hook.weights_map[slot.key]
-        if type(stored) not in private.PLAIN or stored.shape != old.shape or stored.data_ptr() in tied:
+        if type(stored) not in private.PLAIN or stored.shape != old.shape or (tied and stored.data_ptr() in tied):
             return False
         # The host converts the type, so that the device never holds the wider one.
-        new = stored.detach().to(old.dtype).to(device)
-        table[slot.attribute] = nn.Parameter(new, old.requires_grad) if type(old) is nn.Parameter else new
+        new = (stored if stored.dtype == old.dtype else stored.to(old.dtype)).to(device)
+        table[slot.attribute] = nn.Parameter(new, old.requires_grad) if type(old) is nn.Parameter else new.detach()
     if findings.is_accelerator(device):
         upstream.clear_device_cache()
     return True

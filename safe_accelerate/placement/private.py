@@ -1,7 +1,8 @@
-"""The private names of torch that placement needs. Except for the compiler's, each has a fallback."""
+"""The private names of torch that placement needs. Those that have changed between versions have a fallback."""
 
 import sys
 from collections.abc import Callable, Iterator
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -14,7 +15,7 @@ def _nothing() -> None:
     return None
 
 
-_mode_count: Callable[[], int | None] = getattr(torch._C, "_len_torch_function_stack", _nothing)
+mode_count: Callable[[], int | None] = getattr(torch._C, "_len_torch_function_stack", _nothing)
 _mode_at: Any = getattr(torch._C, "_get_function_stack_at", lambda _position: None)
 # A mode's own __exit__ and __enter__ do the same through two more frames, which shows on every call of a module.
 pop_mode: Callable[[], object] = getattr(
@@ -32,7 +33,7 @@ PLAIN = (Tensor, nn.Parameter)  # a subclass, such as a quantized weight, is mor
 
 
 def top_mode() -> object:
-    count = _mode_count()
+    count = mode_count()
     return _mode_at(count - 1) if count else None
 
 
@@ -77,16 +78,9 @@ def schemas(function: object) -> list[Any]:
 
 
 # The public iterators cost ten times as much as these tables, which are read on every call of a model.
-def children(module: nn.Module) -> dict[str, nn.Module | None]:
-    return module.__dict__.get("_modules", {})  # type: ignore[no-any-return]
-
-
-def parameters(module: nn.Module) -> dict[str, Tensor | None]:
-    return module.__dict__.get("_parameters", {})  # type: ignore[no-any-return]
-
-
-def buffers(module: nn.Module) -> dict[str, Tensor | None]:
-    return module.__dict__.get("_buffers", {})  # type: ignore[no-any-return]
+children: Callable[[nn.Module], dict[str, nn.Module | None]] = attrgetter("_modules")
+parameters: Callable[[nn.Module], dict[str, Tensor | None]] = attrgetter("_parameters")
+buffers: Callable[[nn.Module], dict[str, Tensor | None]] = attrgetter("_buffers")
 
 
 def is_persistent(module: nn.Module, buffer: str) -> bool:
