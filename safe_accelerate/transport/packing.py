@@ -12,6 +12,7 @@ _ALIGNMENT = 16  # the widest element
 _SHARED_BYTES = 4 * 2**20  # a parcel that is copied in and out should stay in the processor's cache
 _SENT_ALONE = 2**20  # from this size on, sharing a parcel saves less than copying into it costs
 _ROW_BYTES = 8 * 1021  # a prime number of words, so that no damage at a power-of-two stride cancels out
+_ROW_HEAD = 32  # words; the columns cover every byte, so this need only show rows that have changed places
 _SAME_WIDTH = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
@@ -70,11 +71,11 @@ def parcels(tensors: Iterable[Tensor]) -> Iterator[Parcel]:
 
 
 def checksum_of(wire: Tensor, so_far: int) -> int:
-    """A CRC of the bytes' row and column sums. A CRC of the bytes themselves would take longer than sending them."""
+    """A CRC of the bytes' column sums and of each row's head. A CRC of them all would take longer than sending them."""
     data = wire.numpy()
     whole_rows = len(data) - len(data) % _ROW_BYTES
     table = data[:whole_rows].view(np.uint64).reshape(-1, _ROW_BYTES // 8)
-    for part in (table.sum(axis=1), table.sum(axis=0), data[whole_rows:]):
+    for part in (table[:, :_ROW_HEAD].sum(axis=1), table.sum(axis=0), data[whole_rows:]):
         so_far = zlib.crc32(part.data, so_far)
     return so_far
 
