@@ -128,6 +128,7 @@ def test_what_one_rank_does_alone_is_not_compared(run, strict):
 def test_drift_names_the_line_that_kept_gradients_apart(run, step, says):
     outcome = run(f"""{TRAINING}
         a, held = start(), []
+        torch.manual_seed(rank)  # Adam's first step has only signs, which may agree by chance
         model, optimizer = prepared()
         for step in range(12):
             {step}

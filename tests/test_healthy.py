@@ -322,7 +322,7 @@ def test_a_backward_that_works_is_not_stuck(run):
         weight = torch.ones(1, requires_grad=True)
         weight.register_hook(lambda _: work(7))
         start().backward(weight.sum())
-    """, ranks=1, TIMEOUT="3").assert_healthy()  # fmt: skip
+    """, ranks=1, TIMEOUT="1.5").assert_healthy()  # fmt: skip
 
 
 def test_observe_reports_and_leaves_the_job_alone(run):

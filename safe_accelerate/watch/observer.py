@@ -26,6 +26,7 @@ _LOOK_ANYWAY_SECONDS = 5.0  # NCCL's status misses some sends
 _BUSY_CPU_SHARE = 0.1
 _ATTENTION_SECONDS = 3.0
 _SHARE_TICKS = 120
+_CLOSER_LOOKS = 16
 
 
 class Ages:
@@ -189,9 +190,21 @@ class Observer:
         limit = settings.current.limit(min((c.timeout for c in self.groups.channels.values()), default=60.0))
         if self._meter.is_due(self.now, limit):
             could_spin = bool(activity.running or (self.survey and self.survey.waits))
+            spins = could_spin and self._moved_at <= self._sampled_at
+            spins = spins and not (self.busy and self._moves_on_a_closer_look(computing))
             store_port = self.job.meeting.address.port if self.job and self.job.meeting.address else None
-            self._meter.sample(self.now, could_spin and self._moved_at <= self._sampled_at, store_port)
+            self._meter.sample(self.now, spins, store_port)
             self._sampled_at = self.now
+
+    def _moves_on_a_closer_look(self, computing: set[int]) -> bool:
+        """A loop spends most of its time on one line, where a few ticks in a row may well find it."""
+        before = {t: seen.stack for t, seen in self._threads.items() if t in computing}
+        for _ in range(_CLOSER_LOOKS):
+            time.sleep(0.001)
+            sightings = threads.sight_all(self.groups.python_backends())
+            if any(t in sightings and sightings[t].stack != stack for t, stack in before.items()):
+                return True
+        return False
 
     @property
     def idle(self) -> float:
