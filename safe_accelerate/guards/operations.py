@@ -1,7 +1,7 @@
 """Checks shapes and dtypes before `gather`, `reduce` and `broadcast` enter the backend, which would abort or garble.
 
 The first rank to reach a collective posts what it is about to send, and later ranks compare. One that differs holds
-back until the watchdog has confirmed it. Nobody waits otherwise, so a check can be skipped to save time.
+back until the watchdog has confirmed it. A known signature waits for nobody, so its check can be skipped.
 """
 
 import contextlib
