@@ -104,21 +104,21 @@ def traced_operation(call: Call) -> Any:
     """The compiler works out each operation's result here, and fails on operands that lie on two devices."""
     if not _if_in_use("forward"):
         return call()
-    from ..placement import compiled, private
+    from ..placement import compiled
 
     node, tracer = call.argument("node"), call.argument("tx")
     try:
-        result = call()
-    except RuntimeError as error:
         try:
+            result = call()
+        except RuntimeError as error:
             if not compiled.repair(error, node, tracer):
                 raise
-        except compiled.Retrace:
-            call.error = private.retrace(tracer)  # or it would be taken for a bug in this guard
-            raise call.error from None
-        call.error = None
-        result = call()
-    compiled.follow(node, result, tracer)
+            call.error = None
+            result = call()
+        compiled.follow(node, result, tracer)
+    except compiled.LeaveToPython as leave:
+        call.error = leave.signal  # or it would be taken for a bug in this guard
+        raise leave.signal from None
     return result
 
 

@@ -27,6 +27,10 @@ class Copy:
         """Either of the two."""
         return (private.version(self.original), private.version(self.twin)) != self._versions
 
+    def pass_on(self) -> bool:
+        """A write to a result that autograd has saved would end, at backward, a job that upstream lets run."""
+        return not private.is_saved_by_its_maker(self.original) and write_into(self.original, self.twin)
+
 
 def write_into(target: Tensor, source: Tensor) -> bool:
     if target.is_meta or target.shape != source.shape:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from . import aliases, findings, private
-from .copies import Copy, memory_of, write_into
+from .copies import Copy, memory_of
 from .nested import Move, tensors_in
 from .state import Placement
 
@@ -50,17 +50,20 @@ def _is_among(twin: Tensor, tensors: list[Tensor]) -> bool:
 def _write_back(state: Placement, copies: list[Copy], linked: bool) -> None:
     # Listed first, since one write-back outdates the other views of the same memory.
     for copy in [copy for copy in copies if copy.is_changed()]:
-        written, memory = copy.is_written(), memory_of(copy.original)
-        shared = any(other is not copy and memory_of(other.original) is memory for other in copies)
-        # A copy at the end is not enough: the module may have read stale values, or meant to write to a new tensor.
-        doubtful = memory is not None and (not written or shared or aliases.has_gaps(copy.original, copy.twin))
+        written = copy.is_written()
+        doubtful = memory_of(copy.original) is not None and (not written or is_entangled(copy, copies))
         state.shares_inputs |= doubtful
-        if linked and memory is not None:
+        if linked and memory_of(copy.original) is not None:
             continue
-        # A write to a result that autograd has saved would end, at backward, a job that upstream lets run.
-        refused = written and (private.is_saved_by_its_maker(copy.original) or not write_into(copy.original, copy.twin))
-        if refused or doubtful:
+        if (written and not copy.pass_on()) or doubtful:
             findings.lost_write(state, copy.original.device)
+
+
+def is_entangled(copy: Copy, copies: list[Copy]) -> bool:
+    """A copy at the end is not enough: the module may have read stale values, or meant to write to a new tensor."""
+    memory = memory_of(copy.original)
+    shared = any(other is not copy and memory_of(other.original) is memory for other in copies)
+    return shared or aliases.has_gaps(copy.original, copy.twin)
 
 
 class Return(Move):

@@ -172,7 +172,7 @@ class Survey:
             state.on_trial, state.trial_calls = not _is_plain(module), TRIAL_CALLS
             state.needed_repair &= not moved
             invalidate()
-        state.routine_hook = None
+        state.routine_hook, state.offloads_below = None, not node.loaders <= node.supplied
         state.devices, state.spans, state.anchor = frozenset(node.devices), spans, node.anchor
         return spans
 

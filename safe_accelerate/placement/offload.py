@@ -60,7 +60,8 @@ class Loaded:
         self._weights: list[tuple[Slot, dict[str, Any], Any, Tensor, int | None]] = []
         with state.loading:
             places = [(slot, table, table.get(slot.attribute)) for slot in slots for table in [slot.table()]]
-            if not state.users and not _load_plain(hook, places):
+            self._is_ours = not state.users and _load_plain(hook, places)
+            if not (state.users or self._is_ours):
                 hook.pre_forward(module)
             state.users += 1
         for slot, table, placeholder in places:
@@ -74,13 +75,13 @@ class Loaded:
 
     def release(self) -> None:
         written = []
-        # Upstream makes new placeholders, which is slow, so it is only asked to where the old ones will not do.
-        reusable = bool(self._weights) and not getattr(self._hook, "tied_pointers_to_remove", True)
+        # Upstream makes new placeholders, which is slow. It must unload what it loaded, or it cannot compile later.
+        reusable = self._is_ours
         for slot, table, old, weight, version in self._weights:
             if private.version(weight) != version:
                 written.append((slot, weight))
             untouched = table.get(slot.attribute) is weight and old.dtype == weight.dtype
-            reusable = reusable and untouched and old.is_meta and type(old) in private.PLAIN
+            reusable = reusable and untouched
         with self._state.loading:
             self._state.users -= 1
             if self._state.users:
@@ -149,6 +150,11 @@ def is_concerned(args: Iterable[Any], kwargs: dict[str, Any] | None = None) -> b
         elif kind is torch.device and value.type == "meta":
             return True
     return is_concerned(kwargs.values()) if kwargs else bool(_on_loan)
+
+
+def needs_no_values(name: str, result: object) -> bool:
+    """For an operation that the compiler has traced."""
+    return name in _NEEDS_NO_VALUES or (name in _USES_ONLY_THE_SHAPE and not getattr(result, "is_meta", False))
 
 
 def _caller_keeps_books() -> bool:

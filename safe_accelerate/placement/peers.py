@@ -89,7 +89,7 @@ def _verify(pair: _Pair, copied: tuple[Tensor, Tensor] | None) -> None:
     intact = pair in _probed or (_carries_pattern(*pair) and _carries_pattern(*pair[::-1]))
     _probed.update((pair, pair[::-1]))
     if intact and copied is not None and copied[0].dtype == copied[1].dtype and copied[0].numel():
-        intact = torch.equal(_host_bytes(copied[0]), _host_bytes(copied[1]))
+        intact = torch.equal(host_bytes(copied[0]), host_bytes(copied[1]))
         if intact:
             _sound.add(pair)
     if not intact:
@@ -108,7 +108,7 @@ def _carries_pattern(source: torch.device, target: torch.device) -> bool:
     return True
 
 
-def _host_bytes(tensor: Tensor) -> Tensor:
+def host_bytes(tensor: Tensor) -> Tensor:
     """Bytes, because NaN is not equal to itself."""
     flat = tensor.detach().cpu().resolve_conj().resolve_neg().flatten()
     return flat.clone(memory_format=torch.contiguous_format).view(torch.uint8)

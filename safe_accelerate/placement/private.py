@@ -1,32 +1,21 @@
 """The private names of torch that placement needs. Those that have changed between versions have a fallback."""
 
-import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from operator import attrgetter
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.fx import Node
 from torch.overrides import TorchFunctionMode
 
-
-def _nothing() -> None:
-    return None
-
-
-mode_count: Callable[[], int | None] = getattr(torch._C, "_len_torch_function_stack", _nothing)
-_mode_at: Any = getattr(torch._C, "_get_function_stack_at", lambda _position: None)
+mode_count: Callable[[], int] = getattr(torch._C, "_len_torch_function_stack", int)
+mode_at: Any = getattr(torch._C, "_get_function_stack_at", lambda _position: None)
 # A mode's own __exit__ and __enter__ do the same through two more frames, which shows on every call of a module.
 pop_mode: Callable[[], object] = getattr(
     torch._C, "_pop_torch_function_stack", lambda: TorchFunctionMode().__exit__(None, None, None)
 )
 push_mode: Callable[[Any], object] = getattr(torch._C, "_push_on_torch_function_stack", TorchFunctionMode.__enter__)
-frame_evaluator: Callable[[], object] = getattr(
-    getattr(getattr(torch._C, "_dynamo", None), "eval_frame", None), "get_eval_frame_callback", _nothing
-)
 _is_alias_of: Callable[[Tensor, Tensor], bool] = getattr(torch._C, "_is_alias_of", lambda _one, _other: True)
-_is_exporting: Callable[[], object] = getattr(torch.compiler, "is_exporting", _nothing)
 
 CONVERT = "_apply"  # the method behind a module's to(), cuda(), cpu() and half()
 PLAIN = (Tensor, nn.Parameter)  # a subclass, such as a quantized weight, is more than its values
@@ -34,12 +23,7 @@ PLAIN = (Tensor, nn.Parameter)  # a subclass, such as a quantized weight, is mor
 
 def top_mode() -> object:
     count = mode_count()
-    return _mode_at(count - 1) if count else None
-
-
-def compiler_is_watching() -> bool:
-    """True also in a frame that dynamo gave up on, since it would still trace whatever that frame calls."""
-    return torch.compiler.is_dynamo_compiling() or bool(frame_evaluator() or _is_exporting())
+    return mode_at(count - 1) if count else None
 
 
 def version(tensor: Tensor) -> int | None:
@@ -109,47 +93,3 @@ def drop_call_hooks(module: nn.Module, kind: type) -> None:
         for key in [key for key, hook in hooks.items() if isinstance(hook, kind)]:
             for flags in (table, f"{table}_with_kwargs", f"{table}_always_called"):
                 module.__dict__.get(flags, {}).pop(key, None)
-
-
-def traced_value(node: Node) -> Any:
-    """The fake tensor, or other value, that dynamo has worked out for a node."""
-    return node.meta.get("example_value")
-
-
-def is_failed_operation(error: Exception) -> bool:
-    """As opposed to dynamo's signals, such as a graph break."""
-    return type(error).__name__ == "TorchRuntimeError"
-
-
-def real_input(node: Node) -> object:
-    return getattr(node.meta.get("grapharg"), "example", None)
-
-
-def trace(node: Node, tracer: Any) -> None:
-    node.meta["example_value"] = sys.modules["torch._dynamo.utils"].get_fake_value(node, tracer)
-
-
-def traced_locals(tracer: Any, namespace: dict[str, Any], name: str) -> Iterator[Any]:
-    """A local variable of each function of one Python module that dynamo is inside, innermost first."""
-    while tracer is not None:
-        if getattr(tracer, "f_globals", None) is namespace and name in tracer.symbolic_locals:
-            yield tracer.symbolic_locals[name].realize().value
-        tracer = getattr(tracer, "parent", None)
-
-
-def is_tracing(tracer: Any, module: str, function: str) -> bool:
-    while tracer is not None and (tracer.f_globals.get("__name__"), tracer.f_code.co_name) != (module, function):
-        tracer = getattr(tracer, "parent", None)
-    return tracer is not None
-
-
-def is_in_main_graph(node: Node, tracer: Any) -> bool:
-    """Any other, such as a checkpoint's, may not write to its inputs."""
-    return node.graph is tracer.output.root_tracer.graph
-
-
-def retrace(tracer: Any) -> Exception:
-    """The exception that makes dynamo start its frame again. Nothing in that frame has run yet."""
-    tracer.speculation_log.clear()
-    restart: Exception = sys.modules["torch._dynamo.exc"].RestartAnalysis()
-    return restart

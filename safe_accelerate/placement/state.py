@@ -33,6 +33,7 @@ class Placement:
     distrusted: bool = False  # a stray tensor turned up after the trial
     copied_calls: int = 0  # those whose moved inputs were linked to the originals
     shares_inputs: bool = False  # such a link proved necessary
+    offloads_below: bool = False  # its forward can meet a placeholder
 
     # The rest points at live objects, and a copy starts without it.
     anchor: "Anchor | None" = field(default=None, init=False)

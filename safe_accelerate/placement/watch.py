@@ -9,7 +9,7 @@ from torch.overrides import TorchFunctionMode
 
 from .. import settings
 from ..messages import contained
-from . import aliases, backward, findings, peers, private
+from . import aliases, backward, dynamo, findings, peers, private
 from .offload import Reader, Slot, is_concerned
 from .operands import Retry, first_line, is_mismatch, may_be_mismatch
 from .state import Placement
@@ -24,6 +24,7 @@ class Watch(TorchFunctionMode):
         self._home = home
         self._reader = Reader(state, slots, settings.current.observe) if slots else None
 
+    @dynamo.only_inlined(callees=True)
     def __torch_function__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if is_dynamo_compiling():
@@ -83,6 +84,19 @@ class Watch(TorchFunctionMode):
 def current() -> Watch | None:
     mode = private.top_mode()
     return mode if type(mode) is Watch else None
+
+
+@dynamo.only_inlined()
+def without(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Pause the caller's watch for a call that the compiler takes: it would trace the watch too."""
+    paused = private.mode_count() and private.mode_at(private.mode_count() - 1)
+    if type(paused) is not Watch:
+        return function(*args, **kwargs)
+    private.pop_mode()
+    try:
+        return function(*args, **kwargs)
+    finally:
+        private.push_mode(paused)
 
 
 def carried(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -13,7 +13,7 @@ from torch.compiler import is_dynamo_compiling
 from torch.jit import ScriptModule
 
 from ..messages import contained
-from . import findings, forward, private, watch
+from . import dynamo, findings, forward, private, watch
 from .nested import is_host_scalar, settled, tensors_in
 from .state import Placement
 
@@ -27,7 +27,7 @@ class _Greeter:
         self._pattern: tuple[bool, ...] = ()
 
     def __call__(self, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], *output: Any) -> None:
-        if is_dynamo_compiling() or private.compiler_is_watching():
+        if is_dynamo_compiling() or dynamo.is_watching():
             return
         with contained("the check of a model's inputs"):
             running = watch.current()

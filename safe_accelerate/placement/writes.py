@@ -15,7 +15,7 @@ _STATISTICS = ("running_mean", "running_var")
 _NORMS = ("batch_norm", "instance_norm", "native_batch_norm", "cudnn_batch_norm", "_batch_norm_impl_index")
 
 
-def name_of(function: Callable[..., Any]) -> str:
+def name_of(function: object) -> str:
     return str(getattr(function, "__name__", function)).partition(".")[0]
 
 

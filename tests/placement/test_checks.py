@@ -11,6 +11,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from accelerate import hooks
 
 HERE = Path(__file__).parent
 CHECKS = [
@@ -80,6 +81,8 @@ def skip_unless_possible(check, rig):
         for library in ("diffusers", "transformers", "peft"):
             if not importlib.util.find_spec(library):
                 pytest.skip(f"needs {library}")
+    if "wherever_the_compiler" in check and not hasattr(hooks, "_compiler_disable"):
+        pytest.skip("this accelerate cannot compile an offloaded model")
     if "distilgpt2" in check and why_no_pretrained_model():
         pytest.skip(why_no_pretrained_model())
 

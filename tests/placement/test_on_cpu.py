@@ -7,7 +7,7 @@ import sys
 import pytest
 import torch
 import torch.nn.functional as F
-from accelerate import dispatch_model
+from accelerate import dispatch_model, hooks
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -70,6 +70,74 @@ def test_a_hooked_model_compiles():
     whole, x = nn.Sequential(nn.Linear(4, 4), nn.Sequential(nn.Linear(4, 4), nn.Tanh())), torch.randn(3, 4)
     spread = dispatch_model(copy.deepcopy(whole), {"0": "cpu", "1": "cpu"}, force_hooks=True)
     assert torch.equal(torch.compile(spread, backend="eager")(x), whole(x))
+
+
+class Broken(nn.Module):
+    """A graph break in a loop, which makes dynamo give up on the frame, and one outside it."""
+
+    def __init__(self):
+        super().__init__()
+        self.blocks = nn.ModuleList(nn.TransformerEncoderLayer(4, 2, 4, batch_first=True) for _ in range(2))
+        self.norm, self.head = nn.LayerNorm(4), nn.Linear(4, 4)
+
+    def loop(self, x):
+        for block in self.blocks:
+            x = block(x) / 3
+            torch._dynamo.graph_break()
+        return x
+
+    def forward(self, x):
+        x = self.blocks[0](2 / self.norm(self.loop(x)))
+        x += x.mT[0, 0, 0] ** 2
+        return 1 - self.head(x)
+
+
+def _graphs_and_output(whole, device_map, x, folder):
+    from torch._dynamo.backends.common import aot_autograd
+
+    def record(graph, _inputs):
+        graphs.append([node.target for node in graph.graph.nodes if node.op == "call_function"])
+        return graph.forward
+
+    graphs = []
+    torch.compiler.reset()
+    spread = dispatch_model(copy.deepcopy(whole), device_map, offload_dir=str(folder), force_hooks=True)
+    compiled = torch.compile(spread, backend=aot_autograd(fw_compiler=record))
+    with torch.no_grad():
+        outputs = [compiled(x) for _ in range(4)]
+    return list(filter(None, graphs)), torch.stack(outputs)
+
+
+upstream_compiles_offloading = pytest.mark.skipif(
+    not hasattr(hooks, "_compiler_disable"), reason="this accelerate cannot compile an offloaded model"
+)
+
+
+@upstream_compiles_offloading
+def test_an_offloaded_model_compiles_after_an_eager_call(tmp_path):
+    """In a new process, since accelerate sets up each half of offloading on its first use."""
+    script = """
+import safe_accelerate, accelerate, torch
+model, x = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Linear(4, 4)), torch.ones(4)
+accelerate.dispatch_model(model.requires_grad_(False), {"0": "cpu", "1": "disk"}, offload_dir="weights")
+print(torch.equal(model(x), torch.compile(model, backend="eager")(x)))
+"""
+    assert subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path, text=True).split() == ["True"]
+
+
+@pytest.mark.parametrize("head", ["cpu", pytest.param("disk", marks=upstream_compiles_offloading)])
+def test_a_model_with_graph_breaks_compiles_to_upstreams_graphs(tmp_path, head):
+    whole, x = Broken().eval(), torch.randn(2, 3, 4)
+    device_map = {"blocks.0": "cpu", "blocks.1": "cpu", "norm": "cpu", "head": head}
+    safe_accelerate.uninstall()
+    try:
+        expected_graphs, expected = _graphs_and_output(whole, device_map, x, tmp_path)
+    finally:
+        safe_accelerate.install()
+    graphs, actual = _graphs_and_output(whole, device_map, x, tmp_path)
+    assert len(graphs) > 1
+    assert graphs == expected_graphs
+    assert torch.equal(actual, expected)
 
 
 def test_a_block_compiles_whole_under_a_watched_parent(models):

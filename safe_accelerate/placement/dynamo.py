@@ -1,0 +1,109 @@
+"""The private names of torch's compiler that placement needs. None of them imports it, which takes seconds."""
+
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+import torch
+from torch.fx import Node
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+_frames: Any = torch._C._dynamo.eval_frame
+CAN_RUN_BETWEEN_GRAPHS = hasattr(_frames, "_FrameExecStrategy")
+
+# None outside the compiler, and False where it only runs what it has already compiled.
+evaluator: Callable[[], object] = getattr(_frames, "get_eval_frame_callback", lambda: None)
+set_evaluator: Callable[[object], object] = _frames.set_eval_frame
+is_exporting: Callable[[], bool] = getattr(torch.compiler, "is_exporting", lambda: False)
+
+
+def is_watching() -> bool:
+    """True also in a frame that dynamo gave up on, since it would still trace whatever that frame calls."""
+    return torch.compiler.is_dynamo_compiling() or bool(evaluator() or is_exporting())
+
+
+def only_inlined(callees: bool = False) -> Callable[[_Function], _Function]:
+    """The function is traced as part of its caller. Where it is called between graphs, it runs as plain Python."""
+
+    def mark(function: _Function) -> _Function:
+        if CAN_RUN_BETWEEN_GRAPHS:
+            action = _frames._FrameAction
+            strategy = _frames._FrameExecStrategy(action.SKIP, action.SKIP if callees else action.DEFAULT)
+            _frames.set_code_exec_strategy(function.__code__, strategy)
+        return function
+
+    return mark
+
+
+def call_under(chosen: object, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """For plain Python that hands a call back to the compiler."""
+    before = set_evaluator(chosen)
+    try:
+        return function(*args, **kwargs)
+    finally:
+        set_evaluator(before)
+
+
+def graph_break() -> None:
+    torch._dynamo.graph_break()
+
+
+def traced_value(node: Node) -> Any:
+    """The fake tensor, or other value, that dynamo has worked out for a node."""
+    return node.meta.get("example_value")
+
+
+def is_failed_operation(error: Exception) -> bool:
+    """As opposed to dynamo's signals, such as a graph break."""
+    return type(error).__name__ == "TorchRuntimeError"
+
+
+def real_input(node: Node) -> object:
+    return getattr(node.meta.get("grapharg"), "example", None)
+
+
+def trace(node: Node, tracer: Any) -> None:
+    node.meta["example_value"] = sys.modules["torch._dynamo.utils"].get_fake_value(node, tracer)
+
+
+def traced_locals(tracer: Any, namespace: dict[str, Any], name: str) -> Iterator[Any]:
+    """A local variable of each function of one Python module that dynamo is inside, innermost first."""
+    while tracer is not None:
+        if getattr(tracer, "f_globals", None) is namespace and name in tracer.symbolic_locals:
+            yield tracer.symbolic_locals[name].realize().value
+        tracer = getattr(tracer, "parent", None)
+
+
+def is_tracing(tracer: Any, module: str, function: str | None = None) -> bool:
+    while tracer is not None:
+        if tracer.f_globals.get("__name__") == module and function in (None, tracer.f_code.co_name):
+            return True
+        tracer = getattr(tracer, "parent", None)
+    return False
+
+
+def is_in_main_graph(tracer: Any, *nodes: Node) -> bool:
+    """Any other, such as a checkpoint's, may not write to its inputs."""
+    return all(node.graph is tracer.output.root_tracer.graph for node in nodes)
+
+
+def allows_no_break(tracer: Any) -> bool:
+    return bool(tracer.output.root_tx.one_graph)
+
+
+def notes(tracer: Any) -> list[Any]:
+    """A list that lives as long as this trace."""
+    return vars(tracer.output).setdefault("_safe_accelerate_notes", [])  # type: ignore[no-any-return]
+
+
+def retrace(tracer: Any) -> Exception:
+    """The exception that makes dynamo start its frame again. Nothing in that frame has run yet."""
+    tracer.speculation_log.clear()
+    restart: Exception = sys.modules["torch._dynamo.exc"].RestartAnalysis()
+    return restart
+
+
+def skip_frame(reason: str) -> Exception:
+    """The exception that makes dynamo leave its frame to Python."""
+    skip: Exception = sys.modules["torch._dynamo.exc"].SkipFrame(reason)
+    return skip
