@@ -19,6 +19,7 @@ from .state import Placement
 from .writes import name_of, written_by
 
 _Geometry = tuple[tuple[int, ...], tuple[int, ...], int]  # sizes, strides and offset
+_MOST_KEPT = 16  # each link slows every watched operation, and a module may collect all its inputs
 _MAY_COPY = frozenset({"contiguous", "reshape", "reshape_as", "flatten", "ravel"})
 
 
@@ -75,9 +76,12 @@ class _End:
 
 class Link:
     def __init__(self, state: Placement, original: Tensor, twin: Tensor, in_call: bool) -> None:
-        self.state, self.original, self.twin = state, _End(original), _End(twin)
+        self.state = weakref.ref(state)  # it leads to the offloaded weights, and a link can outlive the model
+        self.original, self.twin = _End(original), _End(twin)
         self.in_call = in_call  # the module that got the twin is still running
         self.clones: list[Copy] = []  # made in that call, in place of views that the original would not have given
+        self.kept = False  # the module stored the twin, and did not return it
+        self.may_be_saved = False  # by autograd: a write to the twin would then end a job that upstream lets run
         self.broken = False
         self.has_gaps = has_gaps(original, twin)
 
@@ -108,7 +112,12 @@ class Link:
 
     def give_up(self) -> None:
         self.broken = True
-        findings.lost_write(self.state, self.original.device)
+        if state := self.state():
+            findings.lost_write(state, self.original.device)
+
+    def proved_necessary(self) -> None:
+        if self.in_call and (state := self.state()):
+            state.shares_inputs = True
 
 
 def link(state: Placement, original: Tensor, twin: Tensor, in_call: bool = False) -> Link | None:
@@ -149,8 +158,8 @@ def synchronize() -> None:
             _spread_flags(ends)
     for link in links:
         if link not in sources and link.original.is_written():
-            link.state.shares_inputs |= link.in_call
-            if not link.twin.take(link.original):
+            link.proved_necessary()
+            if link.may_be_saved or not link.twin.take(link.original):
                 link.give_up()
             _spread_flags(ends)
     for end in ends:
@@ -171,7 +180,7 @@ def after_operation(function: Callable[..., Any], args: tuple[Any, ...], kwargs:
             end.flagged |= end.holds(written)
     for link in links:
         if link.in_call and link.original.holds(tensors_in((args, kwargs))):
-            link.state.shares_inputs = True
+            link.proved_necessary()
         if link.has_gaps and name_of(function) in _MAY_COPY and link.twin.holds(tensors_in(result)):
             # The twin has no gaps, so these give a view of it where on the original they would make a new tensor.
             place = link.locate(result)
@@ -200,11 +209,13 @@ def origin_of(tensor: Tensor) -> Tensor:
     return tensor
 
 
-def end_all() -> None:
+def end_call() -> None:
     """For links that outlived the model's call: nothing has watched the script since."""
-    for link in _live():
+    # A script that refills its input buffer counts on the model having a copy.
+    kept = [link for link in _live() if link.kept and not (link.original.is_written() or link.twin.is_written())]
+    for link in [link for link in thread.links if not link.kept]:
         base = link.original.base()
         trains = base is not None and base.is_leaf and base.requires_grad  # an optimizer writes to it between calls
         if link.twin.is_written() or (link.original.is_written() and not trains):
             link.give_up()
-    thread.links = ()
+    thread.links = tuple(kept[-_MOST_KEPT:])

@@ -2,15 +2,17 @@
 
 import contextlib
 import functools
+import inspect
 import sys
 import weakref
 from collections.abc import Callable, Iterable, Iterator
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any
 
 import torch
-from torch import Tensor
-from torch.autograd.function import BackwardCFunction
+from torch import Tensor, nn
+from torch.autograd.function import BackwardCFunction, Function
+from torch.compiler import is_dynamo_compiling
 from torch.overrides import TorchFunctionMode
 
 from . import peers, private
@@ -71,10 +73,39 @@ def cover_custom_function(watch: TorchFunctionMode) -> None:
     frame: FrameType | None = sys._getframe(1)
     while frame is not None:
         code = frame.f_code
-        context = frame.f_locals.get(code.co_varnames[0]) if code.co_name == "forward" and code.co_argcount else None
-        if isinstance(context, BackwardCFunction) and "apply" not in vars(context):
-            vars(context)["apply"] = functools.partial(_backward, weakref.ref(context), watch)
+        if code.co_name == "forward":
+            first = frame.f_locals.get(code.co_varnames[0]) if code.co_argcount else None
+            if isinstance(first, BackwardCFunction):
+                _cover(first, watch)
+            elif not isinstance(first, nn.Module):
+                for function in _functions_that_run(code, Function):
+                    _cover_later_contexts(function, type(watch))
         frame = frame.f_back
+
+
+def _functions_that_run(code: CodeType, base: type[Function]) -> Iterator[type[Function]]:
+    for function in base.__subclasses__():
+        runs_it = getattr(inspect.unwrap(function.forward), "__code__", None) is code
+        if runs_it and function.setup_context is not Function.setup_context:
+            yield function
+        yield from _functions_that_run(code, function)
+
+
+def _cover(context: BackwardCFunction, watch: TorchFunctionMode) -> None:
+    vars(context).setdefault("apply", functools.partial(_backward, weakref.ref(context), watch))
+
+
+def _cover_later_contexts(function: Any, kind: type[TorchFunctionMode]) -> None:
+    """A function with `setup_context` first shows its context there, after its forward has returned."""
+    original = function.setup_context
+
+    def setup_context(context: BackwardCFunction, *args: Any, **kwargs: Any) -> Any:
+        if not is_dynamo_compiling() and isinstance(watch := private.top_mode(), kind):
+            _cover(context, watch)
+        return original(context, *args, **kwargs)
+
+    if getattr(original, "__code__", None) is not setup_context.__code__:
+        function.setup_context = staticmethod(setup_context)
 
 
 def _backward(reference: Callable[[], Any], watch: TorchFunctionMode, *gradients: Any) -> Any:

@@ -11,9 +11,9 @@ from torch.compiler import is_dynamo_compiling
 
 from ..messages import log_bug
 from ..patching.active import in_force
-from . import aliases, dynamo, entries, graph_breaks, private, rebuilt, upstream, watch
+from . import aliases, dynamo, entries, graph_breaks, private, rebuilt, trials, upstream, watch
 from .layout import Layout, Survey
-from .nested import keywords_settled, settled
+from .nested import Arguments, keywords_settled, settled
 from .state import ATTRIBUTE, Placement, placement_of
 from .visit import Visit, explain
 
@@ -109,7 +109,7 @@ def _between_graphs(evaluator: object, module: nn.Module, method: Any, hook: Any
     if state is None or evaluator is None:  # torch.export, which wants upstream's operations alone
         return dynamo.call_under(evaluator, method, *args, **kwargs)
     run = method if state.needed_repair else functools.partial(dynamo.call_under, evaluator, method)
-    with graph_breaks.passing_on(state, rebuilt.pairs(hook, given, received)):
+    with graph_breaks.passing_on(state, rebuilt.pairs(hook, given, received), received):
         if state.offloads_below or state.needed_repair:
             return _enter(module, None, run, args, kwargs, is_forward=False)
         return graph_breaks.explained(state, run, args, kwargs)
@@ -149,13 +149,13 @@ def _enter(
     try:
         if linked:
             if outer is None and not watched:
-                aliases.end_all()
+                aliases.end_call()
             aliases.synchronize()
         state = module.__dict__.get(ATTRIBUTE)
         if state is None:
             return Visit(module, Placement(), None).run(hook, method, args, kwargs, is_forward)
         if layout is None or id(module) not in layout.members or not (state.anchor is None or state.anchor.holds()):
-            layout = _thread.layout = _checked_layout(module, state)
+            layout = _thread.layout = _checked_layout(module, state, (args, kwargs) if outer is None else None)
         # Nearly every call is of this kind: nothing to load, to move or to watch.
         if (
             hook is not None
@@ -183,9 +183,12 @@ def _enter(
             private.push_mode(paused)
 
 
-def _checked_layout(module: nn.Module, state: Placement) -> Layout | None:
+def _checked_layout(module: nn.Module, state: Placement, from_script: Arguments | None) -> Layout | None:
     try:
-        return state.layout if state.layout is not None and state.layout.is_current() else survey(module)
+        layout = state.layout if state.layout is not None and state.layout.is_current() else survey(module)
+        if from_script is not None:
+            trials.note_call(layout, *from_script)
+        return layout
     except Exception:
         log_bug("the survey of a split model")
         return None

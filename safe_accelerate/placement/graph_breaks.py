@@ -10,14 +10,14 @@ from torch import Tensor
 from .. import settings
 from . import findings, handover, rebuilt
 from .copies import Copy
-from .nested import tensors_in
+from .nested import Arguments, tensors_in
 from .operands import first_line, is_mismatch
 from .peers import host_bytes
 from .state import TRIAL_CALLS, Placement
 
 
 @contextlib.contextmanager
-def passing_on(state: Placement, pairs: rebuilt.Pairs) -> Iterator[None]:
+def passing_on(state: Placement, pairs: rebuilt.Pairs, received: Arguments) -> Iterator[None]:
     """Apply to the caller's objects what the module does to the copies that accelerate's hook made."""
     containers = rebuilt.mutable(pairs)
     before = rebuilt.snapshot(containers)
@@ -32,7 +32,7 @@ def passing_on(state: Placement, pairs: rebuilt.Pairs) -> Iterator[None]:
     for copy in copies:
         differs = copy in values and not torch.equal(host_bytes(copy.twin), values[copy])
         state.shares_inputs |= differs
-        if (differs or copy.is_written()) and (handover.is_entangled(copy, copies) or not copy.pass_on()):
+        if (differs or copy.is_written()) and (handover.is_entangled(copy, copies, received) or not copy.pass_on()):
             findings.lost_write(state, copy.original.device)
 
 

@@ -49,6 +49,7 @@ class Layout:
         self.slots_by_hook: defaultdict[int, list[Slot]] = defaultdict(list)
         for slot in slots:
             self.slots_by_hook[id(slot.hook)].append(slot)
+        self.kinds_of_call: set[object] = set()
         self._modules = list(map(weakref.ref, modules))
         self._fingerprint = _fingerprint(modules)
         self._generation = _generation

@@ -12,6 +12,7 @@ from torch import Tensor
 from . import peers
 from .copies import Copy
 
+Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 ATOMS = frozenset({type(None), bool, int, float, str, bytes, slice, torch.Size, torch.dtype, torch.device})
 _CONTAINERS = (tuple, list, dict, Mapping)  # dict is only there to be tested first: an abstract class is slow
 
@@ -119,9 +120,7 @@ class Move:
         self.copies: list[Copy] = []
         self.containers: list[tuple[Any, Any, dict[Any, Any]]] = []
 
-    def arguments(
-        self, args: tuple[Any, ...], kwargs: dict[str, Any], skip_keys: Collection[str]
-    ) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    def arguments(self, args: tuple[Any, ...], kwargs: dict[str, Any], skip_keys: Collection[str]) -> Arguments:
         """As upstream, `skip_keys` holds at any depth of the keyword arguments, and not in the positional ones."""
         moved = {key: value if key in skip_keys else self.value(value, skip_keys) for key, value in kwargs.items()}
         return tuple([self.value(value, ()) for value in args]), moved

@@ -34,6 +34,7 @@ class Placement:
     copied_calls: int = 0  # those whose moved inputs were linked to the originals
     shares_inputs: bool = False  # such a link proved necessary
     offloads_below: bool = False  # its forward can meet a placeholder
+    keeps_inputs: bool = False  # it stores a moved input, in an attribute or a cache
 
     # The rest points at live objects, and a copy starts without it.
     anchor: "Anchor | None" = field(default=None, init=False)

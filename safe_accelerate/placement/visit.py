@@ -9,15 +9,13 @@ from torch import nn
 from .. import settings
 from . import aliases, findings, handover, peers, upstream, watch
 from .layout import FUSED, Layout
-from .nested import Move, keywords_settled, settled, tensors_in
+from .nested import Arguments, Move, keywords_settled, settled, tensors_in
 from .offload import Loaded, Reader
 from .operands import first_line, is_mismatch
 from .state import TRIAL_CALLS, Placement, placement_of
 
-_Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
-
-def explain(error: RuntimeError, state: Placement, layout: Layout, arguments: _Arguments) -> None:
+def explain(error: RuntimeError, state: Placement, layout: Layout, arguments: Arguments) -> None:
     """Report a device error that no watch saw."""
     if not is_mismatch(error):
         return
@@ -33,7 +31,7 @@ def explain(error: RuntimeError, state: Placement, layout: Layout, arguments: _A
 class Visit:
     """Does what accelerate's hooks would, and keeps on the stack what they keep on the hook, where threads share it."""
 
-    __slots__ = ("layout", "loaded", "module", "moves", "state")
+    __slots__ = ("given", "layout", "loaded", "module", "moves", "state")
 
     def __init__(self, module: nn.Module, state: Placement, layout: Layout | None) -> None:
         self.module = module
@@ -46,6 +44,7 @@ class Visit:
         self, hook: Any, method: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], is_forward: bool
     ) -> Any:
         repairs = self.layout is not None and not settings.current.observe
+        self.given = args, kwargs
         try:
             if hook is None:
                 if is_forward and repairs and self.state.receives_on is not None:
@@ -79,7 +78,7 @@ class Visit:
                 output = hook.post_forward(self.module, output)
         return output
 
-    def _before(self, hook: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Arguments:
+    def _before(self, hook: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
         if hook.offload and self.loaded is None:
             assert self.layout is not None
             self.loaded = Loaded(self.module, self.state, hook, self.layout.slots_by_hook.get(id(hook), ()))
@@ -102,7 +101,7 @@ class Visit:
             loaded, self.loaded = self.loaded, None
             loaded.release()
 
-    def _receive(self, device: torch.device, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Arguments:
+    def _receive(self, device: torch.device, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
         origin = upstream.first_device(args, kwargs)
         if origin is not None and origin != device:
             text = f"{self.state.name} was added after dispatch and is on {device}; its inputs are now moved there"
@@ -111,7 +110,7 @@ class Visit:
 
     def _move(
         self, device: torch.device, args: tuple[Any, ...], kwargs: dict[str, Any], skip_keys: tuple[str, ...]
-    ) -> _Arguments:
+    ) -> Arguments:
         move = Move(device, self._loader())
         self.moves += (move,)
         return move.arguments(args, kwargs, skip_keys)
@@ -125,8 +124,8 @@ class Visit:
         state, layout = self.state, self.layout
         if layout is None:
             return method(*args, **kwargs)
-        on_trial = self.moves and (state.shares_inputs or state.copied_calls < TRIAL_CALLS)
-        links = handover.link_inputs(state, self.moves) if on_trial else []
+        on_trial = self.moves and state.copied_calls < TRIAL_CALLS
+        links = handover.link_inputs(state, self.moves) if on_trial or (self.moves and state.shares_inputs) else []
         try:
             if self._needs_watch(is_forward) or (aliases.thread.links and self._meets_aliases((args, kwargs))):
                 with watch.Watch(state, layout.slots):
@@ -140,11 +139,13 @@ class Visit:
             if aliases.thread.links:
                 aliases.synchronize()
                 aliases.unlink(links)
+        if links and on_trial and not state.keeps_inputs:
+            state.keeps_inputs = handover.are_kept(self.moves, self.module, self.given, output)
         for move in reversed(self.moves):
-            output = handover.settle(state, move, links, output)
+            output = handover.settle(state, move, links, (args, kwargs), output)
         return output
 
-    def _meets_aliases(self, arguments: _Arguments) -> bool:
+    def _meets_aliases(self, arguments: Arguments) -> bool:
         return not isinstance(self.module, FUSED) and aliases.need_watching(arguments)
 
     def _needs_watch(self, is_forward: bool) -> bool:

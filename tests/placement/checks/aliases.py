@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import torch
 from torch import nn
 
-from placement.rig import FIRST, TWO, A, B, Net, agree, linear, said, same, split, splits_well
+from placement.rig import FIRST, TWO, A, B, Net, agree, linear, offloaded, said, same, split, splits_well
 
 
 def _parent(body, child):
@@ -97,6 +97,68 @@ def repairs_a_sibling_that_writes_to_either():
                 agree(spread, whole, gradients=mode is torch.enable_grad)
 
 
+def _keep_or_read(net, x, holder=None):
+    holder = holder or net.a
+    if x is None:
+        return holder.kept[0] * 2
+    holder.kept = [x[1:]]
+    return net.a(x)
+
+
+def _write_to_what_was_kept(net, x, holder=None):
+    net.b(hidden := net.a(x), holder)
+    hidden += 1
+    return net.b(None, holder)
+
+
+def repairs_a_write_to_an_input_that_was_kept():
+    for body in (_write_to_what_was_kept, lambda net, x: _write_to_what_was_kept(net, x, SimpleNamespace())):
+        for mode in (torch.no_grad, torch.inference_mode):
+            whole = _parent(body, _keep_or_read)
+            spread = split(whole)
+            with mode():
+                agree(spread, whole, gradients=False)
+    assert not said
+
+
+@torch.no_grad()
+def repairs_a_write_to_an_input_kept_from_an_earlier_call():
+    def body(net, x):
+        if not hasattr(net, "total"):
+            net.total = net.a(x)
+            net.b(net.total)
+        net.total += x
+        return net.b(None)
+
+    splits_well(_parent(body, _keep_or_read), gradients=False)
+
+
+@torch.no_grad()
+def keeps_a_kept_input_when_the_script_refills_its_buffer():
+    spread, buffer = split(_parent(lambda net, x: net.b(x), _keep_or_read)), torch.ones(3, 4, device=A)
+    spread(buffer)
+    buffer.zero_()
+    same(spread(None), torch.full((2, 4), 2.0))
+
+
+def says_that_a_kept_input_is_left_to_autograd():
+    split(_parent(_write_to_what_was_kept, _keep_or_read))(torch.ones(3, 4, device=A)).sum().backward()
+    assert len(said) == 1
+    assert "Net.b got a copy" in said[0]
+
+
+def keeps_a_write_to_an_input_that_only_autograd_holds():
+    def body(net, x):
+        hidden = net.a(x)
+        hidden += net.b(hidden).to(hidden.device)
+        return hidden
+
+    spread = split(Net(body))
+    for _ in range(3):
+        spread(torch.ones(3, 4, device=A)).sum().backward()
+    assert spread.b.weight.grad.any()
+
+
 def repairs_an_input_that_the_model_returns():
     spread = split(_parent(lambda net, x: net.b(x), lambda net, x: (x, x[1:, 1])))
     for mode in (torch.no_grad, torch.inference_mode) * 2:
@@ -140,6 +202,15 @@ def keeps_no_returned_input_alive():
     assert split(_parent(body, lambda net, x: x))(torch.ones(4, device=A))
 
 
+def keeps_no_deleted_models_weights_alive():
+    spread, x = offloaded(Net(lambda net, x: net.b(setattr(net, "last", x) or x))), torch.ones(4)
+    spread(x)
+    stored = weakref.ref(spread.b._hf_hook.weights_map["weight"])
+    del spread
+    gc.collect()
+    assert stored() is None
+
+
 class _Reversed(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x):
@@ -181,6 +252,19 @@ def says_when_a_late_write_missed_another_view():
     spread(torch.ones(3, 4, device=A))
     assert len(said) == 1
     assert "Net.b got a copy" in said[0]
+    agree(spread, whole)
+
+
+def says_when_a_late_write_missed_a_cache():
+    def child(net, x, cache):
+        return _write_one_read_other(net, x, cache.rows[0]) if switch else x * 2
+
+    switch, whole = [], _parent(lambda net, x: net.b(hidden := net.a(x), SimpleNamespace(rows=[hidden])), child)
+    spread = split(whole)
+    agree(spread, whole, gradients=False)
+    switch.append(True)
+    spread(torch.ones(3, 4, device=A))
+    assert "Net.b got a copy" in said[-1]
     agree(spread, whole)
 
 

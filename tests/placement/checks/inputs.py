@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import torch
 from torch import nn
 
-from placement.rig import A, B, Net, linear, said, split, splits_well
+from placement.rig import A, B, Net, linear, said, same, split, splits_well
 
 Pair = namedtuple("Pair", "x other")
 
@@ -71,6 +71,32 @@ def repairs_a_dataclass_that_holds_itself():
 def repairs_any_other_object():
     _through(lambda x: SimpleNamespace(x=x), lambda held: held.x)
     _through(lambda x: SimpleNamespace(layers=[{"x": x}]), lambda held: held.layers[0]["x"])
+
+
+def repairs_a_cache_that_turns_up_late_on_another_device():
+    def child(net, x, cache):
+        cache.layers[0].keys = torch.cat([cache.layers[0].keys, net.a(x)])
+        return cache.layers[0].keys
+
+    whole, x = _parent(lambda net, x, cache: net.b(net.a(x), cache=cache), child), torch.randn(3, 4)
+    spread = split(whole, skip_keys="cache")
+    for device in [B] * 4 + [A] * 4:
+        caches = [SimpleNamespace(layers=[SimpleNamespace(keys=keys)]) for keys in (x.to(device), x)]
+        same(spread(x.to(A), caches[0]), whole(x, caches[1]))
+        same(caches[0].layers[0].keys, caches[1].layers[0].keys)
+
+
+def keeps_from_running_an_arguments_code():
+    class Touchy:
+        def __getattr__(self, name):
+            asked.append(name)
+            raise AttributeError(name)
+
+    asked, touchy = [], Touchy()
+    touchy.loop = [touchy] * 1000
+    splits_well(_parent(lambda net, x: net.b(x, SimpleNamespace(inner=touchy)), lambda net, x, held: net.a(x)))
+    split(_parent(lambda net, x, held: net.b(x), lambda net, x: x))(torch.ones(4, device=A), SimpleNamespace(x=touchy))
+    assert not asked
 
 
 def keeps_host_tensors_in_a_dataclass():

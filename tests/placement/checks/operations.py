@@ -117,6 +117,23 @@ def repairs_a_stray_tensor_in_a_block():
     splits_well(Net(chain, a=linear(), b=block))
 
 
+def repairs_a_stray_tensor_that_only_new_arguments_reach():
+    def scaled(net, x, scale=False):
+        return net.a(x) * net.scale if scale else net.a(x)
+
+    block = Net(scaled, a=linear(), scale=torch.randn(4))
+    whole, x = Net(lambda net, x, **options: net.b(net.a(x), **options), a=linear(), b=block), torch.randn(3, 4)
+    spread = split(whole)
+    for options in [{}] * 4 + [{"scale": False}] * 4 + [{"scale": True}] * 4:
+        same(spread(x.to(A), **options), whole(x, **options))
+
+
+def keeps_blocks_unwatched_when_arguments_never_repeat():
+    block = Net(lambda net, x: torch.overrides.has_torch_function((x,)), a=linear())
+    spread = split(Net(lambda net, x, prompt: net.b(x), a=linear(), b=block))
+    assert not any([spread(torch.ones(4, device=A), str(step)) for step in range(30)][20:])
+
+
 def repairs_methods_other_than_forward():
     class Codec(Net):
         def embed(self, x):
@@ -173,6 +190,21 @@ class _Product(torch.autograd.Function):
 
 def repairs_a_custom_autograd_function():
     splits_well(Net(lambda net, x: _Product.apply(net.a(x), 2.0, net.b(x))))
+
+
+class _SetUpProduct(_Product):
+    @staticmethod
+    def forward(left, scale, right):
+        return left * right * scale
+
+    @staticmethod
+    def setup_context(ctx, inputs, output):
+        left, ctx.scale, right = inputs
+        ctx.save_for_backward(left, right)
+
+
+def repairs_an_autograd_function_with_setup_context():
+    splits_well(Net(lambda net, x: _SetUpProduct.apply(net.a(x), 2.0, net.b(x))))
 
 
 def repairs_calls_from_threads():
