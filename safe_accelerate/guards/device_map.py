@@ -4,6 +4,7 @@ The work is done in `placement`, which is imported on first use: most jobs never
 """
 
 import sys
+from collections.abc import Mapping
 from typing import Any
 
 from .. import settings
@@ -30,16 +31,28 @@ def remove_hook_from_module(call: Call) -> Any:
 
 
 def dispatch_model(call: Call) -> Any:
-    from ..placement import attach, maps, upstream, whole
+    from ..placement import attach, maps, stored, upstream, whole
 
     model, device_map = call.argument("model"), call.argument("device_map")
+    index, folder = call.argument("offload_index"), call.argument("offload_dir")
+    loaded, unstored = [], {}
+    if not settings.current.observe and isinstance(device_map, Mapping):
+        if index:
+            loaded = stored.load_misplaced(model, device_map, index, folder)
+        if index is not None:
+            unstored = stored.never_stored(model, device_map, index)
+        elif stored.has_nothing_to_store(model, device_map, folder):
+            call.replace_argument("offload_index", {})
     with maps.route_for_weights(model, device_map):
         dispatched = call()
     whole.release(model)
     if upstream.hooks_of(model):
+        stored.lend(model, unstored)
         attach.adopt(model)
     elif maps.names_one_accelerator(device_map):
         whole.adopt(model)
+    if loaded:
+        say(f"{loaded[0]} was left on disk, against the device_map; such weights are now loaded")
     return dispatched
 
 
@@ -83,6 +96,16 @@ def diffusers_no_split_modules(call: Call) -> Any:
     model = call.argument("self")
     say(f"{type(model).__name__} does not say where it may be split; its innermost blocks are kept whole")
     return maps.classes_to_keep_whole(model)
+
+
+def peft_model(call: Call) -> Any:
+    """peft's wrapper is made after dispatch, and its own code mixes tensors from all of the model's devices."""
+    result = call()
+    if _if_in_use("attach"):
+        from ..placement import whole
+
+        whole.adopt_wrapper(call.argument("self"), call.argument("model"), call.argument("peft_config"))
+    return result
 
 
 def checkpoint(call: Call) -> Any:

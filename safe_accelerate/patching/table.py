@@ -95,6 +95,7 @@ PATCHES: tuple[Patch, ...] = (
     Patch("device_map.compile", "torch._dynamo.utils:get_fake_value", "guards.device_map:traced_operation", TORCH),
     Patch("device_map.script", "torch.jit._recursive:infer_concrete_type_builder", "guards.device_map:script", TORCH),
     Patch("device_map.diffusers", "diffusers.models.modeling_utils:ModelMixin._get_no_split_modules", "guards.device_map:diffusers_no_split_modules", DIFFUSERS),
+    Patch("device_map.peft", "peft.peft_model:PeftModel.__init__", "guards.device_map:peft_model", ">=0.10,<1"),
     Patch("device_map.transformers", "transformers.modeling_utils:_get_device_map", "guards.device_map:transformers_device_map", ">=4.52,<6"),
 )
 # fmt: on

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from .. import settings
 from ..messages import contained
-from . import entries, findings, forward, layout, peers, private, upstream
+from . import entries, findings, forward, generation, layout, peers, private, upstream
 from .state import ATTRIBUTE, ensure_placement
 
 
@@ -31,6 +31,7 @@ def release(module: nn.Module) -> None:
     if module.__dict__.pop(ATTRIBUTE, None) is not None:
         layout.invalidate()
         entries.remove(module, forward.entered, module.__dict__)
+        entries.remove(module, generation.generate, [generation.NAME])
         entries.remove(module, _convert, [private.CONVERT])
         for name in [name for name, value in module.__dict__.items() if type(value) is _Mover]:
             del module.__dict__[name]
@@ -41,6 +42,7 @@ def adopt(model: nn.Module) -> None:
     state = ensure_placement(model)
     state.path, state.model, state.said = "", type(model).__name__, set()
     forward.survey(model, dispatching=True)
+    generation.take_over(model)
     if settings.current.observe:
         peers.any_corrupt(state.devices or (), state.devices or ())
         return

@@ -61,6 +61,14 @@ def lost_write(state: Placement, source: torch.device) -> None:
     warn(state, "lost input write", summary, advice, {source, *(state.devices or ())})
 
 
+def meta_input(state: Placement) -> None:
+    summary = f"{state.name} got an input on the meta device, which holds no values."
+    devices = state.devices or frozenset()
+    home = min(map(str, devices), default="the model's device")
+    advice = f"Send inputs to {home}. If a model's first weight is offloaded, its .device is meta."
+    refuse(state, summary, advice, {torch.device("meta"), *devices})
+
+
 def keep_together(state: Placement, devices: Iterable[torch.device]) -> str:
     device = min(devices, key=lambda device: (not is_accelerator(device), str(device)))
     entry = {state.path: str(device) if device.index is None else device.index}

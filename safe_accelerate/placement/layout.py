@@ -189,7 +189,10 @@ class Survey:
             return home
         node.hook.execution_device = device = anchor.device
         text = f"{state.name} is on {device}, not on {home} as its hook says; hooks now follow their modules' tensors"
-        findings.repaired(state, "stale hook", text)
+        if self._dispatching:  # tying moved its weight, and such a module may never be called
+            state.notice = "stale hook", text
+        else:
+            findings.repaired(state, "stale hook", text)
         return device
 
     def _receive(self, node: _Node, state: Placement, mixed: bool) -> torch.device | None:

@@ -177,8 +177,8 @@ class Reader:
             return self._device_of(args[0]) if attribute == "device" else function(*args)
         if name in _NEEDS_NO_VALUES or (name == "type" and len(args) == 1 and not kwargs) or _caller_keeps_books():
             return function(*args, **kwargs)
-        for target in written_by(function, args, kwargs):
-            self._refuse_write(name, target, kwargs)
+        if written := self._offloaded_among(written_by(function, args, kwargs), name, kwargs):
+            return self._write(run, function, args, kwargs, written)
         if name in _USES_ONLY_THE_SHAPE:
             return run(function, (self._real(args[0]), *args[1:]), kwargs)
         return run(function, substitute(args, self._real), substitute(kwargs, self._real))
@@ -200,11 +200,12 @@ class Reader:
             )
             findings.refuse(state, summary, advice, [placeholder.device, device])
         else:
-            return self._fetch(slot, placeholder, device)
+            return self._fetch(slot, placeholder)
         return placeholder
 
-    def _fetch(self, slot: Slot, placeholder: Tensor, device: torch.device) -> Tensor:
-        state = self._state
+    def _read(self, slot: Slot, placeholder: Tensor) -> Tensor:
+        state, device = self._state, slot.device
+        assert device is not None
         try:
             stored = slot.hook.weights_map[slot.key]
         except KeyError:
@@ -213,6 +214,10 @@ class Reader:
             summary = f"{state.name} reads the offloaded weight {slot.path}, and no stored values fit it."
             findings.refuse(state, summary, findings.keep_resident(slot.path, device), [placeholder.device, device])
         weight: Tensor = stored.detach().to(placeholder.dtype).to(device, copy=True)
+        return weight
+
+    def _fetch(self, slot: Slot, placeholder: Tensor) -> Tensor:
+        state, weight = self._state, self._read(slot, placeholder)
         storage = weight.untyped_storage()
         _on_loan[id(storage)] = slot
         weakref.finalize(storage, _on_loan.pop, id(storage), None)
@@ -247,12 +252,29 @@ class Reader:
             return tensor.device
         return _meta_for.setdefault(device, torch.device("meta"))
 
-    def _refuse_write(self, name: str, target: Tensor, kwargs: dict[str, Any]) -> None:
+    def _offloaded_among(self, targets: list[Tensor], name: str, kwargs: dict[str, Any]) -> dict[Tensor, Slot]:
         if name.endswith("_norm") and not kwargs.get("training", kwargs.get("use_input_stats", True)):
-            return
-        slot = self._slot_of(target) if target.is_meta else _on_loan.get(id(memory_of(target)))
-        if slot is not None and slot.device is not None:
-            summary = (
-                f"{self._state.name} writes to the offloaded weight {slot.path} with {name}; the write would be lost."
-            )
-            findings.refuse(self._state, summary, findings.keep_resident(slot.path, slot.device), [slot.device])
+            return {}
+        slots = {each: self._slot_of(each) if each.is_meta else _on_loan.get(id(memory_of(each))) for each in targets}
+        return {target: slot for target, slot in slots.items() if slot is not None and slot.device is not None}
+
+    def _write(
+        self, run: Callable[..., Any], function: Any, args: Any, kwargs: dict[str, Any], written: dict[Tensor, Slot]
+    ) -> Any:
+        """Offloading drops a write, which is harmless only if it changes nothing, like a division by one."""
+        if self._observe or any(type(target) not in private.PLAIN for target in written):
+            self._refuse_write(function, next(iter(written.values())))
+            return function(*args, **kwargs)
+        loans = {id(each): self._read(slot, each) if each.is_meta else each for each, slot in written.items()}
+        before = {key: loan.clone() for key, loan in loans.items()}
+        result = run(function, *substitute((args, kwargs), lambda each: self._real(loans.get(id(each), each))))
+        for target, slot in written.items():
+            if not torch.equal(loans[id(target)], before[id(target)]):
+                self._refuse_write(function, slot)
+            result = target if result is loans[id(target)] else result
+        return result
+
+    def _refuse_write(self, function: Any, slot: Slot) -> None:
+        state, name = self._state, name_of(function)
+        summary = f"{state.name} writes to the offloaded weight {slot.path} with {name}; the write would be lost."
+        findings.refuse(state, summary, findings.keep_resident(slot.path, slot.device), filter(None, [slot.device]))

@@ -86,10 +86,13 @@ def contents(modules: list[nn.Module]) -> tuple[list[nn.Module | None], list[Ten
     return found_children, tensors
 
 
-def drop_call_hooks(module: nn.Module, kind: type) -> None:
-    """Remove a module's forward hooks and pre-hooks of one class, where no handle was kept."""
+def drop_call_hooks(module: nn.Module, kind: type) -> bool:
+    """Remove a module's forward hooks and pre-hooks of one class, where no handle was kept. False if it had none."""
+    found = False
     for table in ("_forward_pre_hooks", "_forward_hooks"):
         hooks = module.__dict__.get(table, {})
         for key in [key for key, hook in hooks.items() if isinstance(hook, kind)]:
+            found = True
             for flags in (table, f"{table}_with_kwargs", f"{table}_always_called"):
                 module.__dict__.get(flags, {}).pop(key, None)
+    return found

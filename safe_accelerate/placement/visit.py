@@ -45,6 +45,9 @@ class Visit:
     ) -> Any:
         repairs = self.layout is not None and not settings.current.observe
         self.given = args, kwargs
+        if notice := self.state.notice:
+            self.state.notice = None
+            findings.repaired(self.state, *notice)
         try:
             if hook is None:
                 if is_forward and repairs and self.state.receives_on is not None:
@@ -113,7 +116,12 @@ class Visit:
     ) -> Arguments:
         move = Move(device, self._loader())
         self.moves += (move,)
-        return move.arguments(args, kwargs, skip_keys)
+        try:
+            return move.arguments(args, kwargs, skip_keys)
+        except NotImplementedError:
+            if self._loader() and any(tensor.is_meta for tensor in tensors_in((args, kwargs))):
+                findings.meta_input(self.state)
+            raise
 
     def _loader(self) -> Callable[[torch.Tensor], torch.Tensor] | None:
         return Reader(self.state, self.layout.slots, False).load if self.layout and self.layout.slots else None

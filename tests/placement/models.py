@@ -45,6 +45,15 @@ def t5():
     return transformers.T5ForConditionalGeneration(config).eval(), {"input_ids": TOKENS, "decoder_input_ids": TOKENS}
 
 
+def whisper():
+    sizes = {"vocab_size": 32, "d_model": 8, "num_mel_bins": 4, "max_source_positions": 4}
+    for side in ("encoder", "decoder"):
+        sizes |= {f"{side}_layers": 1, f"{side}_attention_heads": 2, f"{side}_ffn_dim": 8}
+    tokens = {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 1, "decoder_start_token_id": 2}
+    config = transformers.WhisperConfig(**sizes, **tokens, begin_suppress_tokens=None)
+    return transformers.WhisperForConditionalGeneration(config).eval(), {"input_features": torch.randn(1, 4, 8)}
+
+
 def random_map(model, random, devices, main):
     """Any map that covers the model: each module stays whole with some chance, and is otherwise cut up."""
     device_map, chance = {}, random.choice([0, 0.3])

@@ -27,6 +27,15 @@ FIRST, SECOND = (device.type if device.index is None else device.index for devic
 GPU = torch.device(B.type, 0)  # where offloaded modules run
 TWO = {"a": FIRST, "b": SECOND}
 OFFLOADED = {"a": 0, "b": "cpu"}
+LAYERS = {  # of `models.llama`
+    "model.embed_tokens": FIRST,
+    "model.rotary_emb": FIRST,
+    "model.layers.0": FIRST,
+    "model.layers.1": SECOND,
+    "model.norm": SECOND,
+    "lm_head": SECOND,
+}
+OFFLOADED_LAYER = dict.fromkeys(LAYERS, 0) | {"model.layers.1": "cpu"}
 
 said = []
 _listener = logging.Handler()

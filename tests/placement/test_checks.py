@@ -77,7 +77,7 @@ def skip_unless_possible(check, rig):
         pytest.skip(f"needs {GPUS_NEEDED[rig]} CUDA device(s)")
     if rig == "virtual" and not hasattr(torch._C, "_acc"):
         pytest.skip("this torch cannot define a device in Python")
-    if check.startswith("libraries.") or "model_outputs" in check:
+    if check.startswith(("adapters.", "generation.", "libraries.")) or "model_outputs" in check:
         for library in ("diffusers", "transformers", "peft"):
             if not importlib.util.find_spec(library):
                 pytest.skip(f"needs {library}")

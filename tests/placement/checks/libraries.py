@@ -1,26 +1,14 @@
-"""diffusers, transformers and peft."""
+"""Random splits, automatic maps and pipelines of diffusers and transformers."""
 
 import copy
 import random
 
 import diffusers
-import peft
 import torch
-import transformers
 
 from placement import models
 from placement.models import TOKENS
-from placement.rig import FIRST, GPU, SECOND, A, B, folder, offloaded, reloaded, same, same_gradients, split
-
-LAYERS = {
-    "model.embed_tokens": FIRST,
-    "model.rotary_emb": FIRST,
-    "model.layers.0": FIRST,
-    "model.layers.1": SECOND,
-    "model.norm": SECOND,
-    "lm_head": SECOND,
-}
-OFFLOADED_LAYER = dict.fromkeys(LAYERS, 0) | {"model.layers.1": "cpu"}
+from placement.rig import FIRST, GPU, LAYERS, SECOND, A, B, folder, offloaded, reloaded, same, same_gradients, split
 
 
 def _on(device, inputs):
@@ -63,35 +51,6 @@ def repairs_random_splits_of_t5():
     _any_split_agrees(*models.t5(), splits=3)
 
 
-def _generates_alike(spread, whole, tokens=TOKENS, length=5):
-    options = {"max_new_tokens": length, "min_new_tokens": length, "do_sample": False, "pad_token_id": 0}
-    assert spread.generate(tokens.to(A), **options).tolist() == whole.generate(tokens, **options).tolist()
-
-
-def keeps_generation_and_saving():
-    whole, _ = models.llama(tied=False)
-    for device_map in (LAYERS, OFFLOADED_LAYER):
-        spread = reloaded(whole, device_map)
-        _generates_alike(spread, whole)
-        spread.save_pretrained(path := folder())
-        same(type(whole).from_pretrained(path)(TOKENS).logits, whole(TOKENS).logits)
-
-
-def repairs_generation_on_a_random_split():
-    for whole, _ in (models.llama(), models.t5()):
-        device_map = models.random_map(whole, random.Random(1), [FIRST, SECOND], FIRST)
-        _generates_alike(split(whole, device_map, skip_keys="past_key_values"), whole)
-
-
-def repairs_a_cache_kept_across_to():
-    whole, _ = models.llama(tied=False)
-    spread = split(whole, LAYERS, skip_keys="past_key_values")
-    cache, expected = spread(TOKENS.to(A)).past_key_values, whole(TOKENS).past_key_values
-    spread.to(B)
-    for _ in range(4):
-        same(spread(TOKENS, past_key_values=cache).logits, whole(TOKENS, past_key_values=expected).logits)
-
-
 def repairs_from_pretrained_onto_one_device():
     whole, _ = models.llama()
     same(reloaded(whole, {"": SECOND})(TOKENS.to(A)).logits, whole(TOKENS).logits)
@@ -112,48 +71,27 @@ def repairs_the_first_compiled_call_of_a_random_split():
         same(compiled(**_on(A, inputs))[0], whole(**inputs)[0])
 
 
-def _with_lora(model):
-    torch.manual_seed(1)
-    config = peft.LoraConfig(r=2, target_modules=["q_proj", "down_proj", "lm_head"], init_lora_weights=False)
-    return peft.get_peft_model(model, config)
+def repairs_any_place_for_tied_weights_on_disk():
+    whole, _ = models.llama()
+    for embedding, head in (("disk", SECOND), ("disk", "cpu"), (SECOND, "disk"), ("cpu", "disk")):
+        device_map = dict.fromkeys(LAYERS, 0) | {"model.embed_tokens": embedding, "lm_head": head}
+        spread = reloaded(whole, device_map, offload_folder=folder())
+        for _ in range(3):
+            same(spread(TOKENS.to(GPU)).logits, whole(TOKENS).logits)
 
 
-def _trains_alike(spread, whole):
-    for model in (spread, whole):
-        model.gradient_checkpointing_enable({"use_reentrant": False})
-        model.train()
-    for _ in range(3):
-        actual, expected = spread(TOKENS.to(A), labels=TOKENS.to(A)).loss, whole(TOKENS, labels=TOKENS).loss
-        same(actual, expected)
-        actual.backward()
-        expected.backward()
-    same_gradients(spread, whole)
-
-
-def keeps_lora_on_a_split_by_layers():
+def repairs_a_disk_entry_with_nothing_to_store():
     whole, _ = models.llama(tied=False)
-    _trains_alike(_with_lora(split(whole, LAYERS)), _with_lora(whole))
+    spread = offloaded(whole, dict.fromkeys(LAYERS, 0) | {"model.rotary_emb": "disk"}, offload_dir=folder())
+    same(spread(TOKENS.to(GPU)).logits, whole(TOKENS).logits)
 
 
-def repairs_lora_on_a_random_split():
-    whole, _ = models.llama(tied=False)
-    spread = _with_lora(split(whole, models.random_map(whole, random.Random(1), [FIRST, SECOND], FIRST)))
-    whole = _with_lora(whole)
-    _trains_alike(spread, whole)
-    same(spread.merge_and_unload()(TOKENS.to(A)).logits, whole.merge_and_unload()(TOKENS).logits)
-
-
-def repairs_lora_moved_with_its_wrapper():
-    whole, _ = models.llama(tied=False)
-    _trains_alike(_with_lora(split(whole, LAYERS)).to(B), _with_lora(whole))
-
-
-def keeps_a_saved_adapter_loading_onto_offloaded_layers():
-    whole, _ = models.llama(tied=False)
-    adapted = _with_lora(copy.deepcopy(whole))
-    adapted.save_pretrained(path := folder(), save_embedding_layers=False)
-    spread = peft.PeftModel.from_pretrained(offloaded(whole, OFFLOADED_LAYER), path, torch_device="cpu")
-    same(spread(TOKENS.to(GPU)).logits, adapted(TOKENS).logits)
+def repairs_encode_and_decode_on_one_device():
+    whole, inputs = models.vae()
+    spread = reloaded(whole, {"": SECOND})
+    latents = whole.encode(inputs["sample"]).latent_dist.mean
+    same(spread.encode(inputs["sample"].to(A)).latent_dist.mean, latents)
+    same(spread.decode(latents.to(A)).sample, whole.decode(latents).sample)
 
 
 def repairs_an_automatic_map_for_a_unet():
@@ -209,13 +147,3 @@ def keeps_sequential_offload_of_a_pipeline():
     spread = copy.deepcopy(whole)
     spread.enable_sequential_cpu_offload(device=GPU)
     same(_image(spread), _image(whole), 1e-3)
-
-
-def repairs_pretrained_distilgpt2():
-    name = "distilbert/distilgpt2"
-    whole = transformers.AutoModelForCausalLM.from_pretrained(name)
-    tokens = transformers.AutoTokenizer.from_pretrained(name)("The quick brown fox", return_tensors="pt").input_ids
-    device_map = models.random_map(whole, random.Random(1), [FIRST, SECOND], FIRST)
-    spread = transformers.AutoModelForCausalLM.from_pretrained(name, device_map=device_map)
-    assert len({parameter.device for parameter in spread.parameters()}) == 2
-    _generates_alike(spread, whole, tokens, length=12)

@@ -46,6 +46,12 @@ def keeps_a_plain_split():
     assert spread.hf_device_map == TWO
 
 
+def keeps_quiet_about_a_tied_module_that_is_never_called():
+    whole = Net(chain, a=linear(), b=linear(), shared=linear())
+    whole.b.weight, whole.b.bias = whole.shared.weight, whole.shared.bias
+    splits_well(whole, {"a": FIRST, "b": SECOND, "shared": FIRST}, gradients=False)
+
+
 def repairs_to():
     spread = _changed(lambda model: model.to(B))
     assert spread.hf_device_map == TWO

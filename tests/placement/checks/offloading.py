@@ -176,6 +176,15 @@ def says_a_copy_cannot_move_either():
         copy.deepcopy(offloaded(Net(chain))).to(GPU)
 
 
+def keeps_a_write_that_changes_nothing():
+    def body(net, x):
+        with torch.no_grad():
+            assert net.b.weight.div_(1) is net.b.weight
+        return chain(net, x)
+
+    offloads_well(Net(body))
+
+
 def says_a_write_would_be_lost():
     for write in (lambda weight: weight.mul_(2), lambda weight: weight.data[0].zero_()):
         spread = offloaded(Net(lambda net, x, write=write: write(net.b.weight)))

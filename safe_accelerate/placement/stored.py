@@ -1,0 +1,68 @@
+"""Weights that a device_map sends to disk, and that upstream would look for in the wrong place."""
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from accelerate.utils import OffloadedWeightsLoader
+from torch import Tensor, nn
+
+from . import private, upstream
+from .state import ensure_placement
+
+
+def has_nothing_to_store(model: nn.Module, device_map: Mapping[str, Any], folder: Any) -> bool:
+    """Upstream then writes no index, and fails to read it."""
+    if "disk" not in device_map.values() or folder is None or os.path.isfile(os.path.join(folder, "index.json")):
+        return False
+    return all(_place(device_map, name) != "disk" for name in model.state_dict())
+
+
+def load_misplaced(model: nn.Module, device_map: Mapping[str, Any], index: Any, folder: Any) -> list[str]:
+    """Read the weights that lie on disk although the map wants them elsewhere, as one of a tied pair can."""
+    loaded = []
+    for weight, names in _names_by_weight(model):
+        stored = [name for name in names if name in index]
+        wanted = [name for name in names if _place(device_map, name) not in ("disk", "meta", None)]
+        if weight.is_meta and stored and wanted and type(weight) in private.PLAIN:
+            values = OffloadedWeightsLoader(save_folder=folder, index=index)[stored[0]]
+            real = nn.Parameter(values.to(weight.dtype), weight.requires_grad)
+            for name in names:
+                owner, _, attribute = name.rpartition(".")
+                setattr(model.get_submodule(owner), attribute, real)
+            loaded += wanted
+    return loaded
+
+
+def never_stored(model: nn.Module, device_map: Mapping[str, Any], index: Any) -> dict[str, Tensor]:
+    """The names on disk that the index lacks, because their values were loaded under a tied name or made anew."""
+    return {
+        name: weight.detach()
+        for name, weight in model.named_parameters(remove_duplicate=False)
+        if not weight.is_meta and name not in index and _place(device_map, name) == "disk"
+    }
+
+
+def lend(model: nn.Module, weights: dict[str, Tensor]) -> None:
+    for name, weight in weights.items():
+        owner = model.get_submodule(name.rpartition(".")[0])
+        for hook in filter(upstream.offloads, upstream.hooks_of(owner)):
+            store = hook.weights_map.dataset
+            if name not in store.state_dict:
+                store.state_dict[name] = weight
+                store.all_keys.append(name)
+                text = f"{name} is mapped to disk but was never stored there; such weights now stay in memory"
+                ensure_placement(owner).notice = "not on disk", text
+
+
+def _names_by_weight(model: nn.Module) -> list[tuple[nn.Parameter, list[str]]]:
+    found: dict[int, tuple[nn.Parameter, list[str]]] = {}
+    for name, weight in model.named_parameters(remove_duplicate=False):
+        found.setdefault(id(weight), (weight, []))[1].append(name)
+    return list(found.values())
+
+
+def _place(device_map: Mapping[str, Any], name: str) -> Any:
+    while name and name not in device_map:
+        name = name.rpartition(".")[0]
+    return device_map.get(name)
