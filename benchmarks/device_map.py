@@ -1,10 +1,11 @@
 """The time of a forward pass that upstream already handles, as a ratio to upstream's.
 
-python benchmarks/device_map.py [rounds]
+python benchmarks/device_map.py [processes]
 
 The models are split over cuda:0 and the CPU where there is a GPU, and over virtual devices otherwise. They are tiny, so
 hooks weigh more than they would in use. Virtual devices run each kernel through Python, which flatters the ratio; the
-measures on the CPU have no such padding.
+measures on the CPU have no such padding. A ratio moves by about 0.02 with a process's memory layout, so each row is
+measured in several processes, one after the other.
 """
 
 import copy
@@ -16,6 +17,8 @@ import statistics
 import sys
 import tempfile
 import time
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
 from pathlib import Path
 
 os.environ.update(USE_HUB_KERNELS="NO")
@@ -28,6 +31,7 @@ CUDA = torch.cuda.is_available()
 ACCELERATOR = torch.device("cuda", 0) if CUDA else virtual_devices.install()[0]
 
 from accelerate import dispatch_model  # noqa: E402
+from accelerate.utils import send_to_device  # noqa: E402
 from common import with_interval  # noqa: E402
 from placement import models  # noqa: E402
 
@@ -35,7 +39,8 @@ import safe_accelerate  # noqa: E402
 
 TARGET = 1.03
 WARM_UP = 5
-SECONDS_A_ROW = 4 if CUDA else 15
+SECONDS_A_ROW = 1 if CUDA else 2  # in each process
+GENERATING = {"max_new_tokens": 4, "min_new_tokens": 4, "pad_token_id": 0}
 
 
 def workloads():
@@ -64,6 +69,7 @@ def workloads():
 
     on_cpu = dict.fromkeys(front + back, "cpu")
     yield "llama hooked on the CPU", llama, tokens, on_cpu, "cpu"
+    yield "llama hooked on the CPU, generating", llama, tokens | GENERATING, on_cpu, "cpu"
     yield "linear layers hooked on the CPU", layers, rows, {str(index): "cpu" for index in range(8)}, "cpu"
     yield "llama with a layer on disk", llama, tokens, on_cpu | {back[0]: "disk"}, "cpu"
     yield "768-wide llama with a layer on disk", wide, tokens, on_cpu | {back[0]: "disk"}, "cpu"
@@ -77,37 +83,48 @@ def dispatched(model, device_map, main_device, folder):
 
 def seconds(model, inputs):
     start = time.perf_counter()
-    model(**inputs)
+    model.generate(**inputs) if "max_new_tokens" in inputs else model(**inputs)
     if CUDA:
         torch.cuda.synchronize()
     return time.perf_counter() - start
 
 
 @torch.no_grad()
-def measure(arms, inputs, rounds, rng):
+def measure(arms, inputs, rng):
+    """The medians of the paired ratios to upstream."""
     for model in [*arms.values()] * WARM_UP:
         seconds(model, inputs)
     times, deadline = [], time.monotonic() + SECONDS_A_ROW
-    while len(times) < rounds and time.monotonic() < deadline:
+    while time.monotonic() < deadline:
         times.append({name: seconds(arms[name], inputs) for name in rng.sample(list(arms), len(arms))})
-    ours, control = ([taken[name] / taken["upstream"] for taken in times] for name in ("ours", "control"))
-    figures = with_interval(ours) | {"control": statistics.median(control), "target": TARGET, "rounds": len(times)}
-    return {name: round(figure, 4) for name, figure in figures.items()}
+    return {name: statistics.median(taken[name] / taken["upstream"] for taken in times) for name in ("ours", "control")}
 
 
-def main(rounds=1000):
+def one_process(seed):
     torch.set_num_threads(1)
     logging.getLogger("accelerate").setLevel(logging.ERROR)
-    rng, results = random.Random(0), {}
+    rng, ratios = random.Random(seed), {}
     for name, model, inputs, device_map, main_device in workloads():
         with tempfile.TemporaryDirectory() as folder:
-            safe_accelerate.uninstall()
-            arms = {arm: dispatched(model, device_map, main_device, folder) for arm in ("upstream", "control")}
+            arms = {}
+            for arm in rng.sample(["upstream", "control", "ours"], 3):
+                safe_accelerate.install() if arm == "ours" else safe_accelerate.uninstall()
+                arms[arm] = dispatched(model, device_map, main_device, folder)
             safe_accelerate.install()
-            arms["ours"] = dispatched(model, device_map, main_device, folder)
             device = "cpu" if main_device == "cpu" else ACCELERATOR
-            result = measure(arms, {key: value.to(device) for key, value in inputs.items()}, rounds, rng)
-        results[f"device_map: {name}"] = result
+            ratios[name] = measure(arms, send_to_device(inputs, device), rng)
+    return ratios
+
+
+def main(processes=9):
+    runs, results = [], {}
+    for seed in range(processes):
+        with ProcessPoolExecutor(1, get_context("spawn")) as pool:
+            runs.append(pool.submit(one_process, seed).result())
+    for name in runs[0]:
+        ours, control = ([run[name][arm] for run in runs] for arm in ("ours", "control"))
+        result = with_interval(ours) | {"control": statistics.median(control), "target": TARGET, "processes": processes}
+        results[f"device_map: {name}"] = {key: round(figure, 4) for key, figure in result.items()}
         print("{:72} {value:.3f} (95%: {low:.3f} to {high:.3f}), control {control:.3f}".format(name, **result))
     print(json.dumps(results))
 

@@ -42,7 +42,7 @@ def adopt(model: nn.Module) -> None:
     state = ensure_placement(model)
     state.path, state.model, state.said = "", type(model).__name__, set()
     forward.survey(model, dispatching=True)
-    generation.take_over(model)
+    generation.take_over(model, state)
     if settings.current.observe:
         peers.any_corrupt(state.devices or (), state.devices or ())
         return

@@ -141,7 +141,7 @@ def _enter(
     is_forward: bool = True,
 ) -> Any:
     # The caller's watch pauses, so a module that lies on one device runs at full speed.
-    paused = private.mode_count() and private.top_mode()
+    paused = (count := private.mode_count()) and private.mode_at(count - 1)
     if watched := type(paused) is watch.Watch:
         private.pop_mode()
     outer = layout = _thread.layout

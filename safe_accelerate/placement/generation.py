@@ -18,12 +18,15 @@ from .visit import explain
 NAME = "generate"
 
 
-def take_over(model: nn.Module) -> None:
+def take_over(model: nn.Module, state: Placement) -> None:
     method = model.__dict__.get(NAME)
-    if callable(getattr(type(model), NAME, None)) and not (
-        entries.leads_to(method, generate) or entries.leads_to(method, forward.entered)
-    ):
+    if not callable(getattr(type(model), NAME, None)) or entries.leads_to(method, forward.entered):
+        return
+    if not entries.leads_to(method, generate):
         entries.install(model, NAME, generate)
+    whole = getattr(model, "_no_split_modules", None) or ()
+    layers = [placement_of(module) for module in model.modules() if type(module).__name__ in whole]
+    state.mixes_in_generate |= any(layer and len(layer.devices or ()) > 1 for layer in layers)
 
 
 def generate(model: nn.Module, name: str, shadowed: Callable[..., Any] | None, /, *args: Any, **kwargs: Any) -> Any:
@@ -46,4 +49,4 @@ def _needs_watch(model: nn.Module, state: Placement, arguments: Arguments) -> bo
         findings.meta_input(state)
     first = next(model.parameters(), None)
     elsewhere = first is not None and (first.is_meta or not devices <= {first.device})
-    return (elsewhere or state.distrusted or state.has_learnt_prompt) and not settings.current.observe
+    return (elsewhere or state.distrusted or state.mixes_in_generate) and not settings.current.observe

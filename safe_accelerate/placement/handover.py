@@ -85,6 +85,11 @@ class Return(Move):
         self._state = state
 
     def _copy(self, tensor: Tensor) -> Tensor:
+        if tensor.requires_grad or id(tensor) not in self._moved:
+            self._moved[id(tensor)] = self._hand_back(tensor)
+        return self._moved[id(tensor)]  # type: ignore[no-any-return]
+
+    def _hand_back(self, tensor: Tensor) -> Tensor:
         origin = aliases.origin_of(tensor) if aliases.thread.links else tensor
         if origin is tensor or origin.device != self._device:
             return self._send(tensor)

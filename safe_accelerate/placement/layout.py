@@ -51,24 +51,14 @@ class Layout:
             self.slots_by_hook[id(slot.hook)].append(slot)
         self.kinds_of_call: set[object] = set()
         self._modules = list(map(weakref.ref, modules))
-        self._fingerprint = _fingerprint(modules)
+        self._fingerprint = private.fingerprint(self._modules)
         self._generation = _generation
 
     def modules(self) -> list[nn.Module]:
         return [module for reference in self._modules if (module := reference()) is not None]
 
     def is_current(self) -> bool:
-        modules = self.modules()
-        return (
-            self._generation == _generation
-            and len(modules) == len(self._modules)
-            and _fingerprint(modules) == self._fingerprint
-        )
-
-
-def _fingerprint(modules: list[nn.Module]) -> tuple[list[int], list[torch.device]]:
-    children, tensors = private.contents(modules)
-    return list(map(id, children)), [tensor.device for tensor in tensors if tensor is not None]
+        return self._generation == _generation and private.fingerprint(self._modules) == self._fingerprint
 
 
 class _Node:

@@ -122,10 +122,11 @@ class Move:
 
     def arguments(self, args: tuple[Any, ...], kwargs: dict[str, Any], skip_keys: Collection[str]) -> Arguments:
         """As upstream, `skip_keys` holds at any depth of the keyword arguments, and not in the positional ones."""
-        moved = {key: value if key in skip_keys else self.value(value, skip_keys) for key, value in kwargs.items()}
-        return tuple([self.value(value, ()) for value in args]), moved
+        if kwargs:
+            kwargs = {key: value if key in skip_keys else self.value(value, skip_keys) for key, value in kwargs.items()}
+        return tuple(map(self.value, args)), kwargs
 
-    def value(self, value: Any, skip_keys: Collection[str]) -> Any:
+    def value(self, value: Any, skip_keys: Collection[str] = ()) -> Any:
         if type(value) in ATOMS:
             return value
         if isinstance(value, Tensor):
@@ -152,11 +153,10 @@ class Move:
             # Upstream never looks in here, so working code may count on lengths and the like staying on the host.
             self.left_behind = True
             return tensor
-        if id(tensor) not in self._moved:
-            self._moved[id(tensor)] = self._copy(tensor)
-        return self._moved[id(tensor)]  # type: ignore[no-any-return]
+        return self._copy(tensor)
 
     def _copy(self, tensor: Tensor) -> Tensor:
+        """A tensor given twice is copied twice, as upstream does. One copy would sum its gradients in another order."""
         self.copies.append(copy := Copy(tensor, self._send))
         return copy.twin
 

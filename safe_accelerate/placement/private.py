@@ -1,5 +1,6 @@
 """The private names of torch that placement needs. Those that have changed between versions have a fallback."""
 
+import weakref
 from collections.abc import Callable
 from operator import attrgetter
 from typing import Any
@@ -28,7 +29,7 @@ def top_mode() -> object:
 
 def version(tensor: Tensor) -> int | None:
     """A count of the writes to a tensor. Those made in inference mode keep none."""
-    return None if tensor.is_inference() else getattr(tensor, "_version", None)
+    return None if tensor.is_inference() else tensor._version
 
 
 def may_share_memory(tensor: Tensor, other: Tensor) -> bool:
@@ -71,19 +72,21 @@ def is_persistent(module: nn.Module, buffer: str) -> bool:
     return buffer not in module.__dict__.get("_non_persistent_buffers_set", ())
 
 
-def contents(modules: list[nn.Module]) -> tuple[list[nn.Module | None], list[Tensor | None]]:
-    """The direct children and the own tensors of all these modules."""
-    found_children: list[nn.Module | None] = []
+def fingerprint(references: list["weakref.ref[nn.Module]"]) -> list[object] | None:
+    """The direct children of all these modules, and the devices of their own tensors. None if one of them is gone."""
+    found: list[object] = []
     tensors: list[Tensor | None] = []
-    for module in modules:
+    for reference in references:
+        if (module := reference()) is None:
+            return None
         tables = module.__dict__
         if table := tables.get("_modules"):
-            found_children += table.values()
+            found += map(id, table.values())
         if table := tables.get("_parameters"):
             tensors += table.values()
         if table := tables.get("_buffers"):
             tensors += table.values()
-    return found_children, tensors
+    return found + [tensor.device for tensor in tensors if tensor is not None]
 
 
 def drop_call_hooks(module: nn.Module, kind: type) -> bool:

@@ -35,7 +35,7 @@ class Placement:
     shares_inputs: bool = False  # such a link proved necessary
     offloads_below: bool = False  # its forward can meet a placeholder
     keeps_inputs: bool = False  # it stores a moved input, in an attribute or a cache
-    has_learnt_prompt: bool = False  # peft adds it to the inputs inside `generate`
+    mixes_in_generate: bool = False  # a learnt prompt, or a layer's cache, may lie on another device
     notice: tuple[str, str] | None = None  # a repair's topic and text, held back until the module is called
 
     # The rest points at live objects, and a copy starts without it.

@@ -51,7 +51,7 @@ def resolve(device: int | str | torch.device) -> torch.device:
 
 def skipped_keys(hook: Any) -> tuple[str, ...]:
     keys = hook.skip_keys
-    return (keys,) if isinstance(keys, str) else tuple(keys or ())
+    return () if keys is None else (keys,) if isinstance(keys, str) else tuple(keys)
 
 
 def first_device(args: tuple[Any, ...], kwargs: dict[str, Any]) -> torch.device | None:

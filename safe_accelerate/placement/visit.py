@@ -61,7 +61,8 @@ class Visit:
                 return self._after(hook, self._compute(method, args, kwargs, is_forward), origin)
             return self._run_chain(upstream.unchain(hook), repairs, method, args, kwargs)
         finally:
-            self._unload()
+            if self.loaded is not None:
+                self._unload()
 
     def _run_chain(
         self, hooks: list[Any], repairs: bool, method: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -136,8 +137,7 @@ class Visit:
         links = handover.link_inputs(state, self.moves) if on_trial or (self.moves and state.shares_inputs) else []
         try:
             if self._needs_watch(is_forward) or (aliases.thread.links and self._meets_aliases((args, kwargs))):
-                with watch.Watch(state, layout.slots):
-                    output = method(*args, **kwargs)
+                output = watch.Watch(state, layout.slots).over(method, args, kwargs)
             else:
                 output = method(*args, **kwargs)
         except RuntimeError as error:
@@ -167,8 +167,9 @@ class Visit:
             return True
         if state.on_trial and any(device in (state.devices or ()) for device, _ in tuple(peers.corrupt)):
             return True
-        if self.moves and any(move.left_behind for move in self.moves):
-            return True
+        for move in self.moves:
+            if move.left_behind:
+                return True
         hook = module.__dict__.get("_hf_hook")
         if upstream.aligns(hook):
             state.routine_hook = hook

@@ -24,6 +24,13 @@ class Watch(TorchFunctionMode):
         self._home = home
         self._reader = Reader(state, slots, settings.current.observe) if slots else None
 
+    def over(self, method: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        private.push_mode(self)
+        try:
+            return method(*args, **kwargs)
+        finally:
+            private.pop_mode()
+
     @dynamo.only_inlined(callees=True)
     def __torch_function__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -89,7 +96,7 @@ def current() -> Watch | None:
 @dynamo.only_inlined()
 def without(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Pause the caller's watch for a call that the compiler takes: it would trace the watch too."""
-    paused = private.mode_count() and private.mode_at(private.mode_count() - 1)
+    paused = (count := private.mode_count()) and private.mode_at(count - 1)
     if type(paused) is not Watch:
         return function(*args, **kwargs)
     private.pop_mode()

@@ -79,7 +79,7 @@ def adopt(model: nn.Module) -> None:
 def adopt_wrapper(wrapper: nn.Module, model: nn.Module, config: object) -> None:
     """accelerate's `unwrap_model` cannot restore a replaced `forward`, so this too uses torch's hooks."""
     if (state := placement_of(model)) and state.spans:
-        state.has_learnt_prompt = bool(getattr(config, "is_prompt_learning", False))
+        state.mixes_in_generate |= bool(getattr(config, "is_prompt_learning", False))
         _greet(wrapper, _WrapperGreeter(Placement(model=type(wrapper).__name__, said=state.said)))
 
 

@@ -1,5 +1,6 @@
 """Tensors that would share memory on one device."""
 
+import copy
 import gc
 import weakref
 from types import SimpleNamespace
@@ -181,6 +182,26 @@ def keeps_a_write_to_what_one_device_would_copy():
 
         _in_every_mode(body, lambda net, x, fresh=fresh: fresh(x).mul_(2))
         _in_every_mode(body, lambda net, x, fresh=fresh: fresh(x))
+
+
+def repairs_a_write_to_a_tensor_that_is_given_twice():
+    _in_every_mode(lambda net, x: net.b(hidden := net.a(x), hidden), _write_one_read_other)
+
+
+def keeps_upstreams_bits_for_a_tensor_that_is_given_twice():
+    """Attention takes another path if its arguments are one object."""
+
+    def body(net, x):
+        return net.b(hidden := net.a(x), hidden, hidden)[0].to(A) * hidden
+
+    def bits(model):
+        (output := model(x)).sum().backward()
+        return output.tolist(), model.a.weight.grad.tolist()
+
+    whole, x = Net(body, a=linear(), b=nn.MultiheadAttention(4, 2)), torch.randn(9, 4).to(A)
+    by_hand = copy.deepcopy(whole).to(A)
+    by_hand.b.to(B).register_forward_pre_hook(lambda _, args: tuple(each.to(B) for each in args))
+    assert bits(split(whole)) == bits(by_hand)
 
 
 def keeps_the_device_and_strides_of_views():

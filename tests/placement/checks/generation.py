@@ -93,6 +93,18 @@ def says_what_failed_in_generate_and_repairs_the_next():
     assert spread.generate(TOKENS.to(A), **options).tolist() == whole.generate(TOKENS, max_new_tokens=3).tolist()
 
 
+def repairs_generation_when_the_map_cuts_a_layer():
+    def mix(_tokens, scores):
+        return scores + spread.model.layers[0].mlp.up_proj.weight.sum() * 0
+
+    whole, _ = models.llama(tied=False)
+    parts = {f"model.layers.0.{name}": FIRST for name, _ in whole.model.layers[0].named_children()}
+    device_map = {name: place for name, place in LAYERS.items() if name != "model.layers.0"} | parts
+    spread = split(whole, device_map | {"model.layers.0.mlp": SECOND}, skip_keys="past_key_values")
+    tokens = spread.generate(TOKENS.to(A), max_new_tokens=3, logits_processor=[mix])
+    assert tokens.tolist() == whole.generate(TOKENS, max_new_tokens=3).tolist()
+
+
 def keeps_the_usual_generation_unwatched():
     def note(_tokens, scores):
         watched.append(torch.overrides.has_torch_function((scores,)))
