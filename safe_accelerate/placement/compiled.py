@@ -86,7 +86,7 @@ def _give_up(state: Placement, node: Node, devices: set[torch.device], tracer: A
     elif is_traced and not was_known:
         raise LeaveToPython(dynamo.retrace(tracer))
     elif not is_traced and dynamo.CAN_RUN_BETWEEN_GRAPHS and state.offloads_below:
-        raise LeaveToPython(dynamo.skip_frame(f"{state.name} reads an offloaded weight"))
+        raise LeaveToPython(dynamo.skip_frame(tracer, f"{state.name} reads an offloaded weight"))
     inputs = set(map(id, _meta_inputs(node)))
     paths = sorted(path for path, weight in module.named_parameters() if id(weight) in inputs)
     where = findings.name_devices(devices)

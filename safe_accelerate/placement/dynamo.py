@@ -9,10 +9,11 @@ from torch.fx import Node
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _frames: Any = torch._C._dynamo.eval_frame
-CAN_RUN_BETWEEN_GRAPHS = hasattr(_frames, "_FrameExecStrategy")
+# In torch 2.6 and 2.7, each question for the evaluator drops a reference to the answer, until Python crashes.
+CAN_RUN_BETWEEN_GRAPHS = torch.__version__ >= "2.8" and hasattr(_frames, "_FrameExecStrategy")
 
 # None outside the compiler, and False where it only runs what it has already compiled.
-evaluator: Callable[[], object] = getattr(_frames, "get_eval_frame_callback", lambda: None)
+evaluator: Callable[[], object] = _frames.get_eval_frame_callback if CAN_RUN_BETWEEN_GRAPHS else lambda: None
 set_evaluator: Callable[[object], object] = _frames.set_eval_frame
 is_exporting: Callable[[], bool] = getattr(torch.compiler, "is_exporting", lambda: False)
 
@@ -103,7 +104,8 @@ def retrace(tracer: Any) -> Exception:
     return restart
 
 
-def skip_frame(reason: str) -> Exception:
+def skip_frame(tracer: Any, reason: str) -> Exception:
     """The exception that makes dynamo leave its frame to Python."""
+    tracer.output.root_tx.one_graph = True  # or torch 2.10 makes a graph break of it, if it is tracing a callee
     skip: Exception = sys.modules["torch._dynamo.exc"].SkipFrame(reason)
     return skip

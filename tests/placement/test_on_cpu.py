@@ -1,6 +1,7 @@
 """What needs no second device, and so also runs on a torch too old for the virtual ones."""
 
 import copy
+import gc
 import subprocess
 import sys
 
@@ -57,6 +58,17 @@ def test_later_loads_from_disk_match_the_first(tmp_path):
         with mode():
             assert torch.equal(spread(x), whole(x))
         assert all(weight.is_meta and weight.requires_grad for weight in spread[1:].parameters())
+
+
+def test_calls_drop_no_references_to_none(models):
+    """One of torch 2.7's private functions does, and Python 3.11 aborts when they run out."""
+    x = torch.randn(3, 4)
+    models[0](x)
+    gc.collect()
+    before = sys.getrefcount(None)
+    for _ in range(300):
+        models[0](x)
+    assert sys.getrefcount(None) > before - 100
 
 
 def test_a_copy_is_independent(models):
@@ -138,6 +150,49 @@ def test_a_model_with_graph_breaks_compiles_to_upstreams_graphs(tmp_path, head):
     assert len(graphs) > 1
     assert graphs == expected_graphs
     assert torch.equal(actual, expected)
+
+
+class Looping(TiedHead):
+    def forward(self, x):
+        for _ in range(2):
+            torch._dynamo.graph_break()
+            x = F.linear(self.body(x), self.head.weight)
+        return x
+
+
+@pytest.mark.skipif(torch.__version__ < "2.8", reason="this torch cannot run Python around a compiled frame")
+def test_a_weight_on_disk_is_read_where_the_compiler_gives_up(tmp_path):
+    whole, x = Looping(), torch.randn(3, 4)
+    spread = dispatch_model(copy.deepcopy(whole), {"body": "cpu", "head": "disk"}, offload_dir=str(tmp_path))
+    assert torch.equal(torch.compile(spread, backend="eager")(x), whole(x))
+
+
+class Takes(nn.Linear):
+    def forward(self, parts, options):
+        parts.pop()
+        options["count"] += 1
+        return super().forward(parts[0][0])
+
+
+class Gives(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.second = nn.Linear(4, 4), Takes(4, 4)
+
+    def forward(self, x):
+        parts = [(self.first(x), None), {1: [x]}, "text", 1.5]
+        return self.second(parts, options={"count": 0, "sizes": (1, 2), "mask": None})
+
+
+def test_nested_arguments_compile_in_one_graph():
+    whole, x = Gives(), torch.randn(3, 4)
+    outputs = []
+    for switch in (safe_accelerate.uninstall, safe_accelerate.install):
+        switch()
+        torch.compiler.reset()
+        spread = dispatch_model(copy.deepcopy(whole), {"first": "cpu", "second": "cpu"}, force_hooks=True)
+        outputs.append(torch.compile(spread, backend="eager", fullgraph=True)(x))
+    assert torch.equal(*outputs)
 
 
 def test_a_block_compiles_whole_under_a_watched_parent(models):

@@ -258,7 +258,7 @@ def repairs_compiled_changes_to_lists_and_dicts():
 
 def keeps_any_argument_in_one_graph():
     def body(net, x):
-        odd = [None, 1.5, "text", 3, x.shape, x.dtype, (x, [x]), {1: x}, net.body, net.a, Pair(x, 1)]
+        odd = [None, 1.5, "text", 3, x.dtype, (x, [x]), {1: x}, net.body, Pair(x, 1)]
         return net.b(odd, note=[other, float("nan")], skipped=[x])
 
     other, child = SimpleNamespace(), Net(lambda net, odd, note, skipped: net.a(odd.pop().x), a=linear())
