@@ -34,14 +34,12 @@ def dispatch_model(call: Call) -> Any:
     from ..placement import attach, maps, stored, upstream, whole
 
     model, device_map = call.argument("model"), call.argument("device_map")
-    index, folder = call.argument("offload_index"), call.argument("offload_dir")
-    loaded, unstored = [], {}
+    folder, loaded, unstored = call.argument("offload_dir"), [], {}
     if not settings.current.observe and isinstance(device_map, Mapping):
-        if index:
+        if (index := stored.index_of(call.argument("offload_index"), folder)) is not None:
             loaded = stored.load_misplaced(model, device_map, index, folder)
-        if index is not None:
             unstored = stored.never_stored(model, device_map, index)
-        elif stored.has_nothing_to_store(model, device_map, folder):
+        elif folder is not None and stored.has_nothing_to_store(model, device_map):
             call.replace_argument("offload_index", {})
     with maps.route_for_weights(model, device_map):
         dispatched = call()
@@ -54,6 +52,17 @@ def dispatch_model(call: Call) -> Any:
     if loaded:
         say(f"{loaded[0]} was left on disk, against the device_map; such weights are now loaded")
     return dispatched
+
+
+def load_checkpoint_in_model(call: Call) -> Any:
+    from ..placement import stored
+
+    model, device_map = call.argument("model"), call.argument("device_map")
+    groups = stored.tied_across_disk(model, device_map) if isinstance(device_map, Mapping) else []
+    result = call()
+    if not settings.current.observe:
+        stored.tie_placeholders(model, groups)
+    return result
 
 
 def offload(call: Call) -> Any:
@@ -99,12 +108,11 @@ def diffusers_no_split_modules(call: Call) -> Any:
 
 
 def peft_model(call: Call) -> Any:
-    """peft's wrapper is made after dispatch, and its own code mixes tensors from all of the model's devices."""
     result = call()
-    if _if_in_use("attach"):
-        from ..placement import whole
+    if _if_in_use("attach") and not settings.current.observe:
+        from ..placement import adapters
 
-        whole.adopt_wrapper(call.argument("self"), call.argument("model"), call.argument("peft_config"))
+        adapters.adopt(call.argument("self"), call.argument("model"), call.argument("peft_config"))
     return result
 
 

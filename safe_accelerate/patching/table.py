@@ -88,6 +88,7 @@ PATCHES: tuple[Patch, ...] = (
     Patch("device_map", "accelerate.hooks:add_hook_to_module", "guards.device_map:add_hook_to_module", ACCELERATE),
     Patch("device_map", "accelerate.hooks:remove_hook_from_module", "guards.device_map:remove_hook_from_module", ACCELERATE),
     Patch("device_map", "accelerate.big_modeling:dispatch_model", "guards.device_map:dispatch_model", ACCELERATE),
+    Patch("device_map", "accelerate.utils.modeling:load_checkpoint_in_model", "guards.device_map:load_checkpoint_in_model", ACCELERATE),
     Patch("device_map", "accelerate.big_modeling:cpu_offload", "guards.device_map:offload", ACCELERATE),
     Patch("device_map", "accelerate.big_modeling:disk_offload", "guards.device_map:offload", ACCELERATE),
     Patch("device_map.checkpoint", "torch.utils.checkpoint:_CheckpointFrame.__init__", "guards.device_map:checkpoint", TORCH),

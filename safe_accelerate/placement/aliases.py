@@ -82,6 +82,7 @@ class Link:
         self.clones: list[Copy] = []  # made in that call, in place of views that the original would not have given
         self.kept = False  # the module stored the twin, and did not return it
         self.may_be_saved = False  # by autograd: a write to the twin would then end a job that upstream lets run
+        self.stale = False  # such a twin has missed a write, which matters once it is read
         self.broken = False
         self.has_gaps = has_gaps(original, twin)
 
@@ -159,7 +160,9 @@ def synchronize() -> None:
     for link in links:
         if link not in sources and link.original.is_written():
             link.proved_necessary()
-            if link.may_be_saved or not link.twin.take(link.original):
+            if link.may_be_saved:
+                link.stale = True
+            elif not link.twin.take(link.original):
                 link.give_up()
             _spread_flags(ends)
     for end in ends:
@@ -181,6 +184,8 @@ def after_operation(function: Callable[..., Any], args: tuple[Any, ...], kwargs:
     for link in links:
         if link.in_call and link.original.holds(tensors_in((args, kwargs))):
             link.proved_necessary()
+        if link.stale and link.twin.holds(tensors_in((args, kwargs))):
+            link.give_up()
         if link.has_gaps and name_of(function) in _MAY_COPY and link.twin.holds(tensors_in(result)):
             # The twin has no gaps, so these give a view of it where on the original they would make a new tensor.
             place = link.locate(result)
@@ -196,7 +201,7 @@ def need_watching(arguments: object) -> bool:
     """Whether a module that gets these arguments could make or miss a write that its return would not settle."""
     for link in _live():
         delicate = [end for end in link.ends() if link.has_gaps or end.version() is None]
-        if link.in_call or any(end.holds(tensors_in(arguments)) for end in delicate):
+        if link.in_call or link.stale or any(end.holds(tensors_in(arguments)) for end in delicate):
             return True
     return False
 

@@ -31,7 +31,7 @@ def release(module: nn.Module) -> None:
     if module.__dict__.pop(ATTRIBUTE, None) is not None:
         layout.invalidate()
         entries.remove(module, forward.entered, module.__dict__)
-        entries.remove(module, generation.generate, [generation.NAME])
+        generation.release(module)
         entries.remove(module, _convert, [private.CONVERT])
         for name in [name for name, value in module.__dict__.items() if type(value) is _Mover]:
             del module.__dict__[name]
@@ -42,10 +42,10 @@ def adopt(model: nn.Module) -> None:
     state = ensure_placement(model)
     state.path, state.model, state.said = "", type(model).__name__, set()
     forward.survey(model, dispatching=True)
-    generation.take_over(model, state)
     if settings.current.observe:
         peers.any_corrupt(state.devices or (), state.devices or ())
         return
+    generation.take_over(model, state)
     if private.CONVERT not in model.__dict__ and hasattr(model, private.CONVERT):
         entries.install(model, private.CONVERT, _convert)
     for name, value in list(model.__dict__.items()):

@@ -11,8 +11,11 @@ from . import peers, private
 class Copy:
     __slots__ = ("_versions", "original", "twin")
 
-    def __init__(self, original: Tensor, make: Callable[[Tensor], Tensor]) -> None:
-        if torch.is_inference_mode_enabled():
+    def __init__(self, original: Tensor, make: Tensor | Callable[[Tensor], Tensor]) -> None:
+        """`make` may be a twin that something else has made."""
+        if not callable(make):
+            twin = make
+        elif torch.is_inference_mode_enabled():
             with torch.inference_mode(False), torch.no_grad():  # or the twin would not count the writes to it
                 twin = make(original)
         else:

@@ -23,6 +23,17 @@ def is_watching() -> bool:
     return torch.compiler.is_dynamo_compiling() or bool(evaluator() or is_exporting())
 
 
+def is_compiled(module: torch.nn.Module) -> bool:
+    """In place, so that a call enters the compiler before it reaches us."""
+    return bool(getattr(module, "_compiled_call_impl", None)) or hasattr(module.forward, "_torchdynamo_orig_callable")
+
+
+def while_tracing(function: _Function) -> _Function:
+    """dynamo calls the function once, as it traces, and leaves it out of the graph. It takes only constants."""
+    vars(function)["_dynamo_marked_constant"] = True
+    return function
+
+
 def only_inlined(callees: bool = False) -> Callable[[_Function], _Function]:
     """The function is traced as part of its caller. Where it is called between graphs, it runs as plain Python."""
 

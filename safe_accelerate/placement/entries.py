@@ -3,7 +3,7 @@
 import functools
 import inspect
 from collections.abc import Callable, Iterable
-from types import MethodType
+from types import FunctionType, MethodType
 from typing import Any
 
 from torch import nn
@@ -17,6 +17,23 @@ def install(module: nn.Module, name: str, runner: Callable[..., Any]) -> None:
     shadowed = module.__dict__.get(name)
     entry = functools.partial(runner, module, name, shadowed)
     module.__dict__[name] = functools.update_wrapper(entry, shadowed or getattr(module, name))
+
+
+def install_bound(module: nn.Module, name: str, runner: Callable[..., Any]) -> None:
+    """Send calls to `runner(module, ...)`, through what still passes for the class's method.
+
+    Scripts read its `__func__`, and call its `__wrapped__` to get round a decorator.
+    """
+    method = getattr(type(module), name)
+    function = functools.update_wrapper(FunctionType(runner.__code__, runner.__globals__), method)
+    vars(function).update(vars(method), stands_in_front=True)
+    module.__dict__[name] = MethodType(function, module)
+
+
+def remove_bound(module: nn.Module, name: str) -> None:
+    entry = module.__dict__.get(name)
+    if isinstance(entry, MethodType) and hasattr(entry, "stands_in_front"):
+        del module.__dict__[name]
 
 
 def behind(module: nn.Module, name: str, shadowed: Callable[..., Any] | None) -> Callable[..., Any]:

@@ -61,6 +61,12 @@ def lost_write(state: Placement, source: torch.device) -> None:
     warn(state, "lost input write", summary, advice, {source, *(state.devices or ())})
 
 
+def lost_change(state: Placement) -> None:
+    summary = f"{state.name} changes a list or dict among its arguments, and in compiled code its caller misses that."
+    advice = "Pass it by a keyword that is in dispatch_model's skip_keys, or return the changed value."
+    warn(state, "lost change", summary, advice, state.devices or ())
+
+
 def meta_input(state: Placement) -> None:
     summary = f"{state.name} got an input on the meta device, which holds no values."
     devices = state.devices or frozenset()

@@ -11,13 +11,11 @@ from torch.compiler import is_dynamo_compiling
 
 from ..messages import log_bug
 from ..patching.active import in_force
-from . import aliases, dynamo, entries, graph_breaks, private, rebuilt, trials, upstream, watch
+from . import aliases, dynamo, entries, graph_breaks, private, trials, upstream, watch
 from .layout import Layout, Survey
 from .nested import Arguments, keywords_settled, settled
-from .state import ATTRIBUTE, Placement, placement_of
+from .state import ATTRIBUTE, GUARD, Placement
 from .visit import Visit, explain
-
-GUARD = "device_map"
 
 
 class _Thread(threading.local):
@@ -57,14 +55,14 @@ def _hooked_as_upstream(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     hook: Any = module._hf_hook
     if not (is_dynamo_compiling() or stands_aside()):  # it was compiled too often, and dynamo has stopped
         return _enter(module, hook, module._old_forward, args, kwargs)  # type: ignore[arg-type]
-    if _cannot_compile(module):
+    if graph_breaks.cannot_compile(module):
         return torch.compiler.disable(_enter)(module, hook, module._old_forward, args, kwargs)
     received = hook.pre_forward(module, *args, **kwargs)
     if hook.no_grad:
         with torch.no_grad():
-            output = _call(module, module._old_forward, hook, (args, kwargs), received)
+            output = graph_breaks.call(_enter, module, module._old_forward, hook, (args, kwargs), received)
     else:
-        output = _call(module, module._old_forward, hook, (args, kwargs), received)
+        output = graph_breaks.call(_enter, module, module._old_forward, hook, (args, kwargs), received)
     return hook.post_forward(module, output)
 
 
@@ -73,46 +71,11 @@ def _entered_as_upstream(
 ) -> Any:
     if not (is_dynamo_compiling() or stands_aside()):
         return _enter(module, None, entries.behind(module, name, shadowed), args, kwargs, name == "forward")
-    if _cannot_compile(module):
+    if graph_breaks.cannot_compile(module):
         return torch.compiler.disable(entered)(module, name, shadowed, *args, **kwargs)
     if shadowed is None:
-        return _call(module, getattr(type(module), name), None, None, ((module, *args), kwargs))
-    return _call(module, shadowed, None, None, (args, kwargs))
-
-
-def _cannot_compile(module: nn.Module) -> bool:
-    """A repair starts from a failed operation, which a trace cannot express."""
-    state = getattr(module, ATTRIBUTE, None)
-    return state is not None and state.needed_repair and GUARD in in_force
-
-
-@dynamo.only_inlined()
-def _call(module: nn.Module, method: Any, hook: Any, given: Any, received: Any) -> Any:
-    """Traced if the method compiles whole. If it has a graph break, this runs as plain Python around its frames."""
-    args, kwargs = received
-    if not (dynamo.CAN_RUN_BETWEEN_GRAPHS and GUARD in in_force):
-        return method(*args, **kwargs)
-    if is_dynamo_compiling():
-        if _cannot_compile(module):  # found out after its hook's own graph break
-            dynamo.graph_break()
-        containers = rebuilt.mutable(rebuilt.pairs(hook, given, received))
-        before = rebuilt.snapshot(containers)
-        output = method(*args, **kwargs)
-        rebuilt.pass_on(containers, before)
-        return output
-    return _between_graphs(dynamo.evaluator(), module, method, hook, given, received)
-
-
-@dynamo.only_inlined(callees=True)
-def _between_graphs(evaluator: object, module: nn.Module, method: Any, hook: Any, given: Any, received: Any) -> Any:
-    (args, kwargs), state = received, placement_of(module)
-    if state is None or evaluator is None:  # torch.export, which wants upstream's operations alone
-        return dynamo.call_under(evaluator, method, *args, **kwargs)
-    run = method if state.needed_repair else functools.partial(dynamo.call_under, evaluator, method)
-    with graph_breaks.passing_on(state, rebuilt.pairs(hook, given, received), received):
-        if state.offloads_below or state.needed_repair:
-            return _enter(module, None, run, args, kwargs, is_forward=False)
-        return graph_breaks.explained(state, run, args, kwargs)
+        return graph_breaks.call(_enter, module, getattr(type(module), name), None, None, ((module, *args), kwargs))
+    return graph_breaks.call(_enter, module, shadowed, None, None, (args, kwargs))
 
 
 def survey(module: nn.Module, dispatching: bool = False) -> Layout:

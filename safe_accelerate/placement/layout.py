@@ -72,6 +72,7 @@ class _Node:
         aligning = [hook for hook in self.hooks if upstream.aligns(hook) and hook.execution_device is not None]
         self.hook = aligning[-1] if aligning else None
         self.hooked = bool(self.hooks)  # it or anything below it
+        self.fused = isinstance(module, FUSED)  # likewise
         self.devices: set[torch.device] = set()
         self.loaders: set[int] = set()  # the hooks that load the placeholders below it
         self.supplied: set[int] = set()  # the hooks that have run by the time its forward does
@@ -83,6 +84,7 @@ class _Node:
     def absorb(self, child: "_Node") -> None:
         self.children.append(child)
         self.hooked |= child.hooked
+        self.fused |= child.fused
         self.devices |= child.devices
         self.loaders |= child.loaders
         self.anchor = self.anchor or child.anchor
@@ -163,7 +165,8 @@ class Survey:
             state.on_trial, state.trial_calls = not _is_plain(module), TRIAL_CALLS
             state.needed_repair &= not moved
             invalidate()
-        state.routine_hook, state.offloads_below = None, not node.loaders <= node.supplied
+        state.routine_hook = None
+        state.offloads_below, state.fused_below = not node.loaders <= node.supplied, node.fused
         state.devices, state.spans, state.anchor = frozenset(node.devices), spans, node.anchor
         return spans
 

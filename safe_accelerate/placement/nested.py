@@ -85,11 +85,11 @@ def _rebuilt(original: Any, parts: dict[Any, Any]) -> Any:
             if not isinstance(original, dict):
                 raise  # a shallow copy of it could share its storage with the caller's
     twin = shallow_copy(original)
-    _refill(twin, parts)
+    refill(twin, parts)
     return twin
 
 
-def _refill(container: Any, parts: dict[Any, Any]) -> None:
+def refill(container: Any, parts: dict[Any, Any]) -> None:
     if isinstance(container, list):
         container[:] = parts.values()
     elif _is_record(container):
@@ -196,7 +196,7 @@ class Move:
         changed = []
         for container, twin, before in self.containers:
             if not _same(before, after := _parts(twin)):
-                _refill(container, {key: originals.get(id(part), part) for key, part in after.items()})
+                refill(container, {key: originals.get(id(part), part) for key, part in after.items()})
                 changed.append(container)
         # Upstream hands a dataclass on as it is, so the caller expects its own back.
         if records := {id(twin): record for record, twin, _ in self.containers if _is_record(record)}:

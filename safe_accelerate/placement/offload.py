@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from . import findings, private, upstream
 from .copies import memory_of
 from .nested import ATOMS
-from .operands import substitute
+from .operands import operands_of, substitute
 from .state import Placement
 from .writes import name_of, written_by
 
@@ -22,6 +22,7 @@ _NEEDS_NO_VALUES = frozenset(
     " __len__ __hash__ __repr__ __format__ __dir__ __set__ __delete__ __deepcopy__ __reduce_ex__".split()
 )
 _USES_ONLY_THE_SHAPE = frozenset({"view_as", "expand_as", "reshape_as"})
+_ALIASES = frozenset({"data", "detach", "_get_data_attr"})
 _RELAYS = ("safe_accelerate.", "torch.overrides", "torch._tensor", "torch.utils._device")
 # They handle placeholders on purpose, to load, unload, list or copy a model.
 _BOOKKEEPERS = ("accelerate.", "torch.nn.modules.module", "torch.nn.parameter")
@@ -68,8 +69,7 @@ class Loaded:
             if placeholder is not None and (weight := table[slot.attribute]) is not None:
                 self._weights.append((slot, table, placeholder, weight, private.version(weight)))
                 if id(placeholder) not in _placeholders and placeholder.is_meta:
-                    weakref.finalize(placeholder, _placeholders.pop, id(placeholder), None)
-                    _placeholders[id(placeholder)] = slot
+                    _register(placeholder, slot)
                 if torch.is_grad_enabled():
                     _mind_gradient(state, slot, weight)
 
@@ -99,6 +99,11 @@ class Loaded:
                 )
                 advice = findings.keep_resident(slot.path, weight.device)
                 findings.warn(self._state, "lost write", summary, advice, [weight.device])
+
+
+def _register(placeholder: Tensor, slot: Slot) -> None:
+    weakref.finalize(placeholder, _placeholders.pop, id(placeholder), None)
+    _placeholders[id(placeholder)] = slot
 
 
 def _load_plain(hook: Any, places: list[tuple[Slot, dict[str, Any], Any]]) -> bool:
@@ -152,9 +157,21 @@ def is_concerned(args: Iterable[Any], kwargs: dict[str, Any] | None = None) -> b
     return is_concerned(kwargs.values()) if kwargs else bool(_on_loan)
 
 
+def _takes_no_values(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    if _is_factory(name) and kwargs.get("device") is not None:
+        return torch.device(kwargs["device"]).type != "meta"
+    return name in _NEEDS_NO_VALUES or (name == "type" and len(args) == 1 and not kwargs)
+
+
+def _is_factory(name: str) -> bool:
+    return name.endswith("_like") or name in ("new_zeros", "new_ones", "new_full", "new_empty")
+
+
 def needs_no_values(name: str, result: object) -> bool:
     """For an operation that the compiler has traced."""
-    return name in _NEEDS_NO_VALUES or (name in _USES_ONLY_THE_SHAPE and not getattr(result, "is_meta", False))
+    if name in _USES_ONLY_THE_SHAPE or _is_factory(name):
+        return not getattr(result, "is_meta", False)
+    return name in _NEEDS_NO_VALUES or name in _ALIASES
 
 
 def _caller_keeps_books() -> bool:
@@ -173,15 +190,30 @@ class Reader:
     def call(self, run: Callable[..., Any], function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """This comes before the operation, because many kernels take a meta operand and return garbage."""
         name = name_of(function)
-        if name == "__get__" and (attribute := getattr(function.__self__, "__name__", None)) not in _VIEWS:
-            return self._device_of(args[0]) if attribute == "device" else function(*args)
-        if name in _NEEDS_NO_VALUES or (name == "type" and len(args) == 1 and not kwargs) or _caller_keeps_books():
+        if name == "__get__" and (name := getattr(function.__self__, "__name__", "")) not in _VIEWS:
+            return self._device_of(args[0]) if name == "device" else function(*args)
+        if _takes_no_values(name, args, kwargs) or _caller_keeps_books():
             return function(*args, **kwargs)
+        if name in _ALIASES and args and args[0].is_meta and (slot := self._slot_of(args[0])):
+            _register(alias := function(*args), slot)  # often only for its dtype, so it is not loaded yet
+            return alias
         if written := self._offloaded_among(written_by(function, args, kwargs), name, kwargs):
             return self._write(run, function, args, kwargs, written)
         if name in _USES_ONLY_THE_SHAPE:
             return run(function, (self._real(args[0]), *args[1:]), kwargs)
-        return run(function, substitute(args, self._real), substitute(kwargs, self._real))
+        args, kwargs = substitute((args, kwargs), self._real)
+        result = run(function, args, kwargs)
+        if isinstance(result, Tensor) and not result.is_meta:
+            self._refuse_garbage(name, operands_of(args, kwargs))
+        return result
+
+    def _refuse_garbage(self, name: str, operands: list[Tensor]) -> None:
+        devices = {operand.device for operand in operands}
+        if len(devices) > 1 and torch.device("meta") in devices and not self._observe:
+            state = self._state
+            summary = f"{name} in {state.name} reads a tensor on the meta device, which holds no values."
+            advice = f"It probably comes from an offloaded weight. {findings.keep_together(state, devices)}"
+            findings.refuse(state, summary, advice, devices)
 
     def load(self, placeholder: Tensor) -> Tensor:
         """The weight that a meta tensor stands for, or the same tensor if it stands for none."""

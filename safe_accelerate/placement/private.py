@@ -18,6 +18,7 @@ pop_mode: Callable[[], object] = getattr(
 push_mode: Callable[[Any], object] = getattr(torch._C, "_push_on_torch_function_stack", TorchFunctionMode.__enter__)
 _is_alias_of: Callable[[Tensor, Tensor], bool] = getattr(torch._C, "_is_alias_of", lambda _one, _other: True)
 
+CALL = "_call_impl"  # the method behind a module's __call__, which runs its hooks and its forward
 CONVERT = "_apply"  # the method behind a module's to(), cuda(), cpu() and half()
 PLAIN = (Tensor, nn.Parameter)  # a subclass, such as a quantized weight, is more than its values
 
@@ -89,13 +90,10 @@ def fingerprint(references: list["weakref.ref[nn.Module]"]) -> list[object] | No
     return found + [tensor.device for tensor in tensors if tensor is not None]
 
 
-def drop_call_hooks(module: nn.Module, kind: type) -> bool:
-    """Remove a module's forward hooks and pre-hooks of one class, where no handle was kept. False if it had none."""
-    found = False
+def drop_call_hooks(module: nn.Module, kind: type) -> None:
+    """Remove a module's forward hooks and pre-hooks of one class, where no handle was kept."""
     for table in ("_forward_pre_hooks", "_forward_hooks"):
         hooks = module.__dict__.get(table, {})
         for key in [key for key, hook in hooks.items() if isinstance(hook, kind)]:
-            found = True
             for flags in (table, f"{table}_with_kwargs", f"{table}_always_called"):
                 module.__dict__.get(flags, {}).pop(key, None)
-    return found

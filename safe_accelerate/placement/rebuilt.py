@@ -1,15 +1,13 @@
-"""Changes to the lists and dicts that accelerate's own hook rebuilds for a compiled module.
+"""The lists and dicts that accelerate's own hook rebuilds for a compiled module.
 
 dynamo traces this file, so it keeps to plain Python, and asks nothing about a value that the hook has not asked.
 """
 
 from typing import Any
 
-from .. import settings
 from .upstream import skipped_keys
 
 Pairs = list[tuple[Any, Any]]
-_Contents = list[dict[Any, Any]]
 
 
 def pairs(hook: Any, given: Any, received: Any) -> Pairs:
@@ -26,33 +24,27 @@ def pairs(hook: Any, given: Any, received: Any) -> Pairs:
 def _within(given: Any, received: Any, skip_keys: list[str]) -> Pairs:
     found: Pairs = []
     if isinstance(given, (tuple, list, dict)) and not hasattr(given, "to"):
-        theirs = _contents(received)
-        for key, part in _contents(given).items():
+        theirs = contents(received)
+        for key, part in contents(given).items():
             if key not in skip_keys:
                 found += [(part, theirs[key]), *_within(part, theirs[key], skip_keys)]
     return found
 
 
 def mutable(found: Pairs) -> Pairs:
-    return [(given, received) for given, received in found if type(given) is list or type(given) is dict]
+    return [(given, received) for given, received in found if isinstance(given, (list, dict))]
 
 
-def snapshot(containers: Pairs) -> _Contents:
-    return [_contents(received) for _, received in containers]
-
-
-def pass_on(containers: Pairs, snapshots: _Contents) -> None:
-    for position, (given, received) in enumerate(containers):
-        before, after = snapshots[position], _contents(received)
-        kept = [key for key, part in after.items() if key in before and _is_same(before[key], part)]
-        if not (len(before) == len(kept) == len(after) or settings.current.observe):
-            parts = after | {key: given[key] for key in kept}
-            given.clear()
-            given.extend(list(parts.values())) if type(given) is list else given.update(parts)
-
-
-def _contents(container: Any) -> dict[Any, Any]:
+def contents(container: Any) -> dict[Any, Any]:
     return dict(container.items()) if isinstance(container, dict) else dict(enumerate(container))
+
+
+def unchanged_keys(before: dict[Any, Any], container: Any) -> list[Any]:
+    return [key for key, part in contents(container).items() if key in before and _is_same(before[key], part)]
+
+
+def is_changed(before: dict[Any, Any], container: Any) -> bool:
+    return not len(before) == len(container) == len(unchanged_keys(before, container))
 
 
 def _is_same(before: Any, after: Any) -> bool:

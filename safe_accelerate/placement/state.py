@@ -11,6 +11,7 @@ from torch import nn
 if TYPE_CHECKING:
     from .layout import Anchor, Layout
 
+GUARD = "device_map"
 ATTRIBUTE = "_safe_placement"
 TRIAL_CALLS = 2  # a language model's first call fills its cache, and the second reads it
 
@@ -34,6 +35,7 @@ class Placement:
     copied_calls: int = 0  # those whose moved inputs were linked to the originals
     shares_inputs: bool = False  # such a link proved necessary
     offloads_below: bool = False  # its forward can meet a placeholder
+    fused_below: bool = False  # it holds a layer that a watch would take off its fused path
     keeps_inputs: bool = False  # it stores a moved input, in an attribute or a cache
     mixes_in_generate: bool = False  # a learnt prompt, or a layer's cache, may lie on another device
     notice: tuple[str, str] | None = None  # a repair's topic and text, held back until the module is called

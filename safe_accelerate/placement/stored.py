@@ -11,11 +11,28 @@ from . import private, upstream
 from .state import ensure_placement
 
 
-def has_nothing_to_store(model: nn.Module, device_map: Mapping[str, Any], folder: Any) -> bool:
+def index_of(given: Any, folder: Any) -> Any:
+    """What is on disk already, or None if upstream is about to write it."""
+    if given is None and folder is not None and os.path.isfile(os.path.join(folder, "index.json")):
+        return OffloadedWeightsLoader(save_folder=folder).index
+    return given
+
+
+def has_nothing_to_store(model: nn.Module, device_map: Mapping[str, Any]) -> bool:
     """Upstream then writes no index, and fails to read it."""
-    if "disk" not in device_map.values() or folder is None or os.path.isfile(os.path.join(folder, "index.json")):
-        return False
-    return all(_place(device_map, name) != "disk" for name in model.state_dict())
+    return "disk" in device_map.values() and all(_place(device_map, name) != "disk" for name in model.state_dict())
+
+
+def tied_across_disk(model: nn.Module, device_map: Mapping[str, Any]) -> list[list[str]]:
+    groups = [names for _, names in _names_by_weight(model) if len(names) > 1]
+    return [names for names in groups if len({_place(device_map, name) == "disk" for name in names}) > 1]
+
+
+def tie_placeholders(model: nn.Module, groups: list[list[str]]) -> None:
+    """A checkpoint holds one name of each group, and writing that to disk unties it from those that need its values."""
+    for names in groups:
+        if all(model.get_parameter(name).is_meta for name in names):
+            _assign(model, names, model.get_parameter(names[0]))
 
 
 def load_misplaced(model: nn.Module, device_map: Mapping[str, Any], index: Any, folder: Any) -> list[str]:
@@ -26,10 +43,7 @@ def load_misplaced(model: nn.Module, device_map: Mapping[str, Any], index: Any, 
         wanted = [name for name in names if _place(device_map, name) not in ("disk", "meta", None)]
         if weight.is_meta and stored and wanted and type(weight) in private.PLAIN:
             values = OffloadedWeightsLoader(save_folder=folder, index=index)[stored[0]]
-            real = nn.Parameter(values.to(weight.dtype), weight.requires_grad)
-            for name in names:
-                owner, _, attribute = name.rpartition(".")
-                setattr(model.get_submodule(owner), attribute, real)
+            _assign(model, names, nn.Parameter(values.to(weight.dtype), weight.requires_grad))
             loaded += wanted
     return loaded
 
@@ -53,6 +67,12 @@ def lend(model: nn.Module, weights: dict[str, Tensor]) -> None:
                 store.all_keys.append(name)
                 text = f"{name} is mapped to disk but was never stored there; such weights now stay in memory"
                 ensure_placement(owner).notice = "not on disk", text
+
+
+def _assign(model: nn.Module, names: list[str], weight: nn.Parameter) -> None:
+    for name in names:
+        owner, _, attribute = name.rpartition(".")
+        setattr(model.get_submodule(owner), attribute, weight)
 
 
 def _names_by_weight(model: nn.Module) -> list[tuple[nn.Parameter, list[str]]]:

@@ -169,7 +169,6 @@ def test_a_weight_on_disk_is_read_where_the_compiler_gives_up(tmp_path):
 
 class Takes(nn.Linear):
     def forward(self, parts, options):
-        parts.pop()
         options["count"] += 1
         return super().forward(parts[0][0])
 
@@ -184,7 +183,8 @@ class Gives(nn.Module):
         return self.second(parts, options={"count": 0, "sizes": (1, 2), "mask": None})
 
 
-def test_nested_arguments_compile_in_one_graph():
+def test_nested_arguments_compile_in_one_graph(caplog, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     whole, x = Gives(), torch.randn(3, 4)
     outputs = []
     for switch in (safe_accelerate.uninstall, safe_accelerate.install):
@@ -193,6 +193,7 @@ def test_nested_arguments_compile_in_one_graph():
         spread = dispatch_model(copy.deepcopy(whole), {"first": "cpu", "second": "cpu"}, force_hooks=True)
         outputs.append(torch.compile(spread, backend="eager", fullgraph=True)(x))
     assert torch.equal(*outputs)
+    assert ("Gives.second changes a list or dict" in caplog.text) == (torch.__version__ >= "2.8")
 
 
 def test_a_block_compiles_whole_under_a_watched_parent(models):
@@ -200,6 +201,18 @@ def test_a_block_compiles_whole_under_a_watched_parent(models):
     block = nn.Sequential(nn.Linear(4, 4), nn.Tanh())
     whole.body, spread.body, x = block, torch.compile(block, backend="aot_eager", fullgraph=True), torch.randn(3, 4)
     assert torch.equal(spread(x), whole(x))
+
+
+def test_a_fused_layer_compiles_whole_under_another_mode():
+    whole, x = nn.Sequential(nn.TransformerEncoderLayer(4, 2, 4, batch_first=True)).eval(), torch.randn(2, 3, 4)
+    outputs = []
+    for switch in (safe_accelerate.uninstall, safe_accelerate.install):
+        switch()
+        torch.compiler.reset()
+        spread = dispatch_model(copy.deepcopy(whole), {"0": "cpu"}, force_hooks=True)
+        with torch.no_grad(), torch.device("cpu"):
+            outputs.append(torch.compile(spread, backend="eager", fullgraph=True)(x))
+    assert torch.equal(*outputs)
 
 
 def test_a_padded_encoder_returns_the_same_bits():

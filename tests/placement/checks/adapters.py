@@ -4,6 +4,7 @@ import copy
 import random
 
 import peft
+import pytest
 import torch
 
 from placement import models
@@ -100,7 +101,16 @@ def repairs_a_learnt_prompt_on_another_device():
     assert tokens.tolist() == whole.generate(input_ids=TOKENS, **options).tolist()
 
 
-def keeps_the_wrappers_forward_for_accelerate_to_replace():
-    spread, whole = _adapted(peft.LoraConfig(r=2, target_modules=["q_proj"]))
-    assert "forward" not in vars(spread)
-    same(copy.deepcopy(spread)(TOKENS.to(A)).logits, whole(TOKENS).logits)
+def keeps_a_wrapper_that_is_copied_compiled_or_interrupted():
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    spread, whole = _adapted(peft.IA3Config(target_modules=["k_proj"], feedforward_modules=[], task_type="CAUSAL_LM"))
+    assert "forward" not in vars(spread)  # accelerate's unwrap_model would bind it a second time
+    torch.compiler.reset()
+    for model in (spread, copy.deepcopy(spread), torch.compile(spread, backend="eager", fullgraph=True)):
+        same(model(TOKENS.to(A), use_cache=False).logits, whole(TOKENS).logits)
+    spread.get_input_embeddings().register_forward_hook(interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        spread(TOKENS.to(A))
+    assert not torch.overrides.has_torch_function((TOKENS,))

@@ -148,6 +148,15 @@ def says_that_a_kept_input_is_left_to_autograd():
     assert "Net.b got a copy" in said[0]
 
 
+def keeps_quiet_about_a_kept_input_that_is_never_read():
+    def body(net, x):
+        hidden = net.a(x)
+        hidden += net.b(hidden).to(hidden.device)
+        return hidden
+
+    splits_well(_parent(body, lambda net, x: setattr(net, "last", x.detach()) or x * 2))
+
+
 def keeps_a_write_to_an_input_that_only_autograd_holds():
     def body(net, x):
         hidden = net.a(x)

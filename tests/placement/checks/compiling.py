@@ -1,6 +1,6 @@
 """Running under torch.compile."""
 
-from collections import namedtuple
+from collections import OrderedDict, namedtuple
 from types import SimpleNamespace
 
 import pytest
@@ -241,19 +241,49 @@ def repairs_compiled_writes_after_an_input_was_returned():
         _in_every_mode(body, lambda net, x: x[1:], fullgraph=True)
 
 
-def repairs_compiled_changes_to_lists_and_dicts():
+def repairs_changes_to_lists_and_dicts_after_a_break():
     def child(net, held):
         held["skips"].append(net.a(held["skips"].pop()))
         held["count"][0] += 1
         del held["unused"]
 
     def body(net, x):
-        held = {"skips": [x, net.a(x)], "count": [0], "unused": None}
+        held = OrderedDict(skips=[x, net.a(x)], count=[0], unused=None)
         net.b(held=held)
         return held["skips"][0] * held["skips"][1].to(x.device) * held["count"][0] + len(held)
 
-    _in_every_mode(body, child, fullgraph=True)
     _in_every_mode(body, lambda net, held: (torch._dynamo.graph_break(), child(net, held)))
+
+
+def says_that_a_change_to_a_dict_stays_in_one_graph():
+    def body(net, x):
+        return checkpoint(net.b, net.a(x), {"scale": 2.0}, use_reentrant=False)
+
+    whole = Net(body, a=linear(), b=Net(lambda net, x, options: net.a(x) * options.pop("scale", 2.0), a=linear()))
+    compiled, graphs = _compiled(split(whole), fullgraph=True)
+    agree(compiled, whole, gradients=False)
+    assert len(graphs) == len(said) == 1
+    assert "Net.b changes a list or dict" in said[0]
+
+
+def says_that_a_list_given_twice_was_changed_twice():
+    def child(net, one, other):
+        torch._dynamo.graph_break()
+        one.append(1), other.append(2)
+
+    whole = Net(lambda net, log: net.b(log, log), a=linear(), b=Net(child, a=linear()))
+    _compiled(split(whole))[0]([])
+    assert "Net.b changes a list or dict" in said[0]
+
+
+def keeps_compiling_what_only_looks_at_an_offloaded_weight():
+    def body(net, x):
+        return net.a(x).to(net.b.weight.data.dtype) + torch.zeros_like(net.b.bias, device=x.device)
+
+    whole = Net(body)
+    compiled, graphs = _compiled(offloaded(whole), fullgraph=True)
+    agree(compiled, whole, GPU, gradients=False)
+    assert len(graphs) == 1
 
 
 def keeps_any_argument_in_one_graph():
@@ -261,7 +291,7 @@ def keeps_any_argument_in_one_graph():
         odd = [None, 1.5, "text", 3, x.dtype, (x, [x]), {1: x}, net.body, Pair(x, 1)]
         return net.b(odd, note=[other, float("nan")], skipped=[x])
 
-    other, child = SimpleNamespace(), Net(lambda net, odd, note, skipped: net.a(odd.pop().x), a=linear())
+    other, child = SimpleNamespace(), Net(lambda net, odd, note, skipped: net.a(odd[-1].x), a=linear())
     whole = Net(body, a=nn.Identity(), b=child)
     compiled, graphs = _compiled(split(whole, skip_keys="skipped"), fullgraph=True)
     agree(compiled, whole)

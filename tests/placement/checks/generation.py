@@ -6,6 +6,7 @@ import random
 import pytest
 import torch
 import transformers
+from accelerate.hooks import remove_hook_from_module
 
 from placement import models
 from placement.models import TOKENS
@@ -72,9 +73,23 @@ def repairs_speech_with_its_encoder_elsewhere():
         _generates_alike(spread, whole, features["input_features"], device=GPU)
 
 
-def repairs_an_encoder_decoder_on_one_device():
-    whole, _ = models.t5()
-    _generates_alike(reloaded(whole, {"": SECOND}), whole)
+def keeps_generate_a_method():
+    spread = split(models.llama(tied=False)[0], LAYERS, skip_keys="past_key_values")
+    for model in (spread, copy.deepcopy(spread)):
+        assert model.generate.__self__ is model
+        assert "GenerationMixin.generate" in str(model.generate.__func__)
+        assert model.generate.__wrapped__ is type(model).generate.__wrapped__
+    remove_hook_from_module(spread, recurse=True)
+    assert "generate" not in vars(spread)
+
+
+def keeps_the_watch_away_from_a_compiled_forward():
+    spread, watched = split(models.llama(tied=False)[0], LAYERS, skip_keys="past_key_values"), []
+    spread.register_forward_pre_hook(lambda *_: watched.append(torch.overrides.has_torch_function((TOKENS,))))
+    torch.compiler.reset()
+    spread.forward = torch.compile(spread.forward, backend="eager")
+    spread.generate(TOKENS.to(B), max_new_tokens=1)
+    assert watched == [False]
 
 
 def says_where_inputs_go_when_the_models_device_is_meta():

@@ -5,6 +5,7 @@ import random
 
 import diffusers
 import torch
+from accelerate import init_empty_weights, load_checkpoint_and_dispatch
 
 from placement import models
 from placement.models import TOKENS
@@ -86,12 +87,16 @@ def repairs_a_disk_entry_with_nothing_to_store():
     same(spread(TOKENS.to(GPU)).logits, whole(TOKENS).logits)
 
 
-def repairs_encode_and_decode_on_one_device():
-    whole, inputs = models.vae()
-    spread = reloaded(whole, {"": SECOND})
-    latents = whole.encode(inputs["sample"]).latent_dist.mean
-    same(spread.encode(inputs["sample"].to(A)).latent_dist.mean, latents)
-    same(spread.decode(latents.to(A)).sample, whole.decode(latents).sample)
+def repairs_a_checkpoint_with_one_of_two_tied_weights_on_disk():
+    whole, _ = models.llama()
+    whole.save_pretrained(path := folder())
+    for embedding, head in (("disk", "cpu"), ("cpu", "disk")):
+        with init_empty_weights():
+            empty = type(whole)(whole.config)
+        empty.tie_weights()
+        device_map = dict.fromkeys(LAYERS, "cpu") | {"model.embed_tokens": embedding, "lm_head": head}
+        spread = load_checkpoint_and_dispatch(empty, path, device_map, offload_folder=folder())
+        same(spread(TOKENS).logits, whole(TOKENS).logits)
 
 
 def repairs_an_automatic_map_for_a_unet():

@@ -176,6 +176,25 @@ def says_a_copy_cannot_move_either():
         copy.deepcopy(offloaded(Net(chain))).to(GPU)
 
 
+def keeps_quiet_about_a_look_at_a_weight():
+    def body(net, x):
+        weight = net.b.weight
+        return net.a(x).to(weight.data.dtype) + weight.new_zeros(len(weight.detach()), device=x.device)
+
+    offloads_well(Net(body))
+
+
+def repairs_a_read_through_data_or_detach():
+    offloads_well(Net(lambda net, x: F.linear(net.a(x), net.b.weight.data, net.b.bias.detach())))
+
+
+def says_that_a_view_made_outside_the_call_has_no_values():
+    spread = offloaded(Net(lambda net, x: F.linear(net.a(x), net.views[0])))
+    spread.views = [spread.b.weight.T]
+    with pytest.raises(SafeAccelerateError, match="linear in Net reads a tensor on the meta device"):
+        spread(torch.ones(3, 4, device=GPU))
+
+
 def keeps_a_write_that_changes_nothing():
     def body(net, x):
         with torch.no_grad():
