@@ -36,8 +36,8 @@ def dispatch_model(call: Call) -> Any:
     model, device_map = call.argument("model"), call.argument("device_map")
     folder, loaded, unstored = call.argument("offload_dir"), [], {}
     if not settings.current.observe and isinstance(device_map, Mapping):
-        if (index := stored.index_of(call.argument("offload_index"), folder)) is not None:
-            loaded = stored.load_misplaced(model, device_map, index, folder)
+        if (index := stored.index_of(call.argument("offload_index"), folder, device_map)) is not None:
+            loaded = stored.load_misplaced(model, device_map, index, folder, call.argument("state_dict") or ())
             unstored = stored.never_stored(model, device_map, index)
         elif folder is not None and stored.has_nothing_to_store(model, device_map):
             call.replace_argument("offload_index", {})

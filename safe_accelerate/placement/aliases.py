@@ -209,7 +209,7 @@ def need_watching(arguments: object) -> bool:
 def origin_of(tensor: Tensor) -> Tensor:
     """The same view of the tensor that this one was copied from, if there is one."""
     for older in reversed(_live()):
-        if older.twin.holds([tensor]) and (place := older.locate(tensor)) is not None:
+        if not older.kept and older.twin.holds([tensor]) and (place := older.locate(tensor)) is not None:
             tensor = older.original.view(place)
     return tensor
 

@@ -1,7 +1,7 @@
 """Weights that a device_map sends to disk, and that upstream would look for in the wrong place."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from typing import Any
 
 from accelerate.utils import OffloadedWeightsLoader
@@ -11,10 +11,12 @@ from . import private, upstream
 from .state import ensure_placement
 
 
-def index_of(given: Any, folder: Any) -> Any:
+def index_of(given: Any, folder: Any, device_map: Mapping[str, Any]) -> Any:
     """What is on disk already, or None if upstream is about to write it."""
     if given is None and folder is not None and os.path.isfile(os.path.join(folder, "index.json")):
-        return OffloadedWeightsLoader(save_folder=folder).index
+        index = OffloadedWeightsLoader(save_folder=folder).index
+        # The folder keeps the entries of earlier runs, which may be another model's.
+        return {name: entry for name, entry in index.items() if _place(device_map, name) == "disk"}
     return given
 
 
@@ -35,12 +37,15 @@ def tie_placeholders(model: nn.Module, groups: list[list[str]]) -> None:
             _assign(model, names, model.get_parameter(names[0]))
 
 
-def load_misplaced(model: nn.Module, device_map: Mapping[str, Any], index: Any, folder: Any) -> list[str]:
+def load_misplaced(
+    model: nn.Module, device_map: Mapping[str, Any], index: Any, folder: Any, supplied: Container[str]
+) -> list[str]:
     """Read the weights that lie on disk although the map wants them elsewhere, as one of a tied pair can."""
     loaded = []
     for weight, names in _names_by_weight(model):
         stored = [name for name in names if name in index]
-        wanted = [name for name in names if _place(device_map, name) not in ("disk", "meta", None)]
+        lacking = [name for name in names if name not in supplied]
+        wanted = [name for name in lacking if _place(device_map, name) not in ("disk", "meta", None)]
         if weight.is_meta and stored and wanted and type(weight) in private.PLAIN:
             values = OffloadedWeightsLoader(save_folder=folder, index=index)[stored[0]]
             _assign(model, names, nn.Parameter(values.to(weight.dtype), weight.requires_grad))

@@ -134,12 +134,16 @@ def repairs_a_write_to_an_input_kept_from_an_earlier_call():
     splits_well(_parent(body, _keep_or_read), gradients=False)
 
 
-@torch.no_grad()
 def keeps_a_kept_input_when_the_script_refills_its_buffer():
-    spread, buffer = split(_parent(lambda net, x: net.b(x), _keep_or_read)), torch.ones(3, 4, device=A)
-    spread(buffer)
-    buffer.zero_()
-    same(spread(None), torch.full((2, 4), 2.0))
+    def body(net, x, step):
+        return net.b.a.kept[0] if step else net.b(x)
+
+    for mode in (torch.no_grad, torch.inference_mode):
+        spread = split(_parent(body, _keep_or_read))
+        with mode():
+            spread(buffer := torch.ones(3, 4, device=A), 0)
+            buffer.zero_()
+            same(spread(buffer, 1), torch.ones(2, 4))
 
 
 def says_that_a_kept_input_is_left_to_autograd():

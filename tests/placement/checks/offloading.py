@@ -176,6 +176,13 @@ def says_a_copy_cannot_move_either():
         copy.deepcopy(offloaded(Net(chain))).to(GPU)
 
 
+def keeps_an_earlier_runs_weights_out_of_a_model_that_lacks_them():
+    offloaded(Net(chain), {"a": "disk", "b": 0}, offload_dir=(path := folder()))
+    lacking = Net(chain, a=linear().to("meta"), b=linear())
+    with pytest.raises(ValueError, match="meta device"):
+        offloaded(lacking, {"a": 0, "b": "disk"}, offload_dir=path)
+
+
 def keeps_quiet_about_a_look_at_a_weight():
     def body(net, x):
         weight = net.b.weight
