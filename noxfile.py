@@ -10,7 +10,8 @@ TORCH = "torch==2.13.0"
 # Python, torch, accelerate. The tests session covers the pinned torch with the latest accelerate.
 MATRIX = [
     nox.param("3.10", "torch==2.5.1", "accelerate==0.32.1", id="oldest"),
-    nox.param("3.11", "torch==2.7.1", "accelerate", id="older"),
+    nox.param("3.11", "torch==2.7.1", "accelerate", id="torch-2.7"),
+    nox.param("3.11", "torch==2.10.0", "accelerate", id="torch-2.10"),
     nox.param("3.11", TORCH, "accelerate==1.2.0", id="middle"),
     nox.param("3.13", "torch", "accelerate", id="newest"),
 ]

@@ -402,6 +402,17 @@ def test_the_timeout_holds_when_the_store_is_gone(start):
     assert "store is gone" in outcome.report["summary"]
 
 
+def test_the_recorder_is_called_on_only_where_it_records(run):
+    run("""
+        from safe_accelerate.watch import recorder
+        a = start()
+        a.wait_for_everyone()
+        records = recorder._dump_function("gloo") is not None and bool(recorder.status("gloo"))
+        assert records == (safe_accelerate.status()["hangs.recorder"] == "on")
+        a.end_training()
+    """).assert_healthy()
+
+
 @pytest.fixture(scope="module")
 def unrecorded():
     forker = Forker(env={"TORCH_FR_BUFFER_SIZE": "0"})

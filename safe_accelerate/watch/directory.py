@@ -5,6 +5,7 @@ gone with the process, so nothing is ever left to clean up.
 """
 
 import contextlib
+import ctypes
 import glob
 import os
 import re
@@ -12,10 +13,15 @@ from typing import BinaryIO
 
 from .store import Address
 
+_CLOSE_ON_EXEC = 1
+
 
 def list_job(address: Address) -> BinaryIO | None:
     with contextlib.suppress(AttributeError, OSError):  # Linux only, and some sandboxes forbid it
-        return os.fdopen(os.memfd_create(f"safe_accelerate {address.host} {address.port}"), "rb", buffering=0)
+        # conda's Python is built without os.memfd_create.
+        name = f"safe_accelerate {address.host} {address.port}".encode()
+        if (descriptor := ctypes.CDLL(None).memfd_create(name, _CLOSE_ON_EXEC)) >= 0:
+            return os.fdopen(descriptor, "rb", buffering=0)
     return None
 
 

@@ -12,7 +12,8 @@ import torch
 from ..diagnosis.snapshot import Collective
 
 _DUMPS = {"gloo": "_dump_fr_trace", "nccl": "_dump_nccl_trace"}
-_ON_BY_DEFAULT_FROM = "2.9"
+_ON_BY_DEFAULT_FROM = "2.11"
+_SHORT_NAME_FROM = "2.8"
 _HISTORY = 32
 _DTYPES = {
     "Float": "float32", "Double": "float64", "Half": "float16", "BFloat16": "bfloat16", "Long": "int64",
@@ -45,7 +46,8 @@ def _dump_function(kind: str, suffix: str = "_json") -> Any:
 def why_off(kind: str) -> str | None:
     if _dump_function(kind) is None:
         return f"torch {torch.__version__} has no flight recorder for {kind}"
-    size = os.environ.get("TORCH_FR_BUFFER_SIZE") or os.environ.get("TORCH_NCCL_TRACE_BUFFER_SIZE")
+    short = os.environ.get("TORCH_FR_BUFFER_SIZE") if torch.__version__ >= _SHORT_NAME_FROM else None
+    size = short or os.environ.get("TORCH_NCCL_TRACE_BUFFER_SIZE")
     if size is None and torch.__version__ < _ON_BY_DEFAULT_FROM:
         return f"torch {torch.__version__} records only with TORCH_NCCL_TRACE_BUFFER_SIZE=2000"
     if size is not None and size.strip() in ("0", ""):
