@@ -12,13 +12,13 @@ from torch.compiler import is_dynamo_compiling
 from .. import settings
 from ..patching.active import in_force
 from . import dynamo, findings, handover, rebuilt, watch
-from .copies import Copy
+from .copies import Copy, memory_of
 from .nested import Arguments, refill, tensors_in
 from .operands import first_line, is_mismatch
 from .peers import host_bytes
 from .state import ATTRIBUTE, GUARD, TRIAL_CALLS, Placement, placement_of
 
-_said_while_tracing: dict[str, set[str]] = {}
+_said_while_tracing: dict[int, set[str]] = {}  # by the id of a module's state, which tracing cannot hand over
 
 
 def cannot_compile(module: nn.Module) -> bool:
@@ -51,13 +51,13 @@ def _in_one_graph(module: nn.Module, method: Any, pairs: rebuilt.Pairs, received
     # To pass a change on could break a checkpoint's graph, or make dynamo compile again at every call.
     for before, copy in copies:
         if state is not None and rebuilt.is_changed(before, copy):
-            _say_lost_change(state.model, state.path)
+            _say_lost_change(id(state), state.model, state.path)
     return output
 
 
 @dynamo.while_tracing
-def _say_lost_change(model: str, path: str) -> bool:
-    findings.lost_change(Placement(path, model, _said_while_tracing.setdefault(model, set())))
+def _say_lost_change(key: int, model: str, path: str) -> bool:
+    findings.lost_change(Placement(path, model, _said_while_tracing.setdefault(key, set())))
     return True
 
 
@@ -83,7 +83,7 @@ def _passing_on(state: Placement, pairs: rebuilt.Pairs, received: Arguments) -> 
     copies = [Copy(original, twin) for original, twin in pairs if _was_moved(original, twin)]
     # A tensor made in inference mode does not count the writes to it, so the first calls compare its values.
     on_trial = state.shares_inputs or state.copied_calls < TRIAL_CALLS
-    values = {copy: host_bytes(copy.twin) for copy in copies if on_trial and copy.twin.is_inference()}
+    values = {copy: host_bytes(copy.twin) for copy in copies if on_trial and _counts_no_writes(copy.twin)}
     state.copied_calls += bool(values)
     yield
     for original, twin, originals_parts, twins_parts in containers:
@@ -103,6 +103,10 @@ def _passing_on(state: Placement, pairs: rebuilt.Pairs, received: Arguments) -> 
 
 def _was_moved(original: object, twin: Any) -> bool:
     return type(twin) is Tensor and isinstance(original, Tensor) and original.device != twin.device
+
+
+def _counts_no_writes(twin: Tensor) -> bool:
+    return twin.is_inference() and memory_of(twin) is not None and not twin.is_quantized
 
 
 def _explained(state: Placement, method: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -26,7 +26,7 @@ def _within(given: Any, received: Any, skip_keys: list[str]) -> Pairs:
     if isinstance(given, (tuple, list, dict)) and not hasattr(given, "to"):
         theirs = contents(received)
         for key, part in contents(given).items():
-            if key not in skip_keys:
+            if key in theirs and key not in skip_keys:
                 found += [(part, theirs[key]), *_within(part, theirs[key], skip_keys)]
     return found
 
@@ -50,4 +50,6 @@ def is_changed(before: dict[Any, Any], container: Any) -> bool:
 def _is_same(before: Any, after: Any) -> bool:
     if type(before) is not type(after):
         return False
-    return bool(before == after) if isinstance(before, (int, float, str)) else before is after
+    if isinstance(before, (int, float, str)):
+        return bool(before == after or (before != before and after != after))  # NaN is not equal to itself
+    return before is after
