@@ -42,7 +42,7 @@ def repair(error: Exception, node: Node, tracer: Any) -> bool:
     if len({value.device for _, value in operands if not is_host_scalar(value)} | retry.written_on) < 2:
         return False
     if retry.device is None or not retry.written_on <= {retry.device}:
-        _give_up(state, node, retry.devices, tracer)
+        _give_up(node, retry.devices, tracer)
         return False
     for source, value in operands:
         if value.device != retry.device:
@@ -71,14 +71,14 @@ def _mind_placeholders(node: Node, result: object, tracer: Any) -> None:
     devices = {value.device for value in values if isinstance(value, Tensor)}
     if torch.device("meta") not in devices or needs_no_values(name_of(node.target), result):
         return
-    states = [state for state, _, _ in _calls(tracer)]
-    if any(state.offloads_below for state in states) and not dynamo.is_tracing(tracer, "accelerate.utils.modeling"):
-        _give_up(states[0], node, devices, tracer)
+    offloads = any(state.offloads_below for state, _, _ in _calls(tracer))
+    if offloads and not dynamo.is_tracing(tracer, "accelerate.utils.modeling"):
+        _give_up(node, devices, tracer)
 
 
-def _give_up(state: Placement, node: Node, devices: set[torch.device], tracer: Any) -> None:
-    """The module runs uncompiled from now on, and from this call on if it can."""
-    _, module, is_traced = next(_calls(tracer))
+def _give_up(node: Node, devices: set[torch.device], tracer: Any) -> None:
+    """The innermost module runs uncompiled from now on, and from this call on if it can."""
+    state, module, is_traced = next(_calls(tracer))
     was_known, state.needed_repair = state.needed_repair, True
     advice = "Call the model again, or once before torch.compile: this module will then run uncompiled."
     if dynamo.allows_no_break(tracer):

@@ -96,6 +96,7 @@ def current() -> Watch | None:
 @dynamo.only_inlined()
 def without(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Pause the caller's watch for a call that the compiler takes: it would trace the watch too."""
+    # Not `current()`: dynamo would take that call for a frame to compile.
     paused = (count := private.mode_count()) and private.mode_at(count - 1)
     if type(paused) is not Watch:
         return function(*args, **kwargs)
