@@ -79,7 +79,7 @@ def diagnose(size):
     while finding is None:
         if reader.is_due(board, now := time.monotonic(), urgent=False):
             scene, rounds = reader.read(board, lambda bell: replace(own, bell=bell), now, formed=True), rounds + 1
-            finding = scene and reader.judge(scene, now)
+            finding = scene and reader.judge(board, scene, now)
         time.sleep(0 if finding else TICK)
     report = explain(scene, finding)
     seconds = time.monotonic() - began

@@ -16,6 +16,9 @@ PREFIX = "SAFE_ACCELERATE_"
 FEATURES = ("hangs", "seed", "model", "transport", "device_map", "drift", "data")
 TRANSPORTS = ("auto", "native", "gloo-weights", "gloo")
 DEFAULT_MAX_WAIT = 2 * 3600.0
+DEFAULT_PROBE_TIMEOUT = 30.0
+CONNECT_FACTOR = 10  # NCCL takes a minute to start on some sound machines
+RETRY_FACTOR = 3
 
 _LONGEST_DURATION = 365 * 86400  # far beyond this, timers in torch and the kernel overflow
 _DURATION_PART = r"(\d+\.?\d*|\.\d+)\s*(ms|s(?:ec(?:ond)?s?)?|m(?:in(?:ute)?s?)?|h(?:(?:ou)?rs?)?|d(?:ays?)?)\s*"
@@ -33,6 +36,11 @@ class Settings:
     observe: bool = False
     disable: frozenset[str] = frozenset()
     report_dir: Path = field(default=Path("safe_accelerate_reports"))
+
+    @property
+    def connect_limit(self) -> float:
+        """The longest that NCCL may take to connect ranks that have all come: the most that the probe would allow."""
+        return (self.probe_timeout or DEFAULT_PROBE_TIMEOUT) * CONNECT_FACTOR * RETRY_FACTOR
 
     def limit(self, group_timeout: float) -> float:
         """The longest wait without progress on a group."""

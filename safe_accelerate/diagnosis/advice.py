@@ -13,6 +13,7 @@ TRANSPORT_CHECKS = (
     "Run `safe-accelerate doctor` on each host, and check the network, the GPU links (ACS, IOMMU), the driver and "
     "the kernel log. A retry, perhaps on other machines, may well succeed."
 )
+_FIND_THE_KERNEL = "Run with CUDA_LAUNCH_BLOCKING=1 to find the kernel, and look for Xid errors in the kernel log."
 _SAME_ORDER = "Every rank must make the same collective calls in the same order."
 _EQUAL_BATCHES = "Prepare the loader, and let no rank skip a batch or leave the loop alone."
 _SLOW_ON_PURPOSE = (
@@ -33,17 +34,32 @@ def advise(scene: Scene, finding: Finding) -> str:
     return advisers[finding.kind](scene, finding)
 
 
-def _for_mismatch(scene: Scene, finding: Finding) -> str:
-    waits = {rank: wait for stall in finding.stalls for rank, wait in stall.waits.items()}
-    for rank in finding.versions.keys() - waits.keys():  # without the recorder, a rank may seem further on
+def waits_involved(scene: Scene, finding: Finding) -> dict[int, Wait]:
+    waits = finding.waits
+    for rank in finding.versions.keys() - waits.keys():  # a rank may be, or without the recorder seem, further on
         waits.update((rank, wait) for wait in scene.live[rank].waits if wait.channel == finding.stalls[0].wait.channel)
+    return waits
+
+
+def make_the_same_call(waits: Iterable[Wait]) -> bool:
+    """On NCCL a barrier is an all-reduce too, so the recorder alone takes it for one of another size."""
+    return len({(wait.cause, wait.op == "barrier") for wait in waits}) == 1
+
+
+def _for_mismatch(scene: Scene, finding: Finding) -> str:
+    waits = waits_involved(scene, finding)
     involved = [scene.live[rank] for rank in waits]
     if hidden := _hidden_error(involved):
         return hidden
     causes = {wait.cause for wait in waits.values()}
     aspect = what_differs(finding.versions.values())
-    if aspect not in (None, "op") and len(causes) == 1:
+    if aspect not in (None, "op") and make_the_same_call(waits.values()):
         return for_unlike_tensors(str(aspect), causes.pop())
+    if len({wait.channel for wait in waits.values()}) > 1 and not any(stall.awaited for stall in finding.stalls):
+        return (
+            "The ranks queued collectives of different groups in different orders, and a GPU runs a stream in order.\n"
+            "Use the groups in the same order on every rank."
+        )
     if "barrier" in causes and (drifted := _unequal_barriers(involved, before_this_one=True)):
         return drifted
     sides = {cause: {rank: wait for rank, wait in waits.items() if wait.cause == cause} for cause in sorted(causes)}
@@ -180,6 +196,12 @@ def _for_lateness(scene: Scene, finding: Finding) -> str:
             f"The backend's own timeout ran out before {ranks.lower()} came.\n"
             "See the line above; if it is only slow, give the process group a longer timeout."
         )
+    if all(rank in scene.live and scene.live[rank].spinning for rank in finding.suspects):
+        return (
+            f"{ranks} spins inside one call, as a host does that waits for its GPU, and that GPU shows no work. "
+            "Most likely a kernel that was queued before the line above has hung.\n"
+            f"{_FIND_THE_KERNEL} {_SLOW_ON_PURPOSE}"
+        )
     return (
         f"{ranks} is not computing, reading or writing: it is asleep, polling, or blocked on a lock, a queue, a file "
         f"or a worker.\nSee what the line above waits for. {_SLOW_ON_PURPOSE}"
@@ -187,6 +209,11 @@ def _for_lateness(scene: Scene, finding: Finding) -> str:
 
 
 def _for_freeze(scene: Scene, finding: Finding) -> str:
+    if scene.querying.issuperset(finding.suspects):
+        return (
+            f"{sentence(name_ranks(finding.suspects))} fell silent while asking CUDA about an unfinished collective, "
+            f"so another call there holds the driver's lock and waits for the GPU.\n{_FIND_THE_KERNEL}"
+        )
     return (
         f"{sentence(name_ranks(finding.suspects))} runs no Python at all: its process is stopped, its host is down "
         "or cut off, or a native call holds the GIL.\n"
@@ -213,4 +240,15 @@ def _for_stuck_call(scene: Scene, finding: Finding) -> str:
 
 
 def _for_transport(scene: Scene, finding: Finding) -> str:
+    stall = finding.stalls[0]
+    if stall.wait.connecting and not stall.error:
+        return (
+            "Every rank has come, but NCCL has not connected them. If it is only slow, raise "
+            f"SAFE_ACCELERATE_PROBE_TIMEOUT, of which it gets thirty times.\n{TRANSPORT_CHECKS}"
+        )
+    if stall.wait.is_on_gpu and not stall.error:
+        return (
+            "Every host has queued it, so either the link between the GPUs is broken, or one GPU never got there "
+            f"because an earlier kernel has hung.\n{_FIND_THE_KERNEL}\n{TRANSPORT_CHECKS}"
+        )
     return f"The script is not at fault as far as can be seen: the link between the ranks is.\n{TRANSPORT_CHECKS}"

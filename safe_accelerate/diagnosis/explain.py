@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from .advice import advise, for_unlike_tensors
+from .advice import advise, for_unlike_tensors, make_the_same_call, waits_involved
 from .causes import label
 from .report import Report, Row
 from .rules import Finding, late_ranks
@@ -16,8 +16,8 @@ NOTICE_AFTER = 30.0
 
 
 def explain(scene: Scene, finding: Finding) -> Report:
-    shown = {rank: wait for stall in reversed(finding.stalls) for rank, wait in stall.waits.items()}
-    with_tensors = what_differs(finding.versions.values()) not in (None, "op")
+    shown = waits_involved(scene, finding)
+    with_tensors = what_differs(finding.versions.values()) not in (None, "op") and make_the_same_call(shown.values())
     versions = finding.versions if with_tensors else {}
     rows = [describe(scene, rank, shown.get(rank), versions.get(rank)) for rank in range(scene.world_size)]
     details: dict[str, object] = {}
@@ -52,7 +52,9 @@ def describe(scene: Scene, rank: int, wait: Wait | None = None, version: Collect
     if rank in scene.dead:
         state, place = "process is gone", None
     elif rank in scene.silent:
-        state = "no answer" + ("; last seen at" if place else "")
+        state = ("no answer from its GPU driver" if rank in scene.querying else "no answer") + (
+            "; last seen at" if place else ""
+        )
     elif snapshot.left or snapshot.crashed:
         state = f"left with {snapshot.raised.text}" if snapshot.raised else "has left"
         place = snapshot.raised.place if snapshot.raised else place
@@ -70,6 +72,8 @@ def describe(scene: Scene, rank: int, wait: Wait | None = None, version: Collect
 
 
 def _effort(snapshot: Snapshot) -> str:
+    if snapshot.spinning and not snapshot.patient:
+        return "waiting for its GPU"
     return "working" if snapshot.busy or snapshot.patient or 0 < snapshot.idle < 1 else "not working"
 
 

@@ -16,6 +16,7 @@ _CHANGED = (
     "`if is_main_process`, a skipped step, or gradients changed after backward.\n"
     "Make each such change on every rank, with the same values."
 )
+_OR_IGNORE = "or set SAFE_ACCELERATE_DISABLE=drift if differences in the last bits do not matter."
 
 
 def judge(fingerprints: dict[int, list[list[Any]]], about: dict[int, dict[str, Any]]) -> Report | None:
@@ -37,10 +38,23 @@ def judge(fingerprints: dict[int, list[list[Any]]], about: dict[int, dict[str, A
     summary = f"replicas differ before optimizer step {step:,}: {first}"
     summary += f" and {len(differing) - 1:,} more of {len(shared):,} parameters" if len(differing) > 1 else ""
     suspects = minority({rank: each[first] for rank, each in sums.items()})
-    return Report.of("replica_drift", summary, _advice(about), rows, suspects, tensor=first)
+    mistake, rounding = _mistake(about), _rounding(about)
+    report = Report.of("replica_drift", summary, mistake or rounding or _CHANGED, rows, suspects, tensor=first)
+    return Report(report, warning_only=True) if rounding and not mistake else report
 
 
-def _advice(about: dict[int, dict[str, Any]]) -> str:
+def _rounding(about: dict[int, dict[str, Any]]) -> str | None:
+    """The comparison is bit for bit, so it also sees differences that may well be harmless."""
+    if len(gpus := sorted({each.get("gpu", "") for each in about.values()})) > 1:
+        cause = f"The ranks run on different GPU models ({', '.join(gpus)}), which may round differently."
+        return f"{cause}\nUse one model of GPU to keep the replicas equal, {_OR_IGNORE}"
+    if any(each.get("rounds_at_random") for each in about.values()):
+        cause = "The optimizer rounds stochastically, so ranks with different seeds round differently."
+        return f"{cause}\nGive its rounding the same seed on every rank, {_OR_IGNORE}"
+    return None
+
+
+def _mistake(about: dict[int, dict[str, Any]]) -> str | None:
     for cause, advice in _CAUSES.items():
         if ranks := [rank for rank, each in about.items() if each["cause"] == cause]:
             return sentence(advice.format(ranks=name_ranks(ranks)))
@@ -51,4 +65,4 @@ def _advice(about: dict[int, dict[str, Any]]) -> str:
             f"The ranks step with different learning rates ({listed}).\n"
             "Build the optimizer alike on every rank, and step the scheduler on all of them with the same values."
         )
-    return _CHANGED
+    return None

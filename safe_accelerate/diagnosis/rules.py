@@ -1,15 +1,16 @@
 """When a job is stopped: one rule for each way in which it can be stuck. Proofs come before timeouts."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from .report import minority
-from .snapshot import JOIN, NOT_A_BARRIER, Collective, Hold, Scene
-from .stalls import Stall, by_rank, chain, deadlocked, find_stalls, first_disagreement, what_differs
+from .snapshot import JOIN, NOT_A_BARRIER, Collective, Hold, Scene, Snapshot, Wait
+from .stalls import Stall, by_rank, chain, deadlocked, find_stalls, first_disagreement, in_another_order, what_differs
 
 LATECOMER_GRACE = 1.5  # ranks that arrive this much later still count towards who the minority is
 SILENCE_AFTER_AN_ERROR = 1.5
+SILENCE_AFTER_AN_NCCL_ERROR = 3.0  # which may come long after the wait began, while a dead peer still seems alive
 UNGUARDED_GRACE = 2.0
 
 
@@ -28,7 +29,21 @@ class Finding:
 
     @property
     def witnesses(self) -> set[int]:
-        return {*self.suspects, *(rank for stall in self.stalls for rank in stall.waits)}
+        return {*self.suspects, *self.versions, *self.waits}
+
+    @property
+    def waits(self) -> dict[int, Wait]:
+        return first_waits(self.stalls)
+
+
+def first_waits(stalls: list[Stall]) -> dict[int, Wait]:
+    """Each rank's wait among these. On a GPU, that is the one which the others are queued behind."""
+    found: dict[int, Wait] = {}
+    for stall in stalls:
+        for rank, wait in stall.waits.items():
+            if rank not in found or (wait.is_on_gpu and 0 < wait.issued < found[rank].issued):
+                found[rank] = wait
+    return found
 
 
 def diagnose(scene: Scene) -> Finding | None:
@@ -83,6 +98,9 @@ def _cannot_be_in_transit(scene: Scene, stall: Stall) -> bool:
     if any((count or 0) >= stall.wait.number > 0 for count in counts):
         return False
     spins = not stall.wait.channel.endswith("gloo")
+    left_cleanly = any(seen.left and not seen.raised for r in stall.awaited if (seen := scene.live.get(r)))
+    if spins and left_cleanly and not stall.wait.number:
+        return False  # a host may leave with its part still queued, and with no numbers nothing says that it has not
     return stall.since_last_arrival >= LATECOMER_GRACE and (spins or not any(scene.live[r].busy for r in stall.waits))
 
 
@@ -92,7 +110,7 @@ def ranks_wait_in_a_ring(scene: Scene, stalls: list[Stall]) -> Iterator[Finding]
 
 
 def _odd_ones_out(stalls: list[Stall]) -> list[int]:
-    return minority({rank: (stall.key, wait.op) for stall in stalls for rank, wait in stall.waits.items()})
+    return minority({rank: (wait.channel, wait.number, wait.op) for rank, wait in first_waits(stalls).items()})
 
 
 def a_call_is_stuck(scene: Scene, stalls: list[Stall]) -> Iterator[Finding]:
@@ -113,12 +131,16 @@ def a_wait_is_overdue(scene: Scene, stalls: list[Stall]) -> Iterator[Finding]:
         if stall.scripts_own or (stall.wait.channel == JOIN and not stall.awaited):
             continue
         linked = chain(stall, waiting)
-        if stall.error and (_timed_out(stall) or stall.seconds >= SILENCE_AFTER_AN_ERROR + 0.5):
+        if stall.error and (_timed_out(stall) or stall.seconds >= _time_for_a_death_to_show(stall)):
             yield _blame(scene, linked, "backend_timeout" if _timed_out(stall) else "broken")
         elif _without_progress(scene, linked) >= _limit(scene, linked):
-            yield _blame(scene, linked, "idle")
+            yield _blame(scene, linked, "idle", in_another_order(stall, stalls))
         elif stall.seconds >= max(wait.longest for wait in stall.waits.values()):
             yield _blame(scene, linked, "max_wait")
+
+
+def _time_for_a_death_to_show(stall: Stall) -> float:
+    return SILENCE_AFTER_AN_NCCL_ERROR if stall.wait.is_on_gpu else SILENCE_AFTER_AN_ERROR + 0.5
 
 
 def _timed_out(stall: Stall) -> bool:
@@ -136,11 +158,14 @@ def _without_progress(scene: Scene, linked: list[Stall]) -> float:
     """An arrival is progress, and so is work by any rank that the wait depends on: the others may need its result."""
     not_waiting_here = [rank for rank in linked[0].waits if scene.live[rank].free]
     ranks = {*not_waiting_here, *(rank for stall in linked for rank in stall.awaited)}
-    return min([stall.since_last_arrival for stall in linked] + [_idle(scene, rank) for rank in ranks])
+    # Once all hosts have queued it, it is only their GPUs that have yet to get there.
+    on_gpus = [scene.live[rank].gpu_idle for stall in linked if not stall.awaited for rank in stall.waits]
+    return min([stall.since_last_arrival for stall in linked] + [_idle(scene, rank) for rank in ranks] + on_gpus)
 
 
 def _limit(scene: Scene, linked: list[Stall]) -> float:
     limit = max(wait.limit for wait in linked[0].waits.values())
+    limit = max([limit, *(wait.connecting for stall in linked if not stall.awaited for wait in stall.waits.values())])
     if scene.formed and any(scene.is_unheard(rank) for stall in linked for rank in stall.awaited):
         return max(limit, linked[0].wait.group_timeout)  # it runs without us, so its work cannot be seen
     return limit
@@ -152,7 +177,7 @@ def late_ranks(scene: Scene, linked: list[Stall]) -> list[int]:
     return sorted(rank for rank in awaited if rank not in scene.live or scene.live[rank].free)
 
 
-def _blame(scene: Scene, linked: list[Stall], rule: str) -> Finding:
+def _blame(scene: Scene, linked: list[Stall], rule: str, reordered: Sequence[Stall] = ()) -> Finding:
     late = late_ranks(scene, linked)
     if gone := [rank for rank in late if scene.is_gone(rank)]:
         return Finding("rank_exited", "left", gone, linked)
@@ -160,6 +185,7 @@ def _blame(scene: Scene, linked: list[Stall], rule: str) -> Finding:
         return Finding("transport_fault" if rule == "broken" else "rank_late", "store_lost", [], linked)
     if rule == "broken":
         return Finding("transport_fault", rule, [], linked)
+    late = [rank for rank in late if rank not in scene.querying] or late  # those most likely wait as well
     if frozen := [rank for rank in late if rank in scene.silent]:
         return Finding("rank_frozen", rule, frozen, linked)
     calls = [scene.live[rank].call if rank in scene.live else None for rank in late]
@@ -167,14 +193,26 @@ def _blame(scene: Scene, linked: list[Stall], rule: str) -> Finding:
         return Finding("stuck_call", "stuck", late, linked)
     if late:
         return Finding("rank_late", rule, late, linked)
-    if any(stall.absent for stall in linked) or _in_different_operations(linked):
-        return Finding("collective_mismatch", "unproven", _odd_ones_out(linked), linked)
+    if reordered or _in_different_operations(scene, linked):
+        stalls = [*linked, *(stall for stall in reordered if stall not in linked)]
+        return Finding("collective_mismatch", "unproven", _odd_ones_out(stalls), stalls)
     return Finding("transport_fault", rule, [], linked)
 
 
-def _in_different_operations(linked: list[Stall]) -> bool:
-    """For operations that the flight recorder did not describe."""
-    return any(len({wait.op for wait in stall.waits.values()}) > 1 for stall in linked)
+def _in_different_operations(scene: Scene, linked: list[Stall]) -> bool:
+    """Also for operations that the flight recorder did not describe, or did not number."""
+    return any(
+        stall.absent
+        or len({wait.op for wait in stall.waits.values()}) > 1
+        or (stall.wait.peer is not None and stall.wait.peer in stall.awaited)
+        or any(not _may_have_done_its_part(scene.live[rank], stall.wait) for rank in stall.awaited)
+        for stall in linked
+    )
+
+
+def _may_have_done_its_part(snapshot: Snapshot, wait: Wait) -> bool:
+    is_counted = wait.number and snapshot.count(wait.channel) is not None
+    return bool(is_counted) or any(other.channel == wait.channel for other in snapshot.waits)
 
 
 def ballots_to_call_off(scene: Scene) -> list[str]:

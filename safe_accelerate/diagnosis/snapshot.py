@@ -10,6 +10,9 @@ from .report import Place
 
 JOIN = "join"  # the channel on which ranks wait for each other to start
 NOT_A_BARRIER = "not a barrier"  # all that is known of most operations when the flight recorder is off
+# The others can end on one rank before a peer has begun them, if NCCL has room to buffer the data.
+NEEDS_EVERY_MEMBER = ("barrier", "all_reduce", "all_gather", "reduce_scatter", "all_to_all")
+NEVER = 1e9  # seconds ago; JSON has no infinity
 
 
 class Hold(IntEnum):
@@ -81,6 +84,14 @@ class Wait:
     scripts_own: bool = False  # the script gave it a timeout, and may catch that
     ballot: str | None = None  # a wait of our own making, which we can call off
     error: str | None = None  # the backend gave up on it
+    connecting: float = 0.0  # if NCCL is making its communicator: how long that may take once all ranks have come
+    issued: int = 0  # when the host began it, on this rank's own clock
+    behind: list[str] = field(default_factory=list)  # channels whose waits stand before it on its stream
+    holds_stream: bool = False  # no NCCL operation that this rank begins can start before it ends
+
+    @property
+    def is_on_gpu(self) -> bool:
+        return self.channel.endswith("nccl")
 
     @property
     def ranks(self) -> list[int]:
@@ -102,8 +113,11 @@ class Snapshot:
     collectives: dict[str, list[Collective]] = field(default_factory=dict)  # the latest, and those about to begin
     free: bool = True  # its main thread is not waiting on a peer
     all_blocked: bool = False  # no thread is left that could begin a collective
+    all_still: bool = False  # none of those that could has moved for a while
     busy: bool = False  # it used the CPU in the last second
     idle: float = 0.0  # seconds without work or progress
+    spinning: bool = False  # it burns CPU in one call, as a host does that waits for its GPU
+    gpu_idle: float = NEVER  # seconds since its GPU was seen to work
     patient: float = 0.0  # seconds left of patience()
     saving: bool = False
     debugging: bool = False
@@ -166,6 +180,7 @@ class Scene:
     last_seen: dict[int, Snapshot] = field(default_factory=dict)  # of the silent ranks
     dead: set[int] = field(default_factory=set)  # silent ranks whose process is gone
     traced: set[int] = field(default_factory=set)  # silent ranks held by a debugger
+    querying: set[int] = field(default_factory=set)  # silent ranks whose watchdog is blocked in CUDA
     formed: bool = True  # every rank has joined the process group, whether or not it imported us
     store_lost: bool = False  # so silence says nothing about a rank
 

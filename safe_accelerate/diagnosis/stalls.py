@@ -56,17 +56,23 @@ def find_stalls(scene: Scene) -> list[Stall]:
         stall.awaited = [rank for rank in wait.ranks if rank not in stall.waits]
         if wait.channel == JOIN:
             stall.awaited = [rank for rank in stall.awaited if rank not in scene.live]
+        stall.awaited = [rank for rank in stall.awaited if not _answers(scene, rank, stall)]
         stall.absent = [rank for rank in stall.awaited if _has_not_begun(scene, rank, stall)]
     return [stalls[key] for key in sorted(stalls)]
+
+
+def _answers(scene: Scene, rank: int, stall: Stall) -> bool:
+    """This rank waits in the other half of a send or a recv."""
+    partner, waits = _PARTNER_OP.get(stall.wait.op), scene.live[rank].waits if rank in scene.live else []
+    return partner is not None and any(other.op == partner and other.peer in (None, *stall.waits) for other in waits)
 
 
 def _has_not_begun(scene: Scene, rank: int, stall: Stall) -> bool:
     snapshot, wait = scene.live.get(rank), stall.wait
     if snapshot is None:
         return False
-    if wait.op in _PARTNER_OP:
-        answers = (other.op == _PARTNER_OP[wait.op] and other.peer in (None, *stall.waits) for other in snapshot.waits)
-        return wait.peer == rank and snapshot.count("async p2p") == 0 and not snapshot.left and not any(answers)
+    if wait.op in _PARTNER_OP:  # on NCCL the other half may have ended already, into a buffer
+        return wait.peer == rank and snapshot.count("async p2p") == 0 and not snapshot.left and not wait.is_on_gpu
     count = snapshot.count(wait.channel)
     return count is not None and count < wait.number
 
@@ -92,19 +98,46 @@ def chain(stall: Stall, waiting: dict[int, list[Stall]]) -> list[Stall]:
 
 
 def deadlocked(scene: Scene, stalls: list[Stall]) -> list[Stall]:
-    """The stalls that can never end, since each needs a rank whose every thread is held in one of them."""
+    """The stalls that can never end, since each needs a rank that one of them keeps from beginning it."""
     held = by_rank(stalls)
-    stuck = {rank for rank in held if scene.live[rank].all_blocked}
+    endless = {stall for stall in stalls if not stall.scripts_own and not stall.wait.ballot}
     while True:
-        endless = {s for s in stalls if not s.scripts_own and not s.wait.ballot and not stuck.isdisjoint(s.absent)}
-        still_stuck = {
+        hosts = {rank for rank in held if scene.live[rank].all_blocked and _host_is_held(rank, held[rank], endless)}
+        streams = {
             rank
-            for rank in stuck
-            if (firm := [s for s in held[rank] if s.waits[rank].hold == Hold.CERTAIN]) and endless.issuperset(firm)
+            for rank in held
+            if scene.live[rank].all_still and any(s in endless and s.waits[rank].holds_stream for s in held[rank])
         }
-        if still_stuck == stuck:
+        queued_behind = {
+            (rank, stall)
+            for stall in endless
+            for rank, wait in stall.waits.items()
+            if wait.behind and any(other in endless and other.wait.channel in wait.behind for other in held[rank])
+        }
+        still_endless = {stall for _, stall in queued_behind} | {
+            stall
+            for stall in endless
+            if not hosts.isdisjoint(stall.absent) or (stall.wait.is_on_gpu and not streams.isdisjoint(stall.absent))
+        }
+        if still_endless == endless:
+            stuck = hosts | streams | {rank for rank, _ in queued_behind}
             return [stall for stall in stalls if stall in endless and not stuck.isdisjoint(stall.waits)]
-        stuck = still_stuck
+        endless = still_endless
+
+
+def _host_is_held(rank: int, stalls: list[Stall], endless: set[Stall]) -> bool:
+    firm = [stall for stall in stalls if stall.waits[rank].hold == Hold.CERTAIN]
+    return bool(firm) and endless.issuperset(firm)
+
+
+def in_another_order(stall: Stall, stalls: list[Stall]) -> list[Stall]:
+    """The stalls on the GPU that some ranks began before this one, and others after it."""
+    return [
+        other
+        for other in stalls
+        if stall.wait.is_on_gpu and other.wait.is_on_gpu
+        if len({stall.waits[r].issued < other.waits[r].issued for r in stall.waits.keys() & other.waits.keys()}) > 1
+    ]
 
 
 def first_disagreement(scene: Scene, stall: Stall) -> dict[int, Collective]:

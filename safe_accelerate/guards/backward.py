@@ -1,10 +1,13 @@
-"""`Accelerator.backward`."""
+"""`Accelerator.backward`, and the autograd engine beneath any backward pass."""
 
+import time
 from typing import Any
+
+import torch
 
 from .. import settings
 from ..patching.call import Call
-from ..watch import rank
+from ..watch import rank, stacks
 from ..watch.activity import activity
 from . import drift
 from .local_call import watched
@@ -22,3 +25,12 @@ def backward(call: Call) -> Any:
     if job:
         drift.note_backward(synced=job.groups.total_count() > before)
     return result
+
+
+def engine(call: Call) -> Any:
+    """On CUDA the pass runs on another thread, so the recorder does not know which line its collectives come from."""
+    sites = activity.backward_sites
+    on_cuda = activity.job and torch.cuda.is_initialized() and torch._C._current_graph_task_id() == -1  # and not nested
+    if on_cuda and (site := stacks.call_site()) and not (sites and sites[-1][1] == site):
+        sites.append((time.time_ns(), site))
+    return call()

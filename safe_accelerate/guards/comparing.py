@@ -29,10 +29,12 @@ def is_strict() -> bool:
 
 
 def warn_if_different(job: Job, ballot: Ballot) -> None:
-    if is_strict():
-        raise_if_different(job, ballot, "a STRICT check", _STRICT_WAIT_SECONDS, optional=True)
-    else:
-        in_background(job, ballot)
+    if not is_strict():
+        return in_background(job, ballot)
+    while (known := ballot.once_known()) is None:  # all ranks raise at the same step, so STRICT waits for the GPU
+        activity.raise_if_stopped()
+        time.sleep(0.0005)
+    return raise_if_different(job, known, "a STRICT check", _STRICT_WAIT_SECONDS, optional=True)
 
 
 def in_background(job: Job, ballot: Ballot) -> None:
@@ -62,10 +64,11 @@ def raise_if_different(
     if board := job.board_once_joined():
         with job.tolerating_loss(), activity.waiting(wait):
             outcome = ballots.cast_and_wait(board, job.rank, ballot, keep_waiting)
-    if outcome.report and outcome.heard_by_all:
+    if not outcome.report or outcome.report.get("warning_only"):
+        return
+    if outcome.heard_by_all:
         rank.raise_on_all_ranks(outcome.report, len(ballot.voters))
-    if outcome.report:
-        _stop_the_others(job, outcome.report)
+    _stop_the_others(job, outcome.report)
 
 
 def _stop_the_others(job: Job, report: Report) -> None:

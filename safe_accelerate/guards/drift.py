@@ -17,10 +17,10 @@ from ..watch.activity import activity
 from ..watch.ballots import Ballot
 from ..watch.job import Job
 from . import comparing
+from .checksums import Checksums
 
 EARLY_STEPS = (2, 10, 100)
 EVERY = 500
-_SAME_WIDTH_INTEGER = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _HOOKS_THAT_KEEP_REPLICAS_EQUAL = (".default_hooks", ".powerSGD_hook")
 
 
@@ -106,18 +106,6 @@ def _shared_parameters(ddp: DistributedDataParallel, trained: set[int]) -> dict[
     }
 
 
-def _checksums(parameters: dict[str, torch.Tensor]) -> list[tuple[str, int]]:
-    """Sums of the bits as wrapping integers: exact, the same in any order of addition, and with no copy."""
-    sums = []
-    for parameter in parameters.values():
-        values = torch.view_as_real(parameter.detach()) if parameter.is_complex() else parameter.detach()
-        integer = _SAME_WIDTH_INTEGER[values.element_size()]
-        sums.append(values.view(integer).sum(dtype=integer))
-    return list(
-        zip(parameters, torch.stack([each.to(sums[0].device, torch.int64) for each in sums]).tolist(), strict=True)
-    )
-
-
 def _ballot(
     job: Job,
     ddp: DistributedDataParallel,
@@ -133,18 +121,28 @@ def _ballot(
         cause, site = "no_sync", replica.no_sync_site
     else:
         cause, site = "bypassed", replica.direct_call_site or next(iter(_unsynced_backward), ())
+    device = next(iter(parameters.values())).device
     about = comparing.about_this_rank(
         site,
         cause=cause,
         step=step,
         rates=[rate for group in optimizer.param_groups[:4] if isinstance(rate := group.get("lr"), float)],
+        gpu=torch.cuda.get_device_name(device) if device.type == "cuda" else "",
+        rounds_at_random=_rounds_at_random(optimizer),
         joined=bool(ddp._join_config.enable),
         collectives=sum(channel.count() for channel in job.groups.of(ddp.process_group)),
     )
     topic = f"drift {replica.name} {digest(next(iter(parameters)))} {step}"
     topic += f" {job.nth(topic)}"  # a new optimizer counts its steps from 1 again
     voters = dist.get_process_group_ranks(ddp.process_group)
-    return Ballot(topic, voters, _checksums(parameters), about, replicas.judge, f"drift {replica.name}")
+    return Ballot(topic, voters, Checksums(parameters).read, about, replicas.judge, f"drift {replica.name}")
+
+
+def _rounds_at_random(optimizer: Any) -> bool:
+    """torchao, timm and others each have an option with this word in its name."""
+    inner = optimizer.optimizer
+    options = vars(inner) | getattr(inner, "defaults", {})
+    return any("stochastic" in str(name) and value is True for name, value in options.items())
 
 
 def _find_the_direct_call(ddp: DistributedDataParallel, replica: _Replica) -> None:

@@ -25,7 +25,7 @@ from ..patching.call import Call
 from ..watch import rank, stacks
 from ..watch.activity import Intent, activity
 from ..watch.board import Board
-from ..watch.groups import Channel
+from ..watch.channel import Channel
 from ..watch.job import Job
 from ..watch.store import StoreLost
 from ..watch.waits import locate, wait_on
@@ -143,6 +143,7 @@ class _Checker:
         if clash := next((pair for pair in zip(theirs, ours, strict=False) if what_differs(pair)), None):
             if not settings.current.observe:
                 self._trusted = _hold_back(channel, intent, _VERDICT_SECONDS, lambda: False)
+                job.why_shapes_unchecked = "the ranks count their collectives differently"
             elif board.is_first(f"operation {stacks.site_name(site := stacks.call_site(1))}"):
                 versions = {first_rank: clash[0], job.rank: clash[1]}
                 reports.announce(explain.unlike_tensors(versions, job.rank, comparing.about_this_rank(site)))

@@ -12,7 +12,7 @@ from ..diagnosis.wording import digest
 from ..patching.call import Call
 from ..watch import rank, stacks
 from ..watch.ballots import Ballot
-from ..watch.groups import Channel
+from ..watch.channel import Channel
 from ..watch.job import Job
 from . import comparing
 from .local_call import watched

@@ -49,16 +49,20 @@ def checked(call: Call, job: Job | None) -> Iterator[None]:
         with contained("the link probe"):
             if job:
                 until_started.callback(_name_causes_if_stuck(job).set)
-            if _may_act() and _uses_nccl(call):
+            if _may_act() and uses_nccl(call):
                 _choose_transport(call, job, until_started)
         yield
 
 
-def _uses_nccl(call: Call) -> bool:
+def uses_nccl(call: Call) -> bool:
     backend = str(call.argument("backend") or "undefined").lower()
     if backend == "undefined":
         return dist.is_nccl_available() and torch.cuda.device_count() > 0  # counted without starting CUDA
-    return dist.is_nccl_available() and "nccl" in (part.rpartition(":")[2] for part in backend.split(","))
+    return dist.is_nccl_available() and names_nccl(backend)
+
+
+def names_nccl(backend: object) -> bool:
+    return "nccl" in (part.rpartition(":")[2] for part in str(backend).lower().split(","))
 
 
 def _choose_transport(call: Call, job: Job | None, until_started: contextlib.ExitStack) -> None:

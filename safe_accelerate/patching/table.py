@@ -50,12 +50,13 @@ PATCHES: tuple[Patch, ...] = (
     Patch("job", f"{C10D}:monitored_barrier", "guards.process_group:point_to_point", TORCH),
     Patch("job", "torch.cuda.graphs:CUDAGraph.capture_begin", "guards.process_group:capture_begin", TORCH),
     Patch("job", "torch.cuda.graphs:CUDAGraph.capture_end", "guards.process_group:capture_end", TORCH),
-    Patch("job.split_group", f"{C10D}:split_group", "guards.process_group:new_group", TORCH),
+    Patch("job.split_group", f"{C10D}:split_group", "guards.process_group:split_group", TORCH),
     Patch("job.backward", f"{ACCELERATOR}.backward", "guards.backward:backward", ACCELERATE),
     Patch("job.launch", "accelerate.state:PartialState.set_device", "guards.launch:set_device", ACCELERATE),
 
     # Hangs.
     Patch("hangs", f"{ACCELERATOR}.__init__", "guards.process_group:accelerator_init", ACCELERATE),
+    Patch("hangs.autograd", "torch.autograd.graph:_engine_run_backward", "guards.backward:engine", TORCH),
     Patch("hangs.errors", "torch.distributed.c10d_logger:_get_msg_dict", "guards.process_group:describe_failed_call", TORCH),
     Patch("hangs.operations", f"{OPERATIONS}:gather", "guards.operations:gather", ACCELERATE),
     Patch("hangs.operations", f"{OPERATIONS}:reduce", "guards.operations:reduce", ACCELERATE),

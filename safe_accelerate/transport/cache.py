@@ -34,7 +34,7 @@ def load(key: str) -> Verdict | None:
         if path.is_file() and path.stat().st_size <= _LARGEST_FILE:
             match json.loads(path.read_bytes()):
                 case {"version": version, "key": named, "time": int(made), "cure": dict(cure), "fault": str(fault)}:
-                    fresh = abs(time.time() - made) < (_REPAIR_LIFETIME if cure else _SOUND_LIFETIME)
+                    fresh = abs(time.time() - made) < (_REPAIR_LIFETIME if cure or fault else _SOUND_LIFETIME)
                     if (version, named) == (VERSION, key) and fresh and all(isinstance(v, str) for v in cure.values()):
                         return Verdict(cure, fault)
     return None

@@ -15,7 +15,10 @@ SIZES = {"4 B": 4, "64 KiB": 2**16, "16 MiB": 2**24}  # NCCL picks its protocol 
 _NO_LIMIT = timedelta(days=1)
 _PERIOD, _RANK_PERIOD = 251, 61  # primes, so a shifted block shows; small, so float32 sums stay exact
 # The probe needs memory that the job may not, and may have guessed the rank's GPU wrongly.
-_NOT_THE_LINK = ("out of memory", "duplicate gpu", "invalid usage", "busy or unavailable", "no gpus", "one cuda device")
+_NOT_THE_LINK = (
+    "out of memory", "failed to cuda", "duplicate gpu", "invalid usage", "busy or unavailable", "no gpus",
+    "one cuda device",
+)  # fmt: skip
 
 
 class Exercises:
@@ -88,6 +91,8 @@ def run(order: dict[str, Any], tell: Callable[[str, str], None], wait_for_parent
     try:
         # gloo connects here, and so may NCCL, so this is part of the test.
         dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=_NO_LIMIT)
+        if backend == "nccl" and device.type == "cuda":
+            dist.all_reduce(exercises.pattern(1, rank))  # returns once NCCL has connected, and the next step awaits it
         for step, exercise, count in exercises:
             tell("step", step)
             if not exercise(count):

@@ -4,7 +4,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from .trial import CORRUPT, CRASH, FAULTS, INCONCLUSIVE, PASSED, Trial
+from ..settings import RETRY_FACTOR
+from .trial import CORRUPT, CRASH, FAULTS, INCONCLUSIVE, PASSED, UNCONNECTED, Trial
 
 Cure = dict[str, str]  # variables, as a job script would export them
 Probe = Callable[[Cure, float], Trial]  # also takes a factor for the time that a step may take
@@ -111,16 +112,22 @@ def climb(site: Site, probe: Probe) -> Conclusion:
             raise _ProbeCannotRun
         return kind == PASSED
 
-    if (fault := attempt({})) not in FAULTS:
+    if (fault := attempt({})) == UNCONNECTED:  # a slow start is likelier than any fault that a cure would mend
+        fault = attempt({}, RETRY_FACTOR)
+    if fault not in FAULTS:
         return Conclusion(SOUND if fault == PASSED else UNKNOWN, {}, found.tried)
     try:
-        cure = _mildest_cure(site.rungs(), works)
+        # Each cure that fails to connect costs minutes, so first see whether any can work.
+        is_hopeless = fault == UNCONNECTED and not works(_merge([rung for rung in site.rungs() if rung.combined]))
+        cure = {} if is_hopeless else _mildest_cure(site.rungs(), works)
     except _ProbeCannotRun:
         return Conclusion(BROKEN if fault == CORRUPT else UNKNOWN, {}, found.tried)
-    # Wrong values are proof; anything else may have been a cold start. If NCCL never passed, it may merely be slow.
-    if fault != CORRUPT and (again := attempt({}, 2 if cure in ({}, GLOO) else 1)) not in FAULTS:
+    # Wrong values are proof; anything else may have been a cold start, or merely slow.
+    if fault not in (CORRUPT, UNCONNECTED) and (again := attempt({}, RETRY_FACTOR)) not in FAULTS:
         return Conclusion(SOUND if again == PASSED else UNKNOWN, {}, found.tried)
-    return Conclusion(REPAIRED if cure and site.allows(cure) else BROKEN, cure, found.tried)
+    if cure and site.allows(cure):
+        return Conclusion(REPAIRED, cure, found.tried)
+    return Conclusion(UNKNOWN, {}, found.tried) if fault == UNCONNECTED else Conclusion(BROKEN, cure, found.tried)
 
 
 def _mildest_cure(rungs: list[Rung], works: Callable[[Cure], bool]) -> Cure:

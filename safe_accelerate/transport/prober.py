@@ -11,17 +11,17 @@ from . import process
 from .council import Council
 from .ladder import GLOO, Cure
 from .process import ProbeProcess
-from .trial import CORRUPT, CRASH, CUT_SHORT, ERROR, INCONCLUSIVE, PASSED, TIMEOUT, Result, Trial
+from .trial import CORRUPT, CRASH, CUT_SHORT, ERROR, INCONCLUSIVE, PASSED, TIMEOUT, UNCONNECTED, Result, Trial
 
-_READY = "ready"
+_READY, _CONNECTING = "ready", "connecting"
 _LEAST_SECONDS_TO_START = 90.0  # importing torch and starting CUDA, on a cold machine
 _MOST_STEPS = 10
 _SLACK_SECONDS = 30.0
 
 
 def step_seconds(ranks: int) -> float:
-    """The first step builds NCCL's communicator, which takes longer the more ranks there are."""
-    return settings.current.probe_timeout or round(30 + 15 * math.log2(max(ranks / 8, 1)))
+    """NCCL connects each algorithm at its first use, which takes longer the more ranks there are."""
+    return settings.current.probe_timeout or round(settings.DEFAULT_PROBE_TIMEOUT + 15 * math.log2(max(ranks / 8, 1)))
 
 
 @dataclass
@@ -32,6 +32,7 @@ class Prober:
     local_rank: int
     device: str = ""  # if the job has named one
     variables: Mapping[str, str] = field(default_factory=dict)
+    started_too_slowly: bool = False  # this rank's probe did, in any trial
 
     def __call__(self, cure: Cure, patience: float = 1) -> Trial:
         council = self.council
@@ -52,6 +53,7 @@ class Prober:
                 kind, text = INCONCLUSIVE, f"the probe could not start: {error}"
             else:
                 kind, text = probe.listen(to_start, self._a_peer_has_failed)
+            self.started_too_slowly |= kind == TIMEOUT
             # No link has been used yet, so no failure so far says anything about one.
             own = Result(
                 {_READY: PASSED, CUT_SHORT: CUT_SHORT}.get(kind, INCONCLUSIVE), _about("the probe", kind, text)
@@ -59,18 +61,21 @@ class Prober:
             if (start := self._pool(own, to_start)).kind != PASSED:
                 return start
             probe.tell("go")
-            return self._pool(self._follow(probe, for_a_step)._replace(device=text), _MOST_STEPS * for_a_step)
+            to_connect = for_a_step * (1 if cure == GLOO else settings.CONNECT_FACTOR)
+            own = self._follow(probe, to_connect, for_a_step)._replace(device=text)
+            return self._pool(own, to_connect + _MOST_STEPS * for_a_step)
 
-    def _follow(self, probe: ProbeProcess, seconds: float) -> Result:
-        step, corruption = "connecting", None
+    def _follow(self, probe: ProbeProcess, to_connect: float, for_a_step: float) -> Result:
+        step, corruption = _CONNECTING, None
         while True:
-            kind, text = probe.listen(seconds, self._a_peer_has_failed)
+            kind, text = probe.listen(to_connect if step == _CONNECTING else for_a_step, self._a_peer_has_failed)
             if kind == "step":
                 step = text
             elif kind == CORRUPT:
                 corruption = corruption or Result(kind, text)
             else:
-                return corruption or Result(kind, _about(step, kind, text))
+                unconnected = (step, kind) == (_CONNECTING, TIMEOUT)
+                return corruption or Result(UNCONNECTED if unconnected else kind, _about(step, kind, text))
 
     def _a_peer_has_failed(self) -> bool:
         return self.council.board.get(self.council.key("failed")) is not None

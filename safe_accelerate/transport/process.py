@@ -25,17 +25,19 @@ resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
 if os.getppid() == int(sys.argv[1]):
     os.execv(sys.argv[2], sys.argv[2:])
 """
-# With these the probe would write into the job's files, or wait for its peers before it is ready.
+# With these the probe would write into the job's files, or wait for its peers where it should not.
 _NOT_INHERITED = (
+    "NCCL_BLOCKING_WAIT",
     "NCCL_DEBUG_FILE",
     "NCCL_GRAPH_DUMP_FILE",
     "NCCL_TOPO_DUMP_FILE",
     "TORCHELASTIC_ERROR_FILE",
     "TORCH_DISTRIBUTED_DEBUG",
     "TORCH_DIST_INIT_BARRIER",
+    "TORCH_NCCL_BLOCKING_WAIT",
     "TORCH_NCCL_DEBUG_INFO_PIPE_FILE",
 )
-_OVERRIDES = {"SAFE_ACCELERATE": "0", "TORCH_NCCL_DUMP_ON_TIMEOUT": "0", "OMP_NUM_THREADS": "1"}
+_OVERRIDES = {"SAFE_ACCELERATE": "0", "TORCH_FR_DUMP_ON_TIMEOUT": "0", "TORCH_NCCL_DUMP_ON_TIMEOUT": "0", "OMP_NUM_THREADS": "1"}
 
 
 class ProbeProcess:

@@ -36,6 +36,7 @@ _ENGINES = {
 class Roll(NamedTuple):
     site: Site
     key: str  # equal for jobs that a probe cannot tell apart
+    host_key: str  # the same for this host's part in them, whichever the other hosts are
     step_seconds: float
     transports: set[str]  # the settings of all ranks
     rows: list[Row]
@@ -95,8 +96,11 @@ def take(council: Council, device: str) -> Roll:
         Row(member, "not probed again", each["place"] and Place(*each["place"]), each["host"], each["device"] or None)
         for member, each in enumerate(ranks)
     ]
-    key = digest([[each["machine"], each["stack"], each["device"]] for each in ranks])
-    return Roll(site, key, max(each["seconds"] for each in ranks), {each["transport"] for each in ranks}, rows)
+    parts = [[each["machine"], each["stack"], each["device"]] for each in ranks]
+    own = [part for part in parts if part[0] == answers[council.rank]["machine"]]
+    host_key = digest(own if own == parts else [*own, "with other hosts"])
+    seconds, transports = max(each["seconds"] for each in ranks), {each["transport"] for each in ranks}
+    return Roll(site, digest(parts), host_key, seconds, transports, rows)
 
 
 def _about_this_rank(world_size: int, device: str) -> dict[str, Any]:

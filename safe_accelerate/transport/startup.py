@@ -31,7 +31,7 @@ _LOCAL_RANK_VARIABLES = ("LOCAL_RANK", "SLURM_LOCALID", "OMPI_COMM_WORLD_LOCAL_R
 @dataclass
 class _Memory:
     verdict: Verdict | None = None  # NCCL reads its settings once, so this holds for the life of the process
-    key: str | None = None
+    keys: tuple[str, ...] = ()
     nccl_has_started: bool = False
 
 
@@ -56,8 +56,8 @@ def settle(job: Job, device: str, group_timeout: float) -> ladder.Cure:
 
 def forget() -> None:
     """The link has failed, whatever the probe once said."""
-    if _memory.key:
-        cache.drop(_memory.key)
+    for key in _memory.keys:
+        cache.drop(key)
 
 
 @contextlib.contextmanager
@@ -73,22 +73,27 @@ def _probing(job: Job, group_timeout: float) -> Iterator[None]:
 def _decide(job: Job, council: Council, roll: Roll, device: str) -> Verdict | None:
     if "gloo" in roll.transports:
         return Verdict(GLOO)
-    held = _memory.verdict or within(_DISK_SECONDS, lambda: cache.load(roll.key), None)
+    held = _memory.verdict or within(_DISK_SECONDS, lambda: cache.load(roll.key) or cache.load(roll.host_key), None)
     if held and held is not _memory.verdict and not roll.site.allows(held.cure):
         held = None
-    answers = council.gather([held, _memory.nccl_has_started, _memory.verdict is not None], ROUND_SECONDS).values()
+    slow_key = f"{roll.host_key}-slow"
+    is_slow = held is None and within(_DISK_SECONDS, lambda: cache.load(slow_key), None) is not None
+    own = [held, _memory.verdict is not None, _memory.nccl_has_started or is_slow]
+    answers = council.gather(own, ROUND_SECONDS).values()
     unanimous = held is not None and all(theirs == list(held) for theirs, _, _ in answers)
-    if unanimous and all(settled for _, _, settled in answers):
+    if unanimous and all(settled for _, settled, _ in answers):
         return held
-    if any(started for _, started, _ in answers):
+    if any(cannot_probe for _, _, cannot_probe in answers):
         return None
     conclusion = None
     if not unanimous:
         assert job.meeting.address
         probe = Prober(council, job.meeting.address, roll.step_seconds, _local_rank(job), device)
         conclusion = ladder.climb(roll.site, probe)
+        if probe.started_too_slowly and conclusion.state == ladder.UNKNOWN:
+            within(_DISK_SECONDS, lambda: cache.save(slow_key, Verdict({}, "the probe started too slowly")), None)
         held = _conclude(council, roll, conclusion)
-    _memory.verdict, _memory.key = held, roll.key
+    _memory.verdict, _memory.keys = held, (roll.key, roll.host_key)
     if held and held.cure and job.rank == 0:
         reports.announce(environment.with_causes(findings.repaired(held, roll.site, roll.rows, conclusion)))
     return held
@@ -97,7 +102,9 @@ def _decide(job: Job, council: Council, roll: Roll, device: str) -> Verdict | No
 def _conclude(council: Council, roll: Roll, conclusion: Conclusion) -> Verdict | None:
     if conclusion.state in (ladder.SOUND, ladder.REPAIRED):
         verdict = Verdict(conclusion.cure, str(conclusion.as_given) if conclusion.cure else "")
-        within(_DISK_SECONDS, lambda: cache.save(roll.key, verdict), None)
+        # A cluster seldom gives a job the same hosts twice. A cure may be for one of the others, so it stays with them.
+        key = roll.key if verdict.cure else roll.host_key
+        within(_DISK_SECONDS, lambda: cache.save(key, verdict), None)
         return verdict
     if conclusion.state == ladder.BROKEN:
         council.stop(environment.with_causes(findings.broken(conclusion, roll.site, roll.rows)))

@@ -7,10 +7,10 @@ from typing import NamedTuple
 from ..diagnosis.wording import name_ranks
 
 PASSED, CUT_SHORT, INCONCLUSIVE = "passed", "cut short", "inconclusive"
-CORRUPT, CRASH, ERROR, TIMEOUT = FAULTS = "corrupt", "crash", "error", "timeout"
+CORRUPT, CRASH, ERROR, UNCONNECTED, TIMEOUT = FAULTS = "corrupt", "crash", "error", "unconnected", "timeout"
 
 # One rank's trouble shows on its peers as trouble further down this list.
-_MOST_TELLING_FIRST = (CORRUPT, INCONCLUSIVE, CRASH, ERROR, TIMEOUT, CUT_SHORT, PASSED)
+_MOST_TELLING_FIRST = (CORRUPT, INCONCLUSIVE, CRASH, ERROR, UNCONNECTED, TIMEOUT, CUT_SHORT, PASSED)
 
 
 class Result(NamedTuple):

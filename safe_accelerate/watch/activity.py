@@ -3,6 +3,7 @@
 import contextlib
 import threading
 import time
+from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -64,7 +65,8 @@ class Activity:
         self.steps = 0
         self.used_async_p2p = False
         self.capturing_graph = False
-        self.captured_graph = False
+        self.backward_sites: deque[tuple[int, tuple[Line, ...]]] = deque(maxlen=2048)  # each from that time_ns on
+        self.abort_deadline: float | None = None  # until when nccl2's abort is held back
         self.failure: Wait | None = None  # the backend has raised, and a guard waits for the diagnosis
         self.unguarded_failure: tuple[Wait, int] | None = None  # the same elsewhere, and the operations up to it
         self.fatal: Raised | None = None  # what the script is leaving with

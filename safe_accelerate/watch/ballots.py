@@ -19,10 +19,14 @@ _CALLED_OFF, _AGREED = "called off", "agreed"
 class Ballot(NamedTuple):
     topic: str
     voters: Sequence[int]
-    value: Any  # what is compared, as JSON; the store holds each distinct one once
+    value: Any  # what is compared, as JSON, or a function that gives None until that is known
     about: dict[str, Any]  # the voter: its host, its line
     judge: Callable[[dict[int, Any], dict[int, dict[str, Any]]], Report | None]  # takes both, by rank
     finding: str = ""  # reports with the same one are announced once
+
+    def once_known(self) -> "Ballot | None":
+        value = self.value() if callable(self.value) else self.value
+        return None if value is None else self._replace(value=value)
 
 
 class Outcome(NamedTuple):
@@ -37,12 +41,17 @@ def cast_queued(job: Job) -> None:
     """Votes that nobody waits for are cast by the watchdog, so that no training thread touches the store."""
     while queued and (board := job.board):
         voter, ballot = queued.popleft()
-        if voter is job and (outcome := cast(board, job.rank, ballot)):
+        if voter is not job:
+            continue
+        if (known := ballot.once_known()) is None:
+            queued.appendleft((voter, ballot))
+            return
+        if (outcome := cast(board, job.rank, known)):
             announce(board, ballot, outcome.report, logging.WARNING)
 
 
 def cast(board: Board, rank: int, ballot: Ballot) -> Outcome | None:
-    """Returns the outcome to the last voter alone."""
+    """Returns the outcome to the last voter alone. The store holds each distinct value once."""
     topic, value = f"ballot/{ballot.topic}", json.dumps(ballot.value)
     name = digest(value)
     board.set(f"{topic}/{name}", value)

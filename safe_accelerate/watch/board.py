@@ -5,6 +5,7 @@ knocks                    counts ranks that asked for the id, so that each can t
 <id>/seat/<rank>, seats   who has joined
 <id>/bell                 the one key that every rank polls; whoever needs the ranks' attention adds to it
 <id>/snapshot/<rank>      the rank's answer to the bell
+<id>/querying/<rank>      set while the rank asks CUDA something, which may block it
 <id>/reader               the rank that collects the snapshots
 <id>/inquiry, stacks      what the reader, and the `status` command, want to know besides
 <id>/verdict              the report that stops the job

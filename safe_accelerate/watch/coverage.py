@@ -2,30 +2,46 @@
 
 import sys
 
-from . import recorder
+import torch
+
+from . import gpu, recorder
 from .activity import activity
+from .channel import Channel
 
 _FALLBACK = "only the guards' calls and the threads' stacks are seen, and the backend keeps its own timeout"
+_AT_TIMEOUT = "is named only at the timeout"
 
 
 def coverage() -> dict[str, str]:
+    """All keys but the first are there only while something is off."""
     job = activity.job
-    channels = job.groups.of() if job else []
-    unseen = [channel.kind for channel in channels if not channel.recorded]
-    if not channels:
-        why = recorder.why_off("gloo")
-    elif unseen:
-        why = recorder.why_off(unseen[0]) if unseen[0] in ("gloo", "nccl") else None
-        why = why or f"the flight recorder does not see this {unseen[0]} backend"
-    else:
-        why = None
+    channels = list(job.groups.channels.values()) if job else []
+    why = _first(channels, "why_unrecorded") if channels else recorder.why_off("nccl" if torch.version.cuda else "gloo")
     states = {"hangs.recorder": f"off: {why}; {_FALLBACK}" if why else "on"}
+    recorded = [channel for channel in channels if channel.recorded]
+    if why := _first(recorded, "why_own_timeout"):
+        states["hangs.patience"] = f"off: {why}; the backend keeps its own timeout"
+    if why := _first(channels, "why_unnumbered"):
+        states["hangs.numbering"] = f"off: {why}; shapes are not checked there, and a mismatch {_AT_TIMEOUT}"
+    on_nccl = [channel for channel in recorded if channel.kind == "nccl"]
+    if len(on_nccl) > 1 and not all(channel.log for channel in on_nccl):
+        states["hangs.streams"] = (
+            f"off: torch {torch.__version__} has no hooks on groups; a ring on a stream {_AT_TIMEOUT}"
+        )
+    if gpu.meter.why_blind:
+        states["hangs.gpu"] = f"off: {gpu.meter.why_blind}; only what the host does counts as work"
+    if job and job.why_shapes_unchecked:
+        states["hangs.operations"] = f"off: {job.why_shapes_unchecked}"
     if job and job.lost:
         states["hangs.store"] = f"off: the job's store is gone ({job.lost}); TIMEOUT is still enforced"
     if (engine := _engine_in_use()) is not None:
         reason = f"off: {engine} does not wrap the model in DDP; the hangs, seed and data guards apply"
         states |= {"model": reason, "drift": reason}
     return states
+
+
+def _first(channels: list[Channel], reason: str) -> str | None:
+    return next((f"{why} (group {each.group})" for each in channels if (why := getattr(each, reason))), None)
 
 
 def _engine_in_use() -> str | None:

@@ -8,10 +8,13 @@ import socket
 import struct
 import threading
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
 import psutil
+
+from . import gpu
 
 # A sleep-and-retry loop or a logger's heartbeat stays below all three.
 CPU_SHARE = 0.05
@@ -20,6 +23,7 @@ PAGE_FAULTS_PER_SECOND = 500
 
 _CACHED_READ_WEIGHT = 1 / 32  # polling a status file reads it from the cache over and over
 _STARVED_CPU_SHARE, _STARVED_READY_SHARE = 0.01, 0.8
+_BUSY_THREAD_SHARE = 0.5  # running or ready to
 _SAMPLES_TO_BE_SURE = 3  # one to start from, one to suspect, one that includes the children
 _TICKS_PER_SECOND = os.sysconf("SC_CLK_TCK")
 _TCP_BYTES = struct.Struct("=120xQQ")  # tcpi_bytes_acked and tcpi_bytes_received, in Linux's struct tcp_info
@@ -35,13 +39,15 @@ class Usage(NamedTuple):
 
 class Meter:
     def __init__(self) -> None:
-        self.worked_at = -float("inf")
+        self.worked_at = self.gpu_worked_at = -float("inf")
         self.rest()
 
     def rest(self) -> None:
         self._samples = 0
         self._sampled_at = 0.0
         self._own = Usage()
+        self._threads: dict[int, Usage] = {}
+        self.is_spinning = False
         self._others: dict[object, Usage] | None = None
 
     @property
@@ -51,14 +57,25 @@ class Meter:
     def is_due(self, now: float, limit: float) -> bool:
         return not self._samples or now - self._sampled_at >= min(max(limit / 5, 0.45), 5.0)
 
-    def sample(self, now: float, may_be_spinning: bool, store_port: int | None) -> None:
-        """A spinning driver burns CPU too, but touches no new memory."""
-        own, seconds = _own_usage(), now - self._sampled_at
-        cpu, traffic, faults, queued = (after - before for after, before in zip(own, self._own, strict=True))
+    def sample(
+        self, now: float, threads_at_work: Callable[[set[int]], set[int] | None], store_port: int | None
+    ) -> None:
+        """A spinning driver burns CPU too, but touches no new memory.
+
+        `threads_at_work` takes the ids of the busy threads. If one may be spinning, it returns those that are not.
+        """
+        (own, threads), seconds = _own_usage(), now - self._sampled_at
+        cpu, traffic, faults, queued = _since(self._own, own)
+        by_thread = {thread: _since(self._threads.get(thread, Usage()), usage) for thread, usage in threads.items()}
+        busy = {thread for thread, used in by_thread.items() if used.cpu + used.queued >= _BUSY_THREAD_SHARE * seconds}
+        at_work = threads_at_work(busy)
+        self.is_spinning = False
+        if at_work is not None and faults < PAGE_FAULTS_PER_SECOND * seconds:
+            counted = [by_thread[thread] for thread in at_work & by_thread.keys()]
+            cpu, queued = sum(each.cpu for each in counted), sum(each.queued for each in counted)
+            self.is_spinning = bool(self._samples and busy - at_work)
         if cpu >= _STARVED_CPU_SHARE * seconds and cpu + queued >= _STARVED_READY_SHARE * seconds:
             cpu += queued  # on an overloaded host, a rank that always wants a core gets little of one
-        if may_be_spinning and faults < PAGE_FAULTS_PER_SECOND * seconds:
-            cpu = 0
         working = bool(self._samples) and _is_work(cpu, traffic, seconds)
         others = None
         if self._samples and not working:  # listing children is slow, so a busy rank is spared it
@@ -69,20 +86,28 @@ class Meter:
                     cpu += max(usage.cpu - before.cpu, 0)
                     traffic += max(usage.traffic - before.traffic, 0)
                 working = _is_work(cpu, traffic, seconds)
+        if self._samples and not working and gpu.meter.is_working():
+            working, self.gpu_worked_at = True, now
         if working:
-            self.worked_at = now
+            self.worked_at, self.is_spinning = now, False
+        self._threads = threads
         self._samples, self._sampled_at, self._own, self._others = self._samples + 1, now, own, others
+
+
+def _since(before: Usage, after: Usage) -> Usage:
+    return Usage(*(late - early for early, late in zip(before, after, strict=True)))
 
 
 def _is_work(cpu: float, traffic: float, seconds: float) -> bool:
     return cpu >= CPU_SHARE * seconds or traffic >= BYTES_PER_SECOND * seconds
 
 
-def _own_usage() -> Usage:
-    """The whole process and its finished children, less this thread and the store's server."""
+def _own_usage() -> tuple[Usage, dict[int, Usage]]:
+    """The whole process and its finished children, less this thread and the store's server; and each thread."""
     times = os.times()
     cpu = time.process_time() - time.thread_time() + times.children_user + times.children_system
-    _, traffic, faults, queued = _read_usage("/proc/self")
+    _, traffic, faults, _ = _read_usage("/proc/self")
+    threads = {}
     for task in glob.glob("/proc/self/task/*"):
         with contextlib.suppress(OSError):
             is_this_thread = task.endswith(f"/{threading.get_native_id()}")
@@ -91,8 +116,16 @@ def _own_usage() -> Usage:
                 cpu -= 0 if is_this_thread else usage.cpu
                 traffic, faults = traffic - usage.traffic, faults - usage.faults
             else:
-                queued += int(Path(task, "schedstat").read_bytes().split()[1]) / 1e9
-    return Usage(cpu, traffic, faults, queued)
+                threads[int(os.path.basename(task))] = _read_thread(task)
+    return Usage(cpu, traffic, faults, sum(each.queued for each in threads.values())), threads
+
+
+def _read_thread(folder: str) -> Usage:
+    try:
+        running, queued, _ = map(int, Path(folder, "schedstat").read_bytes().split())
+    except FileNotFoundError:  # as under gVisor
+        return Usage(_read_usage(folder).cpu)
+    return Usage(running / 1e9, queued=queued / 1e9)
 
 
 def _read_usage(folder: str) -> Usage:

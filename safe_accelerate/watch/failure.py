@@ -4,6 +4,7 @@ import contextlib
 import re
 import signal
 import threading
+import time
 import traceback
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -12,8 +13,9 @@ from .. import settings
 from ..diagnosis.snapshot import Wait
 from ..diagnosis.wording import shorten
 from ..errors import SafeAccelerateError
-from . import stacks, threads, waits
+from . import recorder, stacks, threads, waits
 from .activity import activity
+from .channel import FailedCall
 from .job import Job
 
 _DIAGNOSIS_SECONDS = 6.0
@@ -34,6 +36,18 @@ def failed_wait(error: BaseException | None) -> Wait | None:
     if "hangs" in settings.current.disable or (wait := _wait_behind(job, error)) is None or wait.scripts_own:
         return None
     return waits.locate(replace(wait, error=shorten(str(error).partition("\n")[0], 400)), stacks.lines_of_error(error))
+
+
+def note_refused_call(error: BaseException | None) -> None:
+    """The backend may have refused a call that the recorder had already listed and numbered."""
+    if (job := activity.job) is None or error is None or _LOST_CONTACT.search(str(error)):
+        return
+    sightings = [threads.sight(frame) for frame, _ in traceback.walk_tb(error.__traceback__)]
+    if sightings and (seen := sightings[-1]).op and seen.arguments["group"]:
+        for channel in job.groups.of(seen.arguments["group"]):
+            if recorder.lists_calls_first(channel.recorder):
+                channel.failed_calls.append(FailedCall(threading.get_ident(), seen.op, time.time_ns()))
+                channel.stop_numbering("the backend has refused a collective")
 
 
 def await_diagnosis(wait: Wait, wake_watchdog: Callable[[], None]) -> None:

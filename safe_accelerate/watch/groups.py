@@ -1,8 +1,10 @@
 """This rank's process groups, and their timeouts."""
 
-import contextlib
+import functools
 import sys
-from dataclasses import dataclass
+import threading
+from collections import Counter
+from collections.abc import Iterable
 from datetime import timedelta
 from typing import Any
 
@@ -12,54 +14,11 @@ from torch.distributed import distributed_c10d as c10d
 
 from .. import settings
 from ..diagnosis.wording import runs
-from . import recorder
+from . import call_log, nccl_errors, recorder
+from .channel import Channel, backend_timeout
 
 _BACKEND_MARGIN = 60.0  # so that our report comes before the backend's own error
-_NATIVE_BACKENDS = {"ProcessGroupGloo": "gloo", "ProcessGroupNCCL": "nccl"}
-
-
-@dataclass(eq=False)
-class Channel:
-    """One backend of one process group. Its collectives are numbered from 1, alike on all members."""
-
-    group: str
-    kind: str
-    backend: Any
-    members: list[tuple[int, int]]
-    timeout: float  # as the script asked, or torch's default
-    scripts_own: bool  # the script gave this subgroup a timeout, and may catch it
-    recorded: bool
-    counts_collectives: bool  # `number()` can be trusted
-    extended_to: float | None = None
-    sends: int = 0  # and receives, which gloo counts along with collectives
-    last_barrier: int = 0  # its number
-
-    def __post_init__(self) -> None:
-        self.name = f"{self.group}/{self.kind}"
-
-    def count(self) -> int:
-        """Grows with every operation."""
-        try:
-            return int(self.backend._get_sequence_number_for_group())
-        except RuntimeError:
-            self.counts_collectives = False
-            return 0
-
-    def number(self) -> int:
-        """Of the latest collective, or 0 if the count cannot tell."""
-        return self.count() - self.sends if self.counts_collectives else 0
-
-    def set_timeout(self, seconds: float | None) -> None:
-        """None gives the script's own timeout back."""
-        setter = getattr(self.backend, "set_timeout", None) or self.backend._set_default_timeout
-        setter(timedelta(seconds=seconds or self.timeout))
-        self.extended_to = seconds
-
-
-def _backend_timeout(backend: Any) -> float | None:
-    with contextlib.suppress(AttributeError):
-        return float(backend.options._timeout.total_seconds())
-    return None
+_UNSEEN_BATCH = f"on torch {torch.__version__} the end of a batch of sends cannot be seen"
 
 
 def default_timeout(backend: str | None) -> float:
@@ -78,6 +37,9 @@ class Groups:
         self.channels: dict[str, Channel] = {}  # replaced whole on a change, since two threads read it
         self.former: set[str] = set()
         self.default: str | None = None
+        self.splits: Counter[str] = Counter()  # begun, by the name of the channel on which ranks meet for them
+        self._store_timeouts: tuple[Any, timedelta, timedelta] | None = None  # the store, its own and ours
+        self._store_lock = threading.RLock()
         self._by_id: dict[int, list[Channel]] = {}  # asking a group for its name is slow for so hot a path
 
     def of(self, group: Any = None) -> list[Channel]:
@@ -98,6 +60,11 @@ class Groups:
     def total_count(self) -> int:
         return sum(channel.count() for channel in self.channels.values())
 
+    def errors(self) -> dict[str, str]:
+        """By channel, those for which torch is about to abort the process."""
+        fatal = [channel for channel in self.channels.values() if channel.errors_are_fatal]
+        return {channel.name: error for channel in fatal if (error := nccl_errors.current(channel.backend))}
+
     def refresh(self, given_timeout: timedelta | None = None, made: Any = None) -> None:
         """Follow torch's own list. `given_timeout` is what the script gave to the group that it has just made."""
         self.default = name_of(None)
@@ -109,7 +76,9 @@ class Groups:
                 given = given_timeout if name == name_of(made) else None
                 channels |= {each.name: each for each in self._describe(name, group, ranks, given)}
         self.former |= self.channels.keys() - channels.keys()
+        _detach(channel for name, channel in self.channels.items() if name not in channels)
         self.channels = channels
+        self._attach_logs({str(name): group for name, (group, _) in existing.items()})
         self._by_id = {id(group): self.of(str(name)) for name, (group, _) in existing.items()}
         self.own_the_timeouts()
 
@@ -119,36 +88,83 @@ class Groups:
         usual = default_timeout(backend_name)
         channels = []
         for backend in backends.values() or [group]:  # a backend written in Python is its own group
-            native = _NATIVE_BACKENDS.get(type(backend).__name__)
-            timeout = given.total_seconds() if given else _backend_timeout(backend) or usual
+            name_of_recorder = recorder.name_for(backend)
+            kind = backend_name if name_of_recorder is None else "gloo" if name_of_recorder == "gloo" else "nccl"
+            is_nccl = name_of_recorder not in (None, "gloo")
+            timeout = given.total_seconds() if given else backend_timeout(backend) or usual
             if not given and any(timeout == each.extended_to for each in self.channels.values()):
                 timeout = usual  # a split group copies its parent's options, and so what we put there
-            scripts_own = name != self.default and (given is not None or timeout != usual)
-            recorded = native is not None and recorder.why_off(native) is None
-            counts = native is not None or backend is group
-            channels.append(
-                Channel(name, native or backend_name, backend, runs(ranks), timeout, scripts_own, recorded, counts)
+            why_off = f"the flight recorder does not see this {kind} backend"
+            why_unrecorded = recorder.why_off(name_of_recorder) if name_of_recorder else why_off
+            is_fatal = is_nccl and nccl_errors.are_fatal(backend)
+            channel = Channel(
+                name,
+                kind,
+                backend,
+                ranks,
+                runs(ranks),
+                timeout,
+                scripts_own=name != self.default and (given is not None or timeout != usual) and not is_fatal,
+                recorder=name_of_recorder,
+                why_unrecorded=why_unrecorded,
+                counts_collectives=name_of_recorder is not None or backend is group,
+                errors_are_fatal=is_fatal,
+                connects_late=is_nccl and not getattr(group, "bound_device_id", None),
             )
+            if _has_abort_hook(channel):
+                backend.register_abort_hook(call_log.HOOK_ID, nccl_errors.before_abort)
+            channels.append(channel)
         return channels
+
+    def _attach_logs(self, groups: dict[str, Any]) -> None:
+        """With one NCCL group there is no order between groups to get wrong."""
+        on_nccl = [channel for channel in self.channels.values() if channel.kind == "nccl" and channel.recorded]
+        for channel in on_nccl if "hangs" not in settings.current.disable else ():
+            keeps_entries, group = channel.recorder == recorder.CALL_LOG, groups[channel.group]
+            if channel.log is None and (keeps_entries or len(on_nccl) > 1) and call_log.can_attach(group):
+                on_unseen_end = functools.partial(channel.give_timeout_back, _UNSEEN_BATCH)
+                channel.log = call_log.CallLog(group, channel.backend, keeps_entries, on_unseen_end)
+        for channel in on_nccl:
+            if channel.recorder == recorder.CALL_LOG and channel.log is None:
+                channel.step_down("this nccl2 backend has no flight recorder, and no hook of ours is attached")
 
     def own_the_timeouts(self) -> None:
         """A collective in flight cannot be given more time, so the backend gets the longest and we keep the rest."""
         now = settings.current
         for channel in self.channels.values():
-            in_force = _backend_timeout(channel.backend)
+            in_force = backend_timeout(channel.backend)
             if channel.extended_to and in_force and abs(in_force - channel.extended_to) > 1:
                 channel.timeout, channel.extended_to = in_force, None  # the script has set a new one
-                channel.scripts_own = channel.group != self.default
+                channel.scripts_own = channel.group != self.default and not channel.errors_are_fatal
             wanted = None
-            if channel.recorded and not channel.scripts_own and not now.observe and "hangs" not in now.disable:
+            is_watched = channel.recorded and not channel.why_own_timeout and not channel.scripts_own
+            if is_watched and not now.observe and "hangs" not in now.disable:
                 wanted = max(now.longest_wait(channel.timeout), channel.timeout) + _BACKEND_MARGIN
             if wanted != channel.extended_to:
                 channel.set_timeout(wanted)
+        self.own_the_store_timeout()
+
+    def own_the_store_timeout(self) -> None:
+        """A new communicator's ranks wait in the store for its first. Scripts use it too, so it is soon given back."""
+        with self._store_lock:
+            wanted = int(max((c.extended_to or 0 for c in self.channels.values() if c.is_connecting), default=0))
+            store: Any
+            store, own, ours = self._store_timeouts or (None, timedelta(), timedelta())
+            if wanted == ours.total_seconds():
+                return
+            if store is not None and store.timeout == ours:  # otherwise the script has set a new one
+                store.set_timeout(own)
+            self._store_timeouts = None
+            if wanted and dist.is_initialized():
+                store, ours = c10d._get_default_store(), timedelta(seconds=wanted)
+                if timedelta() < store.timeout < ours:
+                    self._store_timeouts = store, store.timeout, ours
+                    store.set_timeout(ours)
 
     def give_timeouts_back(self) -> None:
         for channel in self.channels.values():
-            channel.recorded = False
-        self.own_the_timeouts()
+            channel.step_down("uninstall() was called")
+        self.own_the_store_timeout()
 
     def lengthen_timeout(self, timeout: timedelta) -> None:
         for channel in self.of():
@@ -156,7 +172,23 @@ class Groups:
         self.own_the_timeouts()
 
     def clear(self) -> None:
-        self.channels, self._by_id = {}, {}
+        channels, self.channels, self._by_id = self.channels, {}, {}
+        _detach(channels.values())
+        self.own_the_store_timeout()
+
+
+def _has_abort_hook(channel: Channel) -> bool:
+    return channel.errors_are_fatal and channel.recorder != "nccl" and hasattr(channel.backend, "register_abort_hook")
+
+
+def _detach(channels: Iterable[Channel]) -> None:
+    """torch might otherwise free a hook after the interpreter has gone."""
+    for channel in channels:
+        if channel.log:
+            channel.log.detach()
+            channel.log = None
+        if _has_abort_hook(channel):
+            channel.backend.unregister_abort_hook(call_log.HOOK_ID)
 
 
 def device_name() -> str:

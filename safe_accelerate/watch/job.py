@@ -33,6 +33,7 @@ class Job:
         self.expecting_ranks = True
         self.left = False
         self.made_by_accelerate = False
+        self.why_shapes_unchecked: str | None = None
         self._occasions: Counter[str] = Counter()
         self._attempt: str | None = None
         self._store: Store | None = None

@@ -6,18 +6,23 @@ import threading
 import time
 from collections import deque
 from collections.abc import Hashable, Iterable
+from contextlib import nullcontext
 from dataclasses import replace
+
+import torch
 
 from .. import settings
 from ..diagnosis.causes import cause_among, label
-from ..diagnosis.snapshot import BarrierSite, Hold, LocalCall, Snapshot
-from . import neighbours, recorder, stacks, threads, waits
+from ..diagnosis.snapshot import NEVER, BarrierSite, Hold, LocalCall, Snapshot
+from . import interpreter, neighbours, stacks, threads, waits
 from .activity import activity
+from .channel import Channel
+from .dumps import Announcer, Dumps, Key
 from .effort import Meter
-from .groups import Channel, Groups, device_name
+from .groups import Groups, device_name
+from .history import History
 from .job import Job
-from .recorder import History
-from .stacks import Line
+from .origins import Origins
 from .threads import Sighting
 
 STALL_SECONDS = 0.6
@@ -40,7 +45,7 @@ class Ages:
 
 
 class Observer:
-    def __init__(self, job: Job | None) -> None:
+    def __init__(self, job: Job | None, announce_gpu_query: Announcer = nullcontext) -> None:
         self.job = job
         self.groups = job.groups if job else Groups()
         self.now = 0.0
@@ -54,15 +59,20 @@ class Observer:
         self._spots: dict[int, Hashable] = {}
         self._progress: Hashable = ()
         self._main_stack: Hashable = ()
-        self._moved_at = self._patient_at = self._sampled_at = self._asked_at = -float("inf")
-        self._statuses: dict[tuple[str, str], tuple[str, str]] = {}
-        self._dump: tuple[object, dict[str, History]] = (None, {})
-        self._origins: dict[tuple[str, int], list[Line]] = {}
+        self._counts: tuple[int, ...] = ()
+        self._patient_at = self._sampled_at = self._asked_at = -float("inf")
+        self._dumps = Dumps(self.groups, announce_gpu_query)
+        self._origins = Origins(self._dumps)
+        self._stalled: list[Key] = []
+        self._errors: dict[str, str] = {}
+        self._wanted_origins: dict[str, int] | None = None
 
     def look(self, now: float) -> None:
         self.now = now
-        counts = tuple(channel.count() for channel in self.groups.channels.values())
-        self._read_statuses()
+        counts = tuple(channel.count() + channel.p2p_calls for channel in self.groups.channels.values())
+        self._dumps.read_statuses(is_quiet=counts == self._counts and self._age(self._progress) >= STALL_SECONDS)
+        self._counts, self._errors, statuses = counts, self.groups.errors(), self._dumps.statuses
+        self.groups.own_the_store_timeout()
         self._threads = threads.sight_all(self.groups.python_backends())
         if activity.main_thread not in self._threads:
             activity.main_thread = threading.main_thread().ident or 0
@@ -71,7 +81,7 @@ class Observer:
         self._progress = ("progress", counts, activity.backwards)
         self._main_stack = ("main", self._progress, *(main.stack if main else ()))
         self._spots = {t: ("spot", t, seen.frame_id, seen.stack[0], counts) for t, seen in self._threads.items()}
-        unfinished = [("unfinished", key, ended) for key, (begun, ended) in self._statuses.items() if begun != ended]
+        unfinished = [("unfinished", key, ended) for key, (begun, ended) in statuses.items() if begun != ended]
         declared = [("declared", wait.channel, wait.number) for wait in list(activity.declared.values())]
         facts = [self._progress, self._main_stack, *self._spots.values(), *list(activity.running.values())]
         self._ages.update([*facts, *unfinished, *declared], now)
@@ -79,16 +89,17 @@ class Observer:
 
         still = {t: seen for t, seen in self._threads.items() if self._age(self._spots[t]) >= STALL_SECONDS}
         needed = STALL_SECONDS if activity.main_thread in still else _MOVING_STALL_SECONDS
-        signs: list[Hashable] = [fact for fact in unfinished if self._age(fact) >= needed]
+        self._stalled = [fact[1] for fact in unfinished if self._age(fact) >= needed]
+        signs: list[Hashable] = [fact for fact in unfinished if fact[1] in self._stalled]
         signs += [fact for fact in declared if self._age(fact) >= STALL_SECONDS]
         signs += [self._spots[thread] for thread, seen in still.items() if self._may_be_waiting(seen)]
-        on_nccl = any(kind == "nccl" for kind, _ in self._statuses)
+        on_nccl = any(name != "gloo" for name, _ in statuses)
         if on_nccl and not signs and self._age(self._progress) >= _LOOK_ANYWAY_SECONDS:
             signs.append(self._progress)
-        if signs or activity.failure or threads.fatal_error(main):
+        if signs or self._errors or activity.failure or threads.fatal_error(main):
             self.survey = self._survey(still, min(map(self._age, signs), default=0))
         else:
-            self.survey = None
+            self.survey = self._wanted_origins = None
             self._wait_ages.update([], now)
 
         recorded_wait = main and unfinished and (on_nccl or main.is_in_backward)
@@ -101,65 +112,49 @@ class Observer:
         return bool(seen.op) or (seen.is_in_backward and not all(c.recorded for c in self.groups.channels.values()))
 
     def has_unfinished(self, channels: list[Channel]) -> bool:
-        if all(begun == ended for begun, ended in self._statuses.values()):
+        if all(begun == ended for begun, ended in self._dumps.statuses.values()):
             return False
-        histories = self._histories()
-        return any(histories[channel.name].unfinished for channel in channels if channel.name in histories)
+        histories = self._histories(force=True)
+        known = [histories[channel.name] for channel in channels if channel.name in histories]
+        return any(each.unfinished or each.unfinished_p2p for each in known)
 
     def _age(self, fact: Hashable) -> float:
         return self.now - self._ages.since.get(fact, self.now)
-
-    def _read_statuses(self) -> None:
-        channels = [channel for channel in self.groups.channels.values() if channel.recorded]
-        kinds = {channel.kind for channel in channels}
-        self._statuses = {(kind, name): pair for kind in kinds for name, pair in recorder.status(kind).items()}
-        gloo = [channel for channel in channels if channel.kind == "gloo" and channel.counts_collectives]
-        if "gloo" not in {kind for kind, _ in self._statuses} and any(channel.count() > 1 for channel in gloo):
-            self.groups.give_timeouts_back()  # collectives ran and none was recorded, so the recorder is off after all
 
     @property
     def busy(self) -> bool:
         (start, used_before), (end, used) = self._cpu[0], self._cpu[-1]
         return used - used_before > _BUSY_CPU_SHARE * (end - start)
 
-    def _histories(self) -> dict[str, History]:
-        # An entry is retired a moment apart from the status changing, so an early dump is not kept for long.
-        state = (self._statuses, self._progress, self._age(self._progress) >= STALL_SECONDS)
-        if state != self._dump[0] and not activity.capturing_graph:  # a dump would spoil the capture
-            recorded = [channel for channel in self.groups.channels.values() if channel.recorded]
-            found: dict[str, History] = {}
-            for kind in {channel.kind for channel in recorded}:
-                groups = [channel.group for channel in recorded if channel.kind == kind]
-                found |= {f"{group}/{kind}": history for group, history in recorder.histories(kind, groups).items()}
-            self._dump = state, found
-        return self._dump[1] if state == self._dump[0] else {}
+    def _histories(self, force: bool) -> dict[str, History]:
+        return self._dumps.histories(self.now, self._stalled, self._age(self._progress) >= STALL_SECONDS, force)
 
-    def _survey(self, still: dict[int, Sighting], seconds_so_far: float) -> waits.Survey:
+    def _survey(self, still: dict[int, Sighting], seconds_so_far: float, leaving: bool = False) -> waits.Survey:
         self.groups.own_the_timeouts()  # the script may have set a new one
-        found = waits.survey(self.groups, self.job.rank if self.job else 0, self._histories(), still, self.busy)
+        histories = self._histories(force=bool(leaving or self._errors or activity.failure))
+        found = waits.survey(self.groups, self.job.rank if self.job else 0, histories, still, self.busy)
         if failure := activity.failure:
             number = failure.number and (found.entered.get(failure.channel) or failure.number)
             found.add(replace(failure, number=number), activity.main_thread)
-            found.records.pop(failure.channel, None)
-        self._wait_ages.update(
-            [(w.channel, w.number or self._progress) for w in found.waits.values()], self.now - seconds_so_far
-        )
-        for wait, since in zip(found.waits.values(), self._wait_ages.since.values(), strict=True):
-            wait.seconds = self.now - since
-            if record := found.records.get(wait.channel):
-                wait.origin_unsure = record not in self._origins
-                if origin := self._origins.get(record):
-                    wait.cause = cause_among(stacks.framework_functions(origin)) or wait.cause
-                    wait.place, wait.branches = stacks.place(origin) or wait.place, stacks.branches(origin)
+        for name, error in self._errors.items():
+            if channel := self.groups.channels.get(name):
+                found.add_error(channel, error)
+        # A wait that NCCL has given up on is timed from then, which gives a peer's death the time to show.
+        keys = {
+            name: (name, wait.number or found.identities.get(name, self._progress), bool(self._errors))
+            for name, wait in found.waits.items()
+        }
+        self._wait_ages.update(keys.values(), self.now - (0 if self._errors else seconds_so_far))
+        for name, wait in found.waits.items():
+            wait.seconds = self.now - self._wait_ages.since[keys[name]]
+        self._origins.apply(found, self._wanted_origins)
         return found
 
-    def find_origins(self) -> None:
-        """Slow, so it is done only once a stop is decided."""
-        for kind, record in self.survey.records.values() if self.survey else ():
-            if (kind, record) not in self._origins and not activity.capturing_graph:
-                self._origins[kind, record] = []
-                self._origins |= {(kind, n): [Line(*line) for line in at] for n, at in recorder.origins(kind).items()}
-        self.look(self.now)
+    def find_origins(self, numbers: dict[str, int]) -> None:
+        """Of these collectives, by channel, and on other channels of the oldest unfinished one."""
+        if numbers != self._wanted_origins:
+            self._wanted_origins = numbers
+            self.look(self.now)
 
     @property
     def is_stalled(self) -> bool:
@@ -182,29 +177,45 @@ class Observer:
         if self.now - self._asked_at > _ATTENTION_SECONDS and not self.is_stalled:
             self._meter.rest()
             return
-        known = {thread.ident for thread in threading.enumerate() if not isinstance(thread, threading._DummyThread)}
-        foreign = self._spots.keys() - known  # CUDA's backward has threads of its own
-        computing = {*foreign, *list(activity.running), *(self.survey.issuers if self.survey else ())}
-        if not all(map(self._age, [self._main_stack, *(self._spots[t] for t in computing & self._spots.keys())])):
-            self._moved_at = self.now
         limit = settings.current.limit(min((c.timeout for c in self.groups.channels.values()), default=60.0))
         if self._meter.is_due(self.now, limit):
-            could_spin = bool(activity.running or (self.survey and self.survey.waits))
-            spins = could_spin and self._moved_at <= self._sampled_at
-            spins = spins and not (self.busy and self._moves_on_a_closer_look(computing))
             store_port = self.job.meeting.address.port if self.job and self.job.meeting.address else None
-            self._meter.sample(self.now, spins, store_port)
+            self._meter.sample(self.now, self._threads_at_work, store_port)
             self._sampled_at = self.now
 
-    def _moves_on_a_closer_look(self, computing: set[int]) -> bool:
+    def _threads_at_work(self, busy: set[int]) -> set[int] | None:
+        """By native id, those that have run Python since the last sample. None if no thread can be spinning."""
+        python = {t.ident: t.native_id for t in threading.enumerate() if not isinstance(t, threading._DummyThread)}
+        moved = {thread for thread, spot in self._spots.items() if self.now - self._age(spot) > self._sampled_at}
+        if interpreter.main_thread_has_run():
+            moved.add(threading.main_thread().ident or 0)
+        main = self._threads.get(activity.main_thread)
+        is_blocked = bool(activity.running or (self.survey and self.survey.waits))
+        on_cuda = torch.cuda.is_initialized()
+        if not (is_blocked or on_cuda):
+            return None
+        # CUDA's backward has threads of its own, which Python does not know by their native ids.
+        in_doubt = {thread for thread in self._threads if thread not in python or python[thread] in busy} - moved
+        moved |= self._moving_on_a_closer_look(in_doubt) if busy else set()
+        if moved - python.keys():
+            return None
+        at_work = {python[thread] or 0 for thread in moved}
+        computing = {activity.main_thread, *list(activity.running), *(self.survey.issuers if self.survey else ())}
+        if not on_cuda:
+            return None if moved & computing else set()
+        # NCCL's proxy threads spin too while an operation is unfinished.
+        waits_in_backward = main and main.is_in_backward and activity.main_thread not in moved
+        spins = (busy & set(python.values())) - at_work
+        return at_work if spins or waits_in_backward or is_blocked else None
+
+    def _moving_on_a_closer_look(self, doubted: set[int]) -> set[int]:
         """A loop spends most of its time on one line, where a few ticks in a row may well find it."""
-        before = {t: seen.stack for t, seen in self._threads.items() if t in computing}
-        for _ in range(_CLOSER_LOOKS):
+        moved: set[int] = set()
+        for _ in range(_CLOSER_LOOKS if doubted else 0):
             time.sleep(0.001)
             sightings = threads.sight_all(self.groups.python_backends())
-            if any(t in sightings and sightings[t].stack != stack for t, stack in before.items()):
-                return True
-        return False
+            moved |= {t for t in doubted & sightings.keys() if sightings[t].stack != self._threads[t].stack}
+        return moved
 
     @property
     def idle(self) -> float:
@@ -237,6 +248,8 @@ class Observer:
             crashed=fatal is not None,
             busy=self.busy,
             idle=self.idle,
+            spinning=self._meter.is_spinning and torch.cuda.is_initialized(),
+            gpu_idle=min(self.now - self._meter.gpu_worked_at, NEVER),
             patient=activity.patience_left(),
             saving=self.is_saving(),
             debugging=any(map(stacks.is_in_debugger, all_lines.values())),
@@ -251,13 +264,15 @@ class Observer:
         )
         if main and main.op:
             snapshot.passing_through = label(cause_among(stacks.framework_functions(main_lines)), main.op)
-        if found := self._survey({}, 0) if leaving else self.survey:
+        if found := self._survey({}, 0, leaving=True) if leaving else self.survey:
             snapshot.waits = [] if leaving else list(found.waits.values())
             snapshot.entered = found.entered
             channels = found.collectives if leaving else found.waits
             snapshot.collectives = {name: found.collectives.get(name, []) for name in channels}
             snapshot.free = found.held.get(activity.main_thread, Hold.NONE) == Hold.NONE
-            snapshot.all_blocked = found.blocks_every_thread(self._threads)
+            issuers = found.possible_issuers(self._threads)
+            snapshot.all_blocked = all(found.held.get(thread) == Hold.CERTAIN for thread in issuers)
+            snapshot.all_still = all(self._age(self._spots[thread]) >= STALL_SECONDS for thread in issuers)
             snapshot.barriers = [
                 BarrierSite(tuple(map(stacks.as_place, site)), *counts)
                 for site, counts in list(activity.barriers.items())

@@ -25,6 +25,8 @@ class _Suspicion:
     bell: int
     since: float
     dead: set[int]
+    origins: dict[str, int] | None = None  # the collectives whose lines the report needs
+    origins_bell: int = 0  # the first that asked for them
 
 
 class Reader:
@@ -41,7 +43,6 @@ class Reader:
         self._first_bell = self._bell = 0
         self._heard: dict[int, tuple[int, float]] = {}  # each rank's latest answer, and when it came
         self._suspicion: _Suspicion | None = None
-        self._wants_origins = False
 
     def is_due(self, board: Board, now: float, urgent: bool) -> bool:
         """True if this rank holds the lease and should read now."""
@@ -70,7 +71,8 @@ class Reader:
         scene = self._collect(board, own(self._bell), now, formed) if self._first_bell else None
         silent = {rank: (seen.machine, seen.pid) for rank, seen in scene.last_seen.items()} if scene else {}
         overdue = {rank: who for rank, who in silent.items() if scene and scene.silent[rank] >= 1}
-        board.set("inquiry", json.dumps({"silent": overdue, "origins": self._wants_origins}))
+        origins = self._suspicion.origins if self._suspicion else None
+        board.set("inquiry", json.dumps({"silent": overdue, "origins": origins}))
         self._bell = board.ring()
         self._first_bell = self._first_bell or self._bell
         eager = now - self._began < _EAGER_SECONDS or self._suspicion
@@ -88,6 +90,8 @@ class Reader:
                 scene.live[rank] = snapshot
             else:
                 scene.silent[rank], scene.last_seen[rank] = silence, snapshot
+        querying = board.get_many([f"querying/{rank}" for rank in scene.silent]) if scene.silent else []
+        scene.querying = {rank for rank, flag in zip(scene.silent, querying, strict=True) if flag}
         self._learn_fates(scene, own)
         return scene
 
@@ -104,19 +108,33 @@ class Reader:
         for rank in scene.dead & scene.live.keys():
             scene.silent[rank], scene.last_seen[rank] = 0.0, scene.live.pop(rank)
 
-    def judge(self, scene: Scene, now: float) -> Finding | None:
+    def judge(self, board: Board, scene: Scene, now: float) -> Finding | None:
         """Snapshots are taken at different moments, so a finding counts once a later round shows the same."""
         finding, before = diagnose(scene), self._suspicion
         if finding is None:
-            self._suspicion, self._wants_origins = None, False
+            self._suspicion = None
             return None
         if before is None or (before.key != finding.key and not finding.settled):
             before = self._suspicion = _Suspicion(finding.key, self._bell, now, scene.dead)
+        if (origins := _origins_needed(scene, finding)) not in (None, before.origins):
+            board.set("inquiry", json.dumps({"origins": origins}))
+            self._bell = board.ring()
+            before.origins, before.origins_bell = origins, self._bell
         answered = {rank for rank, seen in scene.live.items() if seen.left or seen.bell >= before.bell}
         if not finding.settled and not answered >= finding.witnesses & scene.live.keys():
             return None
         missing = scene.world_size - len(scene.live) - len(scene.dead)
         if now - before.since < (_WAIT_FOR_ANSWERS if missing else 0) or (now == before.since and not finding.settled):
             return None
-        self._wants_origins = any(wait.origin_unsure for stall in finding.stalls for wait in stall.waits.values())
-        return None if self._wants_origins and now - before.since < _WAIT_FOR_ORIGINS else finding
+        stalled = [seen for rank, seen in scene.live.items() if seen.waits and rank in finding.witnesses]
+        lack_origins = any(seen.bell < before.origins_bell for seen in stalled)
+        return None if lack_origins and now - before.since < _WAIT_FOR_ORIGINS else finding
+
+
+def _origins_needed(scene: Scene, finding: Finding) -> dict[str, int] | None:
+    """None if every wait already stands at the line that the report should name."""
+    channel = finding.stalls[0].wait.channel if finding.stalls else None
+    numbers = {str(channel): each.number for each in finding.versions.values()}
+    waits = [wait for rank in finding.witnesses & scene.live.keys() for wait in scene.live[rank].waits]
+    is_unsure = any(wait.origin_unsure or wait.number != numbers.get(wait.channel, wait.number) for wait in waits)
+    return numbers if is_unsure else None

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, cast
 
 import torch.distributed as dist
 
-from . import recorder, stacks
+from . import history, stacks
 from .groups import name_of
 from .stacks import Line
 
@@ -23,6 +23,7 @@ HIDDEN_OPS = {
 }
 _HIDING_FILES = ("parallel/distributed.py", "distributed/utils.py")
 _CREATION = "_new_process_group_helper"
+_P2P = {"send": "send", "isend": "send", "recv": "recv", "irecv": "recv"}
 _PLAIN_ARGUMENTS = ("timeout", "backend", "group_name", "global_ranks_in_group")
 
 
@@ -40,6 +41,10 @@ class Sighting(NamedTuple):
     def is_in_backward(self) -> bool:
         is_framework = stacks.owner(self.stack[0].file) == stacks.FRAMEWORK
         return is_framework and self.function in ("_engine_run_backward", "backward")
+
+    @property
+    def waits_for_all_streams(self) -> bool:
+        return self.function == "synchronize" and self.stack[0].file.endswith("torch/cuda/__init__.py")
 
 
 def _without_collecting(function: Callable[[], dict[int, Any]]) -> dict[int, Any]:
@@ -70,13 +75,24 @@ def sight(frame: FrameType) -> Sighting:
     stack, holder = stacks.lines(frame), frame
     if "torch/distributed/" in stack[0].file:  # newer torch makes a group's backend a few calls further in
         holder = next((each for each in islice(stacks.frames(frame), 4) if each.f_code.co_name == _CREATION), frame)
+    if stack[0].file.endswith("torch/_ops.py") and stack[0].function == "__call__":
+        return Sighting(stack, id(frame), *_functional_collective(frame.f_locals))
     op = _blocking_op(holder.f_code.co_filename, holder.f_code.co_name)
     return Sighting(stack, id(frame), op, _arguments(holder.f_locals, op) if op else {})
 
 
+def _functional_collective(variables: Any) -> tuple[str | None, dict[str, Any]]:
+    """DTensor and compiled code call these operators, whose last argument is the group or its name."""
+    space, _, name = str(variables.get("self")).partition(".")
+    if not space.startswith("_c10d_functional") or not (op := history.op_named(name)) or not variables.get("args"):
+        return None, {}
+    group = variables["args"][-1]
+    return op, {"group": group if isinstance(group, str) else name_of(group), "device": "cuda", "timeout": None}
+
+
 def _blocking_op(file: str, function: str) -> str | None:
     if file.endswith("distributed_c10d.py"):
-        return {"send": "send", "recv": "recv", _CREATION: "new_group"}.get(function) or recorder.op_named(function)
+        return "new_group" if function == _CREATION else _P2P.get(function) or history.op_named(function)
     if function == "wait_for_barrier" and stacks.owner(file) == stacks.OURS:
         return "barrier"
     return HIDDEN_OPS.get(function) if file.endswith(_HIDING_FILES) else None

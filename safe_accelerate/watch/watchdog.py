@@ -1,10 +1,11 @@
 """The one thread that we run. Four times a second it looks at this rank and listens for the bell."""
 
+import contextlib
 import json
 import queue
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 from .. import settings
@@ -14,7 +15,7 @@ from ..messages import contained
 from . import alarm, ballots, neighbours
 from .activity import activity
 from .board import Board
-from .groups import Channel
+from .channel import Channel
 from .job import Job
 from .observer import Observer
 from .reader import Reader
@@ -54,7 +55,7 @@ class Watchdog:
 
     def _follow(self, job: Job | None) -> None:
         self._job = job
-        self._observer = Observer(job)
+        self._observer = Observer(job, self._querying_the_gpu)
         self.speaker = Speaker(self._observer, self._said)
         self._reader = Reader(job.rank if job else 0)
         self._bell = 0
@@ -118,8 +119,8 @@ class Watchdog:
             asked = json.loads(inquiry or "{}")
             if asked:
                 self._observer.expect_questions()
-            if asked.get("origins"):
-                self._observer.find_origins()
+            if asked.get("origins") is not None:
+                self._observer.find_origins(asked["origins"])
             snapshot = self._snapshot(bell, with_threads=int(stacks_bell or 0) >= bell - 8 and bool(stacks_bell))
             self._publish(board, replace(snapshot, neighbours=neighbours.fates(asked.get("silent", {}))))
             if host_left and job.rank != 0 and not job.hosts_last_words:
@@ -137,6 +138,21 @@ class Watchdog:
     def _publish(self, board: Board, snapshot: Snapshot) -> None:
         board.publish(snapshot)
         self._published_at, self.speaker.told_saving = self._now, snapshot.saving
+
+    @contextlib.contextmanager
+    def _querying_the_gpu(self) -> Iterator[None]:
+        """Should this rank now fall silent, the others know that it is not merely frozen."""
+
+        def tell(querying: bool) -> None:
+            if (job := self._job) and (board := job.board) and not job.left:
+                with job.tolerating_loss():
+                    board.set(f"querying/{job.rank}", "1" * querying)
+
+        tell(True)
+        try:
+            yield
+        finally:
+            tell(False)
 
     def check_in(self) -> None:
         """Say what this rank is doing now, in case it then holds the GIL and cannot."""
@@ -170,8 +186,8 @@ class Watchdog:
                     time.sleep(0.005)
 
     def _has_formed(self, job: Job) -> bool:
-        """NCCL's start-up returns before the other ranks have come; gloo's does not."""
-        return any(channel.kind == "gloo" or channel.count() > 1 for channel in job.groups.of())
+        """NCCL's start-up may return before the other ranks have come; gloo's does not."""
+        return any(channel.has_connected for channel in job.groups.of())
 
     def _read(self, job: Job, board: Board) -> None:
         self._observer.expect_questions()
@@ -180,7 +196,7 @@ class Watchdog:
             return
         for topic in rules.ballots_to_call_off(scene):
             ballots.call_off(board, topic)
-        if finding := self._reader.judge(scene, self._now):
+        if finding := self._reader.judge(board, scene, self._now):
             self.speaker.conclude(scene, finding, board)
         self.speaker.give_notices(scene, board)
 
@@ -202,6 +218,8 @@ class Watchdog:
                 wait.members = [(0, 0), (job.rank, job.rank)] if wait.channel == JOIN and job.rank else wait.members
         finding = rules.diagnose(scene)
         previous, self._suspicion_alone = self._suspicion_alone, finding and finding.key
-        if finding and finding.key == previous:
+        if finding and finding.key != previous:
+            self._observer.find_origins({})
+        elif finding:
             self.speaker.conclude(scene, finding, None)
         self.speaker.give_notices(scene, None)

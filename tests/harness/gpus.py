@@ -1,18 +1,31 @@
-"""Jobs on real NCCL. Ranks share a GPU, where there are too few, by each posing as a host of its own."""
+"""Jobs on NCCL. On real GPUs, where there are too few, ranks share one by each posing as a host of its own."""
 
-import sys
+import os
 
 import torch
 
-from .jobs import free_port, launch
+from .jobs import Forker
+
+IS_SIMULATED = "SIMULATED_GPU_BUILD" in os.environ
 
 
-def start_on_gpus(script, ranks, env=None, args=(), as_hosts=None):
-    def place(rank):
-        device = f"LOCAL_RANK={rank % torch.cuda.device_count()}"
-        apart = torch.cuda.device_count() < ranks if as_hosts is None else as_hosts
-        return [device, f"NCCL_HOSTID=host{rank}", "NCCL_IB_DISABLE=1"] if apart else [device]
+def nccl_backends():
+    """The classes that "nccl" can stand for in this torch."""
+    names = ("ProcessGroupNCCL", "ProcessGroupNCCL2")
+    classes = {getattr(torch._C._distributed_c10d, name, None) for name in names} - {None}
+    return sorted(each.__name__ for each in classes) or [names[0]]
 
-    commands = [["env", f"RANK={rank}", *place(rank), sys.executable, script, *args] for rank in range(ranks)]
-    meeting = {"WORLD_SIZE": str(ranks), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
-    return launch(commands, script.parent, meeting | {"NCCL_SOCKET_IFNAME": "lo"} | (env or {}))
+
+def selecting(backend):
+    return {"TORCH_DIST_USE_NCCL2": str(int(backend == "ProcessGroupNCCL2"))}
+
+
+class GpuForker(Forker):
+    def __init__(self, modules=(), env=None):
+        # A parent that has asked CUDA anything cannot fork ranks that use it.
+        super().__init__(modules, {"PYTORCH_NVML_BASED_CUDA_CHECK": "1", "NCCL_SOCKET_IFNAME": "lo"} | (env or {}))
+
+    def place(self, rank, ranks):
+        if (count := torch.cuda.device_count()) >= ranks:
+            return {"LOCAL_RANK": str(rank)}
+        return {"LOCAL_RANK": str(rank % count), "NCCL_HOSTID": f"host{rank}", "NCCL_IB_DISABLE": "1"}

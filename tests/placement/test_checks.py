@@ -36,7 +36,7 @@ def run(tmp_path_factory):
         folder = tmp_path_factory.mktemp("placement")
         variables = {name: value for name, value in os.environ.items() if not name.startswith("SAFE_ACCELERATE")}
         variables |= {"PLACEMENT_RIG": rig, "USE_HUB_KERNELS": "NO", "OMP_NUM_THREADS": "1"}
-        variables["PYTHONPATH"] = os.pathsep.join([*map(str, HERE.parents[:2]), os.environ.get("PYTHONPATH", "")])
+        variables["PYTHONPATH"] = os.pathsep.join(map(str, HERE.parents[:2]))
         if rig == "virtual":
             variables["CUDA_VISIBLE_DEVICES"] = ""  # or accelerate would take device 0 for a real GPU
         command = [sys.executable, "-m", "placement.worker"]

@@ -20,7 +20,7 @@ void device_synchronize(int device);
 void note_memory_traffic(int device);
 double seconds_since_memory_traffic(int device);
 
-// Read by tests, through site/simulated_gpu.py.
+// Read by tests, through simulator.py.
 struct Counters {
   std::atomic<long> collectives, collective_bytes, host_waits, event_queries;
 };

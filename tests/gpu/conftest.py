@@ -1,0 +1,50 @@
+import textwrap
+
+import pytest
+from harness.gpus import GpuForker, selecting
+
+START = """
+a = Accelerator(kwargs_handlers=[InitProcessGroupKwargs(timeout=timedelta(seconds=TIMEOUT))])
+assert type(dist.group.WORLD._get_backend(a.device)).__name__ == BACKEND
+size, ones = a.num_processes, lambda *shape: torch.ones(shape, device=a.device)
+SECOND = 10**9  # of torch.cuda._sleep's cycles, about
+"""
+TRAIN = """
+set_seed(0)
+model = torch.nn.Sequential(torch.nn.Linear(64, 64), torch.nn.BatchNorm1d(64))
+loader = torch.utils.data.DataLoader(range(12), shuffle=True)
+model, optimizer, loader = a.prepare(model, torch.optim.SGD(model.parameters(), 0.01), loader)
+def step(through=model):
+    a.backward(through(torch.randn(8, 64, device=a.device) + rank).sin().sum())
+    optimizer.step()
+    optimizer.zero_grad()
+for _ in range(3):
+    step()
+a.wait_for_everyone()
+print("FAULT NOW")
+"""
+END = """
+a.wait_for_everyone()
+torch.cuda.synchronize()
+dist.destroy_process_group()
+"""
+
+
+@pytest.fixture(scope="session")
+def forker():
+    forker = GpuForker()
+    yield forker
+    forker.close()
+
+
+@pytest.fixture
+def job(run, backend):
+    """Runs `source` between a few training steps and a last barrier, with no link probe."""
+
+    def job(source, ranks=3, timeout=60, first="", before=TRAIN, after=END, after_fault=45, env=None, **options):
+        head = f"TIMEOUT, BACKEND = {timeout}, {backend!r}\n{first}"
+        whole = head + START + before + textwrap.dedent(source) + after
+        env = selecting(backend) | (env or {})
+        return run(whole, after_fault, ranks=ranks, env=env, **{"TRANSPORT": "native"} | options)
+
+    return job
