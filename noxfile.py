@@ -1,4 +1,4 @@
-"""`nox -s demo`, `tests`, `bench`, `soak`, `deepspeed` and `matrix`. Each sets up its own environment."""
+"""`nox --list` shows the sessions. Each sets up its own environment."""
 
 import nox
 
@@ -7,19 +7,38 @@ nox.options.default_venv_backend = "virtualenv"
 nox.options.reuse_venv = "yes"
 
 TORCH = "torch==2.13.0"
+# The simulator is compiled against CUDA's headers, which must match the runtime that torch brings.
+CUDA_TORCH = {
+    "2.14": ["torch==2.14.1", "nvidia-cuda-crt==13.0.88", "nvidia-cuda-cccl==13.0.85"],
+    "2.16": ["torch==2.16.0", "nvidia-cuda-crt==13.2.86", "nvidia-cuda-cccl==CCCL16"],
+}
 # Python, torch, accelerate. The tests session covers the pinned torch with the latest accelerate.
 MATRIX = [
     nox.param("3.10", "torch==2.5.1", "accelerate==0.32.1", id="oldest"),
     nox.param("3.11", "torch==2.7.1", "accelerate", id="torch-2.7"),
     nox.param("3.11", "torch==2.10.0", "accelerate", id="torch-2.10"),
     nox.param("3.11", TORCH, "accelerate==1.2.0", id="middle"),
+    nox.param("3.11", "torch==2.16.0", "accelerate", id="torch-2.16"),
     nox.param("3.13", "torch", "accelerate", id="newest"),
 ]
 
 
-def install(session, extra, *more):
-    session.install(TORCH)  # first and alone, or pip would fetch the newest
+def install(session, extra, *more, torch=(TORCH,)):
+    session.install(*torch)  # first and alone, or pip would fetch the newest
     session.install("-e", f".[{extra}]", *more)
+
+
+def simulate(session, *arguments):
+    session.run("tests/simulated_gpu/run", f"{session.bin}/python", *arguments, external=True)
+
+
+def test_on_gpus(session, torch):
+    install(session, "test", torch=CUDA_TORCH[torch])
+    pytest = ["-m", "pytest", "-q", *session.posargs]
+    count = session.run("python", "-c", "import torch; print(torch.cuda.device_count())", silent=True, stderr=None)
+    if has_gpus := int(count or 0) > 0:
+        session.run("python", *pytest, "-m", "gpu and not simulated")
+    simulate(session, *pytest, "-n", "6", "-m", "simulated" if has_gpus else "gpu")
 
 
 @nox.session
@@ -40,6 +59,12 @@ def tests(session):
 
 
 @nox.session
+def gpu(session):
+    """The GPU tests, on both of torch 2.14's NCCL backends: on real GPUs if there are any, else on simulated ones."""
+    test_on_gpus(session, "2.14")
+
+
+@nox.session
 def bench(session):
     """Measure against upstream and its debug switches."""
     install(session, "test", "matplotlib")
@@ -47,10 +72,24 @@ def bench(session):
 
 
 @nox.session
+def bench_nccl(session):
+    """Measure on simulated GPUs how soon a hang is named, and what the link probe adds to a start."""
+    install(session, "test", torch=CUDA_TORCH["2.14"])
+    simulate(session, "benchmarks/run.py", "--only", "nccl", *session.posargs)
+
+
+@nox.session
 def soak(session):
     """Run 1,000 healthy and 1,000 faulty random jobs under load."""
     install(session, "test")
     session.run("python", "tests/soak.py", *session.posargs)
+
+
+@nox.session
+def soak_nccl(session):
+    """Run 200 healthy and 200 faulty random jobs on each NCCL backend, on simulated GPUs."""
+    install(session, "test", torch=CUDA_TORCH["2.14"])
+    simulate(session, "tests/soak.py", "--jobs=200", "--nccl", *session.posargs)
 
 
 @nox.session
@@ -62,10 +101,16 @@ def deepspeed(session):
     )
 
 
-@nox.session
+@nox.session(tags=["matrix"])
 @nox.parametrize("python,torch,accelerate", MATRIX)
 def matrix(session, torch, accelerate):
     """The tests on other versions. Those that need diffusers or transformers skip."""
     session.install("--upgrade", torch, accelerate, "hypothesis", "pytest", "pytest-timeout", "pytest-xdist")
     session.install("-e", ".")
     session.run("pytest", "-q", "-n", "4", *session.posargs)
+
+
+@nox.session(tags=["matrix"])
+def matrix_gpu(session):
+    """The GPU tests on torch 2.16, whose only NCCL backend is nccl2."""
+    test_on_gpus(session, "2.16")

@@ -9,6 +9,7 @@ import sys
 from importlib.metadata import version
 from pathlib import Path
 
+import nccl
 import overhead
 from common import HERE, Forker, progress
 from detection import detection
@@ -30,6 +31,7 @@ PARTS = {
     "scale": lambda _: scale(),
     "transport": lambda _: script("transport.py"),
     "device_map": lambda _: script("device_map.py"),
+    "nccl": lambda _: nccl.measure(repeats=3),  # needs GPUs, so it runs only when named
 }
 
 
@@ -62,7 +64,7 @@ def draw_chart(speed, path):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
-        "--only", nargs="+", choices=PARTS, default=list(PARTS), help="the rest keep their last results"
+        "--only", nargs="+", choices=PARTS, default=list(PARTS)[:-1], help="the rest keep their last results"
     )
     parser.add_argument("--out", type=Path, default=HERE / "results", help="folder for results.json and chart.png")
     options = parser.parse_args()
@@ -70,7 +72,8 @@ def main():
     path = options.out / "results.json"
     results = json.loads(path.read_text()) if path.exists() else {}
     machine = {"cores": os.cpu_count(), "system": platform.system(), "python": platform.python_version()}
-    results["machine"] = machine | {name: version(name) for name in ("torch", "accelerate")}
+    versions = {name: version(name) for name in ("torch", "accelerate")}
+    results["machine for nccl" if options.only == ["nccl"] else "machine"] = machine | versions
     forker = Forker(["diffusers.models.unets.unet_2d"])
     for part in options.only:
         results[part] = PARTS[part](forker)

@@ -1,8 +1,6 @@
-"""What the link probe adds to a start-up, and the speed and memory of sending weights over gloo.
+"""The speed and memory of sending weights over gloo, between two ranks on this machine.
 
 python benchmarks/transport.py [rounds]
-
-Two ranks on this machine. The probe runs on the stand-in for NCCL, so its figure leaves out CUDA's and NCCL's start-up.
 """
 
 import json
@@ -10,30 +8,11 @@ import os
 import statistics
 import subprocess
 import sys
-import tempfile
 import time
 from pathlib import Path
 
-STANDINS = Path(__file__).resolve().parents[1] / "tests" / "standins"
 MODEL_BYTES = 500 * 10**6
 WIDTHS = (768, 2048, 4096)
-
-
-def start_up():
-    """Seconds in init_process_group, for ranks that enter it together."""
-    import torch.distributed as dist
-
-    import safe_accelerate  # noqa: F401
-
-    store = dist.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]))
-    store.set(f"here {os.environ['RANK']}", "")
-    store.wait(["here 0", "here 1"])
-    began = time.perf_counter()
-    dist.init_process_group("nccl")
-    seconds = time.perf_counter() - began
-    dist.barrier()
-    dist.destroy_process_group()
-    return seconds
 
 
 def memory_mib(field):
@@ -75,14 +54,14 @@ def weights(rounds, width, transposed):
     return found
 
 
-def on_two_ranks(arguments, **variables):
+def on_two_ranks(arguments):
     """Each rank's answer. The store lives here, as it would in torchrun."""
     from torch.distributed import TCPStore
 
     store = TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
     env = os.environ | {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(store.port), "WORLD_SIZE": "2"}
     env |= {"TORCHELASTIC_USE_AGENT_STORE": "True", "TORCHELASTIC_RESTART_COUNT": "0", "PYTHONWARNINGS": "ignore"}
-    env |= {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"} | variables
+    env |= {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
     command = [sys.executable, __file__, "rank", *arguments]
     ranks = [subprocess.Popen(command, env=env | {"RANK": r, "LOCAL_RANK": r}, stdout=subprocess.PIPE) for r in "01"]
     try:
@@ -92,22 +71,9 @@ def on_two_ranks(arguments, **variables):
             rank.kill()
 
 
-def measure_start_up(rounds):
-    path = os.pathsep.join(filter(None, [str(STANDINS / "nccl_site"), str(STANDINS), os.environ.get("PYTHONPATH")]))
-    samples = []
-    for _ in range(rounds):
-        with tempfile.TemporaryDirectory() as cache:
-            env = {"PYTHONPATH": path, "FAKE_FAULT": "none", "CUDA_VISIBLE_DEVICES": "", "XDG_CACHE_HOME": cache}
-            upstream = max(on_two_ranks(["start-up"], **env, SAFE_ACCELERATE="0"))
-            samples.append([max(on_two_ranks(["start-up"], **env)) - upstream for _ in ("first", "cached")])
-            assert list(Path(cache).glob("*/*.json")), "the probe did not finish"
-    first, cached = map(statistics.median, zip(*samples, strict=True))
-    return {"first probe": (first, "s", 5), "cached verdict": (1000 * cached, "ms", 100)}
-
-
 def compare_weights(rounds, width, transposed=False):
     """Our time as a share of DDP's, and our extra memory."""
-    ranks = on_two_ranks(["weights", *map(str, (rounds, width, int(transposed)))])
+    ranks = on_two_ranks(map(str, (rounds, width, int(transposed))))
     ours, ddps = (statistics.median(seconds for seconds, _ in ranks[0][way]) for way in ("gloo-weights", "native"))
     our_memory, ddps_memory = (max(mib for rank in ranks for _, mib in rank[way]) for way in ("gloo-weights", "native"))
     print(f"width {width}: {ours:.2f} s and {our_memory:.0f} MiB; DDP: {ddps:.2f} s and {ddps_memory:.0f} MiB")
@@ -126,10 +92,10 @@ def measure_weights(rounds):
 
 def main(arguments):
     if arguments[:1] == ["rank"]:
-        print(json.dumps(start_up() if arguments[1] == "start-up" else weights(*map(int, arguments[2:]))))
+        print(json.dumps(weights(*map(int, arguments[1:]))))
         return
     rounds = int(arguments[0]) if arguments else 3
-    measures = measure_start_up(rounds) | measure_weights(2 * rounds + 1)
+    measures = measure_weights(2 * rounds + 1)
     results = {name: {"value": round(v, 3), "unit": unit, "target": most} for name, (v, unit, most) in measures.items()}
     print(json.dumps(results))
 

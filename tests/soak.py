@@ -14,6 +14,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from harness import Forker
+from harness.gpus import GpuForker, nccl_backends, selecting
 
 JOB = Path(__file__).with_name("soak_job.py")
 TIMEOUT = 8
@@ -27,21 +28,32 @@ FAULTS = {
     "freeze": "rank_frozen",
     "idle": "rank_late",
 }
+GPU_FAULTS = {"hung kernel": "rank_late"}
 
 
-def make_plan(seed, faulty):
+def make_plan(seed, faulty, backend):
+    on_gpus = backend != "gloo"
     draw = random.Random(f"{seed} {faulty}")
     ranks, operations = draw.choice([2, 2, 3, 3, 4]), draw.choices(OPERATIONS, k=draw.randint(3, 12))
     store = draw.choices(["launcher", "rank 0", "lost"], [9, 9, 2])[0]
     events = [
         [draw.randrange(len(operations)), draw.randrange(ranks), event, round(draw.uniform(0.1, 3), 1)]
-        for event in draw.choices(["sleep", "gil", "pause"], k=draw.randint(0, 2))
+        for event in draw.choices(
+            ["sleep", "gil", "pause", *["kernel", "sync"] * on_gpus], k=draw.randint(0, 2 + on_gpus)
+        )
     ]
-    if not faulty and store != "lost" and draw.random() < 0.03 and "send" not in operations:
-        events.append([draw.randrange(len(operations)), draw.randrange(ranks), "work", TIMEOUT + 3])
-    plan = {"ranks": ranks, "store": store, "operations": operations, "events": events}
+    if (
+        not faulty
+        and store != "lost"
+        and draw.random() < 0.03 + 0.05 * on_gpus
+        and (on_gpus or "send" not in operations)
+    ):
+        work = draw.choice(["work", "gpu work"]) if on_gpus else "work"
+        events.append([draw.randrange(len(operations)), draw.randrange(ranks), work, TIMEOUT + 3])
+    plan = {"backend": backend, "ranks": ranks, "store": store, "operations": operations, "events": events}
     if faulty:
-        fault, step, rank = draw.choice(list(FAULTS)), draw.randrange(len(operations)), draw.randrange(ranks)
+        fault = draw.choice([*FAULTS, *list(GPU_FAULTS) * on_gpus])
+        step, rank = draw.randrange(len(operations)), draw.randrange(ranks)
         operations[step] = "gather" if fault == "shape" else draw.choice(["barrier", "reduce", "train", "async"])
         events.append([step, rank, fault, 0])
         plan["fault"] = [fault, rank]
@@ -64,28 +76,30 @@ def complaint(plan, outcome):
         return "wrong suspect" if any(report["suspects"] not in ([], [rank]) for report in outcome.reports) else None
     if len(outcome.reports) != 1:
         return f"{len(outcome.reports)} reports"
-    tie = plan["ranks"] == 2 and FAULTS[fault] == "collective_mismatch"
+    kind = (FAULTS | GPU_FAULTS)[fault]
+    tie = plan["ranks"] == 2 and kind == "collective_mismatch"
     # A verdict does not wait for a delayed rank, so those that have come may be tied.
-    may_tie = FAULTS[fault] == "collective_mismatch" and len(plan["events"]) > 1
+    may_tie = kind == "collective_mismatch" and len(plan["events"]) > 1
     if outcome.report["suspects"] not in ([[]] if tie else [[rank], []] if may_tie else [[rank]]):
         return "wrong suspect"
-    return "wrong kind" if outcome.report["kind"] != FAULTS[fault] else None
+    return "wrong kind" if outcome.report["kind"] != kind else None
 
 
 def run_plan(forker, plan):
     with tempfile.TemporaryDirectory() as scratch:
         (folder := Path(scratch, "job")).mkdir()
         store = "rank 0" if plan["store"] == "rank 0" else "launcher"
-        job = forker.start(
-            JOB, folder, plan["ranks"], {"SAFE_ACCELERATE_TIMEOUT": TIMEOUT}, [json.dumps(plan)], store=store
-        )
+        env = {"SAFE_ACCELERATE_TIMEOUT": TIMEOUT}
+        if plan["backend"] != "gloo":
+            env |= selecting(plan["backend"]) | {"SAFE_ACCELERATE_TRANSPORT": "native"}
+        job = forker.start(JOB, folder, plan["ranks"], env, [json.dumps(plan)], store=store)
         try:
             if plan["store"] == "lost":
                 with contextlib.suppress(AssertionError):  # it has ended already
                     job.wait_for("running", plan["ranks"])
                 job.store = None
             fault, rank = plan.get("fault", (None, None))
-            out_of_reach = fault == "freeze" or (fault == "idle" and plan["store"] == "lost")
+            out_of_reach = fault == "freeze" or (fault in ("idle", "hung kernel") and plan["store"] == "lost")
             outcome = job.finish(ignoring=[rank] if out_of_reach else [])
         except AssertionError as error:
             return "internal error", str(error)
@@ -96,12 +110,15 @@ def run_plan(forker, plan):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--jobs", type=int, default=1000, help="of each sort")
+    parser.add_argument("--jobs", type=int, default=1000, help="of each sort, on each backend")
     parser.add_argument("--first-seed", type=int, default=0)
     parser.add_argument("--parallel", type=int, default=6 * os.cpu_count())
+    parser.add_argument("--nccl", nargs="*", choices=nccl_backends(), help="in place of gloo; by default, each in turn")
     options = parser.parse_args()
+    backends = ["gloo"] if options.nccl is None else options.nccl or nccl_backends()
     cases = [
-        (seed, faulty)
+        (seed, faulty, backend)
+        for backend in backends
         for seed in range(options.first_seed, options.first_seed + options.jobs)
         for faulty in (False, True)
     ]
@@ -109,7 +126,8 @@ def main():
     burners = [
         subprocess.Popen(["nice", "-n19", sys.executable, "-c", "while True: pass"]) for _ in range(os.cpu_count())
     ]
-    forker, tally, began = Forker(), collections.Counter(), time.monotonic()
+    forker = Forker() if options.nccl is None else GpuForker()
+    tally, began = collections.Counter(), time.monotonic()
     try:
         with ThreadPoolExecutor(options.parallel) as pool:
             results = pool.map(lambda case: run_plan(forker, make_plan(*case)), cases)

@@ -14,7 +14,7 @@ import torch.distributed as dist
 from accelerate import Accelerator
 
 plan = json.loads(sys.argv[1])
-accelerator = Accelerator(cpu=True)
+accelerator = Accelerator(cpu=plan["backend"] == "gloo")
 rank, size = accelerator.process_index, accelerator.num_processes
 model = torch.nn.Linear(4, 4)
 loader = torch.utils.data.DataLoader(range(16), shuffle=True)
@@ -22,8 +22,12 @@ model, optimizer, loader = accelerator.prepare(model, torch.optim.SGD(model.para
 pair = dist.new_group([0, size - 1])
 
 
+def ones(length):
+    return torch.ones(length, device=accelerator.device)
+
+
 def train():
-    accelerator.backward(model(torch.randn(2, 4)).sum())
+    accelerator.backward(model(torch.randn(2, 4, device=accelerator.device)).sum())
     optimizer.step()
 
 
@@ -33,27 +37,42 @@ def work(seconds):
         sorted(map(str, range(2000)))
 
 
+def kernel(seconds):
+    torch.cuda._sleep(int(seconds * 1e9))
+
+
+def gpu_work(seconds):
+    value = ones(4)
+    for _ in range(2 * seconds):
+        kernel(0.5)
+        value.add_(1)
+
+
 def fail(_seconds):
     raise ValueError("planted")
 
 
 OPERATIONS = {
     "barrier": accelerator.wait_for_everyone,
-    "gather": lambda: accelerator.gather(torch.ones(3)),
-    "reduce": lambda: accelerator.reduce(torch.ones(2)),
+    "gather": lambda: accelerator.gather(ones(3)),
+    "reduce": lambda: accelerator.reduce(ones(2)),
     "train": train,
     "loader": lambda: list(loader),
-    "async": lambda: dist.all_reduce(torch.ones(5), async_op=True).wait(),
-    "pair": lambda: rank in (0, size - 1) and dist.all_reduce(torch.ones(1), group=pair),
-    "send": lambda: dist.send(torch.ones(1), 1) if rank == 0 else rank == 1 and dist.recv(torch.ones(1), 0),
+    "async": lambda: dist.all_reduce(ones(5), async_op=True).wait(),
+    "pair": lambda: rank in (0, size - 1) and dist.all_reduce(ones(1), group=pair),
+    "send": lambda: dist.send(ones(1), 1) if rank == 0 else rank == 1 and dist.recv(ones(1), 0),
 }
 EVENTS = {
     "sleep": time.sleep,
     "work": work,
+    "kernel": kernel,
+    "gpu work": gpu_work,
+    "sync": lambda _: ones(1).item(),
+    "hung kernel": lambda _: kernel(3600) or ones(1).item(),
     "gil": lambda seconds: ctypes.PyDLL(None).usleep(int(seconds * 1e6)),
     "pause": lambda seconds: os.system(f"kill -STOP {os.getpid()}; sleep {seconds}; kill -CONT {os.getpid()}"),
-    "extra": lambda _: accelerator.gather(torch.ones(1)),
-    "shape": lambda _: accelerator.gather(torch.ones(4)),
+    "extra": lambda _: accelerator.gather(ones(1)),
+    "shape": lambda _: accelerator.gather(ones(4)),
     "exit": lambda _: sys.exit(),
     "raise": fail,
     "kill": lambda _: os.kill(os.getpid(), signal.SIGKILL),

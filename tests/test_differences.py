@@ -140,6 +140,20 @@ def test_drift_names_the_line_that_kept_gradients_apart(run, step, says):
     assert says in outcome.report["advice"]
 
 
+def test_drift_under_stochastic_rounding_is_said_to_be_that_and_stops_nothing(run):
+    source = f"""{TRAINING}
+        a = start()
+        model, optimizer = prepared()
+        optimizer.optimizer.bf16_stochastic_round = True  # as in torchao
+        for step in range(3):
+            model.module.head.bias.data += rank * 1e-6
+            update(model(batch()), optimizer)
+        a.end_training()
+    """
+    (outcome := run(source, STRICT=1)).assert_finished()
+    assert "stochastic" in outcome.report["advice"]
+
+
 def test_drift_that_begins_late_is_found(run):
     outcome = run(f"""{TRAINING}
         a = start()

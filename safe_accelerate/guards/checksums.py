@@ -13,6 +13,8 @@ class Checksums:
     """Sums of the bits as wrapping integers: exact, the same in any order of addition, and with no copy."""
 
     def __init__(self, parameters: dict[str, torch.Tensor]) -> None:
+        self._names, self._is_read = list(parameters), False
+        self._parts: list[tuple[list[str], torch.Tensor]] = []
         while _in_flight and _in_flight[0]._is_read:
             _in_flight.popleft()._parts.clear()
         alike: defaultdict[tuple[torch.device, torch.dtype], dict[str, torch.Tensor]] = defaultdict(dict)
@@ -20,15 +22,16 @@ class Checksums:
             values = torch.view_as_real(parameter.detach()) if parameter.is_complex() else parameter.detach()
             integer = _SAME_WIDTH_INTEGER[values.element_size()]
             alike[values.device, integer][name] = values.view(integer).sum(dtype=integer)
-        self._names, self._is_read = list(parameters), False
-        self._parts = [(list(sums), _to_host(torch.stack(list(sums.values())))) for sums in alike.values()]
+        self._parts += [(list(sums), _to_host(torch.stack(list(sums.values())))) for sums in alike.values()]
         _in_flight.append(self)
 
     def read(self) -> list[tuple[str, int]] | None:
         """None until they have arrived. It looks at host memory alone, so any thread may ask."""
         if not all(on_host.tolist()[-1] for _, on_host in self._parts):
             return None
-        sums = {name: each for names, on_host in self._parts for name, each in zip(names, on_host.tolist(), strict=False)}
+        sums = {
+            name: each for names, on_host in self._parts for name, each in zip(names, on_host.tolist(), strict=False)
+        }
         self._is_read = True
         return [(name, sums[name]) for name in self._names]
 

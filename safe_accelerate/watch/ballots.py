@@ -46,7 +46,7 @@ def cast_queued(job: Job) -> None:
         if (known := ballot.once_known()) is None:
             queued.appendleft((voter, ballot))
             return
-        if (outcome := cast(board, job.rank, known)):
+        if outcome := cast(board, job.rank, known):
             announce(board, ballot, outcome.report, logging.WARNING)
 
 

@@ -124,7 +124,9 @@ def test_another_provable_fault(job, source, kind):
     assert_proved(job(source), kind)
 
 
-@pytest.mark.parametrize("source", [PROVABLE["gather on one rank"][0], GROUPS + [*RINGS_ON_A_STREAM.values()][0]])
+@pytest.mark.parametrize(
+    "source", [PROVABLE["gather on one rank"][0], GROUPS + RINGS_ON_A_STREAM["groups in another order"]]
+)
 def test_upstream_alone_hangs(job, source):
     assert job(source, after_fault=4, upstream=True).hung
 

@@ -208,8 +208,16 @@ assert dist.distributed_c10d._get_default_store().timeout == timedelta(seconds=T
 
 
 def test_upstream_kills_that_job(job):
-    outcome = job("work(13 * (rank == 0))", ranks=2, timeout=9, before="", after_fault=None, upstream=True, ignoring=[0],
-                  env={"TORCH_NCCL_DUMP_ON_TIMEOUT": 0, "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": 100})
+    outcome = job(
+        "work(13 * (rank == 0))",
+        ranks=2,
+        timeout=9,
+        before="",
+        after_fault=None,
+        upstream=True,
+        ignoring=[0],
+        env={"TORCH_NCCL_DUMP_ON_TIMEOUT": 0, "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": 100},
+    )
     assert all(outcome.codes), outcome.output
 
 

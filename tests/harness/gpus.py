@@ -1,6 +1,7 @@
 """Jobs on NCCL. On real GPUs, where there are too few, ranks share one by each posing as a host of its own."""
 
 import os
+from pathlib import Path
 
 import torch
 
@@ -23,7 +24,8 @@ def selecting(backend):
 class GpuForker(Forker):
     def __init__(self, modules=(), env=None):
         # A parent that has asked CUDA anything cannot fork ranks that use it.
-        super().__init__(modules, {"PYTORCH_NVML_BASED_CUDA_CHECK": "1", "NCCL_SOCKET_IFNAME": "lo"} | (env or {}))
+        ours = {"PYTORCH_NVML_BASED_CUDA_CHECK": "1", "NCCL_SOCKET_IFNAME": "lo"}
+        super().__init__(modules, ours | {"PYTHONPATH": str(Path(__file__).parents[1])} | (env or {}))
 
     def place(self, rank, ranks):
         if (count := torch.cuda.device_count()) >= ranks:

@@ -1,4 +1,4 @@
-"""Runs every function in `checks/` on two virtual devices, and on real ones where there are any."""
+"""Runs every function in `checks/` on two virtual devices, and as a GPU test on CUDA devices."""
 
 import functools
 import importlib.util
@@ -113,7 +113,13 @@ def test_upstream_alone(run, check):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(
-    ("rig", "check"), [(rig, check) for rig in GPUS_NEEDED for check in CHECKS if applies(check, rig)]
+    ("rig", "check"),
+    [
+        pytest.param(rig, check, marks=pytest.mark.xdist_group(rig))  # a worker takes long to start
+        for rig in GPUS_NEEDED
+        for check in CHECKS
+        if applies(check, rig)
+    ],
 )
 def test_on_gpus(run, rig, check):
     passes_with_us(run, rig, check)

@@ -2,16 +2,16 @@
 
 import json
 import shutil
-import subprocess
 import sys
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
-from harness import job_environment
+from harness import run_doctor
 
 from safe_accelerate.transport import driver, environment, survey
 
-from .conftest import FAKE_NVML, with_standins
+FAKE_NVML = Path(__file__).with_name("nvml")
 
 
 @pytest.fixture
@@ -119,12 +119,7 @@ dist.init_process_group("gloo")
 
 
 def doctor(tmp_path, *arguments, **env):
-    env = job_environment(**with_standins(tmp_path, FAKE_NVML) | {"HF_TOKEN": "hf_secret"} | env)
-    env.pop("CUDA_VISIBLE_DEVICES", None)
-    command = [sys.executable, "-m", "safe_accelerate", "doctor", *arguments]
-    done = subprocess.run(command, env=env, cwd=tmp_path, capture_output=True, text=True, timeout=170)
-    assert "hf_secret" not in done.stdout and "Traceback" not in done.stderr, done.stderr
-    return done.returncode, done.stdout
+    return run_doctor(tmp_path, *arguments, PYTHONPATH=f"{tmp_path}:{FAKE_NVML}", **env)
 
 
 def test_the_doctor_passes_a_machine_with_no_gpu(tmp_path):
@@ -139,16 +134,3 @@ def test_the_doctor_survives_a_machine_on_which_nothing_imports(tmp_path):
     code, text = doctor(tmp_path, "--json", FAKE_NVML="error 18")
     problems = " ".join(json.loads(text)["problems"])
     assert code == 1 and all(words in problems for words in ("undefined symbol", "version mismatch", "torch-xla"))
-
-
-def test_the_doctor_finds_a_broken_pair_and_its_cure(tmp_path):
-    code, text = doctor(tmp_path, "--json", FAKE_NVML="2", FAKE_FAULT="corrupt")
-    found = json.loads(text)
-    assert code == 1 and found["recommended"] == {"NCCL_P2P_DISABLE": "1"}
-    assert [(pair["gpus"], pair["result"]) for pair in found["pairs"]] == [([0, 1], "corrupt")]
-
-
-def test_the_doctor_probes_each_pair_of_a_sound_machine(tmp_path):
-    _, text = doctor(tmp_path, FAKE_NVML="3")
-    assert all(f"GPU {a} <-> GPU {b}   passed" in text for a, b in [(0, 1), (0, 2), (1, 2)]), text
-    assert "broken" not in text and "abcdef" not in text

@@ -73,6 +73,25 @@ def test_a_slow_link_gets_more_time_before_nccl_is_given_up():
     assert found.state == SOUND
 
 
+def test_a_slow_start_costs_one_more_trial_and_no_cure():
+    found = ladder.climb(
+        Site(nvlink=True), lambda cure, patience: trial("passed" if cure or patience > 1 else "unconnected")
+    )
+    assert (found.state, tried(found)) == (SOUND, [{}, {}])
+
+
+@pytest.mark.parametrize("site", [Site(), Site(engine="FSDP"), Site(several_hosts=True)])
+@pytest.mark.parametrize("needed", [GLOO, IB])
+def test_timeouts_while_connecting_never_stop_a_job_or_move_it_to_gloo(site, needed):
+    found = ladder.climb(site, healed_by(needed, "unconnected"))
+    assert (found.state, found.cure) == ((REPAIRED, IB) if needed == IB and not site.several_hosts else (UNKNOWN, {}))
+
+
+def test_a_start_that_hangs_for_good_is_cured():
+    found = ladder.climb(Site(), healed_by(P2P, "unconnected"))
+    assert (found.state, found.cure) == (REPAIRED, P2P)
+
+
 def test_a_variable_that_any_rank_set_is_never_overridden():
     site = Site([{}, {"NCCL_P2P_DISABLE": "0", "NCCL_CUMEM_ENABLE": "1"}])
     found = ladder.climb(site, healed_by(P2P))
