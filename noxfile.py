@@ -10,7 +10,7 @@ TORCH = "torch==2.13.0"
 # The simulator is compiled against CUDA's headers, which must match the runtime that torch brings.
 CUDA_TORCH = {
     "2.14": ["torch==2.14.1", "nvidia-cuda-crt==13.0.88", "nvidia-cuda-cccl==13.0.85"],
-    "2.16": ["torch==2.16.0", "nvidia-cuda-crt==13.2.86", "nvidia-cuda-cccl==CCCL16"],
+    "2.16": ["torch==2.16.0", "nvidia-cuda-crt==13.2.86", "nvidia-cuda-cccl==13.3.5.0.6"],
 }
 # Python, torch, accelerate. The tests session covers the pinned torch with the latest accelerate.
 MATRIX = [

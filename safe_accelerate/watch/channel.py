@@ -48,9 +48,9 @@ class Channel:
         return self.why_unrecorded is None
 
     @property
-    def is_connecting(self) -> bool:
-        """Or has yet to."""
-        return self.connects_late and not self.count()
+    def may_be_connecting(self) -> bool:
+        """ProcessGroupNCCL counts its first collective before it connects, and nccl2 after."""
+        return self.connects_late and self.count() <= 1
 
     @property
     def has_connected(self) -> bool:

@@ -139,7 +139,7 @@ class Dumps:
 
 
 def _without_failed_calls(channel: Channel, entries: list[Entry]) -> list[Entry]:
-    """A hook lists a call before the backend can refuse it, and that entry never retires."""
+    """A recorder lists a call before the backend can refuse it, and that entry never retires."""
     for call in list(channel.failed_calls):
         earlier = [e for e in entries if history.thread_of(e) == call.thread and e["time_created_ns"] <= call.time_ns]
         if earlier and history.op_of(earlier[-1]) == call.op and call.time_ns - earlier[-1]["time_created_ns"] < 10**9:

@@ -147,7 +147,8 @@ class Groups:
     def own_the_store_timeout(self) -> None:
         """A new communicator's ranks wait in the store for its first. Scripts use it too, so it is soon given back."""
         with self._store_lock:
-            wanted = int(max((c.extended_to or 0 for c in self.channels.values() if c.is_connecting), default=0))
+            unused = [each for each in self.channels.values() if each.connects_late and not each.count()]
+            wanted = int(max((each.extended_to or 0 for each in unused), default=0))
             store: Any
             store, own, ours = self._store_timeouts or (None, timedelta(), timedelta())
             if wanted == ours.total_seconds():

@@ -186,6 +186,7 @@ class Observer:
     def _threads_at_work(self, busy: set[int]) -> set[int] | None:
         """By native id, those that have run Python since the last sample. None if no thread can be spinning."""
         python = {t.ident: t.native_id for t in threading.enumerate() if not isinstance(t, threading._DummyThread)}
+        python[threading.main_thread().ident] = os.getpid()  # after a fork, older Pythons keep the parent's
         moved = {thread for thread, spot in self._spots.items() if self.now - self._age(spot) > self._sampled_at}
         if interpreter.main_thread_has_run():
             moved.add(threading.main_thread().ident or 0)

@@ -46,8 +46,8 @@ def numbers_backends_together() -> bool:
 
 
 def lists_calls_first(name: str | None) -> bool:
-    """Before the backend has seen them."""
-    return name == CALL_LOG or (name is not None and name != "nccl" and torch.__version__ >= _HOOK_FROM)
+    """Before the backend has checked all their arguments."""
+    return name is not None and (name != "gloo" or torch.__version__ >= _HOOK_FROM)
 
 
 def queries_the_gpu(name: str) -> bool:

@@ -49,7 +49,7 @@ def wait_in_sight(seen: Sighting, groups: Groups, rank: int) -> Wait | None:
         return None
     wait = wait_on(channel, channel.number(), op)
     wait.scripts_own |= arguments["timeout"] is not None or seen.function == "monitored_barrier"
-    if channel.is_connecting:
+    if channel.may_be_connecting:
         wait.number, wait.connecting = 1, settings.current.connect_limit
     return _with_peer(wait, channel, rank, arguments["peer"]) if op in ("send", "recv") else wait
 

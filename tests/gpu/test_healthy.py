@@ -87,7 +87,7 @@ HEALTHY = {
         for length in range(1, 4):
             time.sleep(rank)
             a.gather(ones(length))
-        assert "hangs.operations" not in safe_accelerate.status()
+        assert safe_accelerate.status()["hangs.operations"] == "on"
         del graph, graphs
     """,
     "sends": """
@@ -258,7 +258,7 @@ def test_our_hooks_and_guards_add_no_compiled_graph(job):
     source = """
     groups, graphs = [dist.new_group(), dist.new_group()], []
     def reduce(value):
-        return groups[0].allreduce([value]).wait()
+        return dist.all_reduce(value, group=groups[0], async_op=True).wait()  # a graph break
     @torch.compile(backend=lambda graph, inputs: graphs.append(graph) or graph)
     def train(value):
         loss = (value * 2).sum()
