@@ -24,8 +24,10 @@ MATRIX = [
 
 
 def install(session, extra, *more, torch=(TORCH,)):
-    session.install(*torch)  # first and alone, or pip would fetch the newest
-    session.install("-e", f".[{extra}]", *more)
+    # Most of what is installed is never imported, so modules are compiled on first use.
+    session.env["PYTHONDONTWRITEBYTECODE"] = ""
+    session.install("--no-compile", *torch)  # first and alone, or pip would fetch the newest
+    session.install("--no-compile", "-e", f".[{extra}]", *more)
 
 
 def simulate(session, *arguments):
@@ -38,7 +40,7 @@ def test_on_gpus(session, torch):
     count = session.run("python", "-c", "import torch; print(torch.cuda.device_count())", silent=True, stderr=None)
     if has_gpus := int(count or 0) > 0:
         session.run("python", *pytest, "-m", "gpu and not simulated")
-    simulate(session, *pytest, "-n", "6", "-m", "simulated" if has_gpus else "gpu")
+    simulate(session, *pytest, "-n", "8", "-m", "simulated" if has_gpus else "gpu")
 
 
 @nox.session

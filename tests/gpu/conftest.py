@@ -1,13 +1,22 @@
 import textwrap
+import uuid
+from pathlib import Path
 
 import pytest
-from harness.gpus import GpuForker, selecting
+from harness.gpus import SLEEPING, GpuForker, selecting
 
 START = """
 a = Accelerator(kwargs_handlers=[InitProcessGroupKwargs(timeout=timedelta(seconds=TIMEOUT))])
 assert type(dist.group.WORLD._get_backend(a.device)).__name__ == BACKEND
 size, ones = a.num_processes, lambda *shape: torch.ones(shape, device=a.device)
 SECOND = 10**9  # of torch.cuda._sleep's cycles, about
+def work(seconds):  # at a third of a core, which leaves the rest to other tests
+    until = time.monotonic() + seconds
+    while time.monotonic() < until:
+        used = time.thread_time()
+        while time.thread_time() < used + 0.03:
+            sorted(map(str, range(2000)))
+        time.sleep(0.06)
 """
 TRAIN = """
 set_seed(0)
@@ -37,14 +46,38 @@ def forker():
     forker.close()
 
 
+class Probes:
+    def __init__(self, log):
+        self.log = log
+        log.touch()
+
+    @property
+    def pids(self):
+        return [int(pid) for pid in self.log.read_text().split()]
+
+
+@pytest.fixture
+def probes(forker, tmp_path, monkeypatch):
+    """Every job of the test has its link probes counted, and forked from a warm process."""
+    site, name, probes = Path(__file__).with_name("probe_site"), uuid.uuid4().hex, Probes(tmp_path / "probes")
+    (folder := tmp_path / "probe server").mkdir()
+    (server := forker.start(site / "server.py", folder, ranks=1, args=[name])).wait_for("listening")
+    monkeypatch.setattr(forker, "env", {"PROBE_SERVER": name, "PROBE_LOG": probes.log, "PYTHONPATH": site} | SLEEPING)
+    yield probes
+    server.kill()
+
+
 @pytest.fixture
 def job(run, backend):
-    """Runs `source` between a few training steps and a last barrier, with no link probe."""
+    """Runs `source` between a few training steps and a last barrier, with no link probe.
 
-    def job(source, ranks=3, timeout=60, first="", before=TRAIN, after=END, after_fault=45, env=None, **options):
+    A host that waits for a simulated GPU sleeps, unless the test asks for it to spin as on a real one.
+    """
+
+    def job(source, ranks=3, timeout=60, first="", before=TRAIN, after=END, after_fault=45, spin=False, **options):
         head = f"TIMEOUT, BACKEND = {timeout}, {backend!r}\n{first}"
         whole = head + START + before + textwrap.dedent(source) + after
-        env = selecting(backend) | (env or {})
+        env = selecting(backend) | ({} if spin else SLEEPING) | options.pop("env", {})
         return run(whole, after_fault, ranks=ranks, env=env, **{"TRANSPORT": "native"} | options)
 
     return job

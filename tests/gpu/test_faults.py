@@ -101,7 +101,7 @@ def assert_proved(outcome, kind="collective_mismatch"):
 @pytest.mark.parametrize("name", PROVABLE)
 def test_a_mismatch_is_proved_and_its_own_line_named(job, name):
     source, advice = PROVABLE[name]
-    assert_proved(outcome := job(source))
+    assert_proved(outcome := job(source, spin="on one rank" in name))
     assert advice in outcome.report["advice"], outcome.output
 
 
@@ -203,7 +203,7 @@ AT_THE_TIMEOUT = {
 @pytest.mark.parametrize("name", AT_THE_TIMEOUT)
 def test_a_fault_that_cannot_be_proved_ends_at_the_timeout(job, name):
     source, kind, suspects, advice = AT_THE_TIMEOUT[name]
-    outcome = job(source, TIMEOUT=SHORT)
+    outcome = job(source, TIMEOUT=SHORT, spin="kernel" in name)
     outcome.assert_stopped(kind, suspects)
     assert advice in outcome.report["advice"], outcome.output
 
@@ -241,7 +241,7 @@ def test_a_batch_of_sends_that_hangs_ends_no_later_than_upstream(job):
 @pytest.mark.parametrize("machine", ["SIMULATED_GPU_IS_SHARED", "SIMULATED_MIG", "SIMULATED_GPU_BLOCKING_SYNC"])
 def test_a_hung_kernel_is_no_work_on_other_machines_either(job, machine):
     source = AT_THE_TIMEOUT["a kernel hangs"][0]
-    job(source, ranks=2, TIMEOUT=SHORT, env={machine: 1}).assert_stopped("rank_late", [1])
+    job(source, ranks=2, TIMEOUT=SHORT, env={machine: 1}, spin=True).assert_stopped("rank_late", [1])
 
 
 @simulated

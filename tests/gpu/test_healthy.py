@@ -133,7 +133,7 @@ HEALTHY = {
 
 @pytest.mark.parametrize("name", HEALTHY)
 def test_healthy(job, name):
-    job(HEALTHY[name], ranks=2, after_fault=None, TIMEOUT=SHORT).assert_healthy()
+    job(HEALTHY[name], ranks=2, after_fault=None, TIMEOUT=SHORT, spin="sampling" in name).assert_healthy()
 
 
 QUEUE_WORK = """
@@ -158,13 +158,13 @@ a.backward(loss)
 @simulated
 @pytest.mark.parametrize("name", ON_THE_GPU_ALONE)
 def test_kernels_that_keep_finishing_are_work(job, name):
-    job(QUEUE_WORK + ON_THE_GPU_ALONE[name], ranks=2, TIMEOUT=SHORT).assert_healthy()
+    job(QUEUE_WORK + ON_THE_GPU_ALONE[name], ranks=2, TIMEOUT=SHORT, spin=name == "in one sync").assert_healthy()
 
 
 @simulated
 def test_without_nvml_a_host_that_keeps_returning_from_its_syncs_is_working(job):
     source = HEALTHY["sampling, with the host nearly always in one line"]
-    job(source, ranks=2, TIMEOUT=SHORT, env={"SIMULATED_MIG": 1}).assert_healthy()
+    job(source, ranks=2, TIMEOUT=SHORT, env={"SIMULATED_MIG": 1}, spin=True).assert_healthy()
 
 
 @pytest.mark.parametrize("slow_rank", [0, 1])

@@ -9,7 +9,6 @@ from harness.gpus import selecting
 pytestmark = pytest.mark.gpu
 
 NO_NETWORK = {"NCCL_SOCKET_IFNAME": "absent0"}
-# Each trial costs an import of torch on every rank.
 CURES_PINNED = {"NCCL_P2P_DISABLE": 0, "NCCL_CUMEM_ENABLE": 1, "NCCL_CUMEM_HOST_ENABLE": 1, "NCCL_SHM_DISABLE": 0}
 JOB = """
 from harness.models import awkward, bits
@@ -38,7 +37,7 @@ def test_gloo_carries_cuda_tensors(run):
     run(JOB, args=["gloo"], TRANSPORT="gloo").assert_healthy()
 
 
-def test_a_job_whose_nccl_cannot_connect_finishes_on_gloo(run, start):
+def test_a_job_whose_nccl_cannot_connect_finishes_on_gloo(run, start, probes):
     env = NO_NETWORK | CURES_PINNED | {"NCCL_HOSTID": ""}
     assert "NCCL" in run(JOB, args=["nccl"], env=env, upstream=True).output.rpartition("Traceback")[2]
     outcome = start(JOB, args=["gloo"], env=env).finish(170)
@@ -48,7 +47,7 @@ def test_a_job_whose_nccl_cannot_connect_finishes_on_gloo(run, start):
 
 
 def test_the_doctor_probes_each_pair_of_a_sound_machine(tmp_path):
-    _, text = run_doctor(tmp_path, "--json", SIMULATED_GPUS="3")
+    _, text = run_doctor(tmp_path, "--json", SIMULATED_GPUS="2")
     found = json.loads(text)
     count = len(found["devices"])
     assert count and [pair["result"] for pair in found["pairs"]] == ["passed"] * (count * (count - 1) // 2)

@@ -3,14 +3,13 @@
 import os
 import signal
 import time
-from pathlib import Path
 
 import psutil
 import pytest
 from harness import free_port
 from harness.gpus import selecting
 
-pytestmark = [pytest.mark.gpu, pytest.mark.simulated]
+pytestmark = [pytest.mark.gpu, pytest.mark.simulated, pytest.mark.usefixtures("probes")]
 
 # Its result is checked against the same arithmetic in one process.
 TRAIN = """
@@ -33,7 +32,7 @@ accelerator.end_training()
 """
 UNCHANGED = "trained on nccl and nccl with []"
 WITHOUT_P2P = "trained on nccl and nccl with ['NCCL_P2P_DISABLE']"
-# Each trial costs an import of torch on every rank, so tests of the last rungs rule out the first.
+# Tests of the last rungs rule out the first.
 EARLY_RUNGS_PINNED = {
     "NCCL_P2P_DISABLE": "0",
     "NCCL_CUMEM_ENABLE": "1",
@@ -44,22 +43,6 @@ EARLY_RUNGS_PINNED = {
 
 def link(fault, needs="NCCL_P2P_DISABLE"):
     return {"SIMULATED_LINK_FAULT": fault, "SIMULATED_LINK_NEEDS": needs}
-
-
-class ProbeLog:
-    def __init__(self, path):
-        self.path = path
-        self.env = {"PROBE_LOG": path, "PYTHONPATH": Path(__file__).with_name("probe_site")}
-        path.touch()
-
-    @property
-    def pids(self):
-        return [int(pid) for pid in self.path.read_text().split()]
-
-
-@pytest.fixture
-def probes(tmp_path):
-    return ProbeLog(tmp_path / "probes")
 
 
 def assert_unchanged(outcome, ranks=2):
@@ -87,7 +70,7 @@ def test_upstream_alone_fails(start, fault):
 
 
 def test_two_jobs_share_a_cache_and_a_dying_link_drops_it(start, run, probes, tmp_path):
-    for job in [start(TRAIN, env=probes.env) for _ in range(2)]:
+    for job in [start(TRAIN) for _ in range(2)]:
         assert_unchanged(job.finish(150))
         assert [path.name for path in job.folder.iterdir()] == ["train.py"]
     assert len(cache_files(tmp_path)) == 1
@@ -100,7 +83,7 @@ def test_two_jobs_share_a_cache_and_a_dying_link_drops_it(start, run, probes, tm
     break_link()
     accelerator.wait_for_everyone()  # culprit
     """
-    outcome = run(dies, env=probes.env, TIMEOUT=3)
+    outcome = run(dies, TIMEOUT=3)
     outcome.assert_stopped("transport_fault", [])
     assert outcome.codes == [75, 75]
     assert len(probes.pids) == probed >= 2
@@ -116,7 +99,7 @@ def test_a_link_that_hangs_is_repaired_even_with_a_short_timeout(start, backend)
 
 
 def test_a_repair_is_remembered_and_keeps_the_weights_off_the_link(start, run, probes):
-    env = link("corrupt") | {"SIMULATED_LINK_LEAST_BYTES": 100_000} | probes.env
+    env = link("corrupt") | {"SIMULATED_LINK_LEAST_BYTES": 100_000}
     first = start(TRAIN, ranks=3, env=env).finish(150)
     assert_repaired(first, ranks=3)
     assert "16 MiB delivered wrong values on ranks 1-2" in first.output
@@ -135,7 +118,7 @@ def test_a_verdict_that_only_one_rank_holds_is_not_trusted(run, probes, tmp_path
     (tmp_path / "a file").touch()
     unwritable_on_rank_1 = f"if rank: os.environ['XDG_CACHE_HOME'] = '{tmp_path}/a file'"
     for _ in range(2):
-        assert_unchanged(run(unwritable_on_rank_1 + TRAIN, env=probes.env))
+        assert_unchanged(run(unwritable_on_rank_1 + TRAIN))
     assert len(probes.pids) == 4
 
 
@@ -150,7 +133,7 @@ dist.barrier()
 dist.destroy_process_group()
 """
     env = link("corrupt") | {"NCCL_IB_DISABLE": "0", "SECOND_PORT": free_port()} | EARLY_RUNGS_PINNED
-    outcome = start(TRAIN + again, env=env | probes.env, store="rank 0").finish(150)
+    outcome = start(TRAIN + again, env=env, store="rank 0").finish(150)
     outcome.assert_finished()
     assert outcome.output.count("trained on gloo and gloo") == 2 and len(probes.pids) == 4
     assert "export SAFE_ACCELERATE_TRANSPORT=gloo" in outcome.report["advice"]
@@ -182,39 +165,39 @@ def test_a_sharded_job_is_not_moved_to_gloo_and_every_callback_runs(run):
 
 
 def test_a_cold_start_is_not_taken_for_a_broken_link(start, probes, tmp_path):
-    outcome = start(TRAIN, env={"PROBE_COLD": tmp_path} | probes.env, PROBE_TIMEOUT=5).finish(170)
+    outcome = start(TRAIN, env={"PROBE_COLD": tmp_path}, PROBE_TIMEOUT=5).finish(170)
     outcome.assert_finished()
     assert outcome.output.count(UNCHANGED) == 2 and not outcome.reports and len(probes.pids) >= 6
 
 
 def test_a_slow_start_of_nccl_is_waited_for(start, probes, backend):
     env = {"SIMULATED_START_SECONDS": 7, "SIMULATED_LINK_NEEDS": "NCCL_P2P_DISABLE", "SIMULATED_LINK_FAULT": "none"}
-    outcome = start(TRAIN, env=env | probes.env | selecting(backend), PROBE_TIMEOUT=4, TIMEOUT=4).finish(150)
+    outcome = start(TRAIN, env=env | selecting(backend), PROBE_TIMEOUT=4, TIMEOUT=4).finish(150)
     outcome.assert_finished()
     assert outcome.output.count(UNCHANGED) == 2 and not outcome.reports and len(probes.pids) == 2
 
 
 def test_the_clock_starts_only_when_every_probe_is_ready(start, probes):
-    outcome = start(TRAIN, env={"PROBE_START": 7} | probes.env, PROBE_TIMEOUT=5).finish(150)
+    outcome = start(TRAIN, env={"PROBE_START": 7}, PROBE_TIMEOUT=5).finish(150)
     outcome.assert_finished()
     assert outcome.output.count(UNCHANGED) == 2 and not outcome.reports and len(probes.pids) == 2
 
 
-def test_a_probe_that_crashes_at_its_start_changes_nothing(run, tmp_path):
+def test_a_probe_that_crashes_at_its_start_changes_nothing(run, probes, tmp_path):
     outcome = run(TRAIN, env={"PROBE_START": "crash"})
     assert_unchanged(outcome)
-    assert not cache_files(tmp_path) and not outcome.leftovers
+    assert probes.pids and not cache_files(tmp_path) and not outcome.leftovers
 
 
 def test_nccl_running_out_of_memory_in_the_probe_is_no_fault_of_the_link(run, probes, tmp_path):
     source = "dist.init_process_group('nccl')\nos._exit(0)"
-    outcome = run(source, env={"SIMULATED_START_ERROR": "Failed to CUDA calloc 6291456 bytes"} | probes.env)
+    outcome = run(source, env={"SIMULATED_START_ERROR": "Failed to CUDA calloc 6291456 bytes"})
     assert len(probes.pids) == 2 and not outcome.reports and not cache_files(tmp_path)
 
 
 def test_a_host_that_has_passed_is_not_probed_again_among_other_hosts(run, probes, tmp_path):
     def job(*hosts):
-        return run(f"import socket; socket.gethostname = lambda: {hosts}[rank]" + TRAIN, env=probes.env)
+        return run(f"import socket; socket.gethostname = lambda: {hosts}[rank]" + TRAIN)
 
     for hosts in ("ab", "cd", "ad"):
         assert_unchanged(job(*hosts))
@@ -222,7 +205,7 @@ def test_a_host_that_has_passed_is_not_probed_again_among_other_hosts(run, probe
 
 
 def test_a_killed_rank_leaves_no_probe_behind_and_is_named(start, probes):
-    job = start(TRAIN, env={"PROBE_START": 600} | probes.env)
+    job = start(TRAIN, env={"PROBE_START": 600})
     deadline = time.monotonic() + 60
     while len(probes.pids) < 2:
         assert time.monotonic() < deadline, job.output
@@ -245,27 +228,27 @@ def test_a_rank_that_takes_no_part_means_no_probe(run, probes, rank_1_does):
     source = f"if rank: {rank_1_does}" + TRAIN.replace(
         "Accelerator()", "Accelerator(); safe_accelerate.configure(timeout=600)"
     )
-    assert_unchanged(run(source, env=probes.env, TIMEOUT=10))
+    assert_unchanged(run(source, TIMEOUT=10))
     assert not probes.pids
 
 
 def test_a_rank_0_that_runs_without_us_is_not_made_to_time_out(run, probes):
     short = "Accelerator(kwargs_handlers=[InitProcessGroupKwargs(timeout=timedelta(seconds=20))])"
     source = "if not rank: safe_accelerate.uninstall()" + TRAIN.replace("Accelerator()", short)
-    assert_unchanged(run(source, env=probes.env, store="rank 0"))
+    assert_unchanged(run(source, store="rank 0"))
     assert not probes.pids
 
 
 @pytest.mark.parametrize("setting", [{"TRANSPORT": "native"}, {"OBSERVE": 1, "TRANSPORT": "gloo"}])
 def test_native_and_observe_leave_everything_to_nccl(run, probes, setting):
     on_the_link = "from simulator import counters; assert counters.collective_bytes > 5 * 2**20"
-    assert_unchanged(run(TRAIN + on_the_link, env=probes.env, **setting))
+    assert_unchanged(run(TRAIN + on_the_link, **setting))
     assert not probes.pids
 
 
 @pytest.mark.parametrize("first", ["", "dist.init_process_group('nccl')"])
 def test_gloo_on_request_needs_no_probe_and_takes_all_ranks_along(run, probes, first):
     source = f"safe_accelerate.configure(transport='gloo' if rank else 'auto')\n{first}{TRAIN}"
-    outcome = run(source, env=link("hang") | probes.env)
+    outcome = run(source, env=link("hang"))
     outcome.assert_healthy()
     assert outcome.output.count("trained on gloo and gloo") == 2 and not probes.pids

@@ -8,6 +8,7 @@ import torch
 from .jobs import Forker
 
 IS_SIMULATED = "SIMULATED_GPU_BUILD" in os.environ
+SLEEPING = {"SIMULATED_GPU_BLOCKING_SYNC": "1"}
 
 
 def nccl_backends():

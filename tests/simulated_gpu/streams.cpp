@@ -80,7 +80,7 @@ std::vector<Stream*> all_streams() { return std::lock_guard<std::mutex>(state().
 template <class Condition>
 void spin_until(Condition met) {
   static const bool sleeps = getenv("SIMULATED_GPU_BLOCKING_SYNC");
-  while (!met()) sleeps ? usleep(100) : sched_yield();
+  for (int nap = 20; !met(); nap = std::min(nap + nap / 4, 20000)) sleeps ? usleep(nap) : sched_yield();
 }
 // During a capture in the global mode, a query or a wait on any thread fails, and so does the capture.
 bool spoils_a_capture() {

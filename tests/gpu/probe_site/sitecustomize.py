@@ -1,11 +1,14 @@
-"""Lets a test see and disturb the link probe's processes.
+"""Lets a test see and disturb the link probe's processes, and spares each its import of torch.
 
+PROBE_SERVER the socket of server.py, which runs the probe in this process's place, and ends it with this one.
 PROBE_LOG    a file to which each adds its id.
 PROBE_START  what the last rank's does first: "crash", or sleep this many seconds.
 PROBE_COLD   a folder. Each rank's first probe hangs, as on a cold start, and leaves a mark there.
 """
 
+import json
 import os
+import socket
 import sys
 import time
 from pathlib import Path
@@ -18,3 +21,8 @@ if sys.argv[0].endswith("transport/child.py"):
     if "PROBE_COLD" in os.environ and not (mark := Path(os.environ["PROBE_COLD"], os.environ["RANK"])).exists():
         mark.touch()
         os.environ["SIMULATED_LINK_FAULT"] = "hang"
+    server = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+    server.connect(f"\0{os.environ['PROBE_SERVER']}")
+    socket.send_fds(server, [json.dumps([sys.argv[0], dict(os.environ)]).encode()], [int(sys.argv[1])])
+    server.recv(1)
+    os._exit(1)
