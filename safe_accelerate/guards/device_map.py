@@ -135,14 +135,17 @@ def traced_operation(call: Call) -> Any:
     """The compiler works out each operation's result here, and fails on operands that lie on two devices."""
     if not _if_in_use("forward"):
         return call()
-    from ..placement import compiled
+    from ..placement import compiled, dynamo
 
     node, tracer = call.argument("node"), call.argument("tx")
     try:
         try:
-            result = call()
+            with dynamo.kept_on_failure(node):
+                result = call()
         except RuntimeError as error:
-            if not compiled.repair(error, node, tracer):
+            repaired = compiled.repair(error, node, tracer)
+            dynamo.settle_failure(error, node, tracer, repaired)
+            if not repaired:
                 raise
             call.error = None
             result = call()

@@ -1,5 +1,6 @@
 """The private names of torch's compiler that placement needs. None of them imports it, which takes seconds."""
 
+import contextlib
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
@@ -8,6 +9,7 @@ import torch
 from torch.fx import Node
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
+_RAISED_IN_TRACED_CODE = "FakeTensorObservedException"
 _frames: Any = torch._C._dynamo.eval_frame
 # In torch 2.6 and 2.7, each question for the evaluator drops a reference to the answer, until Python crashes.
 CAN_RUN_BETWEEN_GRAPHS = torch.__version__ >= "2.8" and hasattr(_frames, "_FrameExecStrategy")
@@ -67,7 +69,27 @@ def traced_value(node: Node) -> Any:
 
 def is_failed_operation(error: Exception) -> bool:
     """As opposed to dynamo's signals, such as a graph break."""
-    return type(error).__name__ == "TorchRuntimeError"
+    return type(error).__name__ in ("TorchRuntimeError", _RAISED_IN_TRACED_CODE)
+
+
+@contextlib.contextmanager
+def kept_on_failure(node: Node) -> Iterator[None]:
+    """From torch 2.14, dynamo erases a node that fails and has no users. `settle_failure` has to follow."""
+    node.users[node] = None
+    try:
+        yield
+    finally:
+        del node.users[node]
+
+
+def settle_failure(error: Exception, node: Node, tracer: Any, repaired: bool) -> None:
+    """Either the traced code sees no exception, or the node goes as it would have."""
+    if type(error).__name__ != _RAISED_IN_TRACED_CODE:
+        return
+    if repaired:
+        tracer.exn_vt_stack.clear_current_exception()
+    elif not node.users:
+        node.graph.erase_node(node)
 
 
 def real_input(node: Node) -> object:

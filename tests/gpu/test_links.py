@@ -39,7 +39,8 @@ def test_gloo_carries_cuda_tensors(run):
 
 def test_a_job_whose_nccl_cannot_connect_finishes_on_gloo(run, start, probes):
     env = NO_NETWORK | CURES_PINNED | {"NCCL_HOSTID": ""}
-    assert "NCCL" in run(JOB, args=["nccl"], env=env, upstream=True).output.rpartition("Traceback")[2]
+    upstream = run('dist.init_process_group("nccl"); dist.barrier()', env=env, upstream=True)
+    assert "NCCL" in upstream.output.rpartition("Traceback")[2]
     outcome = start(JOB, args=["gloo"], env=env).finish(170)
     outcome.assert_finished()
     assert outcome.report["kind"] == "transport_fault"
