@@ -6,6 +6,7 @@ import contextlib
 import json
 import os
 import random
+import re
 import subprocess
 import sys
 import tempfile
@@ -105,7 +106,8 @@ def run_plan(forker, plan):
             return "internal error", str(error)
         finally:
             job.kill()
-        return complaint(plan, outcome), f"{outcome.codes}\n{outcome.output}"
+        without_cpp_frames = re.sub(r"(?m)^frame #.*\n", "", outcome.output)
+        return complaint(plan, outcome), f"{outcome.codes}\n{without_cpp_frames}"
 
 
 def main():

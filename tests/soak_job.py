@@ -80,6 +80,9 @@ EVENTS = {
     "idle": lambda _: time.sleep(3600),
 }
 
+if plan["store"] == "lost":  # NCCL needs the store for the first use of each communicator
+    OPERATIONS["pair"]()
+    OPERATIONS["send"]()
 accelerator.wait_for_everyone()
 print("running", flush=True)
 for step, operation in enumerate(plan["operations"]):

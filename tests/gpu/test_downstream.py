@@ -11,6 +11,7 @@ pytest.importorskip("peft")
 pytestmark = [pytest.mark.gpu, pytest.mark.timeout(300), pytest.mark.xdist_group("downstream")]
 
 DEMO = Path(__file__).parents[2] / "examples" / "train_unet.py"
+SCRIPTS = ["script", "sync", "ops", "distributed_data_loop", "ddp_comm_hook", "merge_weights"]
 
 
 @pytest.fixture(scope="module")
@@ -42,6 +43,6 @@ def test_the_demo(run, backend):
     assert planted.report["ranks"][0]["source"] == "batch = next(iter(valid_loader))"
 
 
-@pytest.mark.parametrize("name", ["test_script", "test_sync", "test_ops", "test_distributed_data_loop"])
+@pytest.mark.parametrize("name", SCRIPTS)
 def test_accelerates_own_scripts_pass_wherever_they_pass_without_us(forker, tmp_path, backend, name):
-    programs.assert_passes_as_upstream(forker, tmp_path, name, selecting(backend))
+    programs.assert_passes_as_upstream(forker, tmp_path, f"test_{name}", selecting(backend))
