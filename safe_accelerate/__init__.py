@@ -4,7 +4,7 @@ from .api import configure, install, on_failure, patience, status, uninstall
 from .diagnosis.report import Report
 from .errors import SafeAccelerateError
 
-__version__ = "0.1.2"
+__version__ = "0.2.0"
 __all__ = ["Report", "SafeAccelerateError", "configure", "install", "on_failure", "patience", "status", "uninstall"]
 
 install()
