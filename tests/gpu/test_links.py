@@ -56,7 +56,9 @@ def test_the_doctor_probes_each_pair_of_a_sound_machine(tmp_path):
 
 
 @pytest.mark.simulated
-def test_the_doctor_finds_a_broken_pair_and_its_cure(tmp_path):
+def test_the_doctor_finds_a_broken_pair_and_its_cure(tmp_path, forker, probes):
     fault = {"SIMULATED_LINK_FAULT": "corrupt", "SIMULATED_LINK_NEEDS": "NCCL_P2P_DISABLE"}
-    code, text = run_doctor(tmp_path, SIMULATED_GPUS="2", **fault)
+    code, text = run_doctor(
+        tmp_path, SIMULATED_GPUS="2", **fault, **{name: str(each) for name, each in forker.env.items()}
+    )
     assert code == 1 and "GPU 0 <-> GPU 1" in text and "wrong values" in text and "NCCL_P2P_DISABLE=1" in text

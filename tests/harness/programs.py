@@ -116,10 +116,12 @@ def assert_passes_as_upstream(forker, tmp_path, name, env):
     path = Path(accelerate.__file__).parent / "test_utils" / "scripts" / f"{name}.py"
     runner = tmp_path / "runner.py"
     runner.write_text("import runpy; runpy.run_module('safe_accelerate.run', run_name='__main__')")
-    for command in ([path], [runner, path]):
-        (folder := tmp_path / str(len(command))).mkdir()
-        outcome = forker.start(command[0], folder, env=env, args=command[1:]).finish(seconds=120)
-        if len(command) == 1 and set(outcome.codes) != {0}:
-            pytest.skip(f"it fails here without us: {outcome.output.splitlines()[-1][:100]}")
+
+    def run(script, *args):
+        (folder := tmp_path / script.stem).mkdir()
+        return forker.start(script, folder, env=env, args=args).finish(seconds=120)
+
+    if set((outcome := run(runner, path)).codes) != {0} and set((alone := run(path)).codes) != {0}:
+        pytest.skip(f"it fails here without us: {alone.output.splitlines()[-1][:100]}")
     outcome.assert_finished()
     assert not outcome.reports, outcome.output

@@ -25,6 +25,8 @@ GPUS_NEEDED = {"cuda+cpu": 1, "cuda": 2}
 def applies(check, rig):
     if check.endswith("_on_virtual"):
         return rig == "virtual"
+    if rig == "cuda+cpu" and torch.cuda.device_count() > 1 and "compil" in check:
+        return False  # these are slow, and two GPUs show more
     return not (check.endswith("_on_two") and rig.endswith("+cpu"))
 
 
@@ -40,9 +42,9 @@ def run(tmp_path_factory):
         if rig == "virtual":
             variables["CUDA_VISIBLE_DEVICES"] = ""  # or accelerate would take device 0 for a real GPU
         command = [sys.executable, "-m", "placement.worker"]
-        return subprocess.Popen(
-            command, cwd=folder, env=variables, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
-        )
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+        # Linux shares the cores out by session, and each rank of the other tests has its own.
+        return subprocess.Popen(command, cwd=folder, env=variables, start_new_session=True, **pipes)
 
     def ask(rig, check, patched):
         # A worker that fails to answer is not put back, or its late reply would be taken for the next check's.
