@@ -1,5 +1,6 @@
 """The error that guards raise, and the exit codes of a stopped job."""
 
+import functools
 from typing import Any
 
 from .diagnosis.report import Report
@@ -11,12 +12,25 @@ EXIT_WORTH_A_RETRY = 75  # EX_TEMPFAIL
 class SafeAccelerateError(RuntimeError):
     """A fault that a guard found. `report` holds what is saved as JSON."""
 
-    def __init__(self, report: Report) -> None:
-        super().__init__(f"{report.kind}: {report.summary}")
+    def __init__(self, report: Report, backend_text: str = "") -> None:
+        super().__init__(f"{report.kind}: {report.summary}" + (f" ({backend_text})" if backend_text else ""))
         self.report = report
 
+    @property
+    def ends_the_job(self) -> bool:
+        """With an exit code of ours. A split model's error is like any other, and may come with no job at all."""
+        return self.report.kind != "placement_fault"
+
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.report,)
+        return SafeAccelerateError, (self.report,)
+
+
+@functools.cache
+def also_a(kind: type) -> type[SafeAccelerateError]:
+    """For an error that stands in for one of torch's: an `except` clause written for that one still catches it."""
+    if issubclass(SafeAccelerateError, kind):
+        return SafeAccelerateError
+    return type(SafeAccelerateError.__name__, (SafeAccelerateError, kind), {"__module__": __name__})
 
 
 def exit_code(report: Report) -> int:

@@ -1,22 +1,78 @@
-"""Everything the library says goes through here."""
+"""Everything the library says goes through here, and never blocks the caller or a later log call of the script."""
 
+import atexit
+import fcntl
 import logging
+import os
+import select
+import stat
 import sys
+import termios
+import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from typing import Any
 
+from . import background, signals
 from .diagnosis.wording import printable
 from .errors import SafeAccelerateError
 
+_SECONDS_TO_WAIT = 2.0
+_ROOM_TO_SPARE = 2 * select.PIPE_BUF  # for a formatter's additions, and the pipe's pages that are only partly used
+
 logger = logging.getLogger("safe_accelerate")
 _bugs_logged: set[str] = set()
+_unsaid: list[background.Task] = []
 
 
-def say(text: str, level: int = logging.WARNING) -> None:
+def say(text: str, level: int = logging.WARNING, error: BaseException | None = None) -> None:
     text = "\n".join(printable(line) for line in f"safe_accelerate: {text}".split("\n"))
-    logger.log(level, "%s", text)
-    if _would_go_unseen(level):
-        print(text, file=sys.stderr, flush=True)
+    is_blocked = any(task.is_running for task in _unsaid)
+    task = background.Task(lambda: _log(text, level, error))
+    if not task.wait(0 if is_blocked else _SECONDS_TO_WAIT):
+        _unsaid.append(task)
+        atexit.unregister(finish)
+        atexit.register(finish)  # so it runs before logging's own
+
+
+def finish() -> None:
+    """A last moment for what is unsaid. logging's shutdown must then not wait for a handler that we are stuck in."""
+    deadline = time.monotonic() + _SECONDS_TO_WAIT / 2
+    if not all(task.wait(deadline - time.monotonic()) for task in _unsaid):
+        for handler in [*logger.handlers, *logging.root.handlers]:
+            handler.createLock()
+    _unsaid.clear()
+
+
+def _log(text: str, level: int, error: BaseException | None) -> None:
+    details = (type(error), error, error.__traceback__) if error else None
+    record = logger.makeRecord(logger.name, level, __file__, 0, "%s", (text,), details)
+    background.stay_unlisted()
+    whole, handlers = logging.Formatter().format(record), [*logger.handlers, *logging.root.handlers]
+    would_go_unseen = _would_go_unseen(level)
+    streams = [getattr(handler, "stream", None) for handler in handlers]
+    for stream in [*streams, sys.stderr] if would_go_unseen or not handlers else streams:
+        while not _has_room(stream, len(whole.encode(errors="replace"))):
+            time.sleep(0.05)
+    if logger.isEnabledFor(level):
+        logger.handle(record)
+    if would_go_unseen:
+        with suppress(OSError, ValueError):  # it is closed, or nobody reads it
+            print(whole, file=sys.stderr, flush=True)
+
+
+def _has_room(stream: Any, size: int) -> bool:
+    """A write to a full pipe would block with the stream's lock held, and the process could then not even exit."""
+    try:
+        descriptor, poll = stream.fileno(), select.poll()
+        poll.register(descriptor, select.POLLOUT)
+        events = poll.poll(0)
+        if events != [(descriptor, select.POLLOUT)] or not stat.S_ISFIFO(os.fstat(descriptor).st_mode):
+            return bool(events)
+        unread = int.from_bytes(fcntl.ioctl(descriptor, termios.FIONREAD, bytes(4)), sys.byteorder)
+        return not unread or unread + size + _ROOM_TO_SPARE <= fcntl.fcntl(descriptor, fcntl.F_GETPIPE_SZ)
+    except (AttributeError, OSError, TypeError, ValueError):  # it is no file
+        return True
 
 
 def _would_go_unseen(level: int) -> bool:
@@ -28,11 +84,13 @@ def _would_go_unseen(level: int) -> bool:
     return not logger.isEnabledFor(level) or (bool(logging.root.handlers) and off_screen)
 
 
-def log_bug(where: str) -> None:
-    """Log the exception being handled as a bug of ours, once for each `where`."""
+def contain(error: Exception, where: str) -> None:
+    """Log an error as a bug of ours, once for each `where`. One that is meant for the script is raised again."""
+    if isinstance(error, SafeAccelerateError) or signals.is_from_a_handler(error):
+        raise error
     if where not in _bugs_logged:
         _bugs_logged.add(where)
-        logger.exception("safe_accelerate: internal error in %s; the job goes on without that check", where)
+        say(f"internal error in {where}; the job goes on without that check", logging.ERROR, error)
 
 
 @contextmanager
@@ -40,7 +98,8 @@ def contained(where: str) -> Iterator[None]:
     """Keep a bug of ours out of the user's job."""
     try:
         yield
-    except SafeAccelerateError:
-        raise
-    except Exception:
-        log_bug(where)
+    except Exception as error:
+        contain(error, where)
+
+
+os.register_at_fork(after_in_child=_unsaid.clear)

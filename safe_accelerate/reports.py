@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from datetime import datetime
 from pathlib import Path
 
-from . import settings
+from . import settings, signals
 from .diagnosis.report import SCHEMA, Report
 from .messages import say
 
@@ -33,6 +33,7 @@ def announce(report: Report, level: int = logging.WARNING) -> None:
         report["path"] = str(_save(report, name))
         ending = f"Full report: {report['path']}"
     except OSError as error:
+        signals.let_through(error)
         ending = f"The report could not be saved: {error}"
     say(f"{report}\n{ending}", level)
 
@@ -50,7 +51,7 @@ def announce_unless_saved(report: Report, launch: str, level: int = logging.WARN
 @contextlib.contextmanager
 def _locked_folder() -> Iterator[None]:
     with contextlib.ExitStack() as cleanup:
-        with contextlib.suppress(OSError):  # with no lock, the worst outcome is a second copy
+        with signals.suppress(OSError):  # with no lock, the worst outcome is a second copy
             settings.current.report_dir.mkdir(parents=True, exist_ok=True)
             descriptor = os.open(settings.current.report_dir, os.O_RDONLY)
             cleanup.callback(os.close, descriptor)
@@ -60,7 +61,7 @@ def _locked_folder() -> Iterator[None]:
 
 def _recent_reports() -> Iterator[Report]:
     for path in settings.current.report_dir.glob("*.json"):
-        with contextlib.suppress(OSError, ValueError):
+        with signals.suppress(OSError, ValueError):
             if time.time() - path.stat().st_mtime < _SAME_FINDING_SECONDS:
                 yield load(path)
 
@@ -74,12 +75,13 @@ def _save(report: Report, name: str) -> Path:
         path = folder / f"{next(names)}.json"
         draft = path.with_suffix(".part")
         with contextlib.suppress(FileExistsError), draft.open("x", encoding="ascii") as file:
-            if path.exists():
-                draft.unlink()
-                continue
-            json.dump(report, file, indent=1)
-            file.flush()
-            return draft.replace(path)
+            try:
+                if not path.exists():
+                    file.write(json.dumps(report, indent=1))
+                    file.flush()
+                    return draft.replace(path)
+            finally:
+                draft.unlink(missing_ok=True)
 
 
 def made_at(report: Report, path: Path) -> float:

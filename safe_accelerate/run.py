@@ -1,10 +1,15 @@
 """`python -m safe_accelerate.run script.py args` guards a script that cannot be edited."""
 
 import argparse
+import builtins
 import multiprocessing
 import os
+import pkgutil
 import runpy
 import sys
+import types
+from collections.abc import Callable
+from importlib.machinery import SourceFileLoader, SourcelessFileLoader
 
 from . import install
 
@@ -23,13 +28,34 @@ def main() -> None:
     # A spawned child unpickles this as it starts, and so imports us too.
     multiprocessing.current_process()._config["safe_accelerate"] = install  # type: ignore[attr-defined]
     if options.is_module:
-        runpy.run_module(script, run_name="__main__", alter_sys=True)
+        _as_main(lambda: runpy._run_module_as_main(script))  # type: ignore[attr-defined]
         return
     if not os.path.exists(script):
         parser.error(f"there is no such script: {script!r}")
     if not getattr(sys.flags, "safe_path", False):
         sys.path[0] = os.path.dirname(os.path.realpath(script))  # as `python script.py` would have it
-    runpy.run_path(os.path.abspath(script), run_name="__main__")
+    path = os.path.abspath(script)
+    if pkgutil.get_importer(path):  # a folder or a zip file
+        sys.path.insert(0, path)
+        _as_main(lambda: runpy._run_module_as_main("__main__", alter_argv=False))  # type: ignore[attr-defined]
+    else:
+        _as_main(lambda: _run_file(path))
+
+
+def _as_main(run: Callable[[], object]) -> None:
+    """Unlike runpy's public functions this leaves the script as `__main__`, where a late save looks for its classes."""
+    sys.modules["safe_accelerate.run"] = sys.modules["__main__"]
+    sys.modules["__main__"] = types.ModuleType("__main__")
+    vars(sys.modules["__main__"]).update(__builtins__=builtins, __annotations__={})
+    run()
+
+
+def _run_file(path: str) -> None:
+    loader = (SourcelessFileLoader if path.endswith(".pyc") else SourceFileLoader)("__main__", path)
+    code = loader.get_code("__main__") if path.endswith(".pyc") else loader.source_to_code(loader.get_data(path), path)
+    variables = vars(sys.modules["__main__"])
+    variables.update(__file__=path, __cached__=None, __loader__=loader)
+    exec(code or "", variables)
 
 
 if __name__ == "__main__":

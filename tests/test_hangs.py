@@ -31,7 +31,7 @@ def test_every_route_to_a_barrier_raises_with_the_report(run, route):
     """, TIMEOUT="2")  # fmt: skip
     outcome.assert_stopped("rank_late", [0])
     assert "caught rank_late [0]" in outcome.output
-    assert outcome.codes == [RETRY, RETRY]
+    assert outcome.codes == [RETRY, 0]  # rank 1 has caught it, and rank 0 idles on
 
 
 @pytest.mark.parametrize(

@@ -32,11 +32,20 @@ _ADVICE = {
 
 def judge(models: dict[int, list[list[Any]]], about: dict[int, dict[str, Any]]) -> Report | None:
     distinct = {id(model): [TensorInfo(*entry) for entry in model] for model in models.values()}
+    if _differ_only_in_names(list(distinct.values())):
+        return None
     for position in zip_longest(*distinct.values()):
         if len(set(position)) > 1:
             at_position = dict(zip(distinct, position, strict=True))
             return _report({rank: at_position[id(model)] for rank, model in models.items()}, models, about)
     return None
+
+
+def _differ_only_in_names(models: list[list[TensorInfo]]) -> bool:
+    """DDP pairs tensors by position, so names do not matter, unless they show that the order differs."""
+    placed = {(tensor.name, position) for model in models for position, tensor in enumerate(model)}
+    unnamed = {tuple(tensor._replace(name="") for tensor in model) for model in models}
+    return len(unnamed) == 1 and len(placed) == len({name for name, _ in placed})
 
 
 def _report(

@@ -23,6 +23,9 @@ def judge(fingerprints: dict[int, list[list[Any]]], about: dict[int, dict[str, A
     if any(each["joined"] for each in about.values()) and len({each["collectives"] for each in about.values()}) > 1:
         return None  # after uneven inputs, the same step count is another moment on each rank
     sums = {rank: dict(fingerprint) for rank, fingerprint in fingerprints.items()}
+    if len({len(each) for each in sums.values()}) == 1 and len({frozenset(each) for each in sums.values()}) > 1:
+        names = next(iter(sums.values()))  # the ranks name them differently, and DDP pairs them by position
+        sums = {rank: dict(zip(names, each.values(), strict=True)) for rank, each in sums.items()}
     shared = [name for name in next(iter(sums.values())) if all(name in each for each in sums.values())]
     differing = [name for name in shared if len({each[name] for each in sums.values()}) > 1]
     if not differing:

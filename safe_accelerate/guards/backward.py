@@ -19,11 +19,11 @@ def backward(call: Call) -> Any:
     activity.raise_if_stopped()
     activity.backwards += 1
     job = rank.current_job()
-    before = job.groups.total_count() if job else 0
+    before = job.groups.training_count() if job else 0
     now = settings.current
     result = call() if "hangs" in now.disable else watched(call, "backward", now.timeout, before)
     if job:
-        drift.note_backward(synced=job.groups.total_count() > before)
+        drift.note_backward(synced=job.groups.training_count() > before)
     return result
 
 

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from .. import settings
+from .. import settings, signals
 from ..diagnosis.report import Report
 from ..diagnosis.wording import runs
 from ..watch import ballots, rank, stacks
@@ -51,24 +51,26 @@ def raise_if_different(
     job: Job, ballot: Ballot, name: str, timeout: float, optional: bool = False, cause: str = ""
 ) -> None:
     """Waits for the other voters. A healthy rank may never come to an `optional` ballot, so it ends no job."""
+    if activity.verdict is not None:
+        return activity.raise_if_stopped()
     wait = new_wait(f"ballot {ballot.topic}", 1, name, runs(ballot.voters), timeout, place=stacks.here(), cause=cause)
     wait.ballot, wait.scripts_own = ballot.topic, optional
     bounded = optional or "hangs" in settings.current.disable  # otherwise the watchdog ends the wait
     deadline = time.monotonic() + (min(timeout, 60) if bounded else wait.longest + 60)
 
     def keep_waiting() -> bool:
-        activity.raise_if_stopped()
+        activity.raise_verdict()
         return time.monotonic() < deadline and activity.job is job
 
     outcome = Outcome(None)
     if board := job.board_once_joined():
-        with job.tolerating_loss(), activity.waiting(wait):
+        with signals.deferred(), job.tolerating_loss(), activity.waiting(wait):
             outcome = ballots.cast_and_wait(board, job.rank, ballot, keep_waiting)
     if not outcome.report or outcome.report.get("warning_only"):
-        return
+        return None
     if outcome.heard_by_all:
         rank.raise_on_all_ranks(outcome.report, len(ballot.voters))
-    _stop_the_others(job, outcome.report)
+    return _stop_the_others(job, outcome.report)
 
 
 def _stop_the_others(job: Job, report: Report) -> None:

@@ -41,8 +41,8 @@ def dispatch_model(call: Call) -> Any:
             unstored = stored.never_stored(model, device_map, index)
         elif folder is not None and stored.has_nothing_to_store(model, device_map):
             call.replace_argument("offload_index", {})
-    with maps.route_for_weights(model, device_map):
-        dispatched = call()
+    maps.check_links(model, device_map)
+    dispatched = call()
     whole.release(model)
     if upstream.hooks_of(model):
         stored.lend(model, unstored)

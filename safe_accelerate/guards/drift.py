@@ -10,7 +10,6 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 from ..diagnosis import replicas
-from ..diagnosis.wording import digest
 from ..patching.call import Call
 from ..watch import rank, stacks
 from ..watch.activity import activity
@@ -43,6 +42,7 @@ def ddp_init_helper(call: Call) -> Any:
     ddp, job = call.args[0], rank.current_job()
     if job and call.caller().f_code.co_name == "__init__" and (channels := job.groups.of(ddp.process_group)):
         group = channels[0].group
+        job.groups.note_ddp(ddp.process_group)
         _replicas[ddp] = _Replica(f"{group} {job.nth(f'replica {group}')}")
     return call()
 
@@ -132,10 +132,15 @@ def _ballot(
         joined=bool(ddp._join_config.enable),
         collectives=sum(channel.count() for channel in job.groups.of(ddp.process_group)),
     )
-    topic = f"drift {replica.name} {digest(next(iter(parameters)))} {step}"
+    topic = f"drift {replica.name} {_position(ddp, next(iter(parameters)))} {step}"
     topic += f" {job.nth(topic)}"  # a new optimizer counts its steps from 1 again
     voters = dist.get_process_group_ranks(ddp.process_group)
     return Ballot(topic, voters, Checksums(parameters).read, about, replicas.judge, f"drift {replica.name}")
+
+
+def _position(ddp: DistributedDataParallel, name: str) -> int:
+    """DDP pairs parameters by position, and ranks may name them differently."""
+    return [each for each, _ in ddp.module.named_parameters()].index(name)
 
 
 def _rounds_at_random(optimizer: Any) -> bool:

@@ -16,14 +16,15 @@ def watched(call: Call, name: str, limit: float | None, count_before: int = 0, u
     if thread in activity.running:
         return call()
     rank.watchdog()
-    armed = bool(use_alarm and limit and not settings.current.observe and not activity.patience and alarm.arm(limit))
-    activity.running[thread] = Running(name, limit, count_before)
     try:
+        activity.running[thread] = Running(name, limit, count_before)
+        if use_alarm and limit and not settings.current.observe and not activity.patience:
+            alarm.arm(limit)
         return call()
     except RuntimeError as error:
         rank.explain_backend_error(error)
         raise
     finally:
         activity.running.pop(thread, None)
-        if armed:
+        if limit:
             alarm.disarm()

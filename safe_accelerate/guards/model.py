@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
-from .. import settings
+from .. import settings, signals
 from ..diagnosis import models
 from ..patching.call import Call
 from ..watch import rank, stacks
@@ -41,16 +41,17 @@ def verify_param_shapes(call: Call) -> Any:
         comparing.about_this_rank(stacks.call_site(1), parameters=count),
         models.judge,
     )
-    if settings.current.observe:
-        comparing.in_background(job, ballot)
-    else:
-        optional = channels[0].scripts_own
-        comparing.raise_if_different(job, ballot, "model check", channels[0].timeout, optional, cause="prepare")
-    try:
-        return call()
-    except RuntimeError as error:
-        rank.explain_backend_error(error)
-        raise
+    with signals.deferred():  # as they would be until the last rank has come to DDP's own check
+        if settings.current.observe:
+            comparing.in_background(job, ballot)
+        else:
+            optional = channels[0].scripts_own
+            comparing.raise_if_different(job, ballot, "model check", channels[0].timeout, optional, cause="prepare")
+        try:
+            return call()
+        except RuntimeError as error:
+            rank.explain_backend_error(error)
+            raise
 
 
 def _describe(kind: str, name: str, tensor: torch.Tensor) -> models.TensorInfo:

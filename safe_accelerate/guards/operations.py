@@ -17,10 +17,11 @@ from typing import Any
 import torch
 from accelerate.state import PartialState
 
-from .. import reports, settings
+from .. import reports, settings, signals
 from ..diagnosis import explain
 from ..diagnosis.snapshot import Collective, Hold
 from ..diagnosis.stalls import what_differs
+from ..messages import say
 from ..patching.call import Call
 from ..watch import rank, stacks
 from ..watch.activity import Intent, activity
@@ -68,7 +69,11 @@ def _guard(call: Call, op: str, root: int | None) -> Any:
             if channel and channel.counts_collectives:
                 signature = tuple([(tensor.dtype, tensor.shape) for tensor in tensors])
                 activity.intents[thread] = intent = Intent(channel.name, channel.number() + 1, op, root, signature)
-                (_checkers.get(job) or _checkers.setdefault(job, _Checker())).consider(job, channel, intent)
+                checker = _checkers.get(job) or _checkers.setdefault(job, _Checker())
+                if (is_new := checker.note(intent)) or checker.is_due():
+                    with signals.deferred():  # the check may wait for the other ranks, as the collective will
+                        checker.check(job, channel, intent, is_new)
+                        return call()
         return call()
     except RuntimeError as error:
         rank.explain_backend_error(error)
@@ -100,16 +105,22 @@ class _Checker:
         self._calls = 0
         self._trusted = self._may_confirm = self._may_wait_for_host = True
 
-    def consider(self, job: Job, channel: Channel, intent: Intent) -> None:
-        began, signature = time.monotonic(), intent[2:]
-        is_new = signature not in self._seen
+    def note(self, intent: Intent) -> bool:
+        """Whether its signature is new."""
         self._calls += 1
-        if is_new:
-            if len(self._seen) >= _MOST_SIGNATURES:
-                self._seen.clear()
-            self._seen.add(signature)
-        elif began < self._free_at and self._calls > _CALLS_NEVER_SKIPPED:
-            return
+        if (signature := intent[2:]) in self._seen:
+            return False
+        if len(self._seen) >= _MOST_SIGNATURES:
+            self._seen.clear()
+        self._seen.add(signature)
+        return True
+
+    def is_due(self) -> bool:
+        return self._trusted and (self._calls <= _CALLS_NEVER_SKIPPED or time.monotonic() >= self._free_at)
+
+    def check(self, job: Job, channel: Channel, intent: Intent, is_new: bool) -> None:
+        if activity.verdict is not None:
+            return  # the script has caught it, and nobody compares any more
         if self._trusted and (board := job.board_once_joined()):
             with job.tolerating_loss():
                 self._check(job, board, channel, intent, is_new)
@@ -143,7 +154,9 @@ class _Checker:
         if clash := next((pair for pair in zip(theirs, ours, strict=False) if what_differs(pair)), None):
             if not settings.current.observe:
                 self._trusted = _hold_back(channel, intent, _VERDICT_SECONDS, lambda: False)
-                job.why_shapes_unchecked = "the ranks count their collectives differently"
+                job.why_shapes_unchecked = why = "the ranks count their collectives differently"
+                if board.is_first("shapes unchecked"):
+                    say(f"{why}, so shapes are no longer checked before a gather, reduce or broadcast")
             elif board.is_first(f"operation {stacks.site_name(site := stacks.call_site(1))}"):
                 versions = {first_rank: clash[0], job.rank: clash[1]}
                 reports.announce(explain.unlike_tensors(versions, job.rank, comparing.about_this_rank(site)))
@@ -172,7 +185,7 @@ def _hold_back(channel: Channel, intent: Intent, seconds: float, may_go: Callabl
     began = time.monotonic()
     with _held(channel, intent):
         while not may_go():
-            activity.raise_if_stopped()
+            activity.raise_verdict()
             if (waited := time.monotonic() - began) > seconds:
                 return False
             time.sleep(waited / 100)  # so the wait overshoots by 1% at most

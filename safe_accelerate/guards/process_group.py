@@ -27,6 +27,7 @@ _counts_before_capture: dict[str, int] = {}
 def init_process_group(call: Call) -> Any:
     if dist.is_initialized():
         return call()
+    rank.forget_verdict()
     rank.leave()
     if not meeting.can_meet(call.argument("backend")):
         return call()
@@ -103,15 +104,17 @@ def destroy_process_group(call: Call) -> Any:
         return result
     rank.say_farewell(sys.exc_info()[1])
     try:
-        return None if activity.verdict else call()  # after a hang, the teardown would hang too
+        return None if activity.stopping else call()  # after a hang, the teardown would hang too
     finally:
         rank.leave()
 
 
 def describe_failed_call(call: Call) -> Any:
     """torch calls this as any collective raises, so it sees errors that no guard does."""
-    rank.note_backend_error(error := sys.exc_info()[1])
-    failure.note_refused_call(error)
+    error = sys.exc_info()[1]
+    if error and error.__traceback__ and error.__traceback__.tb_frame is call.caller():  # not one handled further out
+        rank.note_backend_error(error)
+        failure.note_refused_call(error)
     return call()
 
 

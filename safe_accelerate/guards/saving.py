@@ -8,6 +8,13 @@ from ..watch import rank
 from ..watch.activity import activity
 
 
+def save_state(call: Call) -> Any:
+    """With automatic naming accelerate deletes old checkpoints first, and only then waits for the other ranks."""
+    if activity.verdict is not None and call.args[0].project_configuration.automatic_checkpoint_naming:
+        activity.raise_verdict()
+    return save(call)
+
+
 def save(call: Call) -> Any:
     thread = threading.get_ident()
     if thread in activity.saving or rank.current_job() is None:

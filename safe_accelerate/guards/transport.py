@@ -15,7 +15,7 @@ import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
-from .. import settings
+from .. import background, settings, signals
 from ..diagnosis.explain import NOTICE_AFTER
 from ..diagnosis.report import Report
 from ..messages import contained, say
@@ -87,7 +87,8 @@ def _has_store(call: Call, job: Job, until_started: contextlib.ExitStack) -> boo
         options: dict[str, Any] = {"wait_for_workers": False, "multi_tenant": True, "use_libuv": libuv}
         try:
             servers = [dist.TCPStore("localhost", job.meeting.address.port, is_master=True, **options)]
-        except RuntimeError:
+        except RuntimeError as error:
+            signals.let_through(error)
             return False  # the real call is about to say why
         until_started.callback(servers.clear)
     return True
@@ -144,7 +145,7 @@ def _name_causes_if_stuck(job: Job) -> threading.Event:
                     return
 
     if "hangs" not in settings.current.disable:
-        threading.Thread(target=watch, name="safe_accelerate start-up", daemon=True).start()
+        background.Task(watch)
     return started
 
 

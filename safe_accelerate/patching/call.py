@@ -7,8 +7,7 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
-from ..errors import SafeAccelerateError
-from ..messages import log_bug
+from ..messages import contain
 
 _NOT_RUN: Any = object()
 
@@ -84,9 +83,9 @@ def stand_in(hook: Hook) -> Callable[..., Any]:
         try:
             return hook.wrapper(call)
         except Exception as error:
-            if error is call.error or isinstance(error, SafeAccelerateError):
+            if error is call.error:
                 raise
-            log_bug(f"the guard on {original.__qualname__}")
+            contain(error, f"the guard on {original.__qualname__}")
             if call.error is not None:
                 raise call.error from None
         finally:

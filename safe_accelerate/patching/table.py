@@ -62,7 +62,7 @@ PATCHES: tuple[Patch, ...] = (
     Patch("hangs.operations", f"{OPERATIONS}:reduce", "guards.operations:reduce", ACCELERATE),
     Patch("hangs.operations", f"{OPERATIONS}:broadcast", "guards.operations:broadcast", ACCELERATE),
     Patch("hangs.saving", "accelerate.utils.other:save", "guards.saving:save", ACCELERATE),
-    Patch("hangs.saving", f"{ACCELERATOR}.save_state", "guards.saving:save", ACCELERATE),
+    Patch("hangs.saving", f"{ACCELERATOR}.save_state", "guards.saving:save_state", ACCELERATE),
     Patch("hangs.saving", f"{ACCELERATOR}.save_model", "guards.saving:save", ACCELERATE),
     Patch("hangs.transformers", "transformers.modeling_utils:PreTrainedModel.save_pretrained", "guards.saving:save", TRANSFORMERS),
     Patch("hangs.diffusers", "diffusers.models.modeling_utils:ModelMixin.save_pretrained", "guards.saving:save", DIFFUSERS),

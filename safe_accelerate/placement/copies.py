@@ -5,6 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from .. import signals
 from . import peers, private
 
 
@@ -43,7 +44,8 @@ def write_into(target: Tensor, source: Tensor) -> bool:
     try:
         with torch.set_grad_enabled(recorded and torch.is_grad_enabled()):
             target.copy_(peers.send(source, target.device))
-    except RuntimeError:
+    except RuntimeError as error:
+        signals.let_through(error)
         return False  # a leaf that needs a gradient, or an expanded view: one device would have refused the write
     return True
 
@@ -54,5 +56,6 @@ def memory_of(tensor: Tensor) -> torch.UntypedStorage | None:
         return None
     try:
         return tensor.untyped_storage()
-    except RuntimeError:
+    except RuntimeError as error:
+        signals.let_through(error)
         return None

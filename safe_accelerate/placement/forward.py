@@ -9,7 +9,7 @@ import torch
 from torch import nn
 from torch.compiler import is_dynamo_compiling
 
-from ..messages import log_bug
+from ..messages import contain
 from ..patching.active import in_force
 from . import aliases, dynamo, entries, graph_breaks, private, trials, upstream, watch
 from .layout import Layout, Survey
@@ -152,6 +152,6 @@ def _checked_layout(module: nn.Module, state: Placement, from_script: Arguments 
         if from_script is not None:
             trials.note_call(layout, *from_script)
         return layout
-    except Exception:
-        log_bug("the survey of a split model")
+    except Exception as error:
+        contain(error, "the survey of a split model")
         return None

@@ -1,6 +1,5 @@
 """Reading a device_map, and helping to make one."""
 
-import contextlib
 import itertools
 from collections.abc import Mapping
 from typing import Any
@@ -8,6 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from .. import signals
 from . import findings, peers, upstream
 
 
@@ -16,11 +16,11 @@ def names_one_accelerator(device_map: Any) -> bool:
     return is_whole and any(map(findings.is_accelerator, _devices_in(device_map)))
 
 
-def route_for_weights(model: nn.Module, device_map: Any) -> contextlib.AbstractContextManager[Any]:
+def check_links(model: nn.Module, device_map: Any) -> None:
     """Dispatching a model that is already on a GPU copies its weights from there."""
     sources = {tensor.device for tensor in itertools.chain(model.parameters(), model.buffers())}
-    broken = any(map(findings.is_accelerator, sources)) and peers.any_corrupt(sources, _devices_in(device_map))
-    return peers.ThroughHost() if broken else contextlib.nullcontext()
+    if any(map(findings.is_accelerator, sources)):
+        peers.any_corrupt(sources, _devices_in(device_map))
 
 
 def classes_to_keep_whole(model: nn.Module) -> list[str]:
@@ -38,6 +38,6 @@ def _is_block(module: nn.Module) -> bool:
 def _devices_in(device_map: Any) -> set[torch.device]:
     """A map that upstream will reject must get upstream's error, so it counts as empty here."""
     if isinstance(device_map, Mapping):
-        with contextlib.suppress(RuntimeError, AssertionError, TypeError, ValueError):
+        with signals.suppress(RuntimeError, AssertionError, TypeError, ValueError):
             return {upstream.resolve(device) for device in set(device_map.values()) - {"cpu", "disk"}}
     return set()

@@ -1,20 +1,23 @@
 """Copies between two accelerators, which some machines corrupt without an error."""
 
+import functools
 import itertools
+import threading
 from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
-from .. import settings
+from .. import settings, signals
 from ..messages import say
+from ..patching.active import in_force
 from .findings import is_accelerator, name_devices
 
 _PROBE_LENGTHS = (3, 2**18)  # small and large copies can take different routes
 _CONVERSIONS = frozenset({Tensor.to, Tensor.cuda, Tensor.type_as})
 COPIES = _CONVERSIONS | {Tensor.copy_, Tensor.__setitem__}
+_WRAPPED = {bool: torch.bool, int: torch.int64, float: torch.float64, complex: torch.complex128}
 
 _Pair = tuple[torch.device, torch.device]
 _probed: set[_Pair] = set()
@@ -22,42 +25,56 @@ _sound: set[_Pair] = set()
 corrupt: set[_Pair] = set()  # both directions, since gradients travel back the way that activations came
 
 
+class _Thread(threading.local):
+    is_probing = False
+
+
+_thread = _Thread()
+
+
 def send(tensor: Tensor, device: torch.device) -> Tensor:
     pair = tensor.device, device
     if pair in _sound:
         return tensor.to(device)
-    if pair in corrupt and not settings.current.observe:
-        return tensor.cpu().to(device)
     moved: Tensor = convert(lambda source: source.to(device), tensor)
     return moved
 
 
 def convert(conversion: Callable[[Tensor], Any], source: Tensor, keeps_values: bool = True) -> Any:
-    """Apply a conversion, and apply it again through the host if it crossed a link that corrupts data."""
-    result = conversion(source)
-    if isinstance(result, Tensor) and _must_avoid(
-        source.device, result.device, (source, result) if keeps_values else None
-    ):
-        return conversion(source.cpu())
-    return result
+    """Apply a conversion, and apply it again if it has shown the link to corrupt data."""
+    known, result = len(corrupt), conversion(source)
+    if isinstance(result, Tensor):
+        _must_avoid(source.device, result.device, (source, result) if keeps_values else None)
+    return conversion(source) if len(corrupt) > known and not settings.current.observe else result
 
 
 def call_copy(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """Run one of `COPIES`."""
+    """Run one of `COPIES`, and check its link."""
     if function in _CONVERSIONS:
         return convert(lambda source: function(source, *args[1:], **kwargs), args[0])
     position = 1 if function is Tensor.copy_ else 2
-    source = args[position] if position < len(args) else None
-    if isinstance(source, Tensor) and _must_avoid(source.device, args[0].device):
-        args = (*args[:position], source.cpu(), *args[position + 1 :])
+    if position < len(args) and isinstance(source := args[position], Tensor):
+        _must_avoid(source.device, args[0].device)
     return function(*args, **kwargs)
 
 
-class ThroughHost(TorchFunctionMode):
-    """Reroutes the copies that other code makes."""
+@functools.cache
+def _reroute_copies() -> torch.library.Library:
+    """Each copy between devices ends in `copy_`, whoever makes it. BackendSelect is on for all threads and modes."""
+    below = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
+    copy = torch.ops.aten.copy_.default
 
-    def __torch_function__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
-        return call_copy(func, args, kwargs or {}) if func in COPIES else func(*args, **(kwargs or {}))
+    def through_host(keys: Any, target: Tensor, source: Any, non_blocking: bool = False) -> Any:
+        if not isinstance(source, Tensor):  # torch gives a Python kernel the bare number that it had wrapped
+            source = torch.scalar_tensor(source, dtype=_WRAPPED[type(source)], device="cpu")
+        # Where one link is corrupt, others that the model itself never uses may well be.
+        if "device_map" in in_force and not _thread.is_probing and _must_avoid(source.device, target.device):
+            source = source.cpu()
+        return copy.redispatch(keys & below, target, source, non_blocking)
+
+    library = torch.library.Library("aten", "IMPL")
+    library.impl("copy_", through_host, "BackendSelect", with_keyset=True)
+    return library  # the kernel lasts as long as the cache holds this
 
 
 def any_corrupt(sources: Iterable[torch.device], targets: Iterable[torch.device]) -> bool:
@@ -78,9 +95,13 @@ def _must_avoid(source: torch.device, target: torch.device, copied: tuple[Tensor
         return False
     if pair not in corrupt and not is_capturing(source):
         try:
+            _thread.is_probing = True
             _verify(pair, copied)
-        except RuntimeError:
+        except RuntimeError as error:
+            signals.let_through(error)
             return False  # out of memory, say, or a tensor without plain storage: the next copy is checked instead
+        finally:
+            _thread.is_probing = False
     return pair in corrupt and not settings.current.observe
 
 
@@ -95,6 +116,8 @@ def _verify(pair: _Pair, copied: tuple[Tensor, Tensor] | None) -> None:
     if not intact:
         _sound.discard(pair[::-1])
         corrupt.update((pair, pair[::-1]))
+        if not settings.current.observe:
+            _reroute_copies()
         _announce(pair)
 
 

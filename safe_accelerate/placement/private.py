@@ -9,6 +9,8 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from .. import signals
+
 mode_count: Callable[[], int] = getattr(torch._C, "_len_torch_function_stack", int)
 mode_at: Any = getattr(torch._C, "_get_function_stack_at", lambda _position: None)
 # A mode's own __exit__ and __enter__ do the same through two more frames, which shows on every call of a module.
@@ -37,7 +39,8 @@ def may_share_memory(tensor: Tensor, other: Tensor) -> bool:
     """A quick test, which spares most calls the making of two storage objects."""
     try:
         return _is_alias_of(tensor, other)
-    except RuntimeError:
+    except RuntimeError as error:
+        signals.let_through(error)
         return False
 
 

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from .. import settings
-from . import aliases, findings, handover, peers, upstream, watch
+from . import aliases, findings, handover, upstream, watch
 from .layout import FUSED, Layout
 from .nested import Arguments, Move, keywords_settled, settled, tensors_in
 from .offload import Loaded, Reader
@@ -164,8 +164,6 @@ class Visit:
             state.training, state.trial_calls, state.routine_hook = module.training, TRIAL_CALLS, None
         if state.on_trial and state.trial_calls > 0:
             state.trial_calls -= 1
-            return True
-        if state.on_trial and any(device in (state.devices or ()) for device, _ in tuple(peers.corrupt)):
             return True
         for move in self.moves:
             if move.left_behind:

@@ -1,6 +1,5 @@
 """Verdicts of earlier probes, one small file each. Any trouble with a file only means that the probe runs again."""
 
-import contextlib
 import json
 import os
 import tempfile
@@ -8,6 +7,7 @@ import time
 from pathlib import Path
 from typing import NamedTuple
 
+from .. import signals
 from .ladder import Cure
 
 VERSION = 1
@@ -29,7 +29,7 @@ def _path(key: str) -> Path:
 
 
 def load(key: str) -> Verdict | None:
-    with contextlib.suppress(OSError, ValueError, RecursionError, OverflowError):
+    with signals.suppress(OSError, ValueError, RecursionError, OverflowError):
         path = _path(key)
         if path.is_file() and path.stat().st_size <= _LARGEST_FILE:
             match json.loads(path.read_bytes()):
@@ -42,7 +42,7 @@ def load(key: str) -> Verdict | None:
 
 def save(key: str, verdict: Verdict) -> None:
     """Whole or not at all, since other jobs read and write the same file."""
-    with contextlib.suppress(OSError):
+    with signals.suppress(OSError):
         path = _path(key)
         path.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.NamedTemporaryFile("w", dir=path.parent, prefix="link-", suffix=".part", delete=False) as draft:
@@ -57,5 +57,5 @@ def save(key: str, verdict: Verdict) -> None:
 
 
 def drop(key: str) -> None:
-    with contextlib.suppress(OSError):
+    with signals.suppress(OSError):
         _path(key).unlink()

@@ -11,9 +11,9 @@ from typing import Any, NoReturn
 from .. import reports
 from ..diagnosis.report import Report
 from ..diagnosis.wording import runs
+from ..watch.activity import CALLBACK_SECONDS
 from ..watch.board import Board
 from ..watch.rank import raise_on_all_ranks
-from ..watch.stop import CALLBACK_SECONDS
 from ..watch.store import StoreLost
 from .waiting import Countdown
 

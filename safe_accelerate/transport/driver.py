@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from .waiting import within
+from ..background import within
 
 MISMATCH, SILENT, FAILING = "mismatch", "silent", "failing"
 

@@ -1,6 +1,5 @@
 """This machine's NCCL settings, and the things about a machine that are known to make a start-up hang."""
 
-import contextlib
 import importlib.util
 import os
 import shutil
@@ -9,6 +8,7 @@ import sys
 from pathlib import Path
 from typing import NamedTuple
 
+from .. import signals
 from ..diagnosis.report import Report
 from .driver import FAILING, MISMATCH, SILENT, Driver, read
 
@@ -34,7 +34,7 @@ def nccl_settings() -> dict[str, str]:
     """NCCL also reads two files. The environment beats both, so setting a variable would override them too."""
     found = {name: value for name, value in os.environ.items() if name.startswith("NCCL_")}
     for file in (os.environ.get("NCCL_CONF_FILE") or os.path.expanduser("~/.nccl.conf"), "/etc/nccl.conf"):
-        with contextlib.suppress(OSError):
+        with signals.suppress(OSError):
             for line in Path(file).read_text(errors="replace").splitlines() if os.path.isfile(file) else ():
                 name, equals, value = line.partition("=")
                 if equals and name.startswith("NCCL_"):
@@ -43,7 +43,7 @@ def nccl_settings() -> dict[str, str]:
 
 
 def free_shared_memory() -> int | None:
-    with contextlib.suppress(OSError):
+    with signals.suppress(OSError):
         usage = shutil.disk_usage("/dev/shm")
         return usage.free if usage.total else None  # a tmpfs with no limit reports none at all
     return None

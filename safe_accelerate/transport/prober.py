@@ -5,7 +5,7 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from .. import settings
+from .. import settings, signals
 from ..watch.store import Address
 from . import process
 from .council import Council
@@ -50,6 +50,7 @@ class Prober:
             try:
                 probe = cleanup.enter_context(process.started(order, {**self.variables, **cure}))
             except OSError as error:
+                signals.let_through(error)
                 kind, text = INCONCLUSIVE, f"the probe could not start: {error}"
             else:
                 kind, text = probe.listen(to_start, self._a_peer_has_failed)

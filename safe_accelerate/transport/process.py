@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from .. import signals
 from .trial import CRASH, CUT_SHORT, INCONCLUSIVE, TIMEOUT
 from .waiting import Countdown
 
@@ -52,7 +53,7 @@ class ProbeProcess:
         self._received = b""
 
     def tell(self, message: object) -> None:
-        with contextlib.suppress(OSError):  # listening will show what became of it
+        with signals.suppress(OSError):  # listening will show what became of it
             self._channel.sendall(json.dumps(message).encode() + b"\n", getattr(socket, "MSG_NOSIGNAL", 0))
 
     def listen(self, seconds: float, is_pointless: Callable[[], bool]) -> tuple[str, str]:
@@ -60,7 +61,7 @@ class ProbeProcess:
         countdown = Countdown(seconds)
         while b"\n" not in self._received:
             code = self._process.poll()  # before reading, so that its last words are not missed
-            with contextlib.suppress(TimeoutError, ConnectionError):
+            with signals.suppress(TimeoutError, ConnectionError):
                 self._received += self._channel.recv(4096)
             if b"\n" in self._received:
                 break

@@ -1,6 +1,5 @@
 """Finds out whether every rank will take part in a probe, and what the job runs on."""
 
-import contextlib
 import inspect
 import os
 import socket
@@ -10,7 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .. import settings
+from .. import settings, signals
 from ..diagnosis.report import Place, Row
 from ..diagnosis.wording import digest
 from ..watch import rank, stacks
@@ -126,19 +125,19 @@ def _about_this_rank(world_size: int, device: str) -> dict[str, Any]:
 
 
 def _boot_id() -> str | None:
-    with contextlib.suppress(OSError):
+    with signals.suppress(OSError):
         return Path("/proc/sys/kernel/random/boot_id").read_text()
     return None
 
 
 def _shared_memory_size() -> int | None:
-    with contextlib.suppress(OSError):
+    with signals.suppress(OSError):
         return os.statvfs("/dev/shm").f_blocks
     return None
 
 
 def _nccl_version() -> object:
-    with contextlib.suppress(AttributeError, RuntimeError):  # a build without NCCL
+    with signals.suppress(AttributeError, RuntimeError):  # a build without NCCL
         return torch.cuda.nccl.version()
     return None
 

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from .. import reports
+from ..background import within
 from ..diagnosis.snapshot import JOIN
 from ..messages import logger, say
 from ..watch import stacks
@@ -20,7 +21,6 @@ from .ladder import GLOO, Conclusion
 from .prober import Prober
 from .roll_call import Roll
 from .trial import FAULTS
-from .waiting import within
 
 _DISK_SECONDS = 3.0
 _PROBE_WAIT = 2  # on the JOIN channel, where 1 is the real start-up

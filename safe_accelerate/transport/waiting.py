@@ -1,15 +1,10 @@
 """Waits that always end."""
 
 import contextlib
-import threading
 import time
-from collections.abc import Callable, Iterator
-from concurrent import futures
-from typing import TypeVar
+from collections.abc import Iterator
 
 from ..watch.activity import activity
-
-T = TypeVar("T")
 
 _LONGEST_GAP = 1.0  # between two looks; more than that, and this process was suspended
 
@@ -39,17 +34,3 @@ def without_harm(seconds: float, group_timeout: float) -> Iterator[float]:
         yield seconds
     finally:
         activity.patience.pop(token, None)
-
-
-def within(seconds: float, function: Callable[[], T], otherwise: T) -> T:
-    """For a driver or a network disk, which may never answer. A pool's thread would then block the exit."""
-    answer: futures.Future[T] = futures.Future()
-
-    def run() -> None:
-        try:
-            answer.set_result(function())
-        except Exception as error:
-            answer.set_exception(error)
-
-    threading.Thread(target=run, name="safe_accelerate lookup", daemon=True).start()
-    return answer.result() if futures.wait([answer], seconds).done else otherwise

@@ -1,9 +1,9 @@
 """Sends DDP's initial weights through host memory and gloo, and proves by checksum that they arrived."""
 
+import atexit
 import itertools
 import math
 import socket
-import threading
 import time
 from collections import deque
 from collections.abc import Iterator, Sequence
@@ -15,7 +15,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from .. import settings
+from .. import background, settings, signals
 from ..diagnosis.report import Row
 from ..diagnosis.wording import digest, shorten
 from ..messages import say
@@ -61,11 +61,12 @@ def _send_until_intact(job: Job, council: Council, source: int, tensors: Sequenc
             held.append(_side_group(job, council, seconds))
             own["checksum"] = f"{broadcast(held[0], source, tensors):08x}"
         except RuntimeError as error:
+            signals.let_through(error)
             own["error"] = shorten(" ".join(str(error).split()), 200)
             held.clear()  # closing the group frees the peers
         answers = council.gather(own, seconds + ROUND_SECONDS)
-        # Only now, when no peer still reads from it. gloo takes 20 ms to close, which nobody need wait for.
-        threading.Thread(target=held.clear, name="safe_accelerate weights", daemon=False).start()
+        # Only now, when no peer still reads from it. gloo takes 20 ms to close, which only the exit need wait for.
+        atexit.register(background.Task(held.clear).wait, 2.0)
         if errors := [answer["error"] for answer in answers.values() if answer["error"]]:
             if job.rank == council.members[0]:
                 say(f"the initial weights could not go over gloo, so DDP sends them itself: {errors[0]}")

@@ -10,11 +10,14 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ..diagnosis.report import Report
 from ..diagnosis.snapshot import Collective, Raised, Wait
-from ..errors import SafeAccelerateError
+from ..errors import also_a
 from .stacks import Line
 
 if TYPE_CHECKING:
     from .job import Job
+
+CALLBACK_SECONDS = 60.0
+CLOSED_BY_US = "Application timeout caused pair closure"  # gloo's error for a wait that we have ended
 
 
 @dataclass(eq=False, slots=True)
@@ -70,18 +73,46 @@ class Activity:
         self.failure: Wait | None = None  # the backend has raised, and a guard waits for the diagnosis
         self.unguarded_failure: tuple[Wait, int] | None = None  # the same elsewhere, and the operations up to it
         self.fatal: Raised | None = None  # what the script is leaving with
+        self.heartbeats = 0  # the watchdog's
+        self.cleanup_threads: set[int] = set()  # that run the script's callbacks or exit handlers for us
+        self.exiting = False
+        self.forget_verdict()
+
+    def forget_verdict(self) -> None:
         self.verdict: Report | None = None
         self.verdict_given = threading.Event()
-        self.verdict_raised = False
-        self.exiting = False
+        self.callbacks_done = threading.Event()
+        self.stopping = False  # the process will end, whatever the script catches
+        self.errors = 0  # how often the verdict was raised
+        self.error_at = -float("inf")
 
     def patience_left(self) -> float:
         return max(max(list(self.patience.values()), default=0) - time.monotonic(), 0)
 
-    def raise_if_stopped(self, cause: BaseException | None = None) -> None:
+    def wait_for_callbacks(self) -> None:
+        """A callback may save, so training must not go on."""
+        if self.verdict is not None and threading.get_ident() not in self.cleanup_threads:
+            self.callbacks_done.wait(2 * CALLBACK_SECONDS)
+
+    def raise_if_stopped(self) -> None:
+        """At the start of a guarded call."""
         if self.verdict is not None:
-            self.verdict_raised = True
-            raise SafeAccelerateError(self.verdict) from cause
+            self.wait_for_callbacks()
+            if self.stopping or threading.get_ident() in self.cleanup_threads:
+                self.raise_verdict()
+
+    def raise_verdict(self, cause: BaseException | None = None) -> None:
+        """If there is one: in a wait of our own, or in place of the backend's error."""
+        if (verdict := self.verdict) is None:
+            return
+        self.wait_for_callbacks()
+        if threading.get_ident() not in self.cleanup_threads:
+            self.errors, self.error_at = self.errors + 1, time.monotonic()
+        text = str(cause or "").partition("\n")[0]
+        if CLOSED_BY_US in text:  # scripts look for upstream's words
+            text, cause = "" if self.stopping else "Timed out waiting for the other ranks", None
+        kind: type = type(cause) if cause else RuntimeError
+        raise also_a(kind)(verdict, text) from cause
 
     @contextlib.contextmanager
     def waiting(self, wait: Wait) -> Iterator[None]:

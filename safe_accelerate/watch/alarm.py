@@ -33,6 +33,7 @@ class _SignalEvent(ctypes.Structure):
 
 _lock = threading.Lock()
 _seconds: float | None = None
+_armed_by = 0
 
 
 @functools.cache
@@ -68,15 +69,14 @@ def _script_has_an_alarm() -> bool:
     return signal.getsignal(signal.SIGALRM) != signal.SIG_DFL
 
 
-def arm(limit: float) -> bool:
-    global _seconds
+def arm(limit: float) -> None:
+    global _seconds, _armed_by
     with _lock:
         if _seconds or _script_has_an_alarm() or signal.getitimer(signal.ITIMER_REAL)[0] or not _timer(os.getpid()):
-            return False
+            return
         faulthandler.register(signal.SIGALRM, _STDERR, all_threads=True, chain=True)
-        _seconds = max(limit, 1)
+        _seconds, _armed_by = max(limit, 1), threading.get_ident()
         _set_timer(_seconds)
-        return True
 
 
 def wind_back(patience: float = 0) -> None:
@@ -88,12 +88,12 @@ def wind_back(patience: float = 0) -> None:
 def disarm() -> None:
     global _seconds
     with _lock:
-        if _seconds:
+        if _seconds and _armed_by == threading.get_ident():
             _reset_timer(0)
             _seconds, handler = None, signal.getsignal(signal.SIGALRM)
             faulthandler.unregister(signal.SIGALRM)
             # A hook inside the call may have set a handler, and unregister has just put the default back.
-            if _script_has_an_alarm() and handler is not None and threading.current_thread() is threading.main_thread():
+            if _script_has_an_alarm() and handler is not None and _armed_by == threading.main_thread().ident:
                 signal.signal(signal.SIGALRM, handler)
 
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Any, NamedTuple
 
+from .. import signals
 from .call_log import CallLog
 
 
@@ -29,12 +30,16 @@ class Channel:
     recorder: str | None  # None for a backend that is not torch's own
     why_unrecorded: str | None
     counts_collectives: bool  # `number()` can be trusted
+    usual_timeout: float = 0.0  # torch's default
     errors_are_fatal: bool = False  # torch aborts the process, and the script cannot catch them
     connects_late: bool = False  # in its first collective
     why_unnumbered: str | None = None  # not even the recorder numbers collectives alike on all members
     why_own_timeout: str | None = None  # some operations cannot be followed, so the backend has to time them
     log: CallLog | None = None
+    inherits_timeout: bool = False  # from the default group
     extended_to: float | None = None
+    in_force: float | None = None  # what we last gave the backend
+    was_extended: bool = False  # so a collective in flight may still have the long timeout
     p2p_calls: int = 0
     sends: int = 0  # and receives, which gloo counts along with collectives
     last_barrier: int = 0  # its number
@@ -60,7 +65,8 @@ class Channel:
         """Grows with every collective."""
         try:
             return int(self.backend._get_sequence_number_for_group())
-        except RuntimeError:
+        except RuntimeError as error:
+            signals.let_through(error)
             self.counts_collectives = False
             return 0
 
@@ -84,7 +90,8 @@ class Channel:
         """None gives the script's own timeout back."""
         setter = getattr(self.backend, "set_timeout", None) or self.backend._set_default_timeout
         setter(timedelta(seconds=seconds or self.timeout))
-        self.extended_to = seconds
+        self.in_force = seconds or self.timeout
+        self.extended_to, self.was_extended = seconds, self.was_extended or bool(seconds)
 
 
 def backend_timeout(backend: Any) -> float | None:

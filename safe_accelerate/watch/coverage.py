@@ -19,7 +19,7 @@ def coverage() -> dict[str, str]:
     why = _first(channels, "why_unrecorded") if channels else recorder.why_off("nccl" if torch.version.cuda else "gloo")
     states = {"hangs.recorder": f"off: {why}; {_FALLBACK}" if why else "on"}
     recorded = [channel for channel in channels if channel.recorded]
-    if why := _first(recorded, "why_own_timeout"):
+    if why := _first(recorded, "why_own_timeout") or (job.groups.why_suspended if job else None):
         states["hangs.patience"] = f"off: {why}; the backend keeps its own timeout"
     if why := _first(channels, "why_unnumbered"):
         states["hangs.numbering"] = f"off: {why}; shapes are not checked there, and a mismatch {_AT_TIMEOUT}"

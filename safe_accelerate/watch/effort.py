@@ -24,6 +24,7 @@ PAGE_FAULTS_PER_SECOND = 500
 _CACHED_READ_WEIGHT = 1 / 32  # polling a status file reads it from the cache over and over
 _STARVED_CPU_SHARE, _STARVED_READY_SHARE = 0.01, 0.8
 _BUSY_THREAD_SHARE = 0.5  # running or ready to
+_TIME_SHARE = 0.002  # for a process with so many threads that a sample is slow
 _SAMPLES_TO_BE_SURE = 3  # one to start from, one to suspect, one that includes the children
 _TICKS_PER_SECOND = os.sysconf("SC_CLK_TCK")
 _TCP_BYTES = struct.Struct("=120xQQ")  # tcpi_bytes_acked and tcpi_bytes_received, in Linux's struct tcp_info
@@ -44,7 +45,7 @@ class Meter:
 
     def rest(self) -> None:
         self._samples = 0
-        self._sampled_at = 0.0
+        self._sampled_at = self._cost = 0.0
         self._own = Usage()
         self._threads: dict[int, Usage] = {}
         self.is_spinning = False
@@ -55,7 +56,8 @@ class Meter:
         return self._samples >= _SAMPLES_TO_BE_SURE
 
     def is_due(self, now: float, limit: float) -> bool:
-        return not self._samples or now - self._sampled_at >= min(max(limit / 5, 0.45), 5.0)
+        pause = min(max(limit / 5, 0.45), max(self._cost / _TIME_SHARE, 5.0))
+        return not self._samples or now - self._sampled_at >= pause
 
     def sample(
         self, now: float, threads_at_work: Callable[[set[int]], set[int] | None], store_port: int | None
@@ -64,6 +66,15 @@ class Meter:
 
         `threads_at_work` takes the ids of the busy threads. If one may be spinning, it returns those that are not.
         """
+        began = time.thread_time()
+        try:
+            self._measure(now, threads_at_work, store_port)
+        finally:
+            self._samples, self._sampled_at, self._cost = self._samples + 1, now, time.thread_time() - began
+
+    def _measure(
+        self, now: float, threads_at_work: Callable[[set[int]], set[int] | None], store_port: int | None
+    ) -> None:
         (own, threads), seconds = _own_usage(), now - self._sampled_at
         cpu, traffic, faults, queued = _since(self._own, own)
         by_thread = {thread: _since(self._threads.get(thread, Usage()), usage) for thread, usage in threads.items()}
@@ -90,8 +101,7 @@ class Meter:
             working, self.gpu_worked_at = True, now
         if working:
             self.worked_at, self.is_spinning = now, False
-        self._threads = threads
-        self._samples, self._sampled_at, self._own, self._others = self._samples + 1, now, own, others
+        self._threads, self._own, self._others = threads, own, others
 
 
 def _since(before: Usage, after: Usage) -> Usage:
@@ -140,9 +150,10 @@ def _read_usage(folder: str) -> Usage:
 
 def _children_usage() -> dict[object, Usage]:
     usage: dict[object, Usage] = {}
-    for child in psutil.Process().children(recursive=True):
-        with contextlib.suppress(psutil.Error):
-            usage[child.pid] = Usage(sum(child.cpu_times()[:4]), _read_usage(f"/proc/{child.pid}").traffic)
+    with contextlib.suppress(OSError):  # the script may have used up its descriptors
+        for child in psutil.Process().children(recursive=True):
+            with contextlib.suppress(psutil.Error):
+                usage[child.pid] = Usage(sum(child.cpu_times()[:4]), _read_usage(f"/proc/{child.pid}").traffic)
     return usage
 
 

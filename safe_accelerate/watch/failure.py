@@ -1,6 +1,7 @@
 """When the backend raises first, the user still gets our report."""
 
 import contextlib
+import dis
 import re
 import signal
 import threading
@@ -9,29 +10,45 @@ import traceback
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
-from .. import settings
+from .. import settings, signals
 from ..diagnosis.snapshot import Wait
 from ..diagnosis.wording import shorten
 from ..errors import SafeAccelerateError
 from . import recorder, stacks, threads, waits
-from .activity import activity
+from .activity import CLOSED_BY_US, activity
 from .channel import FailedCall
 from .job import Job
 
 _DIAGNOSIS_SECONDS = 6.0
-_LOST_CONTACT = re.compile(
-    r"gloo/transport/.*(closed|reset|broken pipe|timed out|timeout|read error|socket)"
-    r"|nccl(Remote|System)Error|NCCL communicator was aborted|Watchdog caught collective operation timeout"
-    r"|wait timeout after|Socket Timeout|Timed out after \d+ seconds waiting for clients|client socket has timed out",
+_BACKEND_LOST_CONTACT = re.compile(
+    rf"gloo/transport/.*(closed|reset|broken pipe|timed out|timeout|read error|socket)|{CLOSED_BY_US}"
+    r"|nccl(Remote|System)Error|NCCL communicator was aborted|Watchdog caught collective operation timeout",
     re.IGNORECASE,
 )
+_STORE_TIMED_OUT = re.compile(
+    r"wait timeout after|Socket Timeout|Timed out after \d+ seconds waiting for clients|client socket has timed out",
+    re.IGNORECASE,
+)
+
+
+def is_lost_contact(error: BaseException | None) -> bool:
+    """Where it was raised says whose error it is. Only then does the text say what kind."""
+    if not isinstance(error, RuntimeError) or isinstance(error, SafeAccelerateError) or not (at := error.__traceback__):
+        return False
+    while at.tb_next:
+        at = at.tb_next
+    code = at.tb_frame.f_code
+    if dis.opname[code.co_code[at.tb_lasti]] == "RAISE_VARARGS" or signals.is_from_a_handler(error):
+        return False
+    # The script's own code may wait for a collective, but a store that it calls is its own affair.
+    is_in_torch = stacks.owner(code.co_filename) == stacks.FRAMEWORK
+    return bool(_BACKEND_LOST_CONTACT.search(str(error)) or (is_in_torch and _STORE_TIMED_OUT.search(str(error))))
 
 
 def failed_wait(error: BaseException | None) -> Wait | None:
     """What this thread was waiting in, if the error is a loss of contact with other ranks and not the script's own."""
     job = activity.job
-    is_backends = isinstance(error, RuntimeError) and not isinstance(error, SafeAccelerateError)
-    if job is None or error is None or not is_backends or not _LOST_CONTACT.search(str(error)):
+    if job is None or error is None or not is_lost_contact(error):
         return None
     if "hangs" in settings.current.disable or (wait := _wait_behind(job, error)) is None or wait.scripts_own:
         return None
@@ -40,7 +57,7 @@ def failed_wait(error: BaseException | None) -> Wait | None:
 
 def note_refused_call(error: BaseException | None) -> None:
     """The backend may have refused a call that the recorder had already listed and numbered."""
-    if (job := activity.job) is None or error is None or _LOST_CONTACT.search(str(error)):
+    if (job := activity.job) is None or error is None or is_lost_contact(error):
         return
     sightings = [threads.sight(frame) for frame, _ in traceback.walk_tb(error.__traceback__)]
     if sightings and (seen := sightings[-1]).op and seen.arguments["group"]:
@@ -51,10 +68,11 @@ def note_refused_call(error: BaseException | None) -> None:
 
 
 def await_diagnosis(wait: Wait, wake_watchdog: Callable[[], None]) -> None:
-    with _sigterm_deferred():
+    with signals.deferred(), _sigterm_deferred():
         activity.failure = wait
         wake_watchdog()
         activity.verdict_given.wait(1.0 if settings.current.observe else _DIAGNOSIS_SECONDS)
+        activity.wait_for_callbacks()
         activity.failure = activity.unguarded_failure = None
 
 
@@ -71,7 +89,7 @@ def _wait_behind(job: Job, error: BaseException) -> Wait | None:
 @contextlib.contextmanager
 def _sigterm_deferred() -> Iterator[None]:
     """When a rank crashes, its launcher ends the others within a tenth of a second."""
-    if threading.current_thread() is not threading.main_thread() or signal.getsignal(signal.SIGTERM) != signal.SIG_DFL:
+    if threading.get_ident() != threading.main_thread().ident or signal.getsignal(signal.SIGTERM) != signal.SIG_DFL:
         yield
         return
     received = []
@@ -79,7 +97,8 @@ def _sigterm_deferred() -> Iterator[None]:
     try:
         yield
     finally:
-        if activity.verdict is None:  # otherwise the process is on its way out
+        activity.stopping |= bool(received and activity.verdict)  # without us it would be dead by now
+        if not activity.stopping:
             signal.signal(signal.SIGTERM, signal.SIG_DFL)
             if received:
                 signal.raise_signal(signal.SIGTERM)

@@ -1,25 +1,30 @@
-"""Summarises the data behind a loader. Reads only what is already in memory, and loads no sample."""
+"""Summarises the data behind a loader. Reads a bounded part of what is already in memory, and loads no sample."""
 
+import bisect
+import functools
 import os
 import zlib
 from collections.abc import Iterator
 from itertools import islice
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from torch.utils.data import ConcatDataset, Dataset
 
+from .. import signals
 from ..diagnosis import datasets
 
 _MOST_PARTS = 12
-_MOST_OBJECTS = 100_000  # a longer list would take a noticeable time to hash
-_MOST_NUMBERS = 5_000_000
+_MOST_ITEMS = 100_000  # of a longer sequence only the first are read
+_MOST_RECORDS = 10_000  # the same for items that are slow to read, such as dicts and tensors
 _ROW_PREFIX = 8
 _MIX = np.uint64(0x9E3779B97F4A7C15)
 
 
 def fingerprint(loader: Any) -> datasets.Fingerprint:
+    _mapped_files.cache_clear()
     return datasets.Fingerprint(len(loader.dataset), list(islice(_parts(loader), _MOST_PARTS)))
 
 
@@ -39,7 +44,7 @@ def _parts_of_dataset(name: str, dataset: Any, depth: int) -> Iterator[datasets.
     for attribute, value in attributes_of(dataset).items() if depth < 4 else ():
         path = f"{name}.{attribute}"
         if attribute == "_indices" and hasattr(value, "column"):  # the Hugging Face datasets library
-            yield from _summary(path, value.column(0).to_numpy(), are_indices=True)
+            yield from _summary(path, value.column(0).slice(0, _MOST_ITEMS + 1).to_numpy(), are_indices=True)
         elif attribute == "tensors" and isinstance(value, tuple):
             yield from _summary(path, value[0], are_indices=False)
         elif isinstance(dataset, ConcatDataset) and attribute == "datasets":
@@ -58,7 +63,8 @@ def _summary(name: str, sequence: Any, are_indices: bool) -> Iterator[datasets.I
     if hashes is not None and len(hashes):
         hashes = (hashes ^ (hashes >> np.uint64(29))) * _MIX
         ordered = np.sort(hashes)
-        lowest = ordered[np.flatnonzero(np.diff(ordered, prepend=~ordered[0]))[: datasets.SAMPLE_SIZE]].tolist()
+        size = datasets.SAMPLE_SIZE * (1 if len(hashes) == len(sequence) else 8)  # mere parts overlap less
+        lowest = ordered[np.flatnonzero(np.diff(ordered, prepend=~ordered[0]))[:size]].tolist()
         yield datasets.Items(name, are_indices, str(zlib.crc32(hashes.data)), str(zlib.crc32(ordered.data)), lowest)
 
 
@@ -67,25 +73,37 @@ def _hashes(sequence: Any) -> np.ndarray[Any, Any] | None:
     kind = type(sequence)
     if kind not in (list, tuple, range, np.ndarray, torch.Tensor) or not getattr(sequence, "ndim", 1):
         return None
-    if not 0 < len(sequence) <= _MOST_NUMBERS:
+    if not len(sequence := sequence[:_MOST_ITEMS]):
         return None
     if kind is torch.Tensor:
-        is_plain = (
-            sequence.is_cpu
-            and sequence.layout is torch.strided
-            and not (sequence.is_complex() or sequence.is_quantized)
-        )
-        return (
-            _row_hashes(_middle_of_rows(sequence.detach()).double().numpy()) if is_plain and sequence.numel() else None
-        )
+        is_plain = _is_in_memory(sequence) and not (sequence.is_complex() or sequence.is_quantized)
+        return _row_hashes(_middle_of_rows(sequence.detach()).double().numpy()) if is_plain else None
+    if kind is np.ndarray and not _is_in_memory(sequence):
+        return None
     if kind is np.ndarray and sequence.dtype.kind in "biuf":
-        in_memory = sequence.size and not isinstance(sequence.base, np.memmap)
-        return _row_hashes(_middle_of_rows(sequence).astype(np.float64)) if in_memory else None
+        return _row_hashes(_middle_of_rows(sequence).astype(np.float64))
     if all(type(item) is int and abs(item) < 2**53 for item in sequence):
         return _row_hashes(np.array(sequence, np.float64)[:, None])
-    if len(sequence) > _MOST_OBJECTS:
-        return None
-    return np.array([zlib.crc32(_label(item).encode(errors="replace")) for item in sequence], np.uint64)
+    items = sequence if isinstance(sequence[0], str | bytes | float) else sequence[:_MOST_RECORDS]
+    return np.array([zlib.crc32(_label(item).encode(errors="replace")) for item in items], np.uint64)
+
+
+def _is_in_memory(array: Any) -> bool:
+    """To read one number from each row of a mapped file would load the whole file."""
+    if isinstance(array, np.ndarray):
+        address = array.size and array.ctypes.data
+    else:
+        address = array.is_cpu and array.layout is torch.strided and array.numel() and array.data_ptr()
+    return bool(address) and bisect.bisect(_mapped_files(), address) % 2 == 0
+
+
+@functools.cache
+def _mapped_files() -> list[int]:
+    """The start and the end of each, in order."""
+    with signals.suppress(OSError):
+        fields = map(bytes.split, Path("/proc/self/maps").read_bytes().splitlines())
+        return [int(edge, 16) for span, _, _, _, inode, *_ in fields if int(inode) for edge in span.split(b"-")]
+    return []
 
 
 def _middle_of_rows(array: Any) -> Any:
@@ -108,7 +126,7 @@ def _label(item: object, depth: int = 0) -> str:
         return ascii(item[-200:])
     if isinstance(item, int | float | np.number | os.PathLike):
         return str(item)
-    if type(item) is torch.Tensor and item.is_cpu and item.layout is torch.strided and item.is_contiguous():
+    if type(item) is torch.Tensor and _is_in_memory(item) and item.is_contiguous():
         return str(item.detach().view(-1)[:_ROW_PREFIX].tolist())
     inner: Any
     inner = item.values() if type(item) is dict else item if type(item) in (list, tuple) else ()

@@ -1,11 +1,12 @@
 """Is this process's GPU getting work done? NVML says so without touching CUDA, which may be the thing that is stuck."""
 
 import os
-import threading
 import time
 from typing import Any
 
 import torch
+
+from .. import background
 
 _SECONDS = 0.3
 _has_context: Any = getattr(torch._C, "_cuda_hasPrimaryContext", None)  # CUDA builds have it
@@ -14,19 +15,15 @@ _has_context: Any = getattr(torch._C, "_cuda_hasPrimaryContext", None)  # CUDA b
 class GpuMeter:
     def __init__(self) -> None:
         self.why_blind: str | None = None  # as of the latest look
-        self._lookup: threading.Thread | None = None
+        self._lookup: background.Task | None = None
         self._is_working = False
 
     def is_working(self) -> bool:
         """On a thread, since a bad driver may never answer. A slow answer counts at the next look."""
-        if not torch.cuda.is_initialized() or (self._lookup and self._lookup.is_alive()):
+        if not torch.cuda.is_initialized() or (self._lookup and self._lookup.is_running):
             return False
-        self._lookup = threading.Thread(target=self._look, name="safe_accelerate lookup", daemon=True)
-        try:
-            self._lookup.start()
-        except RuntimeError:  # Python 3.12 starts no thread once it is exiting
-            return False
-        self._lookup.join(_SECONDS)
+        self._lookup = background.Task(self._look)
+        self._lookup.wait(_SECONDS)
         return self._is_working
 
     def _look(self) -> None:

@@ -39,7 +39,9 @@ class Groups:
         self.default: str | None = None
         self.splits: Counter[str] = Counter()  # begun, by the name of the channel on which ranks meet for them
         self._store_timeouts: tuple[Any, timedelta, timedelta] | None = None  # the store, its own and ours
-        self._store_lock = threading.RLock()
+        self.why_suspended: str | None = None  # for now, every backend has the script's own timeout
+        self._trained: set[int] = set()  # the groups that DDP uses, by id
+        self._lock = threading.RLock()
         self._by_id: dict[int, list[Channel]] = {}  # asking a group for its name is slow for so hot a path
 
     def of(self, group: Any = None) -> list[Channel]:
@@ -60,6 +62,14 @@ class Groups:
     def total_count(self) -> int:
         return sum(channel.count() for channel in self.channels.values())
 
+    def note_ddp(self, group: Any) -> None:
+        self._trained = self._trained | {id(group)}
+
+    def training_count(self) -> int:
+        """On the default group and DDP's. It is asked on every step, so it leaves out the rest."""
+        groups = {id(c10d._world.default_pg), *self._trained}
+        return sum([channel.count() for group in groups for channel in self._by_id.get(group, ())])
+
     def errors(self) -> dict[str, str]:
         """By channel, those for which torch is about to abort the process."""
         fatal = [channel for channel in self.channels.values() if channel.errors_are_fatal]
@@ -67,20 +77,22 @@ class Groups:
 
     def refresh(self, given_timeout: timedelta | None = None, made: Any = None) -> None:
         """Follow torch's own list. `given_timeout` is what the script gave to the group that it has just made."""
-        self.default = name_of(None)
-        existing = {name_of(group): (group, list(ranks)) for group, ranks in list(c10d._world.pg_group_ranks.items())}
-        channels = {name: channel for name, channel in self.channels.items() if channel.group in existing}
-        known = {channel.group for channel in channels.values()}
-        for name, (group, ranks) in existing.items():
-            if name is not None and name not in known:
-                given = given_timeout if name == name_of(made) else None
-                channels |= {each.name: each for each in self._describe(name, group, ranks, given)}
-        self.former |= self.channels.keys() - channels.keys()
-        _detach(channel for name, channel in self.channels.items() if name not in channels)
-        self.channels = channels
-        self._attach_logs({str(name): group for name, (group, _) in existing.items()})
-        self._by_id = {id(group): self.of(str(name)) for name, (group, _) in existing.items()}
-        self.own_the_timeouts()
+        self.default, all_ranks = name_of(None), c10d._world.pg_group_ranks
+        existing = {id(group): group for group in list(all_ranks) if type(group) is not int}  # as for a non-member
+        by_id, channels, new = dict(self._by_id), dict(self.channels), []
+        for gone in by_id.keys() - existing.keys():
+            self.former |= {channels.pop(channel.name).name for channel in by_id[gone]}
+            _detach(by_id.pop(gone))
+        for group in sorted((existing[each] for each in existing.keys() - by_id.keys()), key=self._is_subgroup):
+            given = given_timeout if group is (made or dist.group.WORLD) else None
+            by_id[id(group)] = self._describe(str(group.group_name), group, list(all_ranks[group]), given)
+            new += by_id[id(group)]
+        self.channels, self._by_id = channels | {channel.name: channel for channel in new}, by_id
+        self._attach_logs(existing)
+        self.own_the_timeouts(new)
+
+    def _is_subgroup(self, group: Any) -> bool:
+        return bool(group.group_name != self.default)
 
     def _describe(self, name: str, group: Any, ranks: list[int], given: timedelta | None) -> list[Channel]:
         backends = {type(backend): backend for backend in map(group._get_backend, group._device_types)}
@@ -108,45 +120,70 @@ class Groups:
                 recorder=name_of_recorder,
                 why_unrecorded=why_unrecorded,
                 counts_collectives=name_of_recorder is not None or backend is group,
+                usual_timeout=usual,
                 errors_are_fatal=is_fatal,
                 connects_late=is_nccl and not getattr(group, "bound_device_id", None),
             )
+            channel.inherits_timeout = name != self.default and given is None and timeout == usual
             if _has_abort_hook(channel):
                 backend.register_abort_hook(call_log.HOOK_ID, nccl_errors.before_abort)
             channels.append(channel)
         return channels
 
-    def _attach_logs(self, groups: dict[str, Any]) -> None:
+    def _attach_logs(self, groups: dict[int, Any]) -> None:
         """With one NCCL group there is no order between groups to get wrong."""
-        on_nccl = [channel for channel in self.channels.values() if channel.kind == "nccl" and channel.recorded]
-        for channel in on_nccl if "hangs" not in settings.current.disable else ():
-            keeps_entries, group = channel.recorder == recorder.CALL_LOG, groups[channel.group]
-            if channel.log is None and (keeps_entries or len(on_nccl) > 1) and call_log.can_attach(group):
+        on_nccl = {
+            channel: groups[group]
+            for group, channels in self._by_id.items()
+            for channel in channels
+            if channel.kind == "nccl" and channel.recorded
+        }
+        for channel in [each for each in on_nccl if each.log is None]:
+            keeps_entries, group = channel.recorder == recorder.CALL_LOG, on_nccl[channel]
+            is_wanted = "hangs" not in settings.current.disable and (keeps_entries or len(on_nccl) > 1)
+            if is_wanted and call_log.can_attach(group):
                 on_unseen_end = functools.partial(channel.give_timeout_back, _UNSEEN_BATCH)
                 channel.log = call_log.CallLog(group, channel.backend, keeps_entries, on_unseen_end)
-        for channel in on_nccl:
-            if channel.recorder == recorder.CALL_LOG and channel.log is None:
+            elif keeps_entries:
                 channel.step_down("this nccl2 backend has no flight recorder, and no hook of ours is attached")
 
-    def own_the_timeouts(self) -> None:
+    def own_the_timeouts(self, channels: Iterable[Channel] | None = None) -> None:
         """A collective in flight cannot be given more time, so the backend gets the longest and we keep the rest."""
         now = settings.current
-        for channel in self.channels.values():
-            in_force = backend_timeout(channel.backend)
-            if channel.extended_to and in_force and abs(in_force - channel.extended_to) > 1:
-                channel.timeout, channel.extended_to = in_force, None  # the script has set a new one
-                channel.scripts_own = channel.group != self.default and not channel.errors_are_fatal
-            wanted = None
-            is_watched = channel.recorded and not channel.why_own_timeout and not channel.scripts_own
-            if is_watched and not now.observe and "hangs" not in now.disable:
-                wanted = max(now.longest_wait(channel.timeout), channel.timeout) + _BACKEND_MARGIN
-            if wanted != channel.extended_to:
-                channel.set_timeout(wanted)
-        self.own_the_store_timeout()
+        may_act = not now.observe and "hangs" not in now.disable
+        with self._lock:
+            inherited = self._scripts_default_timeout() if may_act else None
+            for channel in self.channels.values() if channels is None else channels:
+                in_force = backend_timeout(channel.backend)
+                if in_force and abs(in_force - (channel.in_force or in_force)) > 1:
+                    channel.timeout, channel.extended_to = in_force, None  # the script has set a new one
+                    channel.in_force, channel.inherits_timeout = in_force, False
+                    channel.scripts_own = channel.group != self.default and not channel.errors_are_fatal
+                wanted = None
+                is_watched = channel.recorded and not channel.why_own_timeout and not channel.scripts_own
+                is_changed = bool(inherited and channel.inherits_timeout and channel.timeout != inherited)
+                channel.timeout = inherited if inherited and is_changed else channel.timeout
+                if is_watched and may_act and not self.why_suspended:
+                    wanted = max(now.longest_wait(channel.timeout), channel.timeout) + _BACKEND_MARGIN
+                if wanted != channel.extended_to or (is_changed and channel.recorder):
+                    channel.set_timeout(wanted)
+            self.own_the_store_timeout()
+
+    def _scripts_default_timeout(self) -> float | None:
+        """What it gave to the default group, if anything."""
+        for channel in self.of():
+            if channel.timeout != channel.usual_timeout:
+                return channel.timeout
+        return None
+
+    def suspend(self, why: str | None) -> None:
+        """Give the timeouts back for now, or with None take them again."""
+        self.why_suspended = why
+        self.own_the_timeouts()
 
     def own_the_store_timeout(self) -> None:
         """A new communicator's ranks wait in the store for its first. Scripts use it too, so it is soon given back."""
-        with self._store_lock:
+        with self._lock:
             unused = [each for each in self.channels.values() if each.connects_late and not each.count()]
             wanted = int(max((each.extended_to or 0 for each in unused), default=0))
             store: Any

@@ -39,6 +39,7 @@ class Job:
         self._store: Store | None = None
         self._handshake = Handshake(self.rank, self.world_size)
         self._next_try = self._lost_at = 0.0
+        self._connector: int | None = None  # the one thread that may change the connection
         self._listing = directory.list_job(meeting.address) if meeting.address else None
 
     @property
@@ -53,6 +54,7 @@ class Job:
 
     def connect(self) -> None:
         """One step towards having a board. Only the watchdog calls this, as it may block on DNS."""
+        self._connector = threading.get_ident()
         with self.tolerating_loss():
             if self.board is None and time.monotonic() >= self._next_try:
                 self._store = self._store or self.meeting.connect()
@@ -91,6 +93,8 @@ class Job:
         try:
             yield
         except StoreLost as error:
+            if threading.get_ident() != self._connector:
+                return  # it will meet the same loss at its next request
             if self._attempt:
                 now = time.monotonic()
                 self._lost_at = self._lost_at if self.lost else now

@@ -34,5 +34,5 @@ def before_abort() -> None:
     if activity.abort_deadline is None:
         activity.abort_deadline = time.monotonic() + _DIAGNOSIS_SECONDS
     activity.verdict_given.wait(activity.abort_deadline - time.monotonic())
-    while activity.verdict is not None:
+    while activity.stopping:
         time.sleep(1)  # the watchdog ends the process, with the verdict's exit code

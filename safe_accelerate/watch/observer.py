@@ -14,6 +14,7 @@ import torch
 from .. import settings
 from ..diagnosis.causes import cause_among, label
 from ..diagnosis.snapshot import NEVER, BarrierSite, Hold, LocalCall, Snapshot
+from ..messages import contained
 from . import interpreter, neighbours, stacks, threads, waits
 from .activity import activity
 from .channel import Channel
@@ -23,6 +24,7 @@ from .groups import Groups, device_name
 from .history import History
 from .job import Job
 from .origins import Origins
+from .sampler import Sampler
 from .threads import Sighting
 
 STALL_SECONDS = 0.6
@@ -55,11 +57,12 @@ class Observer:
         self._meter = Meter()
         self._cpu: deque[tuple[float, float]] = deque(maxlen=4)
         self._waiting: deque[bool] = deque(maxlen=_SHARE_TICKS)
-        self._threads: dict[int, Sighting] = {}
-        self._spots: dict[int, Hashable] = {}
+        self._sampler = Sampler(self.groups.python_backends)
+        self._threads = self._sampler.sightings
         self._progress: Hashable = ()
         self._main_stack: Hashable = ()
         self._counts: tuple[int, ...] = ()
+        self._counted_at = 0.0  # when they last changed
         self._patient_at = self._sampled_at = self._asked_at = -float("inf")
         self._dumps = Dumps(self.groups, announce_gpu_query)
         self._origins = Origins(self._dumps)
@@ -71,33 +74,34 @@ class Observer:
         self.now = now
         counts = tuple(channel.count() + channel.p2p_calls for channel in self.groups.channels.values())
         self._dumps.read_statuses(is_quiet=counts == self._counts and self._age(self._progress) >= STALL_SECONDS)
+        self._counted_at = self._counted_at if counts == self._counts else now
         self._counts, self._errors, statuses = counts, self.groups.errors(), self._dumps.statuses
         self.groups.own_the_store_timeout()
-        self._threads = threads.sight_all(self.groups.python_backends())
+        self._look_at_threads()
         if activity.main_thread not in self._threads:
             activity.main_thread = threading.main_thread().ident or 0
-        main = self._threads.get(activity.main_thread)
+        main = self.main
 
         self._progress = ("progress", counts, activity.backwards)
         self._main_stack = ("main", self._progress, *(main.stack if main else ()))
-        self._spots = {t: ("spot", t, seen.frame_id, seen.stack[0], counts) for t, seen in self._threads.items()}
         unfinished = [("unfinished", key, ended) for key, (begun, ended) in statuses.items() if begun != ended]
         declared = [("declared", wait.channel, wait.number) for wait in list(activity.declared.values())]
-        facts = [self._progress, self._main_stack, *self._spots.values(), *list(activity.running.values())]
+        facts = [self._progress, self._main_stack, *list(activity.running.values())]
         self._ages.update([*facts, *unfinished, *declared], now)
         self._cpu.append((time.monotonic(), time.process_time() - time.thread_time()))
 
-        still = {t: seen for t, seen in self._threads.items() if self._age(self._spots[t]) >= STALL_SECONDS}
-        needed = STALL_SECONDS if activity.main_thread in still else _MOVING_STALL_SECONDS
+        needed = STALL_SECONDS if self._still_for(activity.main_thread) >= STALL_SECONDS else _MOVING_STALL_SECONDS
         self._stalled = [fact[1] for fact in unfinished if self._age(fact) >= needed]
-        signs: list[Hashable] = [fact for fact in unfinished if fact[1] in self._stalled]
-        signs += [fact for fact in declared if self._age(fact) >= STALL_SECONDS]
-        signs += [self._spots[thread] for thread, seen in still.items() if self._may_be_waiting(seen)]
+        ages = [self._age(fact) for fact in unfinished if fact[1] in self._stalled]
+        ages += map(self._age, declared)
+        ages += [self._still_for(t) for t in self._sampler.in_torch if self._may_be_waiting(self._threads[t])]
+        signs = [age for age in ages if age >= STALL_SECONDS]
         on_nccl = any(name != "gloo" for name, _ in statuses)
         if on_nccl and not signs and self._age(self._progress) >= _LOOK_ANYWAY_SECONDS:
-            signs.append(self._progress)
+            signs.append(self._age(self._progress))
         if signs or self._errors or activity.failure or threads.fatal_error(main):
-            self.survey = self._survey(still, min(map(self._age, signs), default=0))
+            still = {t: seen for t, seen in self._threads.items() if self._still_for(t) >= STALL_SECONDS}
+            self.survey = self._survey(still, min(signs, default=0))
         else:
             self.survey = self._wanted_origins = None
             self._wait_ages.update([], now)
@@ -106,7 +110,16 @@ class Observer:
         self._waiting.append(
             bool(recorded_wait or (main and (main.op or (self._may_be_waiting(main) and not self.busy))))
         )
-        self._measure_effort()
+        with contained("the work meter"):  # the rank is then not seen to work, and is waited for as upstream would
+            self._measure_effort()
+
+    def _look_at_threads(self) -> None:
+        wanted = {activity.main_thread, threading.main_thread().ident or 0, *activity.running, *activity.saving}
+        is_asked = self.now - self._asked_at <= _ATTENTION_SECONDS
+        self._sampler.look(self.now, wanted, bool(is_asked or self.survey or self._stalled or activity.failure))
+
+    def _still_for(self, thread: int) -> float:
+        return min(self._sampler.still_for(thread), self.now - self._counted_at)
 
     def _may_be_waiting(self, seen: Sighting) -> bool:
         return bool(seen.op) or (seen.is_in_backward and not all(c.recorded for c in self.groups.channels.values()))
@@ -169,7 +182,9 @@ class Observer:
         return self._age(self._main_stack) >= 1
 
     def expect_questions(self) -> None:
-        self._asked_at = self.now
+        was_quiet, self._asked_at = self.now - self._asked_at > _ATTENTION_SECONDS, self.now
+        if was_quiet:
+            self._look_at_threads()
 
     def _measure_effort(self) -> None:
         if activity.patience_left():
@@ -187,10 +202,10 @@ class Observer:
         """By native id, those that have run Python since the last sample. None if no thread can be spinning."""
         python = {t.ident: t.native_id for t in threading.enumerate() if not isinstance(t, threading._DummyThread)}
         python[threading.main_thread().ident] = os.getpid()  # after a fork, older Pythons keep the parent's
-        moved = {thread for thread, spot in self._spots.items() if self.now - self._age(spot) > self._sampled_at}
+        moved = {thread for thread in self._threads if self.now - self._still_for(thread) > self._sampled_at}
         if interpreter.main_thread_has_run():
             moved.add(threading.main_thread().ident or 0)
-        main = self._threads.get(activity.main_thread)
+        main = self.main
         is_blocked = bool(activity.running or (self.survey and self.survey.waits))
         on_cuda = torch.cuda.is_initialized()
         if not (is_blocked or on_cuda):
@@ -214,8 +229,9 @@ class Observer:
         moved: set[int] = set()
         for _ in range(_CLOSER_LOOKS if doubted else 0):
             time.sleep(0.001)
-            sightings = threads.sight_all(self.groups.python_backends())
-            moved |= {t for t in doubted & sightings.keys() if sightings[t].stack != self._threads[t].stack}
+            frames = threads.current_frames(self.groups.python_backends())
+            moved |= {t for t in doubted & frames.keys() if stacks.lines(frames[t]) != self._threads[t].stack}
+            del frames
         return moved
 
     @property
@@ -224,18 +240,25 @@ class Observer:
             return 0.0
         return min(self._age(self._progress), self.now - max(self._meter.worked_at, self._patient_at))
 
+    @property
+    def main(self) -> Sighting | None:
+        return self._threads.get(activity.main_thread)
+
+    @property
+    def is_debugging(self) -> bool:
+        return any(seen.is_in_debugger for seen in self._threads.values())
+
     def is_saving(self) -> bool:
         """A save that waits on a peer cannot finish, so it does not count."""
         held = self.survey.held if self.survey else {}
         return any(
-            not held.get(thread) and (thread in activity.saving or stacks.is_saving(seen.stack))
+            not held.get(thread) and (thread in activity.saving or seen.is_saving)
             for thread, seen in self._threads.items()
         )
 
     def snapshot(self, bell: int = 0, leaving: bool = False, with_threads: bool = False) -> Snapshot:
         """As of the last look."""
-        all_lines = {thread: seen.stack for thread, seen in self._threads.items()}
-        main, main_lines = self._threads.get(activity.main_thread), all_lines.get(activity.main_thread, [])
+        main_lines = main.stack if (main := self.main) else []
         fatal = threads.fatal_error(main)
         raised = activity.fatal or stacks.describe_error(fatal or threads.error_being_handled(activity.main_thread))
         snapshot = Snapshot(
@@ -253,7 +276,7 @@ class Observer:
             gpu_idle=min(self.now - self._meter.gpu_worked_at, NEVER),
             patient=activity.patience_left(),
             saving=self.is_saving(),
-            debugging=any(map(stacks.is_in_debugger, all_lines.values())),
+            debugging=self.is_debugging,
             call=self._call(),
             raised=None if activity.failure else raised,
             place=stacks.place(main_lines),
@@ -273,14 +296,15 @@ class Observer:
             snapshot.free = found.held.get(activity.main_thread, Hold.NONE) == Hold.NONE
             issuers = found.possible_issuers(self._threads)
             snapshot.all_blocked = all(found.held.get(thread) == Hold.CERTAIN for thread in issuers)
-            snapshot.all_still = all(self._age(self._spots[thread]) >= STALL_SECONDS for thread in issuers)
+            snapshot.all_still = all(self._still_for(thread) >= STALL_SECONDS for thread in issuers)
             snapshot.barriers = [
                 BarrierSite(tuple(map(stacks.as_place, site)), *counts)
                 for site, counts in list(activity.barriers.items())
             ]
         if with_threads:
             names = {thread.ident: thread.name for thread in threading.enumerate()}
-            snapshot.threads = {names.get(t, str(t)): stacks.spell(at, whole=True) for t, at in all_lines.items()}
+            for thread, seen in self._threads.items():
+                snapshot.threads[names.get(thread, str(thread))] = stacks.spell(seen.stack, whole=True)
         return snapshot
 
     def _call(self) -> LocalCall | None:

@@ -13,16 +13,17 @@ from typing import NoReturn
 import torch.distributed as dist
 
 from ..diagnosis.report import Report
+from ..diagnosis.snapshot import Wait
 from ..errors import SafeAccelerateError
 from ..messages import contained
-from . import alarm, ballots, failure, meeting, recorder, stacks, stop
+from . import alarm, ballots, cleanup, failure, meeting, recorder, stacks, stop
 from .activity import activity
 from .job import Job
 from .meeting import Meeting
 from .stop import Verdict
 from .watchdog import Watchdog
 
-_lock = threading.Lock()
+_lock = threading.RLock()
 _watchdog: Watchdog | None = None
 _may_adopt = True
 _exit_hook_set = False
@@ -73,13 +74,19 @@ def current_job() -> Job | None:
 def explain_backend_error(error: BaseException) -> None:
     """Raise our error from this one if it is a loss of contact with the other ranks; otherwise return."""
     if wait := failure.failed_wait(error):
+        _await_diagnosis(wait)
+        activity.raise_verdict(error)
+
+
+def _await_diagnosis(wait: Wait) -> None:
+    if activity.verdict is None and not watchdog().failsafe.is_in_charge:
         failure.await_diagnosis(wait, watchdog().wake)
-        activity.raise_if_stopped(error)
 
 
 def note_backend_error(error: BaseException | None) -> None:
     """The script may yet recover from it, so it is explained only if the rank leaves without another operation."""
     if (job := activity.job) and (wait := failure.failed_wait(error)):
+        activity.raise_verdict(error)
         activity.unguarded_failure = wait, job.groups.total_count()
 
 
@@ -96,7 +103,7 @@ def say_farewell(error: BaseException | None) -> None:
         return
     wait, operations = activity.unguarded_failure or (None, 0)
     if wait := failure.failed_wait(error) or (wait if operations == job.groups.total_count() else None):
-        failure.await_diagnosis(wait, watchdog().wake)
+        _await_diagnosis(wait)
     activity.fatal = raised = stacks.describe_error(error)
     # The teardown would wait for these too, but with the longest timeout and nobody watching.
     while activity.verdict is None and _has_unfinished_collectives(job, error):
@@ -120,8 +127,10 @@ def _has_unfinished_collectives(job: Job, error: BaseException | None) -> bool:
 
 def leave() -> None:
     global _may_adopt
-    if activity.verdict is None and (job := activity.job):
-        job.groups.clear()
+    if activity.stopping or not (job := activity.job):
+        return
+    job.groups.clear()
+    if activity.verdict is None:  # otherwise the others have yet to hear whether the script catches the error
         activity.job, _may_adopt = None, not dist.is_initialized()
         activity.unguarded_failure = None
         activity.barriers.clear()
@@ -130,8 +139,17 @@ def leave() -> None:
         watchdog().submit(job.close, wait=3.0)
 
 
+def forget_verdict() -> None:
+    """The script has caught the error, and now ends well or starts afresh."""
+    if activity.verdict is not None and not activity.stopping:
+        watchdog().submit(watchdog().call_off_the_stop, wait=3.0)
+        if not activity.stopping:
+            activity.forget_verdict()
+
+
 def shut_down() -> None:
     global _watchdog, _may_adopt
+    forget_verdict()
     if activity.job:
         activity.job.groups.give_timeouts_back()
     leave()
@@ -146,22 +164,30 @@ def raise_on_all_ranks(report: Report, ranks: int) -> NoReturn:
     global _raised_by
     _raised_by = ranks
     _set_exit_hook()
-    stop.stay_while(activity.job, stop.start_callbacks(report))
+    stop.stay_while(activity.job, cleanup.start_callbacks(report))
     raise SafeAccelerateError(report)
 
 
 def _at_exit(error: BaseException | None) -> None:
+    activity.exiting = True
+    error = None if hasattr(sys, "ps1") else error  # a prompt outlives its errors
     with contained("the exit hook"):
-        activity.exiting = True
-        if isinstance(error, SafeAccelerateError) and activity.verdict is None and not hasattr(sys, "ps1"):
-            stop.tell_launcher(error.report)
+        if isinstance(error, SafeAccelerateError) and error.ends_the_job and activity.verdict is None:
+            cleanup.tell_launcher(error.report)
             stop.wait_for_the_others(activity.job, Verdict(error.report, _raised_by), "raised")
             say_farewell(error)
-            stop.end_process(error.report)
+            cleanup.end_process(error.report)
         say_farewell(error)
+    with contained("the exit hook"):
+        activity.wait_for_callbacks()
+        activity.stopping |= bool(error and activity.verdict)
+        forget_verdict()
+        while (verdict := activity.verdict) is not None:  # the watchdog ends the process, with the other ranks
+            if watchdog().failsafe.is_in_charge:
+                cleanup.end_process(verdict)
+            watchdog().wake()
+            time.sleep(0.1)
         leave()
-        while activity.verdict is not None:
-            time.sleep(1)  # the watchdog ends the process, with the verdict's exit code
         shut_down()  # a thread inside torch when the interpreter goes would abort it
 
 
@@ -204,7 +230,7 @@ def _after_fork() -> None:
     if job := activity.job:
         _inherited.extend([job, _watchdog])
         job.close_files()
-    _lock, _watchdog, _exit_hook_set = threading.Lock(), None, False
+    _lock, _watchdog, _exit_hook_set = threading.RLock(), None, False
     _may_adopt = not (dist.is_available() and dist.is_initialized())
     activity.reset()
     ballots.queued.clear()

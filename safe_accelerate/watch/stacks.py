@@ -24,6 +24,7 @@ _FRAMEWORKS = ("torch", "accelerate", "transformers", "diffusers", "peft", "deep
 _DEBUGGER = re.compile(r"(^|[/\\])(bdb\.py|pdb\.py|pydevd\.py)$")
 _SAVING = {"save", "save_state", "save_model", "save_pretrained", "save_file", "_save_checkpoint"}
 _MOST_FRAMES_SHOWN = 10
+_MOST_FRAMES_TO_A_USER, _MOST_FRAMES_BETWEEN_USERS = 256, 24
 
 
 class Line(NamedTuple):
@@ -98,13 +99,17 @@ def _conditions_above(file: str, number: int) -> list[str]:
 
 def call_site(depth: int = 3) -> tuple[Line, ...]:
     """The user's line that led to this call, and its callers. Cheap enough for every barrier."""
-    found: list[Line] = []
+    found: dict[int, list[Line]] = {USER: [], INSTALLED: []}
     frame: FrameType | None = sys._getframe(1)
-    while frame is not None and len(found) < depth:
-        if owner(frame.f_code.co_filename) == USER:
-            found.append(Line(frame.f_code.co_filename, frame.f_lineno, frame.f_code.co_name))
+    steps_left = _MOST_FRAMES_TO_A_USER
+    while frame is not None and steps_left:
+        steps_left -= 1
+        if (who := owner(frame.f_code.co_filename)) in found and len(found[who]) < depth:
+            found[who].append(Line(frame.f_code.co_filename, frame.f_lineno, frame.f_code.co_name))
+            if who == USER:
+                steps_left = _MOST_FRAMES_BETWEEN_USERS if len(found[who]) < depth else 0
         frame = frame.f_back
-    return tuple(found or users_lines(lines(sys._getframe(1)))[:depth])
+    return tuple(found[USER] or found[INSTALLED])
 
 
 def site_name(site: Iterable[Line]) -> str:
@@ -145,6 +150,8 @@ def describe_error(error: BaseException | None) -> Raised | None:
     """None for exceptions that are only control flow."""
     if not isinstance(error, Exception | KeyboardInterrupt) or isinstance(error, StopIteration):
         return None
-    text = traceback.format_exception_only(type(error), error)[-1].strip().partition("\n")[0]
+    described = traceback.TracebackException(type(error), error, None)
+    described.__notes__ = None
+    text = list(described.format_exception_only())[-1].strip().partition("\n")[0]
     text = re.sub(r"tensor\(.*", "tensor(...)", text)  # a report holds no tensor values
     return Raised(shorten(text, 200), place(lines_of_error(error)))

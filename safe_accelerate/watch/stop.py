@@ -1,28 +1,32 @@
-"""Ends this rank after a verdict. A launcher kills the other ranks when the first exits, so all go together."""
+"""What this rank does after a verdict. A launcher kills the other ranks when the first exits, so all go together."""
 
-import contextlib
 import json
-import os
-import sys
 import threading
 import time
-from collections.abc import Callable
-from pathlib import Path
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from typing import NamedTuple, NoReturn
 
-import psutil
+import torch.distributed as dist
 
+from .. import background, settings
 from ..diagnosis.report import Report
-from ..diagnosis.wording import printable
-from ..errors import exit_code
-from ..messages import contained, logger
+from ..diagnosis.snapshot import JOIN, Hold
+from ..messages import contained
+from . import alarm, cleanup, gloo, threads
 from .activity import activity
+from .channel import Channel
 from .job import Job
+from .observer import Observer
 
-CALLBACK_SECONDS = 60.0
-_UNWIND_SECONDS = 1.5  # for the script's own handlers, once a guard has raised
+CLEANUP_SECONDS = 10.0  # for `finally` blocks, and again for exit handlers
+_UNWIND_SECONDS = 1.5  # for an error to get that far
 _NOTICE_SECONDS = 0.15  # for a guard to notice the verdict
+_STEP_SECONDS = 5.0  # for an optimizer step to end before the callbacks
+_MOST_ERRORS = 5  # more, and the script is swallowing them
+_JOIN_RETRIES = 3  # torch tries to reach the store for up to this many times its timeout
 _SILENT_PEER_SECONDS = 3.0
+_LOOK_SECONDS = 0.25
 _POLL = 0.02
 
 
@@ -30,7 +34,14 @@ class Verdict(NamedTuple):
     report: Report
     ranks: int = 1  # that are able to stop
     savers: int = 0  # of them
-    save_patience: float = 60.0  # how long a save may show no sign of work
+    limit: float = 0.0  # the longest wait without progress
+    channels: Sequence[str] = ()  # on which ranks wait in vain
+    may_be_caught: bool = False  # upstream would raise an error there, and the script may go on after it
+
+    @property
+    def save_patience(self) -> float:
+        """How long a save may show no sign of work."""
+        return min(max(self.limit, 60), 600)
 
     def encode(self) -> str:
         return json.dumps(self)
@@ -41,43 +52,14 @@ class Verdict(NamedTuple):
         return cls(Report(report), *rest)
 
 
-def in_background(function: Callable[[], object]) -> Callable[[], bool]:
-    """Returns a test of whether it is still running. Any of the user's locks, pipes or disks may be stuck."""
-    thread = threading.Thread(target=function, name="safe_accelerate stop", daemon=True)
-    try:
-        thread.start()
-    except RuntimeError:  # Python 3.12 starts no thread once it is exiting
-        function()
-    return thread.is_alive
-
-
-def run_briefly(function: Callable[[], object], seconds: float) -> None:
-    is_running, deadline = in_background(function), time.monotonic() + seconds
-    while is_running() and time.monotonic() < deadline:
-        time.sleep(0.002)
-
-
-def start_callbacks(report: Report) -> Callable[[], bool]:
-    def run_all() -> None:
-        for callback in list(activity.callbacks):
-            try:
-                callback(report)
-            except BaseException:
-                logger.exception("safe_accelerate: an on_failure callback raised")
-
-    is_running, deadline = in_background(run_all), time.monotonic() + CALLBACK_SECONDS
-    return lambda: is_running() and time.monotonic() < deadline
-
-
 def stay_while(job: Job | None, condition: Callable[[], bool]) -> None:
     """Keep the other ranks from going."""
     next_pulse = 0.0
     while condition():
-        if job and (board := job.board) and time.monotonic() >= next_pulse:
+        if time.monotonic() >= next_pulse:
             next_pulse = time.monotonic() + 0.5
-            with job.tolerating_loss():
-                board.add("pulse")
-        time.sleep(_POLL)
+            _add(job, "pulse")
+        _pause(_POLL)
 
 
 def wait_for_the_others(job: Job | None, verdict: Verdict, meeting: str = "stopped") -> None:
@@ -94,54 +76,151 @@ def wait_for_the_others(job: Job | None, verdict: Verdict, meeting: str = "stopp
             patience = verdict.save_patience if saved < verdict.savers else _SILENT_PEER_SECONDS
             if done >= verdict.ranks or time.monotonic() - changed_at > patience:
                 return
-            time.sleep(max(_POLL, job.world_size / 4000))
+            _pause(max(_POLL, job.world_size / 4000))
 
 
-def stop(job: Job | None, verdict: Verdict, is_saving: Callable[[], bool], was_saver: bool) -> NoReturn:
-    activity.verdict = verdict.report
-    activity.verdict_given.set()
-    with contained("the stop"):
-        tell_launcher(verdict.report)
-        callbacks_run, began = start_callbacks(verdict.report), time.monotonic()
-
-        def is_unwinding() -> bool:
-            grace = _UNWIND_SECONDS if activity.verdict_raised else _NOTICE_SECONDS
-            return not activity.exiting and time.monotonic() - began < grace
-
-        stay_while(job, lambda: is_saving() or callbacks_run() or is_unwinding())
-        if was_saver and job and (board := job.board):
-            with job.tolerating_loss():
-                board.add("saved")
-        wait_for_the_others(job, verdict)
-    end_process(verdict.report)
+def _add(job: Job | None, key: str, amount: int = 1) -> int:
+    if job and (board := job.board):
+        with job.tolerating_loss():
+            return board.add(key) if amount else board.count(key)
+    return 0
 
 
-def end_process(report: Report) -> NoReturn:
-    """Raising is not exiting: a pending collective blocks teardown, and retry loops swallow RuntimeError."""
-    try:
-        run_briefly(_flush, 1.0)
-        for child in psutil.Process().children(recursive=True):
-            with contextlib.suppress(psutil.Error, OSError):
-                if os.getsid(child.pid) == os.getsid(0):  # one that was detached is meant to outlive the rank
-                    child.terminate()
-    finally:
-        os._exit(exit_code(report))
+def _pause(seconds: float) -> None:
+    activity.heartbeats += 1
+    alarm.wind_back()
+    time.sleep(seconds)
 
 
-def _flush() -> None:
-    for stream in (sys.stdout, sys.stderr):
-        with contextlib.suppress(Exception):
-            stream.flush()
+class Stop:
+    """Runs the callbacks and makes the waits raise. Then it ends the rank, unless the script catches the error."""
+
+    def __init__(self, observer: Observer, verdict: Verdict, was_saver: bool) -> None:
+        self._observer, self._job, self._verdict = observer, observer.job, verdict
+        self._began, self._began_at = time.monotonic(), observer.now
+        self._is_saver = was_saver
+        self._is_over = self._was_waiting = False
+        self._count = 0  # of collectives on the broken groups, once their waits were ended
+        # A `finally` block may destroy the group, and rank 0's store with it, before the others have heard.
+        self._store = dist.distributed_c10d._get_default_store() if dist.is_initialized() else None
+
+    def begin(self) -> None:
+        activity.stopping |= not self._verdict.may_be_caught
+        activity.verdict = self._verdict.report
+        activity.verdict_given.set()
+        with contained("the stop"):
+            background.Task(lambda: cleanup.tell_launcher(self._verdict.report)).wait(1.0)
+            self._is_saver |= self._observer.is_saving()
+            self._was_waiting = bool(self._waits() or activity.unguarded_failure)
+            if activity.callbacks:
+                cleanup.hold_optimizers()
+                stay_while(self._job, self._is_in_a_step)
+                stay_while(self._job, cleanup.start_callbacks(self._verdict.report))
+            self._release(self._verdict.channels)
+            self._count = self._count_on_broken_groups()
+        activity.callbacks_done.set()
+        if activity.stopping:
+            self._end()
+
+    def tick(self) -> None:
+        """While the script may still catch the error."""
+        if self._is_over:
+            return
+        self._observer.expect_questions()
+        if self._observer.is_saving():
+            _add(self._job, "pulse")
+        else:
+            self._note_saved()
+        has_called_again = self._was_waiting and self._count_on_broken_groups() > self._count
+        is_used_again = has_called_again or activity.errors > 1
+        if activity.stopping or is_used_again or threads.fatal_error(self._observer.main) or self._has_idled():
+            self._end()
+
+    def call_off(self) -> None:
+        """The script has ended well, or is making a new process group."""
+        self._is_over, self._store = True, None
+        self._note_saved()
+        _add(self._job, "stopped")
+
+    def _has_idled(self) -> bool:
+        observer, limit = self._observer, self._verdict.limit
+        has_met_it = self._was_waiting or activity.errors
+        if _add(self._job, "stopping", 0):
+            limit = min(limit, CLEANUP_SECONDS) if has_met_it else 0
+        elif JOIN in self._waits():
+            limit *= _JOIN_RETRIES
+        elif not has_met_it and not self._waits():  # upstream would leave this rank alone
+            limit = settings.current.timeout or settings.current.longest_wait(limit)
+        since = time.monotonic() - max(self._began, activity.error_at)
+        return min(observer.idle, observer.now - self._began_at, since) >= limit and not observer.is_debugging
+
+    def _waits(self) -> list[str]:
+        waits = self._observer.survey.waits if self._observer.survey else {}
+        return [name for name, wait in waits.items() if wait.hold > Hold.NONE]
+
+    def _gloo_channels(self, names: Iterable[str]) -> list[Channel]:
+        channels = self._job.groups.channels if self._job else {}
+        found = {channels.get(name.rpartition(" ")[2]) for name in names}  # a send's name ends in its group's
+        return [channel for channel in found if channel and channel.recorder == "gloo"]
+
+    def _count_on_broken_groups(self) -> int:
+        return sum(channel.count() for channel in self._gloo_channels(self._verdict.channels))
+
+    def _release(self, names: Iterable[str]) -> None:
+        channels = self._gloo_channels(names)
+        if set(channels).intersection(self._gloo_channels(self._waits())):
+            activity.error_at = time.monotonic()
+        for channel in channels:
+            background.Task(partial(gloo.close, channel)).wait(1.0)
+
+    def _look(self) -> None:
+        now = self._began_at + time.monotonic() - self._began
+        if now - self._observer.now >= _LOOK_SECONDS:
+            self._observer.expect_questions()
+            self._observer.look(now)
+
+    def _is_in_a_step(self) -> bool:
+        stack = threads.stack_of(activity.main_thread)
+        is_inside = any(line.function == "wrapper" and line.file.endswith("optim/optimizer.py") for line in stack)
+        is_held = any(line.function == "wait_for_callbacks" for line in stack)
+        return is_inside and not is_held and time.monotonic() - self._began < _STEP_SECONDS
+
+    def _is_saving(self) -> bool:
+        self._look()
+        waited = time.monotonic() - self._began
+        is_hung = min(self._observer.idle, waited) > self._verdict.save_patience
+        return self._observer.is_saving() and not is_hung and waited < settings.current.longest_wait(0)
+
+    def _note_saved(self) -> None:
+        if self._is_saver:
+            self._is_saver = False
+            _add(self._job, "saved")
+
+    def _is_unwinding(self, began: float) -> bool:
+        since_error = time.monotonic() - activity.error_at
+        if activity.exiting or activity.errors > _MOST_ERRORS:
+            return False
+        if time.monotonic() - began < _NOTICE_SECONDS or since_error < _UNWIND_SECONDS:
+            return True
+        if _is_in_exit_handlers():
+            return time.monotonic() - began < CLEANUP_SECONDS
+        return since_error < CLEANUP_SECONDS and threads.error_being_handled(activity.main_thread) is not None
+
+    def _end(self) -> NoReturn:
+        activity.stopping, began = True, time.monotonic()
+        with contained("the stop"):
+            _add(self._job, "stopping")
+            self._release(self._waits())
+            stay_while(self._job, lambda: self._is_saving() or self._is_unwinding(began))
+            self._note_saved()
+        with contained("the stop"):
+            if not activity.exiting and not _is_in_exit_handlers():
+                stay_while(self._job, cleanup.start_exit_handlers(CLEANUP_SECONDS))
+            wait_for_the_others(self._job, self._verdict)
+        cleanup.end_process(self._verdict.report)
 
 
-def tell_launcher(report: Report) -> None:
-    """torchrun takes the earliest error, in whole seconds, as the root cause; so this is dated a second back."""
-    if path := os.environ.get("TORCHELASTIC_ERROR_FILE"):
-        lines = [f"{report.kind}: {report.summary}", *report.advice.split("\n"), *filter(None, [report.get("path")])]
-        text = "\n".join(map(printable, lines))
-        error = {
-            "message": {"message": text, "extraInfo": {"py_callstack": text, "timestamp": str(int(time.time()) - 1)}}
-        }
-        with contextlib.suppress(OSError):
-            Path(f"{path}.part").write_text(json.dumps(error))
-            os.replace(f"{path}.part", path)
+def _is_in_exit_handlers() -> bool:
+    """The interpreter marks the main thread as ended, then joins the other threads, and then runs them."""
+    main = threading.main_thread()
+    return not main.is_alive() and not threads.is_joining_threads(threads.stack_of(main.ident or 0))

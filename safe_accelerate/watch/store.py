@@ -13,6 +13,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
 
+from .. import signals
+
 T = TypeVar("T")
 
 _MISSING = "\0"  # compare_set hands back what was expected when there is no such key, so it reads without waiting
@@ -20,6 +22,7 @@ _VALIDATE, _SET, _COMPARE_SET, _ADD, _DELETE = b"\0", b"\1", b"\2", b"\4", b"\x0
 _MAGIC = struct.pack("=I", 0x3C85F7CE)
 _NUMBER = struct.Struct("=q")
 _LARGEST_VALUE = 8 * 2**20  # the server's own limit
+_NO_SIGPIPE = getattr(socket, "MSG_NOSIGNAL", 0)
 _BATCH = 256  # requests sent before any answer is read; they must fit in the socket's buffers
 
 
@@ -110,11 +113,11 @@ class TcpStore(Store):
 
     def _exchange(self, requests: Sequence[bytes], read: Callable[[], T] | None) -> list[T]:
         answers: list[T] = []
-        with self._lock:
+        with signals.deferred(), self._lock:  # a handler may use the store too
             try:
                 for start in range(0, len(requests), _BATCH):
                     batch = requests[start : start + _BATCH]
-                    self._socket.sendall(b"".join(batch))
+                    self._socket.sendall(b"".join(batch), _NO_SIGPIPE)
                     answers += [read() for _ in batch] if read else []
             except BaseException as error:
                 self.close()  # half an exchange would pair later requests with the wrong answers
@@ -154,6 +157,7 @@ class TorchStore(Store):
         try:
             yield self._store
         except RuntimeError as error:
+            signals.let_through(error)
             raise StoreLost(str(error)) from error
 
     def set(self, key: str, value: str) -> None:

@@ -1,16 +1,19 @@
 """Where each thread is, as plain data. Holding a frame would keep the user's files and tensors alive."""
 
+import functools
 import gc
 import operator
 import sys
 import threading
 from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from itertools import islice
 from types import FrameType
-from typing import Any, NamedTuple, cast
+from typing import Any, cast
 
 import torch.distributed as dist
 
+from .. import background
 from . import history, stacks
 from .groups import name_of
 from .stacks import Line
@@ -27,7 +30,8 @@ _P2P = {"send": "send", "isend": "send", "recv": "recv", "irecv": "recv"}
 _PLAIN_ARGUMENTS = ("timeout", "backend", "group_name", "global_ranks_in_group")
 
 
-class Sighting(NamedTuple):
+@dataclass(eq=False)
+class Sighting:
     stack: list[Line]
     frame_id: int
     op: str | None  # the operation of torch.distributed that it is in
@@ -41,6 +45,14 @@ class Sighting(NamedTuple):
     def is_in_backward(self) -> bool:
         is_framework = stacks.owner(self.stack[0].file) == stacks.FRAMEWORK
         return is_framework and self.function in ("_engine_run_backward", "backward")
+
+    @functools.cached_property
+    def is_saving(self) -> bool:
+        return stacks.is_saving(self.stack)
+
+    @functools.cached_property
+    def is_in_debugger(self) -> bool:
+        return stacks.is_in_debugger(self.stack)
 
     @property
     def waits_for_all_streams(self) -> bool:
@@ -59,16 +71,21 @@ def _without_collecting(function: Callable[[], dict[int, Any]]) -> dict[int, Any
     return cast(dict[int, Any], found)  # not a copy: it holds this very frame, and the caller has to break that cycle
 
 
-def sight_all(python_backends: Iterable[type]) -> dict[int, Sighting]:
-    """Every other thread. A backend written in Python has frames that would hide the operation that called it."""
+def current_frames(python_backends: Iterable[type] = ()) -> dict[int, FrameType]:
+    """Of the script's threads. A backend written in Python has frames that would hide the operation that called it."""
     hidden = {getattr(method, "__code__", None) for cls in python_backends for method in vars(cls).values()}
     frames = _without_collecting(sys._current_frames)
-    del frames[threading.get_ident()]
+    for thread in [threading.get_ident(), *background.running]:
+        frames.pop(thread, None)
     for thread, frame in frames.items() if hidden else ():
         for each in stacks.frames(frame):
             if each.f_code in hidden and each.f_back:
                 frames[thread] = each.f_back
-    return {thread: sight(frame) for thread, frame in frames.items()}
+    return frames
+
+
+def stack_of(thread: int) -> list[Line]:
+    return stacks.lines(current_frames().get(thread))
 
 
 def sight(frame: FrameType) -> Sighting:
@@ -93,8 +110,6 @@ def _functional_collective(variables: Any) -> tuple[str | None, dict[str, Any]]:
 def _blocking_op(file: str, function: str) -> str | None:
     if file.endswith("distributed_c10d.py"):
         return "new_group" if function == _CREATION else _P2P.get(function) or history.op_named(function)
-    if function == "wait_for_barrier" and stacks.owner(file) == stacks.OURS:
-        return "barrier"
     return HIDDEN_OPS.get(function) if file.endswith(_HIDING_FILES) else None
 
 
@@ -122,6 +137,9 @@ def error_being_handled(thread: int) -> BaseException | None:
 
 def fatal_error(main: Sighting | None) -> BaseException | None:
     """The script has died of it, and the process lives on only for the sake of another thread."""
-    outermost = main and main.stack[-1]
-    is_over = outermost and outermost.function == "_shutdown" and stacks.owner(outermost.file) == stacks.STANDARD
-    return getattr(sys, "last_value", None) if is_over else None
+    return getattr(sys, "last_value", None) if main and is_joining_threads(main.stack) else None
+
+
+def is_joining_threads(stack: list[Line]) -> bool:
+    """As the main thread does once the script has ended."""
+    return any(line.function == "_shutdown" and stacks.owner(line.file) == stacks.STANDARD for line in stack[-1:])

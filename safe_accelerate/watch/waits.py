@@ -220,7 +220,7 @@ def _read_thread(
         is_split = seen.op == "new_group" and thread in activity.declared
         if wait is None or is_split or (wait.channel in histories and not wait.scripts_own):
             return
-    elif since is not None and seen.is_in_backward and groups.total_count() > since:
+    elif since is not None and seen.is_in_backward and groups.training_count() > since:
         channel = groups.for_device("cuda")
         if channel is None or channel.recorded or (busy and channel.kind == "gloo"):
             return

@@ -1,4 +1,4 @@
-"""The one thread that we run. Four times a second it looks at this rank and listens for the bell."""
+"""The thread that watches. Four times a second it looks at this rank and listens for the bell."""
 
 import contextlib
 import json
@@ -8,14 +8,15 @@ import time
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
-from .. import settings
+from .. import background, settings
 from ..diagnosis import rules
 from ..diagnosis.snapshot import JOIN, Raised, Scene, Snapshot
-from ..messages import contained
+from ..messages import contain
 from . import alarm, ballots, neighbours
 from .activity import activity
 from .board import Board
 from .channel import Channel
+from .failsafe import Failsafe
 from .job import Job
 from .observer import Observer
 from .reader import Reader
@@ -32,18 +33,18 @@ _HEARTBEAT_SECONDS = 10.0
 class Watchdog:
     def __init__(self) -> None:
         self._tasks: queue.SimpleQueue[tuple[Callable[[], object], threading.Event]] = queue.SimpleQueue()
-        self._thread = threading.Thread(target=self._run, name="safe_accelerate", daemon=True)
         self._running = True
         self._now = 0.0
         self._said: set[str] = set()
         self._follow(None)
-        self._thread.start()
+        self.failsafe = Failsafe()
+        self._thread = background.Task(self._run)
 
     def submit(self, task: Callable[[], object], wait: float = 0.0) -> None:
         """Run `task` on the watchdog's thread, and wait at most this long for it."""
         done = threading.Event()
         self._tasks.put((task, done))
-        if wait:
+        if wait and not self.failsafe.is_in_charge:
             done.wait(wait)
 
     def wake(self) -> None:
@@ -51,7 +52,8 @@ class Watchdog:
 
     def shut_down(self) -> None:
         self.submit(lambda: setattr(self, "_running", False))
-        self._thread.join(2.0)
+        self._thread.wait(0.5 if self.failsafe.is_in_charge else 2.0)
+        self.failsafe.shut_down()
 
     def _follow(self, job: Job | None) -> None:
         self._job = job
@@ -74,19 +76,25 @@ class Watchdog:
             previous, clock = clock, time.monotonic()
             self._now += min(clock - previous, _LONGEST_TICK)
             if activity.job is not self._job or clock >= next_tick or self._is_in_a_hurry():
-                with contained("the watchdog"):
-                    self._tick()
+                self._attempt(self._tick)
+                activity.heartbeats += 1
                 next_tick = time.monotonic() + (_QUICK_TICK if self._is_in_a_hurry() else TICK)
             if task:
-                with contained("the watchdog"):
-                    task()
+                self._attempt(task)
                 done.set()
                 del task
+
+    def _attempt(self, function: Callable[[], object]) -> None:
+        try:
+            function()
+        except Exception as error:
+            self.failsafe.note_error()
+            contain(error, "the watchdog")
 
     def _is_in_a_hurry(self) -> bool:
         job = self._job
         joining = job and job.expecting_ranks and time.monotonic() - job.started < _JOINING_SECONDS
-        return bool(joining or activity.failure)
+        return bool(joining or activity.failure or activity.stopping)
 
     def _tick(self) -> None:
         if activity.job is not self._job:
@@ -96,6 +104,10 @@ class Watchdog:
         observer.look(self._now)
         if job:
             job.connect()
+        if self.speaker.stop:
+            self.speaker.stop.tick()
+            return
+        if job:
             with job.tolerating_loss():
                 if board := job.board:
                     self._contact_at = self._now
@@ -117,7 +129,7 @@ class Watchdog:
             if verdict and not settings.current.observe:
                 self.speaker.obey(Verdict.decode(verdict))
             asked = json.loads(inquiry or "{}")
-            if asked:
+            if asked or stacks_bell:
                 self._observer.expect_questions()
             if asked.get("origins") is not None:
                 self._observer.find_origins(asked["origins"])
@@ -161,6 +173,10 @@ class Watchdog:
             with job.tolerating_loss():
                 self._observer.look(self._now)
                 self._publish(board, self._snapshot(self._bell))
+
+    def call_off_the_stop(self) -> None:
+        if self.speaker.stop:
+            self.speaker.stop.call_off()
 
     def has_unfinished(self, channels: list[Channel]) -> bool:
         self._observer.look(self._now)
