@@ -335,7 +335,8 @@ def test_observe_reports_and_leaves_the_job_alone(run):
         a.wait_for_everyone()
         a.gather(torch.ones(1, dtype=torch.int32 if rank else torch.float32))  # culprit
         model = torch.nn.Linear(2, 2)
-        model.register_buffer(f"scale{rank}", torch.ones(1))
+        for name in ("scale", "shift")[:: 1 - 2 * rank]:
+            model.register_buffer(name, torch.ones(1))
         a.prepare(model)  # culprit
         a.end_training()
     """, TIMEOUT="2", OBSERVE="on", STRICT="on")  # fmt: skip

@@ -44,6 +44,11 @@ def test_a_call_that_is_blocked_inside_nccl_is_unfinished_though_its_state_is_co
     assert [each["collective_seq_id"] for each in found.unfinished] == [1, 2]
 
 
+def test_what_had_finished_before_an_error_is_not_taken_for_the_failed_collective():
+    found = read(*(entry(number, "broadcast", state="completed") for number in (1, 2)), entry(3, "all_reduce"))
+    assert [each["collective_seq_id"] for each in found.unfinished] == [3]
+
+
 def test_the_oldest_unfinished_entry_is_kept_when_the_host_has_run_far_ahead():
     found = read(*(entry(number, "all_reduce", retired=number < 100) for number in range(1, 900)))
     assert found.entered == 899

@@ -110,3 +110,66 @@ def test_an_unwritable_report_folder_does_not_hide_the_report(run):
     assert outcome.codes == [70, 70]
     assert "ranks disagree" in outcome.output
     assert "could not be saved" in outcome.output
+
+
+def test_finally_blocks_and_exit_handlers_run_and_open_files_are_flushed(run):
+    outcome = run("""
+        import atexit
+        atexit.register(print, "exit handler", rank)
+        a = start(timeout=4)
+        (metrics := open(f"metrics {rank}", "w")).write("loss")
+        try:
+            time.sleep(600) if rank else dist.all_reduce(torch.ones(1))
+        finally:
+            time.sleep(3)
+            print("finally", rank)
+    """)
+    outcome.assert_stopped("rank_late", [1])
+    assert {"finally 0", "exit handler 0", "exit handler 1"} <= set(outcome.output.splitlines())
+    assert [path.read_text() for path in outcome.folder.glob("metrics *")] == ["loss", "loss"]
+
+
+def test_clean_up_that_hangs_does_not_outlive_its_deadline(run):
+    run(f"""
+        import atexit
+        atexit.register(time.sleep, 600)
+        a = start()
+        try:
+            {HANG}
+        finally:
+            time.sleep(600 * rank)
+    """).assert_stopped("collective_mismatch")
+
+
+def test_a_callback_that_cannot_save_leaves_the_last_checkpoint(run):
+    outcome = run(f"""
+        from accelerate.utils import ProjectConfiguration
+        a = start(project_config=ProjectConfiguration("out", automatic_checkpoint_naming=True, total_limit=1))
+        a.prepare(torch.nn.Linear(2, 2))
+        a.save_state()
+        a.wait_for_everyone()
+        safe_accelerate.on_failure(lambda: a.save_state())
+        {HANG}
+    """)
+    outcome.assert_stopped("collective_mismatch")
+    assert (outcome.folder / "out/checkpoints/checkpoint_0/model.safetensors").exists()
+
+
+def test_training_stands_still_while_callbacks_run(run):
+    outcome = run("""
+        a = start()
+        pair = dist.new_group([0, 1])
+        (weight := torch.zeros(1)).grad = torch.ones(1)
+        optimizer = torch.optim.SGD([weight], 1)
+        @safe_accelerate.on_failure
+        def save():
+            before = weight.item()
+            time.sleep(1)
+            print(rank, "has trained:", before != 0, "goes on:", weight.item() != before)
+        while rank == 2:
+            optimizer.step()
+            time.sleep(0.001)
+        dist.barrier(pair) if rank else dist.all_reduce(torch.ones(9), group=pair)
+    """, ranks=3)  # fmt: skip
+    outcome.assert_stopped("collective_mismatch")
+    assert "2 has trained: True goes on: False" in outcome.output

@@ -170,6 +170,7 @@ def entries() -> list[dict[str, Any]]:
             "thread_name": "python" if record.thread in known else "pt_autograd",
             "time_created_ns": record.time_ns,
             "retired": record.is_finished,
+            "state": "completed" if record.is_finished else "scheduled",
         }
         for record in list(_records)
     ]

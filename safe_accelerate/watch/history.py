@@ -36,7 +36,7 @@ class History:
 
 
 def read(kind: str, entries: list[Entry]) -> History:
-    """Only `retired` means finished: while the host is blocked inside NCCL, the entry's state reads "completed"."""
+    """A state also reads "completed" while the host is blocked inside NCCL, so the last one's is not trusted."""
     history = History(str(entries[-1]["pg_id"]), threads=set(filter(None, map(thread_of, entries))))
     collectives: list[Entry] = []
     for parts in _operations(kind, entries):
@@ -44,6 +44,9 @@ def read(kind: str, entries: list[Entry]) -> History:
         if parts[0]["is_p2p"]:  # each pair may have its own stream, so a later end says nothing about these
             history.unfinished_p2p += [] if last["retired"] else [part for part in parts if part["is_p2p"]]
             continue
+        # After an error torch retires nothing more, not even what had finished.
+        if kind == "nccl" and [each["state"] for each in history.unfinished[:2]] == ["completed"]:
+            history.unfinished.clear()
         collectives.append(last if len(parts) == 1 else last | {"profiling_name": "nccl:coalesced"})
         if not last["retired"]:
             history.unfinished.append(collectives[-1])

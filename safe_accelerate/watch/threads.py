@@ -7,7 +7,7 @@ import sys
 import threading
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from itertools import islice
+from itertools import islice, takewhile
 from types import FrameType
 from typing import Any, cast
 
@@ -25,6 +25,7 @@ HIDDEN_OPS = {
     "_pre_forward": "broadcast",  # of the rebuilt bucket order
 }
 _HIDING_FILES = ("parallel/distributed.py", "distributed/utils.py")
+_DISPATCHING_FILES = ("torch/_ops.py", "torch/_library/autograd.py")
 _CREATION = "_new_process_group_helper"
 _P2P = {"send": "send", "isend": "send", "recv": "recv", "irecv": "recv"}
 _PLAIN_ARGUMENTS = ("timeout", "backend", "group_name", "global_ranks_in_group")
@@ -92,8 +93,9 @@ def sight(frame: FrameType) -> Sighting:
     stack, holder = stacks.lines(frame), frame
     if "torch/distributed/" in stack[0].file:  # newer torch makes a group's backend a few calls further in
         holder = next((each for each in islice(stacks.frames(frame), 4) if each.f_code.co_name == _CREATION), frame)
-    if stack[0].file.endswith("torch/_ops.py") and stack[0].function == "__call__":
-        return Sighting(stack, id(frame), *_functional_collective(frame.f_locals))
+    for inner in takewhile(lambda each: each.f_code.co_filename.endswith(_DISPATCHING_FILES), stacks.frames(frame)):
+        if inner.f_code.co_name == "__call__":
+            return Sighting(stack, id(frame), *_functional_collective(inner.f_locals))
     op = _blocking_op(holder.f_code.co_filename, holder.f_code.co_name)
     return Sighting(stack, id(frame), op, _arguments(holder.f_locals, op) if op else {})
 

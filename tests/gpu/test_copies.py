@@ -13,7 +13,10 @@ split = dispatch_model(copy.deepcopy(whole), {"0": 0, "1": 1})
 actual, expected = split(x.cuda()), whole(x)
 actual.square().sum().backward()
 expected.square().sum().backward()
-torch.testing.assert_close([actual.cpu(), split[0].weight.grad.cpu()], [expected, whole[0].weight.grad])
+for model in (split, whole):
+    torch.nn.utils.clip_grad_norm_(model.parameters(), 0.1)  # copies that the model does not make
+torch.testing.assert_close(actual.cpu(), expected)
+torch.testing.assert_close(*([each.grad.cpu() for each in model.parameters()] for model in (split, whole)))
 """
 
 

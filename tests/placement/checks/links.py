@@ -2,12 +2,13 @@
 
 import contextlib
 import copy
+from concurrent.futures import ThreadPoolExecutor
 
 import torch
 from accelerate import dispatch_model
 from standins import virtual_devices
 
-from placement.rig import A, B, Net, agree, chain, linear, residual, said, split
+from placement.rig import A, B, Net, agree, chain, linear, residual, said, same_gradients, split
 
 
 @contextlib.contextmanager
@@ -54,6 +55,19 @@ def repairs_copies_in_compiled_code_on_virtual():
     torch.compiler.reset()
     with _broken(3, 5, torch.Tensor.zero_) as (source, _):
         agree(torch.compile(split(whole, {"a": 3, "b": 5}, main_device=3), backend="aot_eager"), whole, source)
+
+
+def repairs_copies_made_outside_the_model_on_virtual():
+    whole = Net(chain)
+    with _broken(4, 6, torch.Tensor.zero_) as (source, target):
+        agree(spread := split(whole, {"a": 4, "b": 6}, main_device=4), whole, source)
+        for model in (spread, whole):
+            torch.nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+        same_gradients(spread, whole)
+        ones = torch.ones(3, device=source)
+        with ThreadPoolExecutor() as pool, torch.inference_mode():
+            copies = [pool.submit(ones.to, target).result(), torch.empty(3, device=target).copy_(ones)]
+        assert [each.cpu().tolist() for each in copies] == [[1, 1, 1]] * 2
 
 
 def keeps_a_sound_link_direct_on_virtual():

@@ -1,0 +1,122 @@
+"""What upstream lets a script catch stays catchable, and a script's own error is never taken for a fault."""
+
+import pytest
+from harness import needs_recorder
+
+RECOVERIES = {
+    "a timeout": """
+        a = start(timeout=4)
+        a.wait_for_everyone()
+        try:
+            time.sleep(7) if rank else a.wait_for_everyone()
+        except RuntimeError as error:
+            print("caught", "Timed out" in str(error))
+            time.sleep(2)
+    """,
+    "a peer that left": """
+        a = start()
+        a.wait_for_everyone()
+        try:
+            rank or a.gather(torch.ones(1))
+        except RuntimeError as error:
+            print("caught True")
+            time.sleep(2)
+        a.end_training()
+    """,
+    "a start-up that failed": """
+        try:
+            rank or start(timeout=3)
+        except RuntimeError as error:
+            print("caught True")
+            time.sleep(1)
+    """,
+    "a timeout, and then a new group": """
+        a = start(timeout=4)
+        a.wait_for_everyone()
+        try:
+            time.sleep(7) if rank else a.wait_for_everyone()
+        except RuntimeError:
+            print("caught True")
+        dist.destroy_process_group()
+        dist.init_process_group("gloo", f"file://{os.getcwd()}/store", rank=rank, world_size=2)
+        dist.all_reduce(total := torch.ones(1))
+        dist.barrier()
+        assert total == 2
+        dist.destroy_process_group()
+    """,
+}
+
+
+@pytest.mark.parametrize("upstream", [False, True], ids=["ours", "upstream"])
+@pytest.mark.parametrize("name", RECOVERIES)
+def test_a_rank_that_catches_the_error_is_left_to_finish(run, name, upstream):
+    (outcome := run(RECOVERIES[name], upstream=upstream)).assert_finished()
+    assert "caught True" in outcome.output
+
+
+@pytest.mark.parametrize("then", ["a.wait_for_everyone()", "dist.all_reduce(torch.ones(1))", "time.sleep(600)"])
+def test_it_is_stopped_if_it_needs_the_group_again_or_idles(run, then):
+    run(f"""
+        a = start()
+        a.wait_for_everyone()
+        while rank == 0:
+            try:
+                a.gather(torch.ones(1))
+            except RuntimeError:
+                try:
+                    {then}
+                except RuntimeError:
+                    time.sleep(0.1)
+    """, TIMEOUT=3).assert_stopped("rank_exited", [1])  # fmt: skip
+
+
+def test_the_scripts_own_error_may_read_like_the_backends(run):
+    run("""
+        def hook(gradient):
+            raise RuntimeError(text)
+        a = start()
+        (weight := torch.ones(1, requires_grad=True)).register_hook(hook)
+        for text in ("Socket Timeout", "[gloo/transport/tcp/pair.cc] Connection closed by peer"):
+            try:
+                a.backward(weight.sum())
+            except RuntimeError as error:
+                assert str(error) == text
+            a.wait_for_everyone()
+        a.end_training()
+    """).assert_healthy()
+
+
+def test_a_group_with_no_timeout_takes_the_scripts_longer_one(run):
+    source = """
+        a = start(timeout=600)
+        a.wait_for_everyone()
+        dist.distributed_c10d.default_pg_timeout = timedelta(seconds=3)
+        group = dist.new_group()
+        time.sleep(5 * rank)
+        dist.barrier(group)
+        a.end_training()
+    """
+    run(source).assert_healthy()
+    assert "Timed out" in run(source, upstream=True).output
+
+
+@needs_recorder
+def test_a_group_with_no_timeout_takes_the_scripts_shorter_one(run):
+    run("""
+        a = start(timeout=4)
+        group = dist.new_group()
+        if rank == 1:
+            threading.Event().wait()  # culprit
+        dist.all_reduce(torch.ones(1), group=group)  # culprit
+    """).assert_stopped("rank_late", [1])
+
+
+def test_a_note_on_an_error_does_not_take_its_place_in_the_report(run):
+    outcome = run("""
+        a = start()
+        if rank == 1:
+            (error := ValueError("a bad sample")).__notes__ = ["while reading shard 7"]
+            raise error  # culprit
+        a.wait_for_everyone()
+    """)
+    assert "ValueError: a bad sample" in str(outcome.report)

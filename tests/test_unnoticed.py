@@ -1,0 +1,105 @@
+"""A healthy job cannot tell that we are there: not by its threads, its output or its memory."""
+
+import differential
+import pytest
+
+
+def test_our_threads_are_not_listed(run):
+    outcome = run("""
+        import logging
+        logging.basicConfig(format="%(threadName)s %(message)s")
+        set_seed([3, 77][rank])
+        a = start()
+        for _ in range(2):
+            a.wait_for_everyone()
+            time.sleep(1)
+        assert threading.enumerate() == [threading.main_thread()] and threading.active_count() == 1
+        a.end_training()
+    """)
+    outcome.assert_finished()
+    assert outcome.report["kind"] == "seed_mismatch"  # so they have logged
+
+
+BLOCKED_OUTPUT = {
+    "a full pipe": """
+        unread, pipe = os.pipe()
+        os.set_blocking(pipe, False)
+        os.write(pipe, bytes(2**20))
+        os.set_blocking(pipe, True)
+        os.dup2(pipe, 2)
+    """,
+    "a log handler that never returns": """
+        import logging
+        logging.root.addHandler(handler := logging.Handler())
+        handler.emit = lambda record: threading.Event().wait()
+    """,
+}
+
+
+@pytest.mark.parametrize("name", BLOCKED_OUTPUT)
+def test_a_warning_that_cannot_be_printed_blocks_nothing(run, name):
+    outcome = run(f"""{BLOCKED_OUTPUT[name]}
+        a = start()
+        a.prepare(torch.utils.data.DataLoader(sorted(map(str, range(64)), reverse=rank == 1)))
+        for _ in range(2):
+            a.wait_for_everyone()
+            time.sleep(1)
+        a.end_training()
+    """)
+    outcome.assert_finished()
+    assert outcome.report["kind"] == "data_mismatch"
+
+
+@pytest.mark.parametrize(
+    "tokens",
+    [
+        "TensorDataset(torch.from_file('tokens', shared=True, size=2**26, dtype=torch.int32).view(2**16, -1))",
+        "numpy.asarray(numpy.memmap('tokens', numpy.int32, 'r', shape=(2**16, 2**10)))",
+    ],
+    ids=["torch", "numpy"],
+)
+def test_a_mapped_dataset_is_not_read(run, tokens):
+    run(f"""
+        import numpy, psutil
+        from torch.utils.data import DataLoader, TensorDataset
+        a = start()
+        with open("tokens", "ab") as file:
+            file.truncate(2**28)
+        a.prepare(DataLoader({tokens}))
+        assert [each.rss for each in psutil.Process().memory_maps() if each.path.endswith("tokens")] == [0]
+        a.end_training()
+    """).assert_healthy()
+
+
+def test_parameters_may_differ_in_their_names_alone(run):
+    run("""
+        a = start()
+        model = torch.nn.Sequential()
+        model.add_module(f"worker{rank}", torch.nn.Linear(4, 4))
+        model, optimizer = a.prepare(model, torch.optim.SGD(model.parameters(), 0.1))
+        for _ in range(12):
+            a.backward(model(torch.randn(2, 4)).sum())
+            optimizer.step()
+        a.wait_for_everyone()
+        a.end_training()
+    """).assert_healthy()
+
+
+def test_the_runner_leaves_the_script_as_main_for_a_late_save(run):
+    run("""
+        with open("saves.py", "w") as file:
+            print("import atexit, pickle", "class Progress: pass", file=file, sep="\\n")
+            print("atexit.register(lambda: pickle.dumps(Progress()) and print('saved'))", file=file)
+        assert subprocess.check_output([sys.executable, "-m", "safe_accelerate.run", "saves.py"]) == b"saved\\n"
+    """, ranks=1).assert_healthy()  # fmt: skip
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_a_random_job_does_as_it_does_upstream(forker, seed):
+    result, details = differential.compare(forker, differential.make_plan(seed))
+    assert result.startswith("equal"), details
+
+
+def test_the_comparison_sees_a_difference(forker, monkeypatch):
+    monkeypatch.setattr(forker, "env", {"SAFE_ACCELERATE_TIMEOUT": "soon"})
+    assert differential.compare(forker, differential.make_plan(0) | {"ranks": 1, "steps": []})[0] == "different"
