@@ -40,7 +40,7 @@ def test_on_gpus(session, torch):
     count = session.run("python", "-c", "import torch; print(torch.cuda.device_count())", silent=True, stderr=None)
     if has_gpus := int(count or 0) > 0:
         session.run("python", *pytest, "-m", "gpu and not simulated")
-    simulate(session, *pytest, "-n", "8", "-m", "simulated" if has_gpus else "gpu")
+    simulate(session, *pytest, "-n", "6", "-m", "simulated" if has_gpus else "gpu")
 
 
 @nox.session
@@ -57,7 +57,7 @@ def tests(session):
     session.run("ruff", "check")
     session.run("ruff", "format", "--check")
     session.run("mypy")
-    session.run("pytest", "-q", "-n", "4", *session.posargs)
+    session.run("pytest", "-q", "-n", "6", *session.posargs)
 
 
 @nox.session
@@ -92,6 +92,20 @@ def soak_nccl(session):
     """Run 200 healthy and 200 faulty random jobs on each NCCL backend, on simulated GPUs."""
     install(session, "test", torch=CUDA_TORCH["2.14"])
     simulate(session, "tests/soak.py", "--jobs=200", "--nccl", *session.posargs)
+
+
+@nox.session
+def differential(session):
+    """Run 1,000 random healthy jobs with and without the import, and compare all that a user could see."""
+    install(session, "test")
+    session.run("python", "tests/differential.py", *session.posargs)
+
+
+@nox.session
+def injection(session):
+    """Make each function that the watchdog calls raise, and then block, in a hung job."""
+    install(session, "test")
+    session.run("python", "tests/injection.py", *session.posargs)
 
 
 @nox.session

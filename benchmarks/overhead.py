@@ -16,23 +16,24 @@ ARMS = ("upstream", "control", "debug", "ours")
 # Calls in one block, and the ratio to reach.
 WORKLOADS = {
     "training step": (3, 1.01),
-    "barrier": (200, 1.2),
-    "small gather": (100, 1.2),
+    "barrier": (200, 1.1),
+    "small gather": (200, 1.1),
     "step with 1,400 reduce calls": (1, 1.05),
 }
 
 
-def side_by_side(forker, generations, rounds):
+def side_by_side(forker, generations, rounds, names=tuple(WORKLOADS)):
     """One job for each arm, taking turns in shuffled order. The others are suspended, our watchdog with them."""
     draw = random.Random(0)
-    ratios = {name: {arm: [] for arm in ARMS} for name in WORKLOADS}
-    seconds = {name: [] for name in WORKLOADS}
+    ratios = {name: {arm: [] for arm in ARMS} for name in names}
+    seconds = {name: [] for name in names}
     for generation in range(generations):
         progress(f"side by side, set of jobs {generation + 1} of {generations}")
         with contextlib.ExitStack() as stack:
             jobs = {arm: stack.enter_context(started(forker, "on_request.py", arm)) for arm in ARMS}
             asked = dict.fromkeys(ARMS, 0)
-            for name, (calls, _) in WORKLOADS.items():
+            for name in names:
+                calls, _ = WORKLOADS[name]
                 for number in range(calls == 1, 1 + rounds):  # round 0 warms up
                     took = {}
                     for arm in draw.sample(ARMS, len(ARMS)):
@@ -43,8 +44,8 @@ def side_by_side(forker, generations, rounds):
                             took[arm] = _time_block(jobs[arm], asked[arm], name, few)
                             asked[arm] += 1
                     for arm in took if number else ():
-                        ratios[name][arm].append(took[arm] / took["upstream"])
-                    seconds[name].append(took["upstream"])
+                        ratios[name][arm].append(took[arm][0] / took["upstream"][0])
+                    seconds[name].append(took["upstream"][1])
     return {
         name: with_interval(by_arm["ours"])
         | {"target": WORKLOADS[name][1], "unit": "x", "upstream_seconds": statistics.median(seconds[name])}
@@ -54,10 +55,12 @@ def side_by_side(forker, generations, rounds):
 
 
 def _time_block(job, number, name, calls):
+    """What the arms are compared by, and the seconds of one call; each the mean of the two ranks'."""
     for pid in job.pids:
         os.kill(pid, signal.SIGCONT)
     job.store.set(f"request {number}", f"{name}:{calls}")
-    took = max(float(job.store.get(f"answer {number} {rank}")) for rank in range(2))
+    answers = [map(float, job.store.get(f"answer {number} {rank}").split()) for rank in range(2)]
+    took = list(map(statistics.mean, zip(*answers, strict=True)))
     for pid in job.pids:
         os.kill(pid, signal.SIGSTOP)
     return took

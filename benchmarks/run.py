@@ -13,6 +13,7 @@ import nccl
 import overhead
 from common import HERE, Forker, progress
 from detection import detection
+from growth import growth
 from scale import scale
 
 
@@ -27,6 +28,7 @@ PARTS = {
     "paired": overhead.paired_steps,
     "import": lambda _: overhead.import_time(repeats=5),
     "memory": overhead.memory,
+    "growth": growth,
     "detection": lambda forker: detection(forker, repeats=2),
     "scale": lambda _: scale(),
     "transport": lambda _: script("transport.py"),

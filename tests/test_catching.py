@@ -88,7 +88,7 @@ def test_the_scripts_own_error_may_read_like_the_backends(run):
 
 def test_a_group_with_no_timeout_takes_the_scripts_longer_one(run):
     source = """
-        a = start(timeout=600)
+        a = start(timeout=900)
         a.wait_for_everyone()
         dist.distributed_c10d.default_pg_timeout = timedelta(seconds=3)
         group = dist.new_group()

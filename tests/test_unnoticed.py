@@ -8,8 +8,8 @@ def test_our_threads_are_not_listed(run):
     outcome = run("""
         import logging
         logging.basicConfig(format="%(threadName)s %(message)s")
-        set_seed([3, 77][rank])
         a = start()
+        a.prepare(torch.utils.data.DataLoader(sorted(map(str, range(64)), reverse=rank == 1)))
         for _ in range(2):
             a.wait_for_everyone()
             time.sleep(1)
@@ -17,7 +17,7 @@ def test_our_threads_are_not_listed(run):
         a.end_training()
     """)
     outcome.assert_finished()
-    assert outcome.report["kind"] == "seed_mismatch"  # so they have logged
+    assert outcome.report["kind"] == "data_mismatch"  # so they have logged
 
 
 BLOCKED_OUTPUT = {

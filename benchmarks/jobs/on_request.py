@@ -5,13 +5,23 @@ import os
 import time
 
 import torch.distributed as dist
-from workloads import WORKLOADS, accelerator
+from workloads import BARE, WORKLOADS, accelerator
+
+
+def timed(function):
+    began = time.perf_counter()
+    function()
+    return time.perf_counter() - began
+
 
 driver = dist.TCPStore("127.0.0.1", int(os.environ["MASTER_PORT"]))
 for number in itertools.count():
     name, calls = driver.get(f"request {number}").decode().split(":")
     dist.barrier()
-    began = time.perf_counter()
-    for _ in range(int(calls)):
-        WORKLOADS[name]()
-    driver.set(f"answer {number} {accelerator.process_index}", str((time.perf_counter() - began) / int(calls)))
+    if name in BARE:  # loopback's speed wanders, so each call is measured against a bare one beside it
+        own, bare = map(
+            sum, zip(*((timed(WORKLOADS[name]), timed(BARE[name])) for _ in range(int(calls))), strict=True)
+        )
+    else:
+        own, bare = sum(timed(WORKLOADS[name]) for _ in range(int(calls))), int(calls)
+    driver.set(f"answer {number} {accelerator.process_index}", f"{own / bare} {own / int(calls)}")

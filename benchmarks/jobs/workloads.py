@@ -40,3 +40,7 @@ WORKLOADS = {
     "small gather": lambda: accelerator.gather(small),
     "step with 1,400 reduce calls": step_with_reduces,
 }
+# The same collectives with nothing round them, not even the debug switches' checks.
+bare = getattr(dist.group.WORLD._get_backend(small.device), "wrapped_pg", dist.group.WORLD)
+gathered = [[torch.empty(8) for _ in range(accelerator.num_processes)]]
+BARE = {"barrier": lambda: bare.barrier().wait(), "small gather": lambda: bare.allgather(gathered, [small]).wait()}

@@ -60,7 +60,7 @@ def raise_if_different(
 
     def keep_waiting() -> bool:
         activity.raise_verdict()
-        return time.monotonic() < deadline and activity.job is job
+        return time.monotonic() < deadline and activity.job is job and not rank.watchdog().failsafe.is_in_charge
 
     outcome = Outcome(None)
     if board := job.board_once_joined():

@@ -114,7 +114,8 @@ class Failsafe:
             return []
         is_pending = self._briefly("recorder", lambda: _any_unfinished(due))
         if is_pending is None:
-            is_pending = (main and main.is_in_backward) or self._briefly("stream", _is_gpu_busy)
+            is_pending = self._briefly("source", lambda: main and (main.is_in_backward or main.may_wait_for_work))
+            is_pending = is_pending or self._briefly("stream", _is_gpu_busy)
         return due if is_pending else []
 
     def _time_out(self, channels: list[Channel]) -> None:

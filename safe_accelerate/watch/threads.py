@@ -3,6 +3,7 @@
 import functools
 import gc
 import operator
+import re
 import sys
 import threading
 from collections.abc import Callable, Iterable
@@ -54,6 +55,13 @@ class Sighting:
     @functools.cached_property
     def is_in_debugger(self) -> bool:
         return stacks.is_in_debugger(self.stack)
+
+    @property
+    def may_wait_for_work(self) -> bool:
+        """`Work.wait` has no frame of its own, so only the caller's source shows it."""
+        line = self.stack[0]
+        is_plain = self.op is None and stacks.owner(line.file) != stacks.STANDARD
+        return is_plain and bool(re.search(r"\bwait\w*\(", stacks.as_place(line).source))
 
     @property
     def waits_for_all_streams(self) -> bool:

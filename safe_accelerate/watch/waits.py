@@ -1,6 +1,5 @@
 """Works out what this rank waits for, from the flight recorder and from its threads' stacks."""
 
-import re
 import threading
 from collections.abc import Hashable
 from dataclasses import dataclass, field, replace
@@ -202,11 +201,7 @@ def _hold(seen: Sighting, channel: Channel, busy: bool, wait: Wait) -> Hold:
         return Hold.LIKELY if busy else Hold.CERTAIN
     if channel.kind == "nccl":
         return Hold.LIKELY  # the host ran ahead, and now waits for the device somewhere else
-    line = seen.stack[0]
-    waits_for_work = stacks.owner(line.file) != stacks.STANDARD and re.search(
-        r"\bwait\w*\(", stacks.as_place(line).source
-    )
-    return Hold.LIKELY if op is None and waits_for_work else Hold.NONE
+    return Hold.LIKELY if seen.may_wait_for_work else Hold.NONE
 
 
 def _read_thread(

@@ -1,0 +1,60 @@
+"""Prints one cost at one size."""
+
+import safe_accelerate  # noqa: F401
+
+import statistics
+import sys
+import threading
+import time
+
+import torch
+import torch.distributed as dist
+from accelerate import Accelerator
+from torch.utils.data import DataLoader, TensorDataset
+
+(action, what), size = sys.argv[1].split(", "), int(sys.argv[2])
+accelerator = Accelerator(cpu=True)
+weight = torch.ones(1, requires_grad=True)
+
+
+def at_depth(depth, function):
+    return at_depth(depth - 1, function) if depth else function()
+
+
+def cpu_seconds(function, calls=1, clock=time.thread_time):
+    began = clock()
+    for _ in range(calls):
+        function()
+    return (clock() - began) / calls
+
+
+def mapped():
+    with open("tokens", "ab") as file:
+        file.truncate(size * 512)
+    return TensorDataset(torch.from_file("tokens", shared=True, size=size * 128, dtype=torch.int32).view(size, -1))
+
+
+DATASETS = {
+    "dataset of strings": lambda: [f"images/{number}.png" for number in range(size)],
+    "dataset of records": lambda: [{"id": number, "text": str(number)} for number in range(size)],
+    "mapped dataset": mapped,
+}
+ACTIONS = {
+    "prepare": lambda: 1e3 * cpu_seconds(lambda: accelerator.prepare(loader), clock=time.perf_counter),
+    "idle rank": lambda: 100 * cpu_seconds(lambda: time.sleep(4), clock=time.process_time) / 4,
+    "barrier": lambda: 1e6 * cpu_seconds(accelerator.wait_for_everyone, 2000),
+    "backward": lambda: 1e6 * cpu_seconds(lambda: accelerator.backward(weight.sum()), 2000),
+    "new_group": lambda: 1e6 * statistics.median(cpu_seconds(dist.new_group) for _ in range(9)),
+}
+
+accelerator.prepare(DataLoader(range(4)))
+loader = DataLoader(DATASETS[what]()) if what in DATASETS else None
+for _ in range(size if what == "idle threads" else 0):
+    threading.Thread(target=at_depth, args=(40, threading.Event().wait), daemon=True).start()
+groups = [dist.new_group() for _ in range(size if what == "groups" else 0)]
+for group in [*groups, None]:
+    dist.barrier(group)
+time.sleep(3.5 if action == "idle rank" else 0)  # the watchdog looks more often while ranks join
+print("costs", at_depth(size if what == "stack depth" else 0, ACTIONS[action]))
+accelerator.wait_for_everyone()
+accelerator.end_training()
