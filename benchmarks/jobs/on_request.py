@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import statistics
 import time
 
 import torch.distributed as dist
@@ -19,9 +20,8 @@ for number in itertools.count():
     name, calls = driver.get(f"request {number}").decode().split(":")
     dist.barrier()
     if name in BARE:  # loopback's speed wanders, so each call is measured against a bare one beside it
-        own, bare = map(
-            sum, zip(*((timed(WORKLOADS[name]), timed(BARE[name])) for _ in range(int(calls))), strict=True)
-        )
+        pairs = [(timed(WORKLOADS[name]), timed(BARE[name])) for _ in range(int(calls))]
+        own, bare = map(statistics.median, zip(*pairs, strict=True))
     else:
-        own, bare = sum(timed(WORKLOADS[name]) for _ in range(int(calls))), int(calls)
-    driver.set(f"answer {number} {accelerator.process_index}", f"{own / bare} {own / int(calls)}")
+        own, bare = statistics.mean(timed(WORKLOADS[name]) for _ in range(int(calls))), 1
+    driver.set(f"answer {number} {accelerator.process_index}", f"{own / bare} {own}")
