@@ -4,6 +4,7 @@ It runs in a process of its own, since NCCL reads its settings once and a hung c
 Its parent decides what has taken too long, and kills it. It imports nothing of ours, so nothing in it is patched.
 """
 
+import ctypes
 import json
 import os
 import sys
@@ -98,11 +99,26 @@ def run(order: dict[str, Any], tell: Callable[[str, str], None], wait_for_parent
             if not exercise(count):
                 tell("corrupt", f"{step} delivered wrong values")  # and go on, or the peers would be left waiting
     except RuntimeError as error:
-        if isinstance(error, NotImplementedError) or any(words in str(error).lower() for words in _NOT_THE_LINK):
+        if isinstance(error, NotImplementedError):
             raise
+        if "NCCL" in str(error) and "Last error:" not in str(error) and (reason := nccls_last_error()):
+            error = RuntimeError(f"{error}\nLast error:\n{reason}")
+        if any(words in str(error).lower() for words in _NOT_THE_LINK):
+            raise error
         tell("error", f"{step} failed: {gist(error)}")
     else:
         tell("passed", "passed")
+
+
+def nccls_last_error() -> str:
+    """nccl2 leaves it out when a communicator cannot start, and it alone tells no memory from no link."""
+    import torch
+
+    for scope in (None, torch._C.__file__):  # in the order in which the loader resolves torch's own calls
+        if function := getattr(ctypes.CDLL(scope), "ncclGetLastError", None):
+            function.restype = ctypes.c_char_p
+            return str((function(None) or b"").decode(errors="replace").strip())
+    return ""
 
 
 def gist(error: Exception) -> str:
