@@ -19,17 +19,20 @@ running: set[int] = set()  # their ids
 class Task:
     """Runs a function on such a thread. Use one for anything that may block: a lock, a pipe, a disk, a driver."""
 
-    def __init__(self, function: Callable[[], object]) -> None:
+    def __init__(self, function: Callable[[], object], is_loop: bool = False) -> None:
+        """Where no thread can start, as at Python 3.12's exit, the function runs here. A loop is then left out."""
         self._done = threading.Event()
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, [])
         try:
             signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals() - _FAULTS)  # the new thread inherits this
             _thread.start_new_thread(self._run, (function,))
-        except RuntimeError:  # Python 3.12 starts no thread once it is exiting
+            return
+        except RuntimeError:
             self._done.set()
-            function()
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        if not is_loop:
+            function()
 
     def _run(self, function: Callable[[], object]) -> None:
         running.add(threading.get_ident())

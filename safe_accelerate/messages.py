@@ -10,8 +10,8 @@ import sys
 import termios
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from typing import Any
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from typing import Any, TextIO
 
 from . import background, signals
 from .diagnosis.wording import printable
@@ -49,16 +49,25 @@ def _log(text: str, level: int, error: BaseException | None) -> None:
     record = logger.makeRecord(logger.name, level, __file__, 0, "%s", (text,), details)
     background.stay_unlisted()
     whole, handlers = logging.Formatter().format(record), [*logger.handlers, *logging.root.handlers]
-    would_go_unseen = _would_go_unseen(level)
+    is_logged = logger.isEnabledFor(level) and logger.hasHandlers()
+    is_printed = _would_go_unseen(level) or (logger.isEnabledFor(level) and not is_logged)
     streams = [getattr(handler, "stream", None) for handler in handlers]
-    for stream in [*streams, sys.stderr] if would_go_unseen or not handlers else streams:
+    for stream in [*streams, sys.stderr] if is_printed else streams:
         while not _has_room(stream, len(whole.encode(errors="replace"))):
             time.sleep(0.05)
-    if logger.isEnabledFor(level):
+    if is_logged:
         logger.handle(record)
-    if would_go_unseen:
-        with suppress(OSError, ValueError):  # it is closed, or nobody reads it
-            print(whole, file=sys.stderr, flush=True)
+    if is_printed:
+        with suppress(AttributeError, OSError, ValueError), _own_stderr() as stderr:  # it may be closed
+            stderr.write(f"{whole}\n")
+            stderr.flush()
+
+
+def _own_stderr() -> AbstractContextManager[TextIO]:
+    """Text that cannot be written would stay in the script's buffer, and turn its exit code into 120."""
+    if (stderr := sys.stderr) is not sys.__stderr__ or stderr is None:
+        return nullcontext(sys.stderr)
+    return open(stderr.fileno(), "w", encoding=stderr.encoding, errors="backslashreplace", closefd=False)
 
 
 def _has_room(stream: Any, size: int) -> bool:
@@ -87,7 +96,10 @@ def _would_go_unseen(level: int) -> bool:
 def contain(error: Exception, where: str) -> None:
     """Log an error as a bug of ours, once for each `where`. One that is meant for the script is raised again."""
     if isinstance(error, SafeAccelerateError) or signals.is_from_a_handler(error):
-        raise error
+        try:
+            raise error
+        finally:
+            del error  # its traceback holds this frame, and the cycle would keep a destroyed group alive
     if where not in _bugs_logged:
         _bugs_logged.add(where)
         say(f"internal error in {where}; the job goes on without that check", logging.ERROR, error)

@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import functools
 import itertools
+import os
 import signal
 import sys
 import threading
@@ -17,7 +18,7 @@ _NUMBERS = sorted(map(int, signal.valid_signals()))
 _get_handler: Callable[[int], Any] = sys.modules["_signal"].getsignal  # the public one is 20 times slower
 _sigaction = ctypes.PyDLL(None).sigaction
 
-_is_deferring = False
+_deferring_process: int | None = None  # another thread may fork meanwhile, and the child defers nothing
 
 
 def _handlers() -> dict[int, Any]:
@@ -56,26 +57,26 @@ def suppress(*kinds: type[BaseException]) -> Iterator[None]:
 @contextlib.contextmanager
 def deferred() -> Iterator[None]:
     """Handlers run when the block ends, as they do after a blocking call into torch."""
-    global _is_deferring
-    if _is_deferring or threading.get_ident() != threading.main_thread().ident:
+    global _deferring_process
+    if _deferring_process == (process := os.getpid()) or threading.get_ident() != threading.main_thread().ident:
         yield
         return
     received: dict[int, Any] = {}
 
     def note(handler: Any, number: int, frame: FrameType | None) -> None:
-        if is_inside:
+        if is_inside and os.getpid() == process:
             received[number] = handler
         else:  # another handler raised before this one was put back, or the script has kept it
             handler(number, frame)
 
     stand_ins = {number: functools.partial(note, handler) for number, handler in _handlers().items()}
     try:
-        _is_deferring = is_inside = True
+        _deferring_process, is_inside = process, True
         for number, stand_in in stand_ins.items():
             _set_handler(number, stand_in)
         yield
     finally:
-        _is_deferring = is_inside = False
+        _deferring_process, is_inside = None, False
         with contextlib.ExitStack() as rest:  # each runs, even if an earlier one raises
             for number, handler in sorted(received.items(), reverse=True):
                 rest.callback(_run, handler, number)

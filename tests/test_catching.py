@@ -44,6 +44,44 @@ RECOVERIES = {
         assert total == 2
         dist.destroy_process_group()
     """,
+    "a timeout on work that is polled": """
+        a = start(timeout=4)
+        a.wait_for_everyone()
+        if rank:
+            time.sleep(9)
+        else:
+            barrier = dist.barrier(async_op=True)
+            while not barrier.is_completed():
+                time.sleep(0.1)
+            try:
+                barrier.wait()
+            except RuntimeError:
+                print("caught True")
+    """,
+    "a subgroup's timeout in backward": """
+        a = start()
+        a.wait_for_everyone()
+        group = dist.new_group(timeout=timedelta(seconds=4))
+        model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 2), process_group=group)
+        loss = model(torch.ones(2)).sum()
+        try:
+            time.sleep(8) if rank else a.backward(loss)
+        except RuntimeError:
+            print("caught True")
+        a.wait_for_everyone()
+        a.end_training()
+    """,
+    "a start-up that failed, and then a save alone": """
+        from accelerate.utils import ProjectConfiguration
+        try:
+            rank or dist.init_process_group("gloo", timeout=timedelta(seconds=3))
+        except RuntimeError:
+            os.environ["WORLD_SIZE"] = "1"
+            del os.environ["RANK"], os.environ["LOCAL_RANK"]
+            a = start(project_config=ProjectConfiguration("out", automatic_checkpoint_naming=True))
+            a.prepare(torch.nn.Linear(2, 2))
+            print("caught", bool(os.listdir(a.save_state())))
+    """,
 }
 
 
@@ -52,6 +90,30 @@ RECOVERIES = {
 def test_a_rank_that_catches_the_error_is_left_to_finish(run, name, upstream):
     (outcome := run(RECOVERIES[name], upstream=upstream)).assert_finished()
     assert "caught True" in outcome.output
+
+
+@pytest.mark.parametrize("wait", ["dist.barrier()", "time.sleep(7) if rank else dist.barrier()"], ids=["ok", "late"])
+def test_a_destroyed_group_gives_its_port_up(run, wait):
+    run(f"""
+        import contextlib, socket
+        dist.init_process_group("gloo", timeout=timedelta(seconds=4))
+        dist.barrier()
+        with contextlib.suppress(RuntimeError):
+            {wait}
+        time.sleep(1.5)
+        dist.destroy_process_group()
+        with socket.socket() as probe:
+            assert rank or probe.connect_ex(("127.0.0.1", int(os.environ["MASTER_PORT"])))
+    """, store="rank 0").assert_finished()  # fmt: skip
+
+
+@needs_recorder
+def test_a_timeout_that_accelerate_filled_in_does_not_lengthen_the_scripts(run):
+    run("""
+        dist.init_process_group("gloo", timeout=timedelta(seconds=4))
+        a = Accelerator(cpu=True, kwargs_handlers=[InitProcessGroupKwargs(backend="gloo")])
+        threading.Event().wait() if rank else a.wait_for_everyone()
+    """).assert_stopped("rank_late", [1])
 
 
 @pytest.mark.parametrize("then", ["a.wait_for_everyone()", "dist.all_reduce(torch.ones(1))", "time.sleep(600)"])

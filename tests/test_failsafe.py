@@ -14,7 +14,7 @@ OUTSIDE = {
     "socket:socket.sendall": "gather",
     "glob:glob": "backward",
     "linecache:getline": "all_reduce",
-    "logging:Logger.handle": "all_reduce",
+    "logging:Logger.makeRecord": "all_reduce",
     "pathlib:Path.mkdir": "barrier",
     "psutil:Process.children": "all_reduce",
 }

@@ -98,6 +98,25 @@ def test_launchers_that_fork(run, launcher, healthy):
         assert outcome.codes == [1]  # the launcher raised in the parent, which we left alive
 
 
+def test_a_spawned_rank_is_watched_in_its_exit_handlers_and_runs_them_all(script):
+    path = script("""
+        import atexit
+        def train(rank):
+            dist.init_process_group("gloo", f"file://{os.getcwd()}/store", timedelta(seconds=120), 2, rank)
+            dist.barrier()
+            atexit.register(print, "cleaned up", rank)
+            if rank == 0:
+                atexit.register(dist.barrier)
+            else:
+                dist.all_reduce(torch.ones(1))  # culprit
+        if __name__ == "__main__":
+            torch.multiprocessing.spawn(train, nprocs=2)
+    """)
+    outcome = finish(path, [sys.executable, path])
+    outcome.assert_stopped("collective_mismatch")
+    assert outcome.output.count("cleaned up") == 2
+
+
 @pytest.fixture
 def two_hosts():
     """Two network namespaces where the machine allows it, else two agents on loopback."""

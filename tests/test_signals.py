@@ -67,6 +67,25 @@ def test_a_blocked_signal_stays_pending(run):
     """, ranks=1).assert_healthy()  # fmt: skip
 
 
+def test_a_child_that_is_forked_during_our_wait_takes_its_signals(run):
+    run("""
+        import multiprocessing
+        a = start()
+        signal.signal(signal.SIGTERM, lambda *_: sys.exit())
+        def helper():
+            time.sleep(0.5)
+            (child := multiprocessing.get_context("fork").Process(target=time.sleep, args=(600,))).start()
+            time.sleep(1)
+            child.terminate()
+            child.join()
+        (thread := threading.Thread(target=helper)).start()
+        time.sleep(2 * rank)
+        a.gather(torch.ones(1))
+        thread.join()
+        a.end_training()
+    """).assert_healthy()
+
+
 def test_a_store_that_has_gone_sends_no_sigpipe(run):
     run("""
         signal.signal(signal.SIGPIPE, signal.SIG_DFL)

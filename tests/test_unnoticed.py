@@ -1,7 +1,11 @@
 """A healthy job cannot tell that we are there: not by its threads, its output or its memory."""
 
+import subprocess
+import sys
+
 import differential
 import pytest
+from harness import job_environment
 
 
 def test_our_threads_are_not_listed(run):
@@ -48,6 +52,23 @@ def test_a_warning_that_cannot_be_printed_blocks_nothing(run, name):
     """)
     outcome.assert_finished()
     assert outcome.report["kind"] == "data_mismatch"
+
+
+def test_a_warning_that_cannot_be_written_leaves_the_exit_code_alone():
+    env = job_environment(SAFE_ACCELERATE_TIMOUT="1", PYTHONUNBUFFERED="")
+    command = [sys.executable, "-c", "import safe_accelerate"]
+    assert b"TIMOUT" in subprocess.run(command, env=env, capture_output=True, timeout=60).stderr
+    with open("/dev/full", "w") as full:
+        assert subprocess.run(command, env=env, stderr=full, timeout=60).returncode == 0
+
+
+def test_a_job_that_can_start_no_thread_goes_on_without_ours(run):
+    run("""
+        threading.stack_size(2**46)
+        set_seed(0)
+        a = start()
+        a.backward(torch.ones(1, requires_grad=True).sum())
+    """, ranks=1).assert_healthy()  # fmt: skip
 
 
 @pytest.mark.parametrize(

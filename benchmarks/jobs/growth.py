@@ -21,11 +21,24 @@ def at_depth(depth, function):
     return at_depth(depth - 1, function) if depth else function()
 
 
-def cpu_seconds(function, calls=1, clock=time.thread_time):
-    began = clock()
-    for _ in range(calls):
-        function()
-    return (clock() - began) / calls
+def seconds(function, calls=1, clock=time.thread_time, then=lambda _: None):
+    def once():
+        began, result = clock(), function()
+        took = clock() - began
+        then(result)
+        return took
+
+    return statistics.median(once() for _ in range(calls))
+
+
+def python_threads_time():
+    """gloo's own threads poll, and would drown what ours use."""
+    return sum(time.clock_gettime(time.pthread_getcpuclockid(thread)) for thread in others)
+
+
+def destroy(group):
+    dist.barrier()
+    dist.destroy_process_group(group)
 
 
 def mapped():
@@ -40,11 +53,11 @@ DATASETS = {
     "mapped dataset": mapped,
 }
 ACTIONS = {
-    "prepare": lambda: 1e3 * cpu_seconds(lambda: accelerator.prepare(loader), clock=time.perf_counter),
-    "idle rank": lambda: 100 * cpu_seconds(lambda: time.sleep(4), clock=time.process_time) / 4,
-    "barrier": lambda: 1e6 * cpu_seconds(accelerator.wait_for_everyone, 2000),
-    "backward": lambda: 1e6 * cpu_seconds(lambda: accelerator.backward(weight.sum()), 2000),
-    "new_group": lambda: 1e6 * statistics.median(cpu_seconds(dist.new_group) for _ in range(9)),
+    "prepare": lambda: 1e3 * seconds(lambda: accelerator.prepare(loader), clock=time.perf_counter),
+    "idle rank": lambda: 100 * seconds(lambda: time.sleep(4), clock=python_threads_time) / 4,
+    "barrier": lambda: 1e6 * seconds(accelerator.wait_for_everyone, 1000),
+    "backward": lambda: 1e6 * seconds(lambda: accelerator.backward(weight.sum()), 2000),
+    "new_group": lambda: 1e6 * seconds(dist.new_group, 30, then=destroy),
 }
 
 accelerator.prepare(DataLoader(range(4)))
@@ -55,6 +68,7 @@ groups = [dist.new_group() for _ in range(size if what == "groups" else 0)]
 for group in [*groups, None]:
     dist.barrier(group)
 time.sleep(3.5 if action == "idle rank" else 0)  # the watchdog looks more often while ranks join
+others = sys._current_frames().keys() - {threading.get_ident()}
 print("costs", at_depth(size if what == "stack depth" else 0, ACTIONS[action]))
 accelerator.wait_for_everyone()
 accelerator.end_training()

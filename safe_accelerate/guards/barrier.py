@@ -1,5 +1,6 @@
 """`torch.distributed.barrier`, where every route to `wait_for_everyone` ends."""
 
+import sys
 from typing import Any
 
 from ..patching.call import Call
@@ -8,6 +9,7 @@ from ..watch.activity import activity
 from . import seed
 
 _MOST_SITES = 64
+_OUR_FRAMES = 2  # inside the stand-in
 
 
 def barrier(call: Call) -> Any:
@@ -34,8 +36,10 @@ def barrier(call: Call) -> Any:
 
 
 def _remember_site() -> None:
-    site = stacks.call_site()
-    if site in activity.barriers or len(activity.barriers) < _MOST_SITES:
-        calls, first, _ = activity.barriers.get(site) or (0, activity.barrier_count, 0)
-        activity.barriers[site] = calls + 1, first, activity.barrier_count
-    activity.barrier_count += 1
+    site, nth = stacks.plain_call_site(sys._getframe(_OUR_FRAMES)), activity.barrier_count
+    if counts := activity.barriers.get(site):
+        counts[0] += 1
+        counts[2] = nth
+    elif len(activity.barriers) < _MOST_SITES:
+        activity.barriers[site] = [1, nth, nth]
+    activity.barrier_count = nth + 1

@@ -5,11 +5,12 @@ back until the watchdog has confirmed it. A known signature waits for nobody, so
 """
 
 import contextlib
+import functools
 import json
+import operator
 import sys
 import threading
 import time
-import weakref
 from collections import deque
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -42,6 +43,7 @@ _CONFIRMATION_SECONDS = 3.5
 _VERDICT_SECONDS = 12.0
 _WAKING_SECONDS = 10.0
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
+_dtype_and_shape = operator.attrgetter("dtype", "shape")
 
 
 def gather(call: Call) -> Any:
@@ -64,15 +66,18 @@ def _guard(call: Call, op: str, root: int | None) -> Any:
     thread = threading.get_ident()
     try:
         tensors: list[torch.Tensor] = []
-        if _goes_straight_to_the_backend() and _collect(call.argument("tensor"), tensors) and tensors:
+        state = PartialState._shared_state
+        # accelerate may believe that it is alone, and its debug mode raises an error of its own.
+        is_plain = state.get("num_processes", 1) > 1 and not state.get("debug")
+        if is_plain and _collect(call.argument("tensor"), tensors) and tensors:
             channel = job.groups.for_device("cpu" if tensors[0].is_cpu else "cuda")
             if channel and channel.counts_collectives:
-                signature = tuple([(tensor.dtype, tensor.shape) for tensor in tensors])
-                activity.intents[thread] = intent = Intent(channel.name, channel.number() + 1, op, root, signature)
-                checker = _checkers.get(job) or _checkers.setdefault(job, _Checker())
-                if (is_new := checker.note(intent)) or checker.is_due():
+                layouts = tuple(map(_dtype_and_shape, tensors))
+                activity.intents[thread] = fields = channel.name, channel.number() + 1, op, root, layouts
+                checker = _checker_of(job)
+                if (is_new := checker.note((op, root, layouts))) or checker.is_due():
                     with signals.deferred():  # the check may wait for the other ranks, as the collective will
-                        checker.check(job, channel, intent, is_new)
+                        checker.check(job, channel, Intent(*fields), is_new)
                         return call()
         return call()
     except RuntimeError as error:
@@ -80,12 +85,6 @@ def _guard(call: Call, op: str, root: int | None) -> Any:
         raise
     finally:
         activity.intents.pop(thread, None)
-
-
-def _goes_straight_to_the_backend() -> bool:
-    """Not if accelerate believes that it is alone, nor in its debug mode, which raises an error of its own."""
-    state = PartialState._shared_state
-    return bool(state.get("num_processes", 1) > 1 and not state.get("debug"))
 
 
 def _collect(data: object, tensors: list[torch.Tensor]) -> bool:
@@ -105,10 +104,10 @@ class _Checker:
         self._calls = 0
         self._trusted = self._may_confirm = self._may_wait_for_host = True
 
-    def note(self, intent: Intent) -> bool:
-        """Whether its signature is new."""
+    def note(self, signature: object) -> bool:
+        """Whether it is new."""
         self._calls += 1
-        if (signature := intent[2:]) in self._seen:
+        if signature in self._seen:
             return False
         if len(self._seen) >= _MOST_SIGNATURES:
             self._seen.clear()
@@ -192,4 +191,6 @@ def _hold_back(channel: Channel, intent: Intent, seconds: float, may_go: Callabl
     return True
 
 
-_checkers: weakref.WeakKeyDictionary[Job, _Checker] = weakref.WeakKeyDictionary()
+@functools.lru_cache(maxsize=1)
+def _checker_of(_job: Job) -> _Checker:
+    return _Checker()

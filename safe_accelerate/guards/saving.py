@@ -10,7 +10,9 @@ from ..watch.activity import activity
 
 def save_state(call: Call) -> Any:
     """With automatic naming accelerate deletes old checkpoints first, and only then waits for the other ranks."""
-    if activity.verdict is not None and call.args[0].project_configuration.automatic_checkpoint_naming:
+    accelerator = call.args[0]
+    has_lost_its_peers = activity.verdict is not None and accelerator.num_processes > 1
+    if has_lost_its_peers and accelerator.project_configuration.automatic_checkpoint_naming:
         activity.raise_verdict()
     return save(call)
 

@@ -145,7 +145,7 @@ def _name_causes_if_stuck(job: Job) -> threading.Event:
                     return
 
     if "hangs" not in settings.current.disable:
-        background.Task(watch)
+        background.Task(watch, is_loop=True)
     return started
 
 

@@ -10,6 +10,7 @@ from typing import Any
 from ..messages import contain
 
 _NOT_RUN: Any = object()
+_NO_PARAMETER = sys.maxsize, None
 
 
 class Hook:
@@ -19,7 +20,10 @@ class Hook:
         self.original = original
         self.wrapper = wrapper
         self.signature = inspect.signature(original)
-        self.positions = {name: position for position, name in enumerate(self.signature.parameters)}
+        self.parameters = {  # the position and default of each
+            name: (position, None if each.default is each.empty else each.default)
+            for position, (name, each) in enumerate(self.signature.parameters.items())
+        }
         self.active = True
 
 
@@ -45,18 +49,11 @@ class Call:
 
     def argument(self, name: str) -> Any:
         """An argument however it was passed, else its default, else None."""
-        if name in self.kwargs:
-            return self.kwargs[name]
-        position = self.hook.positions.get(name)
-        if position is None:
-            return None
-        if position < len(self.args):
-            return self.args[position]
-        default = self.hook.signature.parameters[name].default
-        return None if default is inspect.Parameter.empty else default
+        position, default = self.hook.parameters.get(name, _NO_PARAMETER)
+        return self.kwargs.get(name, self.args[position] if position < len(self.args) else default)
 
     def replace_argument(self, name: str, value: Any) -> None:
-        position = self.hook.positions[name]
+        position, _ = self.hook.parameters[name]
         if position < len(self.args):
             self.args = (*self.args[:position], value, *self.args[position + 1 :])
         else:

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from ..diagnosis.report import Report
 from ..diagnosis.snapshot import Collective, Raised, Wait
 from ..errors import also_a
-from .stacks import Line
+from .stacks import Line, PlainSite
 
 if TYPE_CHECKING:
     from .job import Job
@@ -58,11 +58,11 @@ class Activity:
         # By thread:
         self.running: dict[int, Running] = {}
         self.declared: dict[int, Wait] = {}
-        self.intents: dict[int, Intent] = {}
+        self.intents: dict[int, tuple[Any, ...]] = {}  # the fields of each Intent
         self.saving: set[int] = set()
 
         self.patience: dict[object, float] = {}  # deadlines on the monotonic clock
-        self.barriers: dict[tuple[Line, ...], tuple[int, int, int]] = {}  # as in BarrierSite
+        self.barriers: dict[PlainSite, list[int]] = {}  # as in BarrierSite
         self.barrier_count = 0
         self.backwards = 0
         self.steps = 0

@@ -27,6 +27,7 @@ from ..errors import exit_code
 from .activity import CALLBACK_SECONDS, activity
 
 _FILES = (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom)
+_FIRST_PID = os.getpid()
 
 
 def _start(function: Callable[[], object], seconds: float) -> Callable[[], bool]:
@@ -65,10 +66,16 @@ def start_callbacks(report: Report) -> Callable[[], bool]:
     return _start(run_all, CALLBACK_SECONDS) if activity.callbacks else lambda: False
 
 
+def has_own_exit_handlers() -> bool:
+    """Those of a child that multiprocessing has forked are its parent's, and are never run."""
+    is_spawned = "--multiprocessing-fork" in sys.orig_argv and os.getpid() == _FIRST_PID
+    return is_spawned or multiprocessing.parent_process() is None
+
+
 def start_exit_handlers(seconds: float) -> Callable[[], bool]:
     """For a main thread that cannot get to them."""
-    if multiprocessing.parent_process() and "--multiprocessing-fork" not in sys.orig_argv:
-        return lambda: False  # it was forked, so they are its parent's
+    if not has_own_exit_handlers():
+        return lambda: False
 
     def keep_the_main_thread_out() -> None:
         if threading.get_ident() not in activity.cleanup_threads:

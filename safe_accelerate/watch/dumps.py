@@ -49,9 +49,9 @@ class Dumps:
         if torch.version.hip and not is_quiet:
             names.discard("nccl")  # on ROCm even the status asks RCCL to dump every communicator
         self.statuses = {(name, group): each for name in names for group, each in recorder.status(name).items()}
-        for channel in self._recorded():
-            is_empty = channel.recorder in names and channel.recorder not in {name for name, _ in self.statuses}
-            if is_empty and channel.number() > 1 and not recorder.status(str(channel.recorder)):
+        empty = names - {name for name, _ in self.statuses}
+        for channel in self._recorded() if empty else ():
+            if channel.recorder in empty and channel.number() > 1 and not recorder.status(str(channel.recorder)):
                 channel.step_down("collectives have run, and the flight recorder holds none of them")
 
     def histories(

@@ -13,6 +13,7 @@ import time
 from collections.abc import Callable
 from functools import partial
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 
@@ -39,11 +40,13 @@ class Failsafe:
         self._beats = activity.heartbeats
         self._failed_at: float | None = None
         self._blind_seconds = 0.0  # since the last collective began
-        self._counts: dict[Channel, tuple[int, float]] = {}  # and since when
+        # And since when. A destroyed group must not be kept, or its store would still hold the port.
+        self._counts: WeakKeyDictionary[Channel, tuple[int, float]] = WeakKeyDictionary()
         self._last_seen: object = None
         self._tasks: dict[str, background.Task] = {}
         self._ended = threading.Event()
-        self._thread = background.Task(self._run)
+        self._thread = background.Task(self._run, is_loop=True)
+        self.is_in_charge |= not self._thread.is_running  # then no timeout is ever extended
 
     def note_error(self) -> None:
         """The watchdog may have missed something for good, so it is trusted again only once the job moves on."""
@@ -92,7 +95,7 @@ class Failsafe:
         for channel in channels:
             count, before = channel.count() + channel.p2p_calls, self._counts.get(channel)
             counts[channel] = before if before and before[0] == count else (count, self._now)
-        self._counts = counts
+        self._counts = WeakKeyDictionary(counts)
         return max((since for _, since in counts.values()), default=self._now)
 
     def _overdue(self, channels: list[Channel], progress_at: float) -> list[Channel]:

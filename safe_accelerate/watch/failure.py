@@ -16,7 +16,7 @@ from ..diagnosis.wording import shorten
 from ..errors import SafeAccelerateError
 from . import recorder, stacks, threads, waits
 from .activity import CLOSED_BY_US, activity
-from .channel import FailedCall
+from .channel import Channel, FailedCall
 from .job import Job
 
 _DIAGNOSIS_SECONDS = 6.0
@@ -83,7 +83,16 @@ def _wait_behind(job: Job, error: BaseException) -> Wait | None:
         if (seen := threads.sight(frame)).op:
             return waits.wait_in_sight(seen, job.groups, job.rank)
     channel = job.groups.for_device("cpu" if "gloo" in str(error) else "cuda")
+    if channel and any(each.scripts_own for each in job.groups.channels.values()):
+        channel = _last_used(job, channel)
     return waits.wait_on(channel, channel.number(), "a collective") if channel else None
+
+
+def _last_used(job: Job, default: Channel) -> Channel | None:
+    """Of the channels of its kind. None if that cannot be told, since the error may then be the script's to catch."""
+    entries = recorder.entries(default.recorder)[0] if default.recorder and default.recorded else {}
+    group = max(entries, key=lambda name: entries[name][-1]["record_id"], default=None)
+    return job.groups.channels.get(f"{group}/{default.kind}")
 
 
 @contextlib.contextmanager

@@ -18,6 +18,7 @@ from . import call_log, nccl_errors, recorder
 from .channel import Channel, backend_timeout
 
 _BACKEND_MARGIN = 60.0  # so that our report comes before the backend's own error
+_FILLED_IN = (600.0, 1800.0)  # by accelerate and Trainer, where the script gave no timeout
 _UNSEEN_BATCH = f"on torch {torch.__version__} the end of a batch of sends cannot be seen"
 
 
@@ -78,7 +79,8 @@ class Groups:
     def refresh(self, given_timeout: timedelta | None = None, made: Any = None) -> None:
         """Follow torch's own list. `given_timeout` is what the script gave to the group that it has just made."""
         self.default, all_ranks = name_of(None), c10d._world.pg_group_ranks
-        existing = {id(group): group for group in list(all_ranks) if type(group) is not int}  # as for a non-member
+        # A non-member's group is an int, which is much quicker to tell than a ProcessGroup.
+        existing = {id(group): group for group in list(all_ranks) if not isinstance(group, int)}
         by_id, channels, new = dict(self._by_id), dict(self.channels), []
         for gone in by_id.keys() - existing.keys():
             self.former |= {channels.pop(channel.name).name for channel in by_id[gone]}
@@ -205,12 +207,17 @@ class Groups:
         self.own_the_store_timeout()
 
     def lengthen_timeout(self, timeout: timedelta) -> None:
+        if timeout.total_seconds() in _FILLED_IN:
+            return
         for channel in self.of():
             channel.timeout = max(channel.timeout, timeout.total_seconds())
         self.own_the_timeouts()
 
     def clear(self) -> None:
-        channels, self.channels, self._by_id = self.channels, {}, {}
+        with self._lock:
+            channels, self.channels, self._by_id = self.channels, {}, {}
+        for channel in channels.values():
+            channel.give_timeout_back("the group is no longer watched")
         _detach(channels.values())
         self.own_the_store_timeout()
 

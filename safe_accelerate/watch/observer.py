@@ -298,7 +298,7 @@ class Observer:
             snapshot.all_blocked = all(found.held.get(thread) == Hold.CERTAIN for thread in issuers)
             snapshot.all_still = all(self._still_for(thread) >= STALL_SECONDS for thread in issuers)
             snapshot.barriers = [
-                BarrierSite(tuple(map(stacks.as_place, site)), *counts)
+                BarrierSite(tuple(stacks.as_place(stacks.Line(*line)) for line in site), *counts)
                 for site, counts in list(activity.barriers.items())
             ]
         if with_threads:

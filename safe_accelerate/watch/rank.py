@@ -16,7 +16,7 @@ from ..diagnosis.report import Report
 from ..diagnosis.snapshot import Wait
 from ..errors import SafeAccelerateError
 from ..messages import contained
-from . import alarm, ballots, cleanup, failure, meeting, recorder, stacks, stop
+from . import alarm, ballots, cleanup, failsafe, failure, meeting, recorder, stacks, stop
 from .activity import activity
 from .job import Job
 from .meeting import Meeting
@@ -27,6 +27,7 @@ _lock = threading.RLock()
 _watchdog: Watchdog | None = None
 _may_adopt = True
 _exit_hook_set = False
+_childs_error: BaseException | None = None
 _raised_by: int = 1  # how many ranks raised the last error of ours together
 
 
@@ -47,6 +48,8 @@ def join(place: Meeting | None) -> Job | None:
         return None
     activity.main_thread = threading.get_ident()
     activity.job = job = Job(place)
+    if watchdog().failsafe.is_in_charge:
+        job.groups.why_suspended = failsafe.WHY
     watchdog().wake()
     return job
 
@@ -137,6 +140,8 @@ def leave() -> None:
         if _may_adopt:
             recorder.forget_groups()
         watchdog().submit(job.close, wait=3.0)
+    else:
+        watchdog().submit(watchdog().release_the_store, wait=1.0)
 
 
 def forget_verdict() -> None:
@@ -206,18 +211,23 @@ class _AfterOtherExitHandlers:
 
 
 def _at_child_exit() -> None:
-    """multiprocessing's children end without atexit, and before their other threads are joined."""
+    """multiprocessing's children swallow their error. A forked one ends without atexit, and before joining threads."""
+    global _childs_error
     error = sys.exc_info()[1]
+    error = error.__context__ if isinstance(error, SystemExit) else error
     others = [thread for thread in threading.enumerate() if not thread.daemon and thread is not threading.main_thread()]
-    if not others or activity.verdict is not None:
-        _at_exit(error.__context__ if isinstance(error, SystemExit) else error)
+    if cleanup.has_own_exit_handlers():
+        _childs_error = error
+        activity.stopping |= bool(error and activity.verdict)
+    elif not others or activity.verdict is not None:
+        _at_exit(error)
 
 
 def _set_exit_hook() -> None:
     global _exit_hook_set
     if not _exit_hook_set:
         _exit_hook_set = True
-        atexit.register(_AfterOtherExitHandlers(lambda: _at_exit(getattr(sys, "last_value", None))))
+        atexit.register(_AfterOtherExitHandlers(lambda: _at_exit(getattr(sys, "last_value", _childs_error))))
         if multiprocessing.parent_process():
             multiprocessing.util.Finalize(None, _at_child_exit, exitpriority=-1000)
 

@@ -33,6 +33,9 @@ class Line(NamedTuple):
     function: str
 
 
+PlainSite = tuple[tuple[str, int, str], ...]
+
+
 @functools.lru_cache(maxsize=4096)
 def owner(file: str) -> int:
     if file.startswith(_OUR_FOLDER):
@@ -98,18 +101,25 @@ def _conditions_above(file: str, number: int) -> list[str]:
 
 
 def call_site(depth: int = 3) -> tuple[Line, ...]:
-    """The user's line that led to this call, and its callers. Cheap enough for every barrier."""
-    found: dict[int, list[Line]] = {USER: [], INSTALLED: []}
-    frame: FrameType | None = sys._getframe(1)
+    """The user's line that led to this call, and its callers."""
+    return tuple(map(Line._make, plain_call_site(sys._getframe(1), depth)))
+
+
+def plain_call_site(frame: FrameType | None, depth: int = 3) -> PlainSite:
+    """The same from that frame outwards, in plain tuples, which are cheap enough for every barrier."""
+    users: PlainSite = ()
+    installed: PlainSite = ()
     steps_left = _MOST_FRAMES_TO_A_USER
     while frame is not None and steps_left:
         steps_left -= 1
-        if (who := owner(frame.f_code.co_filename)) in found and len(found[who]) < depth:
-            found[who].append(Line(frame.f_code.co_filename, frame.f_lineno, frame.f_code.co_name))
-            if who == USER:
-                steps_left = _MOST_FRAMES_BETWEEN_USERS if len(found[who]) < depth else 0
+        code = frame.f_code
+        if (who := owner(code.co_filename)) == USER:
+            users += ((code.co_filename, frame.f_lineno, code.co_name),)
+            steps_left = _MOST_FRAMES_BETWEEN_USERS if len(users) < depth else 0
+        elif who == INSTALLED and len(installed) < depth:
+            installed += ((code.co_filename, frame.f_lineno, code.co_name),)
         frame = frame.f_back
-    return tuple(found[USER] or found[INSTALLED])
+    return users or installed
 
 
 def site_name(site: Iterable[Line]) -> str:

@@ -118,6 +118,7 @@ class Stop:
                 stay_while(self._job, cleanup.start_callbacks(self._verdict.report))
             self._release(self._verdict.channels)
             self._count = self._count_on_broken_groups()
+            _add(self._job, "heard")
         activity.callbacks_done.set()
         if activity.stopping:
             self._end()
@@ -135,6 +136,14 @@ class Stop:
         is_used_again = has_called_again or activity.errors > 1
         if activity.stopping or is_used_again or threads.fatal_error(self._observer.main) or self._has_idled():
             self._end()
+        self.release_the_store()
+
+    def release_the_store(self) -> None:
+        """Once the script has destroyed the group and left the error behind, it may want the port again."""
+        if dist.is_initialized() or activity.exiting or threads.error_being_handled(activity.main_thread):
+            return
+        if _add(self._job, "heard", 0) >= self._verdict.ranks and _add(self._job, "saved", 0) >= self._verdict.savers:
+            self._store = None
 
     def call_off(self) -> None:
         """The script has ended well, or is making a new process group."""

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from .. import background, reports, settings
 from ..diagnosis import explain, rules
 from ..diagnosis.report import Report
-from ..diagnosis.snapshot import JOIN, Hold, Scene, Snapshot
+from ..diagnosis.snapshot import JOIN, Scene, Snapshot
 from ..diagnosis.stalls import Stall
 from ..diagnosis.wording import digest
 from ..messages import contained, say
@@ -56,10 +56,10 @@ class Speaker:
         able = {rank for rank, snapshot in scene.live.items() if not snapshot.left}.union(savers)
         limit = max((stall.wait.limit for stall in finding.stalls), default=0)
         channels = [self._backend_of(stall) for stall in finding.stalls]
-        # Upstream raises for a timeout, a peer that left and a failed start-up. It needs a thread that waits.
+        # Upstream raises for a timeout, a peer that left and a failed start-up.
         may_be_caught = (
             finding.rule not in ("disagree", "ring")
-            and any(stall.holds(Hold.LIKELY) for stall in finding.stalls)
+            and bool(finding.stalls)
             and all(map(_ends_in_an_error, finding.stalls, channels))
         )
         verdict = Verdict(_report(scene, finding), len(able), len(savers), limit, channels, may_be_caught)

@@ -38,7 +38,7 @@ class Watchdog:
         self._said: set[str] = set()
         self._follow(None)
         self.failsafe = Failsafe()
-        self._thread = background.Task(self._run)
+        self._thread = background.Task(self._run, is_loop=True)
 
     def submit(self, task: Callable[[], object], wait: float = 0.0) -> None:
         """Run `task` on the watchdog's thread, and wait at most this long for it."""
@@ -177,6 +177,10 @@ class Watchdog:
     def call_off_the_stop(self) -> None:
         if self.speaker.stop:
             self.speaker.stop.call_off()
+
+    def release_the_store(self) -> None:
+        if self.speaker.stop:
+            self.speaker.stop.release_the_store()
 
     def has_unfinished(self, channels: list[Channel]) -> bool:
         self._observer.look(self._now)

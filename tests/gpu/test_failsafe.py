@@ -14,7 +14,7 @@ LOOK = "safe_accelerate.watch.observer:Observer.look"
         (LOOK, "error", "backward"),
         (LOOK, "block", "all_reduce"),
         ("sys:_current_frames", "error", "barrier"),
-        ("logging:Logger.handle", "block", "gather"),
+        ("logging:Logger.makeRecord", "block", "gather"),
     ],
 )
 def test_a_hang_still_ends(forker, tmp_path, backend, target, how, wait):
