@@ -15,7 +15,8 @@ from typing import Any
 
 _SIGACTION_BYTES = 256
 _NUMBERS = sorted(map(int, signal.valid_signals()))
-_get_handler: Callable[[int], Any] = sys.modules["_signal"].getsignal  # the public one is 20 times slower
+_native = sys.modules["_signal"]  # the public functions are 20 times slower
+_get_handler: Callable[[int], Any] = _native.getsignal
 _sigaction = ctypes.PyDLL(None).sigaction
 
 _deferring_process: int | None = None  # another thread may fork meanwhile, and the child defers nothing
@@ -95,6 +96,6 @@ def _set_handler(number: int, handler: Any) -> None:
     action = ctypes.create_string_buffer(_SIGACTION_BYTES)
     _sigaction(number, None, action)
     try:
-        signal.signal(number, handler)
+        _native.signal(number, handler)
     finally:
         _sigaction(number, action, None)

@@ -132,6 +132,16 @@ def test_it_is_stopped_if_it_needs_the_group_again_or_idles(run, then):
     """, TIMEOUT=3).assert_stopped("rank_exited", [1])  # fmt: skip
 
 
+@pytest.mark.parametrize("upstream", [False, True], ids=["ours", "upstream"])
+def test_a_collective_that_nobody_waits_for_may_fail(run, upstream):
+    run("""
+        a = start()
+        a.wait_for_everyone()
+        time.sleep(1) if rank else dist.all_reduce(torch.ones(1), async_op=True)
+        a.end_training()
+    """, upstream=upstream).assert_finished()  # fmt: skip
+
+
 def test_the_scripts_own_error_may_read_like_the_backends(run):
     run("""
         def hook(gradient):

@@ -1,5 +1,6 @@
 """Faults beyond jobs/faults: other routes into a hang, and the advice that each gets."""
 
+import re
 import sys
 
 import pytest
@@ -450,6 +451,17 @@ SUSPEND_THE_HOST = """
 def test_shapes_are_compared_though_the_stores_host_was_suspended(run):
     outcome = run(SUSPEND_THE_HOST + "        a.gather(torch.ones(3 + (rank == 0)))  # culprit", store="rank 0")
     outcome.assert_stopped("collective_mismatch", [])
+
+
+@pytest.mark.parametrize("operation", ["gather", "reduce"])
+def test_a_new_shape_is_compared_with_a_peer_that_skips_its_check(run, operation):
+    outcome = run(f"""
+        a = start()
+        for step in range(1000):
+            a.{operation}(torch.ones(3 + (rank == 2 and step == 900)))  # culprit
+    """, ranks=3)  # fmt: skip
+    outcome.assert_stopped("collective_mismatch", [2])
+    assert re.search("different (shapes|sizes)", outcome.report["advice"])
 
 
 def test_a_suspended_host_is_no_fault(run):

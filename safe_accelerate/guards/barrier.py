@@ -9,22 +9,31 @@ from ..watch.activity import activity
 from . import seed
 
 _MOST_SITES = 64
-_OUR_FRAMES = 2  # inside the stand-in
 
 
 def barrier(call: Call) -> Any:
-    job = rank.current_job()
-    channels = job.groups.of(call.argument("group")) if job and not activity.capturing_graph else []
-    for channel in channels:
-        if not channel.recorded:
-            channel.last_barrier = channel.number() + 1
-    if not job or not channels or call.argument("async_op"):
+    """After a wait the CPU's caches are cold, so every call that this makes shows in a barrier's time."""
+    job = activity.job or rank.current_job()
+    if job is None or activity.capturing_graph:
         return call()
-    activity.raise_if_stopped()
+    has_arguments = call.args or call.kwargs
+    channels = job.groups.of(call.argument("group") if has_arguments else None)
+    for channel in channels:
+        if channel.why_unrecorded:
+            channel.last_barrier = channel.number() + 1
+    if not channels or (has_arguments and call.argument("async_op")):
+        return call()
+    if activity.verdict is not None:
+        activity.raise_if_stopped()
     after_barrier = None
     if channels[0].group == job.groups.default:
-        _remember_site()
-        after_barrier = seed.compare_at_barrier(job, channels[0])
+        site, nth = stacks.plain_call_site(sys._getframe(1)), activity.barrier_count
+        if counts := activity.barriers.get(site):
+            counts[0], counts[2] = counts[0] + 1, nth
+        elif len(activity.barriers) < _MOST_SITES:
+            activity.barriers[site] = [1, nth, nth]
+        activity.barrier_count = nth + 1
+        after_barrier = seed.uncompared and seed.compare_at_barrier(job, channels[0])
     try:
         result = call()
     except RuntimeError as error:
@@ -33,13 +42,3 @@ def barrier(call: Call) -> Any:
     if after_barrier:
         after_barrier()
     return result
-
-
-def _remember_site() -> None:
-    site, nth = stacks.plain_call_site(sys._getframe(_OUR_FRAMES)), activity.barrier_count
-    if counts := activity.barriers.get(site):
-        counts[0] += 1
-        counts[2] = nth
-    elif len(activity.barriers) < _MOST_SITES:
-        activity.barriers[site] = [1, nth, nth]
-    activity.barrier_count = nth + 1

@@ -34,7 +34,7 @@ from ..watch.waits import locate, wait_on
 from . import comparing
 
 _TIME_SHARE = 0.005
-_TIME_SAVED_UP = 0.02
+_TIME_SAVED_UP = 0.003
 _MOST_SIGNATURES = 4096
 _KEYS_KEPT = 64
 _MOST_TIME_OWED = 2.0  # one slow answer must not blind the check for long
@@ -44,6 +44,8 @@ _VERDICT_SECONDS = 12.0
 _WAKING_SECONDS = 10.0
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 _dtype_and_shape = operator.attrgetter("dtype", "shape")
+
+Signature = tuple[str, int | None, tuple[Any, ...]]  # the last fields of an Intent
 
 
 def gather(call: Call) -> Any:
@@ -59,65 +61,87 @@ def broadcast(call: Call) -> Any:
 
 
 def _guard(call: Call, op: str, root: int | None) -> Any:
-    job = rank.current_job()
+    job = activity.job or rank.current_job()
     if job is None or activity.capturing_graph:
         return call()
-    activity.raise_if_stopped()
-    thread = threading.get_ident()
+    if activity.verdict is not None:
+        activity.raise_if_stopped()
     try:
         tensors: list[torch.Tensor] = []
-        state = PartialState._shared_state
-        # accelerate may believe that it is alone, and its debug mode raises an error of its own.
-        is_plain = state.get("num_processes", 1) > 1 and not state.get("debug")
-        if is_plain and _collect(call.argument("tensor"), tensors) and tensors:
-            channel = job.groups.for_device("cpu" if tensors[0].is_cpu else "cuda")
-            if channel and channel.counts_collectives:
-                layouts = tuple(map(_dtype_and_shape, tensors))
-                activity.intents[thread] = fields = channel.name, channel.number() + 1, op, root, layouts
-                checker = _checker_of(job)
-                if (is_new := checker.note((op, root, layouts))) or checker.is_due():
-                    with signals.deferred():  # the check may wait for the other ranks, as the collective will
-                        checker.check(job, channel, Intent(*fields), is_new)
-                        return call()
-        return call()
+        if not _collect(call.argument("tensor"), tensors):
+            return call()
+        signature, checker = (op, root, tuple(map(_dtype_and_shape, tensors))), _checker_of(job)
+        if signature in checker.skippable and time.monotonic() < checker.free_at:
+            return call()
+        channel = _channel_for(job, tensors)
+        return checker.call(call, job, channel, signature) if channel else call()
     except RuntimeError as error:
         rank.explain_backend_error(error)
         raise
-    finally:
-        activity.intents.pop(thread, None)
 
 
 def _collect(data: object, tensors: list[torch.Tensor]) -> bool:
-    """In the order in which accelerate sends them. False if any is not sent as one plain collective."""
+    """In the order in which accelerate sends them. False if there is anything else."""
     if isinstance(data, torch.Tensor):
         tensors.append(data)
-        return type(data) in _PLAIN and data.layout is torch.strided and not (data.is_nested or data.is_complex())
+        return type(data) in _PLAIN and not data.is_nested
     items = data.values() if isinstance(data, Mapping) else data if isinstance(data, list | tuple) else None
     return items is not None and all(_collect(item, tensors) for item in items)
 
 
+def _channel_for(job: Job, tensors: list[torch.Tensor]) -> Channel | None:
+    """None unless each will be sent as one numbered collective."""
+    state = PartialState._shared_state
+    # accelerate may believe that it is alone, and its debug mode raises an error of its own.
+    if state.get("num_processes", 1) < 2 or state.get("debug") or not tensors:
+        return None
+    if any(tensor.layout is not torch.strided or tensor.is_complex() for tensor in tensors):
+        return None
+    channel = job.groups.for_device("cpu" if tensors[0].is_cpu else "cuda")
+    return channel if channel and channel.counts_collectives else None
+
+
 class _Checker:
     def __init__(self) -> None:
-        self._seen: set[object] = set()
+        self.skippable: set[Signature] = set()  # the flight recorder would show these, should they hang
+        self.free_at = 0.0  # when the time spent on checks will have been earned
+        self._seen: set[Signature] = set()
         self._keys: deque[str] = deque()
-        self._free_at = 0.0  # when the time spent on checks will have been earned
         self._calls = 0
         self._trusted = self._may_confirm = self._may_wait_for_host = True
 
-    def note(self, signature: object) -> bool:
+    def call(self, call: Call, job: Job, channel: Channel, signature: Signature) -> Any:
+        began, thread = time.monotonic(), threading.get_ident()
+        is_new = self._note(signature, channel)
+        try:
+            activity.intents[thread] = intent = Intent(channel.name, channel.number() + 1, *signature)
+            is_due = self._trusted and (self._calls <= _CALLS_NEVER_SKIPPED or began >= self.free_at)
+            if not (is_new or is_due):
+                return call()
+            with signals.deferred():  # the check may wait for the other ranks, as the collective will
+                self._check_if_possible(job, channel, intent, is_new)
+                self._charge(0.0 if is_new else time.monotonic() - began)
+                return call()
+        finally:
+            activity.intents.pop(thread, None)
+
+    def _note(self, signature: Signature, channel: Channel) -> bool:
         """Whether it is new."""
         self._calls += 1
-        if signature in self._seen:
-            return False
-        if len(self._seen) >= _MOST_SIGNATURES:
+        if (is_new := signature not in self._seen) and len(self._seen) >= _MOST_SIGNATURES:
             self._seen.clear()
+            self.skippable.clear()
         self._seen.add(signature)
-        return True
+        if self._calls > _CALLS_NEVER_SKIPPED and channel.recorded:
+            self.skippable.add(signature)
+        return is_new
 
-    def is_due(self) -> bool:
-        return self._trusted and (self._calls <= _CALLS_NEVER_SKIPPED or time.monotonic() >= self._free_at)
+    def _charge(self, seconds: float) -> None:
+        now = time.monotonic()
+        earned_at = max(self.free_at, now - _TIME_SAVED_UP / _TIME_SHARE) + seconds / _TIME_SHARE
+        self.free_at = min(earned_at, now + _MOST_TIME_OWED)
 
-    def check(self, job: Job, channel: Channel, intent: Intent, is_new: bool) -> None:
+    def _check_if_possible(self, job: Job, channel: Channel, intent: Intent, is_new: bool) -> None:
         if activity.verdict is not None:
             return  # the script has caught it, and nobody compares any more
         if self._trusted and (board := job.board_once_joined()):
@@ -136,7 +160,6 @@ class _Checker:
                 self._check(job, board, channel, intent, is_new=True)
 
     def _check(self, job: Job, board: Board, channel: Channel, intent: Intent, is_new: bool) -> None:
-        began = time.monotonic()
         key, ours = f"operation/{channel.name}/{intent.first_number}", intent.collectives()
         posted = json.dumps([job.rank, ours])
         first = board.swap(key, None, posted)
@@ -145,8 +168,6 @@ class _Checker:
             self._keys.extend([key, f"{key}/new"])
             if len(self._keys) > 2 * _KEYS_KEPT:
                 board.delete([self._keys.popleft() for _ in range(_KEYS_KEPT)])
-        owed = min((time.monotonic() - began) / _TIME_SHARE, _MOST_TIME_OWED)
-        self._free_at = min(max(self._free_at, began - _TIME_SAVED_UP / _TIME_SHARE) + owed, began + _MOST_TIME_OWED)
 
         first_rank, listed = json.loads(first)
         theirs = [Collective(number, op, dtype, tuple(shape), *rest) for number, op, dtype, shape, *rest in listed]

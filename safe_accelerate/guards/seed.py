@@ -20,7 +20,7 @@ from .local_call import watched
 DEFAULT_LIMIT = 120.0
 _MOST_COMPARISONS = 8  # of one line; a rank that reseeds alone leaves a vote in the store each time
 
-_uncompared: list[tuple[int, tuple[stacks.Line, ...]]] = []  # the latest seed, and the line that set it
+uncompared: list[tuple[int, tuple[stacks.Line, ...]]] = []  # the latest seed, and the line that set it
 
 
 def set_seed(call: Call) -> Any:
@@ -29,7 +29,7 @@ def set_seed(call: Call) -> Any:
     result = watched(call, "set_seed", settings.current.timeout or DEFAULT_LIMIT)
     seed = call.argument("seed")
     deliberate = call.argument("device_specific") or not hasattr(seed, "__index__")
-    _uncompared[:] = [] if deliberate else [(operator.index(seed), stacks.call_site(depth=8))]
+    uncompared[:] = [] if deliberate else [(operator.index(seed), stacks.call_site(depth=8))]
     return result
 
 
@@ -41,7 +41,7 @@ def prepare(call: Call) -> Any:
 
 def compare_at_barrier(job: Job, channel: Channel) -> Callable[[], None] | None:
     """Returns what has to be done after the barrier, if anything."""
-    if not _uncompared or not (ballot := _ballot(job, f"barrier {channel.number()}")):
+    if not (ballot := _ballot(job, f"barrier {channel.number()}")):
         return None
     if comparing.is_strict():
         return comparing.raise_after_barrier(job, ballot)
@@ -51,9 +51,9 @@ def compare_at_barrier(job: Job, channel: Channel) -> Callable[[], None] | None:
 
 def _ballot(job: Job, occasion: str) -> Ballot | None:
     """Only seeds from the same line, set before the same barrier, are compared: any other difference is meant."""
-    if not _uncompared:
+    if not uncompared:
         return None
-    seed, site = _uncompared.pop()
+    seed, site = uncompared.pop()
     line = stacks.site_name(site)
     if (nth := job.nth(f"seed {line}")) > _MOST_COMPARISONS:
         return None

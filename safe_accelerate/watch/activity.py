@@ -58,7 +58,7 @@ class Activity:
         # By thread:
         self.running: dict[int, Running] = {}
         self.declared: dict[int, Wait] = {}
-        self.intents: dict[int, tuple[Any, ...]] = {}  # the fields of each Intent
+        self.intents: dict[int, Intent] = {}
         self.saving: set[int] = set()
 
         self.patience: dict[object, float] = {}  # deadlines on the monotonic clock

@@ -111,6 +111,8 @@ def say_farewell(error: BaseException | None) -> None:
     # The teardown would wait for these too, but with the longest timeout and nobody watching.
     while activity.verdict is None and _has_unfinished_collectives(job, error):
         time.sleep(0.05)
+        if (verdict := activity.verdict) and verdict.kind != "rank_exited":
+            activity.stopping = True  # a peer hangs, and this script has no more code that could catch the error
     if activity.verdict is None:
         if ballots.queued:
             job.board_once_joined()

@@ -36,7 +36,7 @@ class Line(NamedTuple):
 PlainSite = tuple[tuple[str, int, str], ...]
 
 
-@functools.lru_cache(maxsize=4096)
+@functools.cache
 def owner(file: str) -> int:
     if file.startswith(_OUR_FOLDER):
         return OURS

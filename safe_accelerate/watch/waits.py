@@ -10,7 +10,7 @@ from ..diagnosis.causes import cause_among
 from ..diagnosis.snapshot import NEEDS_EVERY_MEMBER, NOT_A_BARRIER, Collective, Hold, Wait
 from ..diagnosis.wording import runs
 from . import call_log, history, stacks
-from .activity import Intent, activity
+from .activity import activity
 from .channel import Channel
 from .groups import Groups, default_timeout
 from .history import Entry, History
@@ -112,7 +112,7 @@ def survey(groups: Groups, rank: int, histories: dict[str, History], still: dict
     for thread, declared in list(activity.declared.items()):
         if found.held.get(thread) != Hold.CERTAIN or declared.channel not in found.waits:
             found.add(replace(declared), thread)
-    for intent in map(Intent._make, list(activity.intents.values())):
+    for intent in list(activity.intents.values()):
         counted = groups.channels.get(intent.channel)
         if counted and found.entered.get(intent.channel) == counted.number():  # so both number collectives alike
             listed = [*found.collectives.get(intent.channel, []), *intent.collectives()]
