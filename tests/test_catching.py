@@ -58,6 +58,44 @@ RECOVERIES = {
             except RuntimeError:
                 print("caught True")
     """,
+    "a timeout in a plain backward": """
+        a = start(timeout=4)
+        loss = (model := a.prepare(torch.nn.Linear(2, 2)))(torch.ones(2)).sum()
+        try:
+            time.sleep(7) if rank else loss.backward()
+        except RuntimeError as error:
+            print("caught", "Timed out" in str(error))
+    """,
+    "a timeout in prepare": """
+        a = start(timeout=4)
+        a.wait_for_everyone()
+        try:
+            time.sleep(7) if rank else a.prepare(torch.nn.Linear(2, 2))
+        except RuntimeError as error:
+            print("caught", "Timed out" in str(error))
+    """,
+    "a timeout, and then a wait on a group with a longer one": """
+        a = start(timeout=4)
+        patient = dist.new_group(timeout=timedelta(minutes=5))
+        try:
+            time.sleep(12) if rank else a.wait_for_everyone()
+        except RuntimeError:
+            print("caught True")
+        dist.barrier(patient)
+    """,
+    "a timeout in a child that then exits well": """
+        def train():
+            a = start(timeout=4)
+            a.wait_for_everyone()
+            try:
+                time.sleep(7) if rank else a.wait_for_everyone()
+            except RuntimeError:
+                sys.exit(0)
+        (child := torch.multiprocessing.get_context("fork").Process(target=train)).start()
+        child.join()
+        print("caught", child.exitcode == 0)
+        assert child.exitcode == 0
+    """,
     "a subgroup's timeout in backward": """
         a = start()
         a.wait_for_everyone()
@@ -173,13 +211,14 @@ def test_a_group_with_no_timeout_takes_the_scripts_longer_one(run):
 
 
 @needs_recorder
-def test_a_group_with_no_timeout_takes_the_scripts_shorter_one(run):
-    run("""
+@pytest.mark.parametrize("wait", ["dist.all_reduce(torch.ones(1), group=group)", "dist.new_group()"])
+def test_a_group_with_no_timeout_takes_the_scripts_shorter_one(run, wait):
+    run(f"""
         a = start(timeout=4)
         group = dist.new_group()
         if rank == 1:
             threading.Event().wait()  # culprit
-        dist.all_reduce(torch.ones(1), group=group)  # culprit
+        {wait}  # culprit
     """).assert_stopped("rank_late", [1])
 
 

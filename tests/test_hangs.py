@@ -458,6 +458,9 @@ def test_a_new_shape_is_compared_with_a_peer_that_skips_its_check(run, operation
     outcome = run(f"""
         a = start()
         for step in range(1000):
+            if step == 300:  # a peer that is slow once must not end the checks
+                time.sleep(4.5 * (rank == 0))
+                a.gather(torch.ones(9))
             a.{operation}(torch.ones(3 + (rank == 2 and step == 900)))  # culprit
     """, ranks=3)  # fmt: skip
     outcome.assert_stopped("collective_mismatch", [2])

@@ -94,6 +94,24 @@ def test_a_timeout_that_the_script_gave_stays_its_own_to_catch(run, call):
 
 
 @needs_recorder
+def test_operations_that_ended_out_of_order_do_not_age_a_later_wait(run):
+    run("""
+        a = start()
+        side = dist.new_group()
+        for each in [dist.all_reduce(torch.ones(size), group=side, async_op=True) for size in (2**24, 1)]:
+            each.wait()
+        time.sleep(8)
+        time.sleep(3 * rank)
+        pending, until = dist.all_reduce(torch.ones(1), async_op=True), time.monotonic() + 1.4
+        while time.monotonic() < until:
+            time.sleep(0.05)
+            time.sleep(0.07)
+        pending.wait()
+        a.end_training()
+    """, TIMEOUT=8, MAX_WAIT=8).assert_healthy()  # fmt: skip
+
+
+@needs_recorder
 def test_a_late_timeout_lengthens_the_first(run):
     run("""
         PartialState(cpu=True, timeout=timedelta(seconds=4))

@@ -1,6 +1,9 @@
 """What happens between the verdict and the exit."""
 
+import gzip
 import json
+
+import pytest
 
 HANG = "a.gather(torch.ones(1)) if rank == 0 else a.wait_for_everyone()"
 
@@ -141,7 +144,21 @@ def test_clean_up_that_hangs_does_not_outlive_its_deadline(run):
     """).assert_stopped("collective_mismatch")
 
 
-def test_a_callback_that_cannot_save_leaves_the_last_checkpoint(run):
+def test_a_compressed_file_that_is_open_is_left_whole(run):
+    outcome = run(f"""
+        import gzip
+        a = start()
+        print("step 1", file=(log := gzip.open(f"{{rank}}.gz", "wt")))
+        {HANG}
+    """)
+    outcome.assert_stopped("collective_mismatch")
+    assert gzip.decompress((outcome.folder / "1.gz").read_bytes()) == b"step 1\n"
+
+
+@pytest.mark.parametrize(
+    ("fault", "kind"), [(HANG, "collective_mismatch"), ("a.prepare(torch.nn.Linear(2, 2 + rank))", "model_mismatch")]
+)
+def test_a_callback_that_cannot_save_leaves_the_last_checkpoint(run, fault, kind):
     outcome = run(f"""
         from accelerate.utils import ProjectConfiguration
         a = start(project_config=ProjectConfiguration("out", automatic_checkpoint_naming=True, total_limit=1))
@@ -149,9 +166,9 @@ def test_a_callback_that_cannot_save_leaves_the_last_checkpoint(run):
         a.save_state()
         a.wait_for_everyone()
         safe_accelerate.on_failure(lambda: a.save_state())
-        {HANG}
+        {fault}
     """)
-    outcome.assert_stopped("collective_mismatch")
+    outcome.assert_stopped(kind)
     assert (outcome.folder / "out/checkpoints/checkpoint_0/model.safetensors").exists()
 
 

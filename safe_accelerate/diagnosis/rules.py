@@ -178,6 +178,7 @@ def late_ranks(scene: Scene, linked: list[Stall]) -> list[int]:
 
 
 def _blame(scene: Scene, linked: list[Stall], rule: str, reordered: Sequence[Stall] = ()) -> Finding:
+    linked = sorted(linked, key=lambda stall: not stall.awaited)  # the report begins with one that lacks a rank
     late = late_ranks(scene, linked)
     if gone := [rank for rank in late if scene.is_gone(rank)]:
         return Finding("rank_exited", "left", gone, linked)

@@ -1,6 +1,7 @@
 """Who waits for whom."""
 
-from collections.abc import Iterable
+import math
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
 from .snapshot import JOIN, NOT_A_BARRIER, Collective, Hold, Scene, Wait
@@ -86,15 +87,23 @@ def by_rank(stalls: Iterable[Stall]) -> dict[int, list[Stall]]:
 
 
 def chain(stall: Stall, waiting: dict[int, list[Stall]]) -> list[Stall]:
-    """This stall, the stalls of the ranks that it awaits, theirs, and so on."""
+    """This stall, the stalls that keep its members from it, those that keep theirs, and so on."""
     found = {stall: None}
     queue = [stall]
     while queue:
-        for rank in queue.pop().awaited:
-            fresh = [other for other in waiting.get(rank, []) if other not in found]
-            found.update(dict.fromkeys(fresh))
-            queue += fresh
+        fresh = [other for other in _in_the_way(queue.pop(), waiting) if other not in found]
+        queue += dict.fromkeys(fresh)
+        found.update(dict.fromkeys(fresh))
     return list(found)
+
+
+def _in_the_way(stall: Stall, waiting: dict[int, list[Stall]]) -> Iterator[Stall]:
+    for rank in stall.awaited:
+        yield from waiting.get(rank, [])
+    # A host that has queued it may have queued another before, which its GPU has yet to finish.
+    for rank in stall.wait.ranks if stall.wait.is_on_gpu and not stall.awaited else ():
+        issued = stall.waits[rank].issued if rank in stall.waits else math.inf
+        yield from (each for each in waiting.get(rank, []) if each.wait.is_on_gpu and each.waits[rank].issued < issued)
 
 
 def deadlocked(scene: Scene, stalls: list[Stall]) -> list[Stall]:

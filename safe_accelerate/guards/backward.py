@@ -33,4 +33,8 @@ def engine(call: Call) -> Any:
     on_cuda = activity.job and torch.cuda.is_initialized() and torch._C._current_graph_task_id() == -1  # and not nested
     if on_cuda and (site := stacks.call_site()) and not (sites and sites[-1][1] == site):
         sites.append((time.time_ns(), site))
-    return call()
+    try:
+        return call()
+    except RuntimeError as error:
+        rank.note_backend_error(error)
+        raise

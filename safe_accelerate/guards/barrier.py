@@ -33,7 +33,7 @@ def barrier(call: Call) -> Any:
         elif len(activity.barriers) < _MOST_SITES:
             activity.barriers[site] = [1, nth, nth]
         activity.barrier_count = nth + 1
-        after_barrier = seed.uncompared and seed.compare_at_barrier(job, channels[0])
+        after_barrier = seed.compare_at_barrier(job, channels[0]) if seed.uncompared else None
     try:
         result = call()
     except RuntimeError as error:

@@ -108,7 +108,8 @@ class _Checker:
         self._seen: set[Signature] = set()
         self._keys: deque[str] = deque()
         self._calls = 0
-        self._trusted = self._may_confirm = self._may_wait_for_host = True
+        self._unconfirmed: str | None = None  # the key of a new signature for which a peer was waited for in vain
+        self._trusted = self._may_wait_for_host = True
 
     def call(self, call: Call, job: Job, channel: Channel, signature: Signature) -> Any:
         began, thread = time.monotonic(), threading.get_ident()
@@ -169,6 +170,9 @@ class _Checker:
             if len(self._keys) > 2 * _KEYS_KEPT:
                 board.delete([self._keys.popleft() for _ in range(_KEYS_KEPT)])
 
+        if self._unconfirmed and board.count(self._unconfirmed) >= job.world_size:
+            self._unconfirmed = None  # that peer was only slow
+
         first_rank, listed = json.loads(first)
         theirs = [Collective(number, op, dtype, tuple(shape), *rest) for number, op, dtype, shape, *rest in listed]
         if clash := next((pair for pair in zip(theirs, ours, strict=False) if what_differs(pair)), None):
@@ -185,12 +189,12 @@ class _Checker:
             came = _hold_back(
                 channel, intent, _CONFIRMATION_SECONDS, lambda: board.count(f"{key}/new") >= job.world_size
             )
-            self._may_confirm = came
+            self._unconfirmed = None if came else f"{key}/new"
 
     def _peers_may_skip(self, board: Board, channel: Channel) -> bool:
         if self._calls <= _CALLS_NEVER_SKIPPED or channel.kind != "gloo" or settings.current.observe:
             return False
-        return self._may_confirm and board.count("seats") == board.world_size
+        return not self._unconfirmed and board.count("seats") == board.world_size
 
 
 def _held(channel: Channel, intent: Intent) -> contextlib.AbstractContextManager[None]:

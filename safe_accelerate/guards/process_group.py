@@ -2,6 +2,7 @@
 
 import contextlib
 import sys
+import time
 from typing import Any
 
 import torch
@@ -22,6 +23,7 @@ from .local_call import watched
 _SENDS_ARE_UNCOUNTED_FROM = "2.10"  # before, a batch of them may take a collective's number
 
 _counts_before_capture: dict[str, int] = {}
+_before_capture = (0, 0)  # the time, and the number of sends
 
 
 def init_process_group(call: Call) -> Any:
@@ -148,7 +150,8 @@ def _is_inside_send_or_recv(call: Call) -> bool:
 
 
 def capture_begin(call: Call) -> Any:
-    activity.capturing_graph = True
+    global _before_capture
+    activity.capturing_graph, _before_capture = True, (time.time_ns(), _sends())
     _counts_before_capture.update({channel.name: channel.count() for channel in _nccl_channels()})
     try:
         rank.check_in()  # so that no dump is under way
@@ -163,10 +166,16 @@ def capture_end(call: Call) -> Any:
     for channel in _nccl_channels():
         if channel.count() != _counts_before_capture.get(channel.name, 0):
             channel.stop_numbering("a CUDA graph has captured collectives")
+    if _sends() != _before_capture[1]:
+        activity.captures.append(range(_before_capture[0], time.time_ns()))
     try:
         return call()
     finally:
         activity.capturing_graph = False
+
+
+def _sends() -> int:
+    return sum(channel.p2p_calls for channel in _nccl_channels())
 
 
 def _nccl_channels() -> list[Channel]:

@@ -3,6 +3,7 @@
 import threading
 from typing import Any
 
+from ..errors import SafeAccelerateError
 from ..patching.call import Call
 from ..watch import rank
 from ..watch.activity import activity
@@ -11,9 +12,12 @@ from ..watch.activity import activity
 def save_state(call: Call) -> Any:
     """With automatic naming accelerate deletes old checkpoints first, and only then waits for the other ranks."""
     accelerator = call.args[0]
-    has_lost_its_peers = activity.verdict is not None and accelerator.num_processes > 1
-    if has_lost_its_peers and accelerator.project_configuration.automatic_checkpoint_naming:
-        activity.raise_verdict()
+    if accelerator.project_configuration.automatic_checkpoint_naming:
+        is_callback = threading.get_ident() in activity.cleanup_threads
+        if is_callback or activity.stopping or accelerator.num_processes > 1:
+            activity.raise_verdict()
+        if is_callback and (report := activity.given_to_callbacks):
+            raise SafeAccelerateError(report)
     return save(call)
 
 

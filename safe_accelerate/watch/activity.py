@@ -68,6 +68,7 @@ class Activity:
         self.steps = 0
         self.used_async_p2p = False
         self.capturing_graph = False
+        self.captures: deque[range] = deque(maxlen=256)  # when graphs with sends were captured, in time_ns
         self.backward_sites: deque[tuple[int, tuple[Line, ...]]] = deque(maxlen=2048)  # each from that time_ns on
         self.abort_deadline: float | None = None  # until when nccl2's abort is held back
         self.failure: Wait | None = None  # the backend has raised, and a guard waits for the diagnosis
@@ -75,6 +76,7 @@ class Activity:
         self.fatal: Raised | None = None  # what the script is leaving with
         self.heartbeats = 0  # the watchdog's
         self.cleanup_threads: set[int] = set()  # that run the script's callbacks or exit handlers for us
+        self.given_to_callbacks: Report | None = None
         self.exiting = False
         self.forget_verdict()
 
@@ -109,7 +111,8 @@ class Activity:
         if threading.get_ident() not in self.cleanup_threads:
             self.errors, self.error_at = self.errors + 1, time.monotonic()
         text = str(cause or "").partition("\n")[0]
-        if CLOSED_BY_US in text:  # scripts look for upstream's words
+        is_timeout = CLOSED_BY_US in text or (cause is None and verdict.kind in ("rank_late", "rank_frozen"))
+        if is_timeout:  # scripts look for upstream's words
             text, cause = "" if self.stopping else "Timed out waiting for the other ranks", None
         kind: type = type(cause) if cause else RuntimeError
         raise also_a(kind)(verdict, text) from cause

@@ -27,6 +27,7 @@ from ..errors import exit_code
 from .activity import CALLBACK_SECONDS, activity
 
 _FILES = (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom)
+_COMPRESSED = (("gzip", "GzipFile"), ("bz2", "BZ2File"), ("lzma", "LZMAFile"), ("zipfile", "ZipFile"))
 _FIRST_PID = os.getpid()
 
 
@@ -63,6 +64,7 @@ def start_callbacks(report: Report) -> Callable[[], bool]:
             except BaseException as error:
                 messages.say("an on_failure callback raised", logging.ERROR, error)
 
+    activity.given_to_callbacks = report
     return _start(run_all, CALLBACK_SECONDS) if activity.callbacks else lambda: False
 
 
@@ -101,9 +103,15 @@ def end_process(report: Report) -> NoReturn:
 
 def _flush() -> None:
     """Every open file, as the interpreter's teardown would."""
-    for file in [*(each for each in gc.get_objects() if type(each) in _FILES), sys.stdout, sys.stderr]:
+    compressed = {getattr(sys.modules.get(module), name, None) for module, name in _COMPRESSED}
+    found = [each for each in gc.get_objects() if type(each) in _FILES or type(each) in compressed]
+    plain = [*(file for file in found if type(file) in _FILES), sys.stdout, sys.stderr]
+    # A compressed file is whole only once it is closed. Plain ones lie both above and below it.
+    for file in [*plain, *(file for file in found if type(file) in compressed), *plain]:
         with contextlib.suppress(Exception):
-            if file.writable():  # flushing what reads a pipe or a socket would wait for its reader's lock
+            if type(file) in compressed:
+                file.close()
+            elif file.writable():  # flushing what reads a pipe or a socket would wait for its reader's lock
                 file.flush()
 
 

@@ -103,7 +103,7 @@ class Dumps:
         unnumbered = self._number_backends_apart(entries, gloo_is_whole)
         self._kept = {}
         for channel in channels:
-            listed = _without_failed_calls(channel, entries[channel.name])
+            listed = _without_calls_that_never_ran(channel, entries[channel.name])
             found = history.read(channel.kind, listed) if listed else None
             # NCCL lists a group's first collective only once it has connected, so there an empty list proves nothing.
             found = found or (History() if channel.kind == "gloo" and gloo_is_whole else None)
@@ -138,8 +138,10 @@ class Dumps:
             return question(name)
 
 
-def _without_failed_calls(channel: Channel, entries: list[Entry]) -> list[Entry]:
-    """A recorder lists a call before the backend can refuse it, and that entry never retires."""
+def _without_calls_that_never_ran(channel: Channel, entries: list[Entry]) -> list[Entry]:
+    """A recorder lists a call that the backend then refuses, and a send that a graph captures. Neither retires."""
+    for entry in [each for each in entries if each["is_p2p"] and not each["retired"] and channel.kind == "nccl"]:
+        entry["retired"] = any(entry["time_created_ns"] in capture for capture in list(activity.captures))
     for call in list(channel.failed_calls):
         earlier = [e for e in entries if history.thread_of(e) == call.thread and e["time_created_ns"] <= call.time_ns]
         if earlier and history.op_of(earlier[-1]) == call.op and call.time_ns - earlier[-1]["time_created_ns"] < 10**9:

@@ -154,7 +154,7 @@ class Groups:
         now = settings.current
         may_act = not now.observe and "hangs" not in now.disable
         with self._lock:
-            inherited = self._scripts_default_timeout() if may_act else None
+            inherited = self.scripts_default_timeout() if may_act else None
             for channel in self.channels.values() if channels is None else channels:
                 in_force = backend_timeout(channel.backend)
                 if in_force and abs(in_force - (channel.in_force or in_force)) > 1:
@@ -171,12 +171,17 @@ class Groups:
                     channel.set_timeout(wanted)
             self.own_the_store_timeout()
 
-    def _scripts_default_timeout(self) -> float | None:
+    def scripts_default_timeout(self) -> float | None:
         """What it gave to the default group, if anything."""
         for channel in self.of():
             if channel.timeout != channel.usual_timeout:
                 return channel.timeout
         return None
+
+    def longest_limit_on_nccl(self) -> float | None:
+        """Of the waits that we time in the backend's place."""
+        extended = [each for each in self.channels.values() if each.extended_to and each.kind == "nccl"]
+        return max((settings.current.limit(each.timeout) for each in extended), default=None)
 
     def suspend(self, why: str | None) -> None:
         """Give the timeouts back for now, or with None take them again."""

@@ -101,7 +101,8 @@ class Observer:
             signs.append(self._age(self._progress))
         if signs or self._errors or activity.failure or threads.fatal_error(main):
             still = {t: seen for t, seen in self._threads.items() if self._still_for(t) >= STALL_SECONDS}
-            self.survey = self._survey(still, min(signs, default=0))
+            # A group whose last two operations ended out of order looks unfinished for good, and so dates nothing.
+            self.survey = self._survey(still, min([*signs, self._age(self._progress)]) if signs else 0)
         else:
             self.survey = self._wanted_origins = None
             self._wait_ages.update([], now)
@@ -125,7 +126,8 @@ class Observer:
         return bool(seen.op) or (seen.is_in_backward and not all(c.recorded for c in self.groups.channels.values()))
 
     def has_unfinished(self, channels: list[Channel]) -> bool:
-        if all(begun == ended for begun, ended in self._dumps.statuses.values()):
+        may_hide_a_send = any(channel.kind == "nccl" and channel.p2p_calls for channel in channels)
+        if not may_hide_a_send and all(begun == ended for begun, ended in self._dumps.statuses.values()):
             return False
         histories = self._histories(force=True)
         known = [histories[channel.name] for channel in channels if channel.name in histories]

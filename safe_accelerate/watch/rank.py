@@ -122,8 +122,9 @@ def say_farewell(error: BaseException | None) -> None:
 
 
 def _has_unfinished_collectives(job: Job, error: BaseException | None) -> bool:
-    # At exit NCCL aborts what is pending, so a rank that has crashed is not kept for it.
-    channels = [c for c in job.groups.channels.values() if c.extended_to and (c.kind == "gloo" or error is None)]
+    # At exit NCCL may abort what is pending, so a rank that has crashed is not kept for it.
+    has_crashed = error is not None and activity.exiting
+    channels = [c for c in job.groups.channels.values() if c.extended_to and (c.kind == "gloo" or not has_crashed)]
     answers: list[bool] = []
     if channels:
         watchdog().submit(lambda: answers.append(watchdog().has_unfinished(channels)), wait=3.0)
@@ -178,6 +179,7 @@ def raise_on_all_ranks(report: Report, ranks: int) -> NoReturn:
 def _at_exit(error: BaseException | None) -> None:
     activity.exiting = True
     error = None if hasattr(sys, "ps1") else error  # a prompt outlives its errors
+    limit = activity.job.groups.longest_limit_on_nccl() if activity.job and error else None
     with contained("the exit hook"):
         if isinstance(error, SafeAccelerateError) and error.ends_the_job and activity.verdict is None:
             cleanup.tell_launcher(error.report)
@@ -196,6 +198,8 @@ def _at_exit(error: BaseException | None) -> None:
             time.sleep(0.1)
         leave()
         shut_down()  # a thread inside torch when the interpreter goes would abort it
+        if limit:  # torch's teardown may yet wait for a queued collective, which has our long timeout
+            alarm.arm(limit)
 
 
 class _AfterOtherExitHandlers:
@@ -216,7 +220,8 @@ def _at_child_exit() -> None:
     """multiprocessing's children swallow their error. A forked one ends without atexit, and before joining threads."""
     global _childs_error
     error = sys.exc_info()[1]
-    error = error.__context__ if isinstance(error, SystemExit) else error
+    if isinstance(error, SystemExit):  # as torch's spawn turns an error into one
+        error = error.__context__ if error.code else None
     others = [thread for thread in threading.enumerate() if not thread.daemon and thread is not threading.main_thread()]
     if cleanup.has_own_exit_handlers():
         _childs_error = error

@@ -98,6 +98,7 @@ class Stop:
     def __init__(self, observer: Observer, verdict: Verdict, was_saver: bool) -> None:
         self._observer, self._job, self._verdict = observer, observer.job, verdict
         self._began, self._began_at = time.monotonic(), observer.now
+        self._excused_at = self._began
         self._is_saver = was_saver
         self._is_over = self._was_waiting = False
         self._count = 0  # of collectives on the broken groups, once their waits were ended
@@ -156,11 +157,13 @@ class Stop:
         has_met_it = self._was_waiting or activity.errors
         if _add(self._job, "stopping", 0):
             limit = min(limit, CLEANUP_SECONDS) if has_met_it else 0
+        elif observer.survey and any(wait.scripts_own and wait.hold for wait in observer.survey.waits.values()):
+            self._excused_at = time.monotonic()  # it has gone on with a group that has a timeout of its own
         elif JOIN in self._waits():
             limit *= _JOIN_RETRIES
         elif not has_met_it and not self._waits():  # upstream would leave this rank alone
             limit = settings.current.timeout or settings.current.longest_wait(limit)
-        since = time.monotonic() - max(self._began, activity.error_at)
+        since = time.monotonic() - max(self._excused_at, activity.error_at)
         return min(observer.idle, observer.now - self._began_at, since) >= limit and not observer.is_debugging
 
     def _waits(self) -> list[str]:

@@ -42,7 +42,10 @@ def wait_in_sight(seen: Sighting, groups: Groups, rank: int) -> Wait | None:
     if op == "new_group":
         members, timeout = arguments["global_ranks_in_group"], arguments["timeout"].total_seconds()
         name, own = f"{arguments['group_name']}/new", timeout != default_timeout(arguments["backend"])
-        return new_wait(name, 1, op, runs(members), timeout, scripts_own=own) if members else None
+        wait = new_wait(name, 1, op, runs(members), timeout, scripts_own=own)
+        if not own and (inherited := groups.scripts_default_timeout()):
+            wait.limit = settings.current.limit(min(inherited, timeout))
+        return wait if members else None
     channel = groups.for_device(arguments["device"], arguments["group"]) if arguments["group"] else None
     if channel is None:
         return None

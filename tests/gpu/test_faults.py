@@ -227,6 +227,23 @@ def test_rank_0_never_comes_to_the_first_collective(job, collective):
     job(source, ranks=2, before="", TIMEOUT=SHORT).assert_stopped("rank_late", [0])
 
 
+def test_a_teardown_after_an_error_is_watched(job):
+    source = """
+    try:
+        rank and threading.Event().wait()  # culprit
+        dist.all_reduce(ones(4))
+        raise ValueError
+    finally:
+        dist.destroy_process_group()
+    """
+    job(source, ranks=2, TIMEOUT=SHORT).assert_stopped("rank_late", [1])
+
+
+def test_a_rank_that_crashes_with_a_collective_queued_still_ends(job):
+    source = "if rank:\n    os._exit(0)\ndist.all_reduce(ones(4))\nraise ValueError"
+    assert not job(source, ranks=2, TIMEOUT=SHORT).hung
+
+
 def test_a_batch_of_sends_that_hangs_ends_no_later_than_upstream(job):
     source = """
     for work in dist.batch_isend_irecv([dist.P2POp(dist.irecv, value := ones(4), 1 - rank)]):

@@ -146,6 +146,11 @@ def queue_work():
 ON_THE_GPU_ALONE = {
     "in one sync": "if rank == 0:\n    queue_work()\n    torch.cuda.synchronize()",
     "before a collective that all have queued": "queue_work()\na.reduce(value).sum().item()",
+    "before a send that both have queued": """
+(dist.recv if rank else dist.send)(ones(1), 1 - rank)
+rank and queue_work()
+(dist.recv if rank else dist.send)(ones(1), 1 - rank)
+""",
     "in backward": """
 loss = (ones(1).requires_grad_() * 2).sum()
 queue_work()
@@ -159,6 +164,31 @@ a.backward(loss)
 @pytest.mark.parametrize("name", ON_THE_GPU_ALONE)
 def test_kernels_that_keep_finishing_are_work(job, name):
     job(QUEUE_WORK + ON_THE_GPU_ALONE[name], ranks=2, TIMEOUT=SHORT, spin=name == "in one sync").assert_healthy()
+
+
+def test_a_collective_may_be_queued_behind_a_wait_for_a_working_rank(job):
+    source = f"""
+    pair, value = dist.new_group([1, 2]), ones(4)
+    for seconds in (0, {SHORT + 4}):
+        rank or work(seconds)
+        dist.all_reduce(value)
+        rank and dist.all_reduce(value, group=pair)
+        value.sum().item()
+    """
+    job(source, TIMEOUT=SHORT).assert_healthy()
+
+
+def test_a_captured_send_is_no_wait(job):
+    source = f"""
+    (exchange := dist.recv if rank else dist.send)(value := ones(4), 1 - rank)
+    torch.cuda.synchronize()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        exchange(value, 1 - rank)
+    graph.replay()
+    torch.cuda.synchronize()
+    time.sleep({SHORT + 6})
+    """
+    job(source, ranks=2, TIMEOUT=SHORT).assert_healthy()
 
 
 @simulated
@@ -244,6 +274,24 @@ def test_a_script_that_has_asked_to_survive_errors_is_left_to(job):
     outcome = job(source, ranks=2, env={"TORCH_NCCL_ASYNC_ERROR_HANDLING": 0})
     outcome.assert_finished()
     assert not outcome.reports
+
+
+def test_the_recorders_status_may_be_read_while_groups_start(job):
+    source = """
+    from safe_accelerate.watch import recorder
+    name, sizes, done = recorder.name_for(dist.group.WORLD._get_backend(a.device)), set(), threading.Event()
+    def read():
+        while not done.is_set():
+            sizes.add(len(recorder.status(name)))
+    (reader := threading.Thread(target=read)).start()
+    sys.setswitchinterval(1e-4)
+    for _ in range(100):
+        dist.all_reduce(ones(1), group=dist.new_group())
+    done.set()
+    reader.join()
+    assert len(sizes) > 20
+    """
+    job(source, ranks=2).assert_healthy()
 
 
 def test_status_says_what_is_off(job):
