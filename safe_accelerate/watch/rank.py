@@ -109,10 +109,12 @@ def say_farewell(error: BaseException | None) -> None:
         _await_diagnosis(wait)
     activity.fatal = raised = stacks.describe_error(error)
     # The teardown would wait for these too, but with the longest timeout and nobody watching.
+    has_waited = False
     while activity.verdict is None and _has_unfinished_collectives(job, error):
+        has_waited = True
         time.sleep(0.05)
-        if (verdict := activity.verdict) and verdict.kind != "rank_exited":
-            activity.stopping = True  # a peer hangs, and this script has no more code that could catch the error
+    if has_waited and (verdict := activity.verdict) and verdict.kind != "rank_exited":
+        activity.stopping = True  # a peer hangs, and this script has no more code that could catch the error
     if activity.verdict is None:
         if ballots.queued:
             job.board_once_joined()
