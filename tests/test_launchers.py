@@ -10,7 +10,7 @@ import uuid
 from pathlib import Path
 
 import pytest
-from harness import free_port, launch
+from harness import free_port, launch, needs_recorder
 
 ROOT = Path(__file__).parents[1]
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run"]
@@ -31,6 +31,19 @@ def test_torchrun_shows_the_report_as_the_root_cause(script):
     root_cause = outcome.output.partition("Root Cause")[2]
     assert "ranks disagree on collective" in root_cause
     assert re.search(r"exitcode\s*: 70", root_cause)
+
+
+@needs_recorder
+def test_reading_the_recorders_stacks_imports_no_compiler(script):
+    path = script("""
+        import sys, torch, torch.distributed as dist
+        from safe_accelerate.watch import recorder
+        recorder.turn_on()
+        dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+        dist.barrier()
+        print("began in", recorder.origins("gloo", {0})[0][-1].function, "torch._inductor" in sys.modules)
+    """, prelude="")  # fmt: skip
+    assert "began in <module> False" in finish(path, [sys.executable, path]).output
 
 
 def test_a_restart_does_not_inherit_the_last_attempts_verdict(script):

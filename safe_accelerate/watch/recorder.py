@@ -3,11 +3,13 @@
 There is one for each backend, and it is named here as that backend is. `call_log` stands in where torch has none.
 """
 
+import contextlib
 import functools
 import json
 import os
 import pickle
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -130,9 +132,28 @@ def origins(name: str, record_ids: set[int]) -> dict[int, list[Line]]:
     if name == CALL_LOG:
         return call_log.origins(record_ids)
     # Only this form has frames. The bytes come straight from this process's own torch.
-    dump = pickle.loads(_dump(name, "", includeStackTraces=True))
+    with _no_lazy_imports():
+        dump = pickle.loads(_dump(name, "", includeStackTraces=True))
     return {
         entry["record_id"]: [Line(at["filename"], at["line"], at["name"]) for at in entry.get("frames", [])]
         for entry in dump.get("entries", [])
         if entry["record_id"] in record_ids
     }
+
+
+@contextlib.contextmanager
+def _no_lazy_imports() -> Iterator[None]:
+    """To name frames torch asks for `torch._inductor`, and so imports it. That takes seconds, and adds nothing."""
+    names, thread = vars(torch), threading.get_ident()
+    original = names["__getattr__"]
+
+    def on_other_threads(name: str) -> Any:
+        if threading.get_ident() == thread:
+            raise AttributeError(name)
+        return original(name)
+
+    names["__getattr__"] = on_other_threads
+    try:
+        yield
+    finally:
+        names["__getattr__"] = original
