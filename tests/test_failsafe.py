@@ -20,6 +20,14 @@ OUTSIDE = {
 }
 
 
+@pytest.mark.parametrize(
+    ("target", "how"), [("groups:Groups.of", "block"), ("effort:Meter.sample", "error")], ids=["lock", "work meter"]
+)
+def test_a_hang_ends_though_the_watchdog_keeps_its_lock_or_cannot_measure_work(forker, tmp_path, target, how):
+    outcome = injection.run(forker, tmp_path, f"safe_accelerate.watch.{target}", how)
+    assert "injected" in outcome.output and outcome.codes[0], outcome.output
+
+
 @pytest.mark.parametrize("how", injection.HOW)
 @pytest.mark.parametrize(("target", "wait"), [*OUTSIDE.items(), (LOOK, "prepare")])
 def test_a_hang_still_ends(forker, tmp_path, target, wait, how):

@@ -1,10 +1,11 @@
 """This rank's process groups, and their timeouts."""
 
+import contextlib
 import functools
 import sys
 import threading
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from datetime import timedelta
 from typing import Any
 
@@ -18,6 +19,7 @@ from . import call_log, nccl_errors, recorder
 from .channel import Channel, backend_timeout
 
 _BACKEND_MARGIN = 60.0  # so that our report comes before the backend's own error
+_LOCK_SECONDS = 1.0
 _FILLED_IN = (600.0, 1800.0)  # by accelerate and Trainer, where the script gave no timeout
 _UNSEEN_BATCH = f"on torch {torch.__version__} the end of a batch of sends cannot be seen"
 
@@ -44,6 +46,16 @@ class Groups:
         self._trained: set[int] = set()  # the groups that DDP uses, by id
         self._lock = threading.RLock()
         self._by_id: dict[int, list[Channel]] = {}  # asking a group for its name is slow for so hot a path
+
+    @contextlib.contextmanager
+    def _locked(self) -> Iterator[None]:
+        """A watchdog that has blocked with the lock held must not keep the rank from going on."""
+        is_held = self._lock.acquire(timeout=_LOCK_SECONDS)
+        try:
+            yield
+        finally:
+            if is_held:
+                self._lock.release()
 
     def of(self, group: Any = None) -> list[Channel]:
         """Of a group, of its name, or else of the default group."""
@@ -153,7 +165,7 @@ class Groups:
         """A collective in flight cannot be given more time, so the backend gets the longest and we keep the rest."""
         now = settings.current
         may_act = not now.observe and "hangs" not in now.disable
-        with self._lock:
+        with self._locked():
             inherited = self.scripts_default_timeout() if may_act else None
             for channel in self.channels.values() if channels is None else channels:
                 in_force = backend_timeout(channel.backend)
@@ -190,7 +202,7 @@ class Groups:
 
     def own_the_store_timeout(self) -> None:
         """A new communicator's ranks wait in the store for its first. Scripts use it too, so it is soon given back."""
-        with self._lock:
+        with self._locked():
             unused = [each for each in self.channels.values() if each.connects_late and not each.count()]
             wanted = int(max((each.extended_to or 0 for each in unused), default=0))
             store: Any
@@ -219,7 +231,7 @@ class Groups:
         self.own_the_timeouts()
 
     def clear(self) -> None:
-        with self._lock:
+        with self._locked():
             channels, self.channels, self._by_id = self.channels, {}, {}
         for channel in channels.values():
             channel.give_timeout_back("the group is no longer watched")

@@ -54,7 +54,7 @@ class Observer:
         self.survey: waits.Survey | None = None  # while something seems unfinished
         self._ages = Ages()
         self._wait_ages = Ages()
-        self._meter = Meter()
+        self._meter, self._meter_works = Meter(), True
         self._cpu: deque[tuple[float, float]] = deque(maxlen=4)
         self._waiting: deque[bool] = deque(maxlen=_SHARE_TICKS)
         self._sampler = Sampler(self.groups.python_backends)
@@ -111,8 +111,10 @@ class Observer:
         self._waiting.append(
             bool(recorded_wait or (main and (main.op or (self._may_be_waiting(main) and not self.busy))))
         )
+        self._meter_works = False
         with contained("the work meter"):  # the rank is then not seen to work, and is waited for as upstream would
             self._measure_effort()
+            self._meter_works = True
 
     def _look_at_threads(self) -> None:
         wanted = {activity.main_thread, threading.main_thread().ident or 0, *activity.running, *activity.saving}
@@ -238,7 +240,7 @@ class Observer:
 
     @property
     def idle(self) -> float:
-        if not self._meter.is_sure:
+        if self._meter_works and not self._meter.is_sure:
             return 0.0
         return min(self._age(self._progress), self.now - max(self._meter.worked_at, self._patient_at))
 
