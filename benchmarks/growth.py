@@ -25,7 +25,7 @@ def _cost(forker, arm, name, size):
         return statistics.mean(map(float, re.findall(r"costs (\S+)", job.output)))
 
 
-def growth(forker, repeats=2):
+def growth(forker, repeats=1):
     results = {}
     for name, (usual, unit) in COSTS.items():
         progress(f"growth: {name}")
