@@ -124,3 +124,27 @@ def test_a_random_job_does_as_it_does_upstream(forker, seed):
 def test_the_comparison_sees_a_difference(forker, monkeypatch):
     monkeypatch.setattr(forker, "env", {"SAFE_ACCELERATE_TIMEOUT": "soon"})
     assert differential.compare(forker, differential.make_plan(0) | {"ranks": 1, "steps": []})[0] == "different"
+
+
+def test_a_stop_finds_the_open_files_without_breaking_another_threads_tuple(run):
+    """CPython raises SystemError if something else holds a tuple that it is still building."""
+    run(
+        """
+        from safe_accelerate.watch import cleanup
+        errors, done = [], threading.Event()
+        def build_tuples():
+            while not done.is_set():
+                try:
+                    tuple(time.sleep(0) for _ in range(3))
+                except SystemError as error:
+                    errors.append(error)
+        lists = [[] for _ in range(200_000)]
+        (thread := threading.Thread(target=build_tuples)).start()
+        (file := open("log.txt", "w")).write("kept")
+        for _ in range(5):
+            cleanup._flush()
+        done.set(), thread.join()
+        assert not errors and open("log.txt").read() == "kept", errors
+    """,
+        ranks=1,
+    ).assert_healthy()

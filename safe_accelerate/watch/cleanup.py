@@ -5,17 +5,19 @@ import contextlib
 import functools
 import gc
 import io
+import itertools
 import json
 import logging
 import multiprocessing
+import operator
 import os
 import signal
 import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import psutil
 from torch.optim.optimizer import register_optimizer_step_pre_hook
@@ -101,10 +103,19 @@ def end_process(report: Report) -> NoReturn:
         os._exit(exit_code(report))
 
 
+def _instances_of(kinds: Iterable[object]) -> list[Any]:
+    """In one native call: another thread would raise SystemError on a tuple that it is building and that we hold."""
+    everything: list[Any] = []
+    is_wanted = map(set(map(id, kinds)).__contains__, map(id, map(type, everything)))
+    fill = functools.partial(everything.extend, itertools.chain.from_iterable(itertools.starmap(gc.get_objects, [()])))
+    steps = [fill, functools.partial(list, itertools.compress(everything, is_wanted)), everything.clear]
+    return list(list(map(operator.methodcaller("__call__"), steps))[1])
+
+
 def _flush() -> None:
     """Every open file, as the interpreter's teardown would."""
     compressed = {getattr(sys.modules.get(module), name, None) for module, name in _COMPRESSED}
-    found = [each for each in gc.get_objects() if type(each) in _FILES or type(each) in compressed]
+    found = _instances_of([*_FILES, *compressed])
     plain = [*(file for file in found if type(file) in _FILES), sys.stdout, sys.stderr]
     # A compressed file is whole only once it is closed. Plain ones lie both above and below it.
     for file in [*plain, *(file for file in found if type(file) in compressed), *plain]:
