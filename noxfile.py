@@ -34,13 +34,13 @@ def simulate(session, *arguments):
     session.run("tests/simulated_gpu/run", f"{session.bin}/python", *arguments, external=True)
 
 
-def test_on_gpus(session, torch):
+def test_on_gpus(session, torch, marks="gpu and not upstream"):
     install(session, "test", torch=CUDA_TORCH[torch])
     pytest = ["-m", "pytest", "-q", *session.posargs]
     count = session.run("python", "-c", "import torch; print(torch.cuda.device_count())", silent=True, stderr=None)
     if has_gpus := int(count or 0) > 0:
-        session.run("python", *pytest, "-m", "gpu and not simulated")
-    simulate(session, *pytest, "-n", "6", "-m", "simulated" if has_gpus else "gpu")
+        session.run("python", *pytest, "-m", f"{marks} and not simulated")
+    simulate(session, *pytest, "-n", "6", "-m", f"{marks} and simulated" if has_gpus else marks)
 
 
 @nox.session
@@ -52,12 +52,13 @@ def demo(session):
 
 @nox.session
 def tests(session):
-    """ruff, strict mypy, then pytest. Arguments go to pytest."""
+    """ruff, strict mypy, import-linter, then pytest. Arguments go to pytest."""
     install(session, "test")
     session.run("ruff", "check")
     session.run("ruff", "format", "--check")
     session.run("mypy")
-    session.run("pytest", "-q", "-n", "6", *session.posargs)
+    session.run("lint-imports", "--no-cache")
+    session.run("pytest", "-q", "-n", "8", *session.posargs)
 
 
 @nox.session
@@ -123,10 +124,17 @@ def matrix(session, torch, accelerate):
     """The tests on other versions. Those that need diffusers or transformers skip."""
     session.install("--upgrade", torch, accelerate, "hypothesis", "pytest", "pytest-timeout", "pytest-xdist")
     session.install("-e", ".")
-    session.run("pytest", "-q", "-n", "4", *session.posargs)
+    session.run("pytest", "-q", "-n", "4", "-m", "not gpu", *session.posargs)
+
+
+@nox.session(tags=["matrix"])
+def upstream(session):
+    """The tests that show what happens without us, with the model libraries that some of them need."""
+    install(session, "test")
+    session.run("pytest", "-q", "-n", "4", "-m", "upstream and not gpu", *session.posargs)
 
 
 @nox.session(tags=["matrix"])
 def matrix_gpu(session):
     """The GPU tests on torch 2.16, whose only NCCL backend is nccl2."""
-    test_on_gpus(session, "2.16")
+    test_on_gpus(session, "2.16", "gpu")

@@ -33,7 +33,7 @@ ACCELERATOR = torch.device("cuda", 0) if CUDA else virtual_devices.install()[0]
 from accelerate import dispatch_model  # noqa: E402
 from accelerate.utils import send_to_device  # noqa: E402
 from common import with_interval  # noqa: E402
-from placement import models  # noqa: E402
+from device_map import models  # noqa: E402
 
 import safe_accelerate  # noqa: E402
 

@@ -93,7 +93,10 @@ import time, accelerate
 began = time.perf_counter()
 import safe_accelerate
 imported = time.perf_counter()
-from safe_accelerate.guards import backward, barrier, data, launch, model, operations, process_group
+from safe_accelerate.checks import datasets, launch, models, replicas, seeds
+from safe_accelerate.hangs import nccl_hooks, shape_check, watchdog
+from safe_accelerate.links import hooks
+from safe_accelerate.runtime import group_hooks
 print(imported - began, time.perf_counter() - imported)
 """
 

@@ -1,4 +1,4 @@
-"""The real reader and rules, on a real store, against simulated ranks that each have a connection of their own."""
+"""The real leader and rules, on a real store, against simulated ranks that each have a connection of their own."""
 
 import multiprocessing
 import resource
@@ -7,14 +7,17 @@ from dataclasses import replace
 
 from common import loopback_store, progress
 
-from safe_accelerate.diagnosis.explain import explain
-from safe_accelerate.diagnosis.report import Place
-from safe_accelerate.diagnosis.snapshot import BarrierSite, Collective, Snapshot, Wait
-from safe_accelerate.watch.board import Board
-from safe_accelerate.watch.observer import STALL_SECONDS
-from safe_accelerate.watch.reader import Reader
-from safe_accelerate.watch.store import Address, TcpStore
-from safe_accelerate.watch.watchdog import TICK
+from safe_accelerate.hangs.diagnosis.explain import explain
+from safe_accelerate.hangs.diagnosis.snapshot import BarrierSite, Collective, Snapshot
+from safe_accelerate.hangs.leader import Leader
+from safe_accelerate.hangs.sampler import STALL_SECONDS
+from safe_accelerate.report.schema import Place
+from safe_accelerate.runtime.records import Wait
+from safe_accelerate.runtime.watchdog_thread import TICK_SECONDS
+from safe_accelerate.store import keys
+from safe_accelerate.store.client import Address, TcpStore
+from safe_accelerate.store.job_store import JobStore
+from safe_accelerate.system.clock import Clock
 
 ODD_RANK = 77
 
@@ -51,19 +54,19 @@ def snapshot(rank, size):
 
 
 def simulate(address, size, ready, done, traffic):
-    """Ranks 1 and up, each listening for the bell as a watchdog does."""
-    boards = {rank: Board(CountingStore(address, 30), "bench", size) for rank in range(1, size)}
-    states, heard = {rank: snapshot(rank, size) for rank in boards}, dict.fromkeys(boards, 0)
+    """Ranks 1 and up, each polling for a snapshot request as a watchdog does."""
+    stores = {rank: JobStore(CountingStore(address, 30), "bench", size) for rank in range(1, size)}
+    states, heard = {rank: snapshot(rank, size) for rank in stores}, dict.fromkeys(stores, 0)
     ready.set()
     while not done.is_set():
-        next_tick = time.monotonic() + TICK
-        for rank, board in boards.items():
-            if (bell := board.count("bell")) != heard[rank]:
-                heard[rank] = states[rank].bell = bell
-                board.get_many(["verdict", "inquiry", "stacks", "host left"])
-                board.publish(states[rank])
+        next_tick = time.monotonic() + TICK_SECONDS
+        for rank, store in stores.items():
+            if (request := store.count(keys.SNAPSHOT_REQUEST)) != heard[rank]:
+                heard[rank] = states[rank].request = request
+                store.get_many([keys.STOP_REQUEST, keys.QUESTIONS, keys.STACKS_REQUEST, keys.RANK0_EXIT_SNAPSHOT])
+                store.set(keys.SNAPSHOT.format(rank), states[rank].encode())
         time.sleep(max(next_tick - time.monotonic(), 0))
-    traffic.value = sum(board.store.bytes_moved for board in boards.values())
+    traffic.value = sum(store.client.bytes_moved for store in stores.values())
 
 
 def diagnose(size):
@@ -73,20 +76,22 @@ def diagnose(size):
     ranks = context.Process(target=simulate, args=(address, size, ready, done, traffic))
     ranks.start()
     ready.wait()
-    board, reader, own = Board(CountingStore(address, 30), "bench", size), Reader(0), snapshot(0, size)
+    clock = Clock(60, counts_as=60)
+    store, leader, own = JobStore(CountingStore(address, 30), "bench", size), Leader(0, clock), snapshot(0, size)
     began, finding, rounds = time.monotonic(), None, 0
-    time.sleep(STALL_SECONDS + TICK)  # until a rank notices that it is stalled
+    time.sleep(STALL_SECONDS + TICK_SECONDS)  # until a rank notices that it is stalled
     while finding is None:
-        if reader.is_due(board, now := time.monotonic(), urgent=False):
-            scene, rounds = reader.read(board, lambda bell: replace(own, bell=bell), now, formed=True), rounds + 1
-            finding = scene and reader.judge(board, scene, now)
-        time.sleep(0 if finding else TICK)
-    report = explain(scene, finding)
+        clock.tick()
+        if leader.is_due(store):
+            job, rounds = leader.collect(store, lambda request: replace(own, request=request)), rounds + 1
+            finding = job and leader.confirm(store, job)
+        time.sleep(0 if finding else TICK_SECONDS)
+    report = explain(job, finding)
     seconds = time.monotonic() - began
     done.set()
     ranks.join()
     assert report.suspects == [ODD_RANK], report
-    per_rank = (traffic.value + board.store.bytes_moved) / size / rounds / 1024
+    per_rank = (traffic.value + store.client.bytes_moved) / size / rounds / 1024
     lines = len(str(report).splitlines())
     return {"value": seconds, "target": 5, "unit": "s", "kib_per_rank_and_round": per_rank, "report_lines": lines}
 

@@ -1,8 +1,8 @@
 """Import this, and a hung accelerate job is repaired or ends with the rank, the line and the fix."""
 
 from .api import configure, install, on_failure, patience, status, uninstall
-from .diagnosis.report import Report
 from .errors import SafeAccelerateError
+from .report.schema import Report
 
 __version__ = "0.2.0"
 __all__ = ["Report", "SafeAccelerateError", "configure", "install", "on_failure", "patience", "status", "uninstall"]

@@ -1,3 +1,5 @@
+"""`python -m safe_accelerate`."""
+
 import sys
 
 from .cli import main

@@ -1,28 +1,23 @@
-"""The names that users call. The watchdog's modules need torch, so they are reached only once it is in use."""
+"""The names that users call. Most of the runtime needs torch, so it is imported only once it is in use."""
 
 import contextlib
 import inspect
 import sys
-import time
 from collections.abc import Callable, Iterable, Iterator
 from datetime import timedelta
 from os import PathLike
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from . import settings
-from .diagnosis.report import Report
 from .patching.installer import Installer
 from .patching.table import PATCHES
-from .watch.activity import activity
+from .report.schema import Report
+from .runtime import state
 
 Duration = float | str | timedelta
 Callback = TypeVar("Callback", bound=Callable[..., object])
 
 _installer = Installer(PATCHES)
-
-
-def _rank() -> Any:
-    return sys.modules.get("safe_accelerate.watch.rank")
 
 
 def install() -> None:
@@ -37,8 +32,10 @@ def install() -> None:
 def uninstall() -> None:
     """Undo every patch, end the watchdog, and give the process groups their own timeouts back."""
     _installer.uninstall("uninstall() was called")
-    if rank := _rank():
-        rank.shut_down()
+    if "torch" in sys.modules:
+        from .runtime import lifecycle
+
+        lifecycle.shut_down()
 
 
 def configure(**changes: Duration | bool | Iterable[str] | PathLike[str] | None) -> None:
@@ -49,15 +46,17 @@ def configure(**changes: Duration | bool | Iterable[str] | PathLike[str] | None)
     settings.load(**changes)
     if _installer.is_installed:
         _installer.install(settings.current.disable)
-    if job := activity.job:
-        job.groups.own_the_timeouts()
+    if job := state.current.job:
+        from .runtime import timeouts
+
+        timeouts.update(job.groups)
 
 
 def status() -> dict[str, str]:
     """Each guard's state: "on", "on once <module> is imported", or "off: <why>"."""
     states = _installer.status()
     if states["job"] == "on" and "hangs" not in settings.current.disable:
-        from .watch.coverage import coverage
+        from .hangs.coverage import coverage
 
         states |= coverage()
     return states
@@ -66,23 +65,26 @@ def status() -> dict[str, str]:
 @contextlib.contextmanager
 def patience(duration: Duration) -> Iterator[None]:
     """Count this rank as working inside the block, for at most `duration` and never beyond MAX_WAIT."""
-    token = object()
-    activity.patience[token] = time.monotonic() + settings.duration("patience()", duration)
     try:
-        if rank := _rank():
-            rank.check_in()
-        yield
+        with state.current.patient(settings.duration("patience()", duration)):
+            _check_in(wait=0.5)
+            yield
     finally:
-        activity.patience.pop(token, None)
-        if rank := _rank():
-            rank.check_in(wait=0)
+        _check_in(wait=0)
+
+
+def _check_in(wait: float) -> None:
+    if state.current.job or state.current.running:
+        from .runtime import watchdog_thread
+
+        watchdog_thread.current().check_in(wait)
 
 
 def on_failure(callback: Callback) -> Callback:
     """Have `callback(report)` run on this rank before the job is stopped. Works as a decorator."""
     if not callable(callback):
         raise TypeError(f"on_failure takes a function, not {callback!r}")
-    activity.callbacks.append(callback if _takes_an_argument(callback) else lambda _report: callback())
+    state.current.callbacks.append(callback if _takes_an_argument(callback) else lambda _report: callback())
     return callback
 
 

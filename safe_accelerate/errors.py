@@ -3,7 +3,7 @@
 import functools
 from typing import Any
 
-from .diagnosis.report import Report
+from .report.schema import Report
 
 EXIT_SCRIPT_BUG = 70  # EX_SOFTWARE: running it again will fail again
 EXIT_WORTH_A_RETRY = 75  # EX_TEMPFAIL

@@ -5,18 +5,20 @@ import math
 import os
 import re
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
-from .messages import say
+from .log import say
 
 PREFIX = "SAFE_ACCELERATE_"
 FEATURES = ("hangs", "seed", "model", "transport", "device_map", "drift", "data")
 TRANSPORTS = ("auto", "native", "gloo-weights", "gloo")
 DEFAULT_MAX_WAIT = 2 * 3600.0
 DEFAULT_PROBE_TIMEOUT = 30.0
+CALLBACK_SECONDS = 60.0  # for all `on_failure` callbacks together
+NOTICE_AFTER = 30.0  # a wait of that many seconds is spoken of
 CONNECT_FACTOR = 10  # NCCL takes a minute to start on some sound machines
 RETRY_FACTOR = 3
 
@@ -28,6 +30,8 @@ _ON, _OFF = ("1", "true", "yes", "on", "y", "t"), ("0", "false", "no", "off", "n
 
 @dataclass(frozen=True)
 class Settings:
+    """The values in force. `docs/settings.md` gives their meaning."""
+
     timeout: float | None = None
     max_wait: float | None = None
     transport: str = "auto"
@@ -35,7 +39,7 @@ class Settings:
     strict: bool = False
     observe: bool = False
     disable: frozenset[str] = frozenset()
-    report_dir: Path = field(default=Path("safe_accelerate_reports"))
+    report_dir: Path = Path("safe_accelerate_reports")
 
     @property
     def connect_limit(self) -> float:
@@ -101,16 +105,9 @@ def _folder(name: str, value: object) -> Path:
     return Path(os.path.expanduser(_clean(os.fspath(value))))
 
 
-_PARSERS: dict[str, Callable[[str, object], Any]] = {
-    "timeout": duration,
-    "max_wait": duration,
-    "transport": _transport,
-    "probe_timeout": duration,
-    "strict": _switch,
-    "observe": _switch,
-    "disable": _features,
-    "report_dir": _folder,
-}
+_PARSERS: dict[str, Callable[[str, object], Any]] = dict.fromkeys(["timeout", "max_wait", "probe_timeout"], duration)
+_PARSERS |= {"transport": _transport, "disable": _features, "report_dir": _folder}
+_PARSERS |= {"strict": _switch, "observe": _switch}
 
 current = Settings()
 _configured: dict[str, Any] = {}

@@ -17,7 +17,7 @@ import torch
 import torch.distributed as dist
 from accelerate import Accelerator, InitProcessGroupKwargs
 
-from safe_accelerate.watch import rank
+from safe_accelerate.runtime import lifecycle, timeouts, watchdog_thread
 
 target, how, backend, wait = json.loads(sys.argv[1])
 accelerator = Accelerator(
@@ -26,11 +26,11 @@ accelerator = Accelerator(
 )
 model = accelerator.prepare(torch.nn.Linear(4, 4))
 ones, watchdog = torch.ones(4, device=accelerator.device), []
-rank.watchdog().submit(lambda: watchdog.append(threading.get_ident()), wait=30)
+watchdog_thread.current().submit(lambda: watchdog.append(threading.get_ident()), wait=30)
 accelerator.wait_for_everyone()
 dist.distributed_c10d._set_pg_timeout(timedelta(seconds=6))
-rank.watchdog().submit(rank.current_job().groups.own_the_timeouts, wait=30)
-assert rank.current_job().groups.of()[0].extended_to > 3600
+watchdog_thread.current().submit(lambda: timeouts.update(lifecycle.current_job().groups), wait=30)
+assert lifecycle.current_job().groups.of()[0].extended_to > 3600
 
 
 def failing(original, on_thread):
@@ -60,7 +60,7 @@ def list_calls(frame, event, _):
 
 if how == "list":
     names = {function.__code__: name for name, function in our_functions().items()}
-    rank.watchdog().submit(lambda: sys.setprofile(list_calls), wait=30)
+    watchdog_thread.current().submit(lambda: sys.setprofile(list_calls), wait=30)
 elif target.startswith("safe_accelerate."):  # by its code, since modules import these by name
     function = our_functions()[target]
     original = types.FunctionType(function.__code__, function.__globals__, argdefs=function.__defaults__)

@@ -3,6 +3,7 @@
 import pytest
 from harness import needs_recorder
 
+BOTH = [pytest.param(False, id="ours"), pytest.param(True, id="upstream", marks=pytest.mark.upstream)]
 RECOVERIES = {
     "a timeout": """
         a = start(timeout=4)
@@ -123,7 +124,7 @@ RECOVERIES = {
 }
 
 
-@pytest.mark.parametrize("upstream", [False, True], ids=["ours", "upstream"])
+@pytest.mark.parametrize("upstream", BOTH)
 @pytest.mark.parametrize("name", RECOVERIES)
 def test_a_rank_that_catches_the_error_is_left_to_finish(run, name, upstream):
     (outcome := run(RECOVERIES[name], upstream=upstream)).assert_finished()
@@ -170,7 +171,7 @@ def test_it_is_stopped_if_it_needs_the_group_again_or_idles(run, then):
     """, TIMEOUT=3).assert_stopped("rank_exited", [1])  # fmt: skip
 
 
-@pytest.mark.parametrize("upstream", [False, True], ids=["ours", "upstream"])
+@pytest.mark.parametrize("upstream", BOTH)
 def test_a_collective_that_nobody_waits_for_may_fail(run, upstream):
     run("""
         a = start()

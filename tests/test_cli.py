@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 from harness import free_port, job_environment
 
-from safe_accelerate import reports
-from safe_accelerate.live_status import parse_address
+from safe_accelerate.cli.status import parse_address
+from safe_accelerate.report import files
 
 STORED = Path(__file__).with_name("stored") / "report-schema-1.json"
 LOOP = """
@@ -107,7 +107,7 @@ def test_addresses(typed, address):
 
 
 def test_a_stored_report_still_opens_whole():
-    assert reports.load(STORED) == json.loads(STORED.read_text())
+    assert files.load(STORED) == json.loads(STORED.read_text())
     assert "ranks 1-2   wait_for_everyone" in cli("report", STORED).stdout
 
 
@@ -140,7 +140,7 @@ def test_a_bad_file_gets_a_clear_error_and_hides_no_good_one(tmp_path, content, 
     (tmp_path / "good.json").write_bytes(STORED.read_bytes())
     (tmp_path / "bad.json").write_bytes(content or b"")
     if content is None:
-        os.truncate(tmp_path / "bad.json", reports.LARGEST_REPORT + 1)
+        os.truncate(tmp_path / "bad.json", files.LARGEST_REPORT + 1)
     done = cli("report", tmp_path)
     assert done.returncode == 1
     assert error in done.stderr

@@ -4,10 +4,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from safe_accelerate.diagnosis.explain import explain
-from safe_accelerate.diagnosis.rules import diagnose
-from safe_accelerate.diagnosis.snapshot import NOT_A_BARRIER, Collective, Hold, Scene, Snapshot, Wait
-from safe_accelerate.diagnosis.wording import runs
+from safe_accelerate.hangs.diagnosis.explain import explain
+from safe_accelerate.hangs.diagnosis.rules import diagnose
+from safe_accelerate.hangs.diagnosis.snapshot import NOT_A_BARRIER, Collective, JobSnapshot, Snapshot
+from safe_accelerate.report.text import runs
+from safe_accelerate.runtime.records import Blocking, Wait
 
 LIMIT = 60
 KINDS = [
@@ -61,7 +62,7 @@ class Simulation:
             blocked = self.blocked_on(rank)
             waits = [
                 Wait(f"{group}/gloo", numbers[0], begun[group][numbers[0] - 1][0], runs(self.groups[group]), seconds,
-                     LIMIT, LIMIT, 7200, Hold.CERTAIN if group == blocked else Hold.NONE)
+                     LIMIT, LIMIT, 7200, Blocking.CERTAIN if group == blocked else Blocking.NONE)
                 for group, numbers in self.unfinished(rank).items()
             ]  # fmt: skip
             snapshot = Snapshot(
@@ -77,7 +78,7 @@ class Simulation:
                 idle=seconds if blocked is not None or rank in idle else 0,
             )
             snapshots[rank] = Snapshot.decode(snapshot.encode())
-        return Scene(len(snapshots), snapshots)
+        return JobSnapshot(len(snapshots), snapshots)
 
 
 @st.composite
@@ -186,4 +187,4 @@ def test_a_rank_that_says_less_about_its_collective_is_no_suspect(versions, susp
         )
         for rank, version in enumerate(versions)
     }
-    assert diagnose(Scene(len(versions), snapshots)).suspects == suspects
+    assert diagnose(JobSnapshot(len(versions), snapshots)).suspects == suspects

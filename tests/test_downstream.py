@@ -1,9 +1,9 @@
 """Code that we did not write: it must train to the same bits, and a hang planted in it must be named."""
 
 import pytest
-from harness import Forker, programs
+from harness import Forker, needs, programs
 
-pytest.importorskip("peft")
+pytestmark = [needs("peft"), pytest.mark.xdist_group("downstream")]
 
 
 @pytest.fixture(scope="module")

@@ -6,7 +6,7 @@ from harness import needs_recorder
 
 pytestmark = needs_recorder  # without one, the backend keeps the script's timeout
 
-LOOK = "safe_accelerate.watch.observer:Observer.look"
+LOOK = "safe_accelerate.hangs.sampler:RankSampler.look"
 # All that the watchdog uses outside the package, and the wait that each is tried in. injection.py tries the inside.
 OUTSIDE = {
     "torch._C._distributed_c10d:_dump_fr_trace_json": "async",
@@ -21,10 +21,12 @@ OUTSIDE = {
 
 
 @pytest.mark.parametrize(
-    ("target", "how"), [("groups:Groups.of", "block"), ("effort:Meter.sample", "error")], ids=["lock", "work meter"]
+    ("target", "how"),
+    [("runtime.groups:Groups.users_default_timeout", "block"), ("hangs.work_meter:WorkMeter.sample", "error")],
+    ids=["lock", "work meter"],
 )
 def test_a_hang_ends_though_the_watchdog_keeps_its_lock_or_cannot_measure_work(forker, tmp_path, target, how):
-    outcome = injection.run(forker, tmp_path, f"safe_accelerate.watch.{target}", how)
+    outcome = injection.run(forker, tmp_path, f"safe_accelerate.{target}", how)
     assert "injected" in outcome.output and outcome.codes[0], outcome.output
 
 

@@ -405,7 +405,7 @@ def test_the_timeout_holds_when_the_store_is_gone(start):
 
 def test_the_recorder_is_called_on_only_where_it_records(run):
     run("""
-        from safe_accelerate.watch import recorder
+        from safe_accelerate.compat import flight_recorder as recorder
         a = start()
         a.wait_for_everyone()
         records = recorder._dump_function("gloo") is not None and bool(recorder.status("gloo"))

@@ -182,7 +182,7 @@ def test_a_collective_that_is_never_awaited_still_finishes(run):
 def test_looking_at_threads_keeps_nothing_alive_and_cannot_deadlock(run):
     run("""
         import gc
-        from safe_accelerate.watch import watchdog
+        from safe_accelerate.runtime import watchdog_thread
         class Garbage:
             def __init__(self):
                 self.local, self.cycle = threading.local(), self
@@ -196,7 +196,7 @@ def test_looking_at_threads_keeps_nothing_alive_and_cannot_deadlock(run):
         write()
         gc.set_threshold(700)
         assert os.path.getsize("note") == 1
-        watchdog.TICK = 0.0002
+        watchdog_thread.TICK_SECONDS = 0.0002
         until = time.monotonic() + 4
         while time.monotonic() < until:
             [Garbage() for _ in range(50)]

@@ -45,7 +45,7 @@ def test_job_ends_as_expected(start, path):
         return
     if "kind" in expect:
         assert outcome.report["kind"] in expect["kind"]
-        assert outcome.report["suspects"] == expect.get("suspects", outcome.report["suspects"])
+        assert outcome.report["suspects"] == expect["suspects"]
         outcome.assert_names_culprits(job.script)
     else:
         outcome.assert_healthy()
@@ -70,6 +70,7 @@ def test_job_ends_as_expected(start, path):
         "validation_on_main",
     ],
 )
+@pytest.mark.upstream
 def test_upstream_hangs(run, name):
     path = JOBS / "faults" / f"{name}.py"
     assert run(path, upstream=True, after_fault=4, **options(path)[0]).hung
@@ -78,6 +79,7 @@ def test_upstream_hangs(run, name):
 @pytest.mark.parametrize(
     "name", ["buffers_in_another_order", "gather_dtypes_differ", "replicas_drift", "seeds_differ", "splits_differ"]
 )
+@pytest.mark.upstream
 def test_upstream_notices_nothing(run, name):
     path = JOBS / "faults" / f"{name}.py"
     outcome = run(path, upstream=True, **options(path)[0])
@@ -86,6 +88,7 @@ def test_upstream_notices_nothing(run, name):
     assert 1 not in outcome.codes
 
 
+@pytest.mark.upstream
 def test_upstream_kills_a_rank_that_works_past_the_timeout(run):
     outcome = run(JOBS / "healthy" / "validation_outlives_the_group_timeout.py", upstream=True)
     assert "Timed out" in outcome.output

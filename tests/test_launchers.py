@@ -10,7 +10,7 @@ import uuid
 from pathlib import Path
 
 import pytest
-from harness import free_port, launch, needs_recorder
+from harness import free_port, launch, needs, needs_recorder
 
 ROOT = Path(__file__).parents[1]
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run"]
@@ -37,16 +37,16 @@ def test_torchrun_shows_the_report_as_the_root_cause(script):
 def test_reading_the_recorders_stacks_imports_no_compiler(script):
     path = script("""
         import sys, torch, torch.distributed as dist
-        from safe_accelerate.watch import recorder
+        from safe_accelerate.compat import flight_recorder as recorder
         recorder.turn_on()
         dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
         dist.barrier()
-        print("began in", recorder.origins("gloo", {0})[0][-1].function, "torch._inductor" in sys.modules)
+        print("began in", recorder.origins("gloo", {0})[0][-1][2], "torch._inductor" in sys.modules)
     """, prelude="")  # fmt: skip
     assert "began in <module> False" in finish(path, [sys.executable, path]).output
 
 
-def test_a_restart_does_not_inherit_the_last_attempts_verdict(script):
+def test_a_restart_does_not_inherit_the_last_attempts_stop(script):
     # torch's own keys of the first attempt are still in the store, so the script gives each attempt a prefix.
     path = script("""
         attempt = int(os.environ["TORCHELASTIC_RESTART_COUNT"])
@@ -166,8 +166,8 @@ def test_two_hosts(script, two_hosts):
     assert all(outcome.codes)
 
 
+@needs("diffusers")
 def test_the_example_trains_to_the_same_bits_with_and_without_the_import(forker, tmp_path):
-    pytest.importorskip("diffusers")
     checksums = []
     for upstream in (True, False):
         (folder := tmp_path / str(upstream)).mkdir()

@@ -6,7 +6,7 @@ import types
 import weakref
 
 import pytest
-from harness import job_environment
+from harness import job_environment, needs
 
 from safe_accelerate.patching.call import Hook, stand_in
 from safe_accelerate.patching.installer import Installer
@@ -47,8 +47,8 @@ def test_the_import_alone_loads_no_framework_and_starts_no_thread():
     assert not {"torch", "accelerate", "numpy", "psutil"} & set(loaded)
 
 
+@needs("diffusers")
 def test_imported_first_every_row_applies_and_undoes():
-    pytest.importorskip("diffusers")
     python("\n    import safe_accelerate" + CHECK_ALL + """
     import threading, torch
     assert all(patched().values()), patched()
@@ -165,7 +165,7 @@ def test_under_another_wrapper_an_undone_patch_only_passes_calls_on(library):
 
 @pytest.mark.parametrize("bug_comes", ["before", "after"])
 def test_a_bug_in_a_guard_is_logged_once_and_the_original_runs_once(monkeypatch, caplog, bug_comes):
-    monkeypatch.setattr("safe_accelerate.messages._bugs_logged", set())
+    monkeypatch.setattr("safe_accelerate.log._bugs_logged", set())
     calls = []
 
     def original(value):

@@ -4,8 +4,8 @@ import signal
 
 import pytest
 
-from safe_accelerate import signals
 from safe_accelerate.patching.call import Hook, stand_in
+from safe_accelerate.system import signals
 
 # Rank 1 is signalled while it waits, and rank 0 comes only after that.
 SIGNALLED = """

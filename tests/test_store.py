@@ -8,10 +8,10 @@ import pytest
 from harness import free_port
 from torch.distributed import FileStore, TCPStore
 
-from safe_accelerate.watch.board import Handshake
-from safe_accelerate.watch.job import Job
-from safe_accelerate.watch.meeting import Meeting
-from safe_accelerate.watch.store import Address, StoreLost, TcpStore, TorchStore
+from safe_accelerate.runtime.job import Job
+from safe_accelerate.store.client import Address, StoreLost, TcpStore, TorchStore
+from safe_accelerate.store.job_store import Handshake
+from safe_accelerate.store.rendezvous import Rendezvous
 
 
 @pytest.fixture(params=["libuv", "poll", "file"])
@@ -56,11 +56,11 @@ def test_a_restarted_rank_never_joins_the_last_attempt(stores):
     for _ in range(2):
         leader, follower = Handshake(0, 3), Handshake(1, 3)  # rank 2 never comes, so rank 0 keeps answering
         assert follower.try_to_join(store) is None
-        board = leader.try_to_join(store)
+        joined = leader.try_to_join(store)
         assert follower.try_to_join(store) is None
-        leader.answer_knocks(board)
-        assert follower.try_to_join(store).attempt == board.attempt
-        attempts.append(board.attempt)
+        leader.answer_join_requests(joined)
+        assert follower.try_to_join(store).attempt == joined.attempt
+        attempts.append(joined.attempt)
     assert attempts[0] != attempts[1]
 
 
@@ -77,7 +77,7 @@ def test_a_client_that_connects_to_itself_leaves_the_port_to_the_server(monkeypa
 
 def test_a_store_that_closes_slowly_is_soon_known_to_be_gone():
     server = TCPStore("127.0.0.1", free_port(), is_master=True, wait_for_workers=False)
-    job = Job(Meeting(0, 2, address := Address("127.0.0.1", server.port)))
+    job = Job(Rendezvous(0, 2, address := Address("127.0.0.1", server.port)))
     job.connect()
     del server
     with socket.create_server(address) as closing:

@@ -130,7 +130,7 @@ def test_a_stop_finds_the_open_files_without_breaking_another_threads_tuple(run)
     """CPython raises SystemError if something else holds a tuple that it is still building."""
     run(
         """
-        from safe_accelerate.watch import cleanup
+        from safe_accelerate.runtime import cleanup
         errors, done = [], threading.Event()
         def build_tuples():
             while not done.is_set():
@@ -142,7 +142,7 @@ def test_a_stop_finds_the_open_files_without_breaking_another_threads_tuple(run)
         (thread := threading.Thread(target=build_tuples)).start()
         (file := open("log.txt", "w")).write("kept")
         for _ in range(5):
-            cleanup._flush()
+            cleanup.flush_files()
         done.set(), thread.join()
         assert not errors and open("log.txt").read() == "kept", errors
     """,

@@ -7,24 +7,24 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
-from ..messages import contain
+from ..log import contain
 
 _NOT_RUN: Any = object()
 _NO_PARAMETER = sys.maxsize, None
+_PREFIX = "guarded_"
 
 
 class Hook:
     """One wrapper on one function. A stand-in that someone still holds after `uninstall` finds it inactive."""
 
     def __init__(self, original: Callable[..., Any], wrapper: Callable[["Call"], Any]) -> None:
-        self.original = original
-        self.wrapper = wrapper
+        self.original, self.wrapper, self.active = original, wrapper, True
+        self.handle: Any = None  # the stand-in, once it is in place
         self.signature = inspect.signature(original)
         self.parameters = {  # the position and default of each
             name: (position, None if each.default is each.empty else each.default)
             for position, (name, each) in enumerate(self.signature.parameters.items())
         }
-        self.active = True
 
 
 class Call:
@@ -90,7 +90,11 @@ def stand_in(hook: Hook) -> Callable[..., Any]:
         return original(*args, **kwargs) if call.result is _NOT_RUN else call.result
 
     # torch.compile counts recompilations per code object, so each stand-in gets its own.
-    patched.__code__ = patched.__code__.replace(co_name=f"guarded_{original.__name__}")
+    patched.__code__ = patched.__code__.replace(co_name=_PREFIX + original.__name__)
     functools.update_wrapper(patched, original)
     patched.__signature__ = hook.signature  # type: ignore[attr-defined]
     return patched
+
+
+def is_stand_in(file: str, function: str) -> bool:
+    return file == __file__ and function.startswith(_PREFIX)

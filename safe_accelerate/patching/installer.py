@@ -4,37 +4,38 @@ import functools
 import pkgutil
 import sys
 import threading
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from types import ModuleType
 from typing import Any
 
 import wrapt
 
-from ..messages import contained, say
-from . import aliases
-from .active import in_force
+from ..log import contained, say
 from .call import Call, Hook, stand_in
 from .table import Patch
 
+active_guards: set[str] = set()  # for what a guard has left on an object, where `uninstall` cannot reach it
 
-@dataclass
-class _Applied:
-    hook: Hook
-    handle: Callable[..., Any]
+
+def import_function(name: str) -> Any:
+    """A function that the table names."""
+    return pkgutil.resolve_name(f"safe_accelerate.{name}")
 
 
 def _load_and_run(patch: Patch, call: Call) -> Any:
     """A guard's code is imported at its first call, so a script pays only for those that it reaches."""
-    call.hook.wrapper = pkgutil.resolve_name(f"safe_accelerate.{patch.wrapper}")
+    call.hook.wrapper = import_function(patch.wrapper)
     return call.hook.wrapper(call)
 
 
 class Installer:
+    """Keeps the patches in force in line with the table, the settings and the modules imported so far."""
+
     def __init__(self, patches: Sequence[Patch]) -> None:
         self._patches = patches
         self._wanted: set[str] = set()
         self._why_unwanted = "not installed"
-        self._applied: dict[Patch, _Applied] = {}
+        self._applied: dict[Patch, Hook] = {}
         self._left_out: dict[str, str] = {}
         self._awaited: set[str] = set()
         self._imported: set[str] = set()
@@ -81,25 +82,17 @@ class Installer:
             self._imported.add(name)
             self._apply_what_is_ready()
 
-    def _is_ready(self, patch: Patch) -> bool:
-        # Once the whole package is in, so that one pass finds every alias.
-        return (
-            patch.guard in self._wanted
-            and patch.guard not in self._left_out
-            and patch not in self._applied
-            and {patch.package, patch.module} <= self._imported
-        )
-
     def _apply_what_is_ready(self) -> None:
-        tried = []
-        for patch in self._patches:
-            if self._is_ready(patch):
-                tried.append(patch)
-                try:
+        """Once the whole package is in, so that one pass finds every alias."""
+        waiting = (patch for patch in self._patches if patch not in self._applied)
+        ready = [patch for patch in waiting if {patch.package, patch.module} <= self._imported]
+        for patch in ready:
+            try:
+                if patch.guard in self._wanted and patch.guard not in self._left_out and patch not in self._applied:
                     self._apply(patch)
-                except Exception as error:
-                    self._leave_out(patch, f"{patch.target} cannot be patched: {error}")
-        aliases.rebind(self._swaps(tried))
+            except Exception as error:
+                self._leave_out(patch, f"{patch.target} cannot be patched: {error}")
+        _rebind(self._swaps(ready))
 
     def _apply(self, patch: Patch) -> None:
         from packaging.specifiers import SpecifierSet
@@ -110,9 +103,8 @@ class Installer:
             return
         hook = Hook(wrapt.resolve_path(patch.module, patch.attribute)[2], functools.partial(_load_and_run, patch))
         factory: Any = lambda _original: stand_in(hook)  # noqa: E731
-        handle = wrapt.wrap_object(patch.module, patch.attribute, factory)
-        self._applied[patch] = _Applied(hook, handle)
-        in_force.add(patch.guard)
+        hook.handle, self._applied[patch] = wrapt.wrap_object(patch.module, patch.attribute, factory), hook
+        active_guards.add(patch.guard)
 
     def _leave_out(self, patch: Patch, reason: str) -> None:
         """A guard works whole or not at all."""
@@ -123,15 +115,25 @@ class Installer:
     def _swaps(self, patches: Iterable[Patch]) -> list[tuple[object, object]]:
         """Each patched function, as opposed to a method, with its stand-in."""
         functions = (self._applied.get(patch) for patch in patches if "." not in patch.attribute)
-        return [(applied.hook.original, applied.handle) for applied in functions if applied]
+        return [(applied.original, applied.handle) for applied in functions if applied]
 
     def _undo(self, patches: list[Patch]) -> None:
         swaps = self._swaps(patches)
         for patch in reversed(patches):
             applied = self._applied.pop(patch)
-            applied.hook.active = False
-            in_force.discard(patch.guard)
+            applied.active = False
+            active_guards.discard(patch.guard)
             # Under another library's wrapper the stand-in has to stay, and only passes calls on.
             if wrapt.resolve_path(patch.module, patch.attribute)[2] is applied.handle:
                 wrapt.unwrap_object(patch.module, patch.attribute, applied.handle)
-        aliases.rebind((handle, original) for original, handle in swaps)
+        _rebind((handle, original) for original, handle in swaps)
+
+
+def _rebind(swaps: Iterable[tuple[object, object]]) -> None:
+    """Points every module-level name of each old object at the new one, as `from module import function` bound it."""
+    replacements = {id(old): new for old, new in swaps}
+    for module in list(sys.modules.values()) if replacements else ():
+        if issubclass(type(module), ModuleType):
+            names = ModuleType.__getattribute__(module, "__dict__")  # a lazy module would load on plain access
+            if not replacements.keys().isdisjoint(map(id, names.values())):
+                names.update({name: replacements[id(old)] for name, old in names.items() if id(old) in replacements})

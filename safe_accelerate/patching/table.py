@@ -1,29 +1,31 @@
-"""Every patch that the import makes. No function is patched twice."""
+"""Everything that the import changes: each patch, and each subscription to an event.
+
+No function is patched twice. One that several features need is patched by the runtime, which emits an event.
+"""
 
 from typing import NamedTuple
 
+from ..compat import targets
 
-class Patch(NamedTuple):
-    guard: str  # its patches go on and off together; the part before a dot is its name in DISABLE
-    target: str  # module:attribute
-    wrapper: str  # module:function inside this package; takes a `Call`
-    versions: str  # of the package that holds the target
 
-    @property
-    def feature(self) -> str:
-        return self.guard.partition(".")[0]
+class Patch:
+    """A wrapper on one upstream function."""
 
-    @property
-    def module(self) -> str:
-        return self.target.partition(":")[0]
+    def __init__(self, guard: str, target: str, wrapper: str, versions: str) -> None:
+        self.guard = guard  # its patches go on and off together; the part before a dot is its name in DISABLE
+        self.target = target  # module:attribute
+        self.wrapper = wrapper  # module:function inside this package; takes a `Call`
+        self.versions = versions  # of the package that holds the target
+        self.module, _, self.attribute = target.partition(":")
+        self.feature, self.package = guard.partition(".")[0], self.module.partition(".")[0]
 
-    @property
-    def attribute(self) -> str:
-        return self.target.partition(":")[2]
 
-    @property
-    def package(self) -> str:
-        return self.module.partition(".")[0]
+class Subscription(NamedTuple):
+    """A handler of one of the events in `runtime/events.py`."""
+
+    feature: str  # its name in DISABLE; "job" is always on
+    event: str
+    handler: str  # module:function inside this package
 
 
 TORCH = ">=2.5,<3"
@@ -32,72 +34,84 @@ TRANSFORMERS = ">=4.40,<6"
 DIFFUSERS = ">=0.30,<2"
 
 C10D = "torch.distributed.distributed_c10d"
-DDP = "torch.nn.parallel.distributed"
 ACCELERATOR = "accelerate.accelerator:Accelerator"
 OPERATIONS = "accelerate.utils.operations"
 
 # fmt: off
 PATCHES: tuple[Patch, ...] = (
-    # What the other guards stand on: who is in the job, and how far each rank has come.
-    Patch("job", f"{C10D}:init_process_group", "guards.process_group:init_process_group", TORCH),
-    Patch("job", f"{C10D}:new_group", "guards.process_group:new_group", TORCH),
-    Patch("job", f"{C10D}:destroy_process_group", "guards.process_group:destroy_process_group", TORCH),
-    Patch("job", f"{C10D}:barrier", "guards.barrier:barrier", TORCH),
-    Patch("job", f"{C10D}:send", "guards.process_group:point_to_point", TORCH),
-    Patch("job", f"{C10D}:recv", "guards.process_group:point_to_point", TORCH),
-    Patch("job", f"{C10D}:isend", "guards.process_group:point_to_point", TORCH),
-    Patch("job", f"{C10D}:irecv", "guards.process_group:point_to_point", TORCH),
-    Patch("job", f"{C10D}:monitored_barrier", "guards.process_group:point_to_point", TORCH),
-    Patch("job", "torch.cuda.graphs:CUDAGraph.capture_begin", "guards.process_group:capture_begin", TORCH),
-    Patch("job", "torch.cuda.graphs:CUDAGraph.capture_end", "guards.process_group:capture_end", TORCH),
-    Patch("job.split_group", f"{C10D}:split_group", "guards.process_group:split_group", TORCH),
-    Patch("job.backward", f"{ACCELERATOR}.backward", "guards.backward:backward", ACCELERATE),
-    Patch("job.launch", "accelerate.state:PartialState.set_device", "guards.launch:set_device", ACCELERATE),
-
+    # What all features stand on: who is in the job, and how far each rank has come.
+    Patch("job", f"{C10D}:init_process_group", "runtime.group_hooks:init_process_group", TORCH),
+    Patch("job", f"{C10D}:new_group", "runtime.group_hooks:new_group", TORCH),
+    Patch("job", f"{C10D}:destroy_process_group", "runtime.group_hooks:destroy_process_group", TORCH),
+    Patch("job", f"{C10D}:barrier", "runtime.group_hooks:barrier", TORCH),
+    Patch("job", f"{C10D}:send", "runtime.group_hooks:point_to_point", TORCH),
+    Patch("job", f"{C10D}:recv", "runtime.group_hooks:point_to_point", TORCH),
+    Patch("job", f"{C10D}:isend", "runtime.group_hooks:point_to_point", TORCH),
+    Patch("job", f"{C10D}:irecv", "runtime.group_hooks:point_to_point", TORCH),
+    Patch("job", f"{C10D}:monitored_barrier", "runtime.group_hooks:point_to_point", TORCH),
+    Patch("job", "torch.cuda.graphs:CUDAGraph.capture_begin", "runtime.group_hooks:capture_begin", TORCH),
+    Patch("job", "torch.cuda.graphs:CUDAGraph.capture_end", "runtime.group_hooks:capture_end", TORCH),
+    Patch("job.split_group", f"{C10D}:split_group", "runtime.group_hooks:split_group", TORCH),
+    Patch("job.backward", f"{ACCELERATOR}.backward", "runtime.hooks:backward", ACCELERATE),
+    Patch("job.backward", "accelerate.optimizer:AcceleratedOptimizer.step", "runtime.hooks:step", ACCELERATE),
+    Patch("job.launch", "accelerate.state:PartialState.set_device", "runtime.hooks:set_device", ACCELERATE),
+    Patch("job.launch", f"{ACCELERATOR}.prepare", "runtime.hooks:prepare", ACCELERATE),
     # Hangs.
-    Patch("hangs", f"{ACCELERATOR}.__init__", "guards.process_group:accelerator_init", ACCELERATE),
-    Patch("hangs.autograd", "torch.autograd.graph:_engine_run_backward", "guards.backward:engine", TORCH),
-    Patch("hangs.errors", "torch.distributed.c10d_logger:_get_msg_dict", "guards.process_group:describe_failed_call", TORCH),
-    Patch("hangs.operations", f"{OPERATIONS}:gather", "guards.operations:gather", ACCELERATE),
-    Patch("hangs.operations", f"{OPERATIONS}:reduce", "guards.operations:reduce", ACCELERATE),
-    Patch("hangs.operations", f"{OPERATIONS}:broadcast", "guards.operations:broadcast", ACCELERATE),
-    Patch("hangs.saving", "accelerate.utils.other:save", "guards.saving:save", ACCELERATE),
-    Patch("hangs.saving", f"{ACCELERATOR}.save_state", "guards.saving:save_state", ACCELERATE),
-    Patch("hangs.saving", f"{ACCELERATOR}.save_model", "guards.saving:save", ACCELERATE),
-    Patch("hangs.transformers", "transformers.modeling_utils:PreTrainedModel.save_pretrained", "guards.saving:save", TRANSFORMERS),
-    Patch("hangs.diffusers", "diffusers.models.modeling_utils:ModelMixin.save_pretrained", "guards.saving:save", DIFFUSERS),
-
-    # Seeds.
-    Patch("seed", "accelerate.utils.random:set_seed", "guards.seed:set_seed", ACCELERATE),
-    Patch("seed", f"{ACCELERATOR}.prepare", "guards.seed:prepare", ACCELERATE),
-    Patch("seed.transformers", "transformers.trainer_utils:set_seed", "guards.seed:set_seed", TRANSFORMERS),
-    Patch("seed.diffusers", "diffusers.training_utils:set_seed", "guards.seed:set_seed", DIFFUSERS),
-
-    # Models, replicas and data that differ between ranks.
-    Patch("model", f"{DDP}:_verify_param_shape_across_processes", "guards.model:verify_param_shapes", TORCH),
-    Patch("drift", f"{DDP}:DistributedDataParallel._ddp_init_helper", "guards.drift:ddp_init_helper", TORCH),
-    Patch("drift", f"{DDP}:DistributedDataParallel.no_sync", "guards.drift:no_sync", TORCH),
-    Patch("drift", "accelerate.optimizer:AcceleratedOptimizer.step", "guards.drift:optimizer_step", ACCELERATE),
-    Patch("drift.local_sgd", "accelerate.local_sgd:LocalSGD.__enter__", "guards.drift:local_sgd", ACCELERATE),
-    Patch("data", "accelerate.data_loader:prepare_data_loader", "guards.data:prepare_data_loader", ACCELERATE),
-
-    # Broken links. The probe runs inside the job guard's init_process_group.
-    Patch("transport", f"{DDP}:_sync_module_states", "guards.transport:sync_module_states", TORCH),
-
+    Patch("hangs", f"{ACCELERATOR}.__init__", "runtime.hooks:accelerator_init", ACCELERATE),
+    Patch("hangs.autograd", targets.AUTOGRAD_ENGINE, "hangs.rank_waits:autograd_engine", TORCH),
+    Patch("hangs.errors", targets.FAILED_COLLECTIVE, "runtime.group_hooks:failed_collective", TORCH),
+    Patch("hangs.operations", f"{OPERATIONS}:gather", "hangs.shape_check:gather", ACCELERATE),
+    Patch("hangs.operations", f"{OPERATIONS}:reduce", "hangs.shape_check:reduce", ACCELERATE),
+    Patch("hangs.operations", f"{OPERATIONS}:broadcast", "hangs.shape_check:broadcast", ACCELERATE),
+    Patch("hangs.saving", "accelerate.utils.other:save", "runtime.hooks:save", ACCELERATE),
+    Patch("hangs.saving", f"{ACCELERATOR}.save_state", "runtime.hooks:save_state", ACCELERATE),
+    Patch("hangs.saving", f"{ACCELERATOR}.save_model", "runtime.hooks:save", ACCELERATE),
+    Patch("hangs.transformers", "transformers.modeling_utils:PreTrainedModel.save_pretrained", "runtime.hooks:save", TRANSFORMERS),
+    Patch("hangs.diffusers", "diffusers.models.modeling_utils:ModelMixin.save_pretrained", "runtime.hooks:save", DIFFUSERS),
+    # Checks.
+    Patch("seed", "accelerate.utils.random:set_seed", "checks.seeds:set_seed", ACCELERATE),
+    Patch("seed.transformers", "transformers.trainer_utils:set_seed", "checks.seeds:set_seed", TRANSFORMERS),
+    Patch("seed.diffusers", "diffusers.training_utils:set_seed", "checks.seeds:set_seed", DIFFUSERS),
+    Patch("model", targets.DDP_VERIFY_SHAPES, "checks.models:verify_shapes", TORCH),
+    Patch("drift", targets.DDP_SET_UP, "checks.replicas:ddp_set_up", TORCH),
+    Patch("drift", "torch.nn.parallel.distributed:DistributedDataParallel.no_sync", "checks.replicas:no_sync", TORCH),
+    Patch("drift.local_sgd", "accelerate.local_sgd:LocalSGD.__enter__", "checks.replicas:local_sgd", ACCELERATE),
+    Patch("data", "accelerate.data_loader:prepare_data_loader", "checks.datasets:prepare_data_loader", ACCELERATE),
+    # Broken links.
+    Patch("transport", targets.DDP_SEND_WEIGHTS, "links.hooks:send_weights", TORCH),
     # Split models.
-    Patch("device_map", "accelerate.hooks:attach_align_device_hook", "guards.device_map:attach_align_device_hook", ACCELERATE),
-    Patch("device_map", "accelerate.hooks:add_hook_to_module", "guards.device_map:add_hook_to_module", ACCELERATE),
-    Patch("device_map", "accelerate.hooks:remove_hook_from_module", "guards.device_map:remove_hook_from_module", ACCELERATE),
-    Patch("device_map", "accelerate.big_modeling:dispatch_model", "guards.device_map:dispatch_model", ACCELERATE),
-    Patch("device_map", "accelerate.utils.modeling:load_checkpoint_in_model", "guards.device_map:load_checkpoint_in_model", ACCELERATE),
-    Patch("device_map", "accelerate.big_modeling:cpu_offload", "guards.device_map:offload", ACCELERATE),
-    Patch("device_map", "accelerate.big_modeling:disk_offload", "guards.device_map:offload", ACCELERATE),
-    Patch("device_map.checkpoint", "torch.utils.checkpoint:_CheckpointFrame.__init__", "guards.device_map:checkpoint", TORCH),
-    Patch("device_map.checkpoint", "torch.utils.checkpoint:CheckpointFunction.forward", "guards.device_map:reentrant_checkpoint", TORCH),
-    Patch("device_map.compile", "torch._dynamo.utils:get_fake_value", "guards.device_map:traced_operation", TORCH),
-    Patch("device_map.script", "torch.jit._recursive:infer_concrete_type_builder", "guards.device_map:script", TORCH),
-    Patch("device_map.diffusers", "diffusers.models.modeling_utils:ModelMixin._get_no_split_modules", "guards.device_map:diffusers_no_split_modules", DIFFUSERS),
-    Patch("device_map.peft", "peft.peft_model:PeftModel.__init__", "guards.device_map:peft_model", ">=0.10,<1"),
-    Patch("device_map.transformers", "transformers.modeling_utils:_get_device_map", "guards.device_map:transformers_device_map", ">=4.52,<6"),
+    Patch("device_map", "accelerate.hooks:attach_align_device_hook", "device_map.install:attach_align_device_hook", ACCELERATE),
+    Patch("device_map", "accelerate.hooks:add_hook_to_module", "device_map.install:add_hook_to_module", ACCELERATE),
+    Patch("device_map", "accelerate.hooks:remove_hook_from_module", "device_map.install:remove_hook_from_module", ACCELERATE),
+    Patch("device_map", "accelerate.big_modeling:dispatch_model", "device_map.install:dispatch_model", ACCELERATE),
+    Patch("device_map", "accelerate.utils.modeling:load_checkpoint_in_model", "device_map.install:load_checkpoint_in_model", ACCELERATE),
+    Patch("device_map", "accelerate.big_modeling:cpu_offload", "device_map.install:offload", ACCELERATE),
+    Patch("device_map", "accelerate.big_modeling:disk_offload", "device_map.install:offload", ACCELERATE),
+    Patch("device_map.checkpoint", targets.CHECKPOINT, "device_map.torch_hooks:checkpoint", TORCH),
+    Patch("device_map.checkpoint", "torch.utils.checkpoint:CheckpointFunction.forward", "device_map.torch_hooks:reentrant_checkpoint", TORCH),
+    Patch("device_map.compile", targets.TRACED_OPERATION, "device_map.torch_hooks:traced_operation", TORCH),
+    Patch("device_map.script", targets.SCRIPTED_MODULE, "device_map.torch_hooks:script", TORCH),
+    Patch("device_map.diffusers", targets.DIFFUSERS_NO_SPLIT, "device_map.install:diffusers_no_split_modules", DIFFUSERS),
+    Patch("device_map.peft", "peft.peft_model:PeftModel.__init__", "device_map.install:peft_model", ">=0.10,<1"),
+    Patch("device_map.transformers", targets.TRANSFORMERS_DEVICE_MAP, "device_map.install:transformers_device_map", ">=4.52,<6"),
+)
+
+SUBSCRIPTIONS: tuple[Subscription, ...] = (
+    # The watchdog also times `set_seed` and answers `status`, so it runs with hangs disabled.
+    Subscription("job", "tick", "hangs.watchdog:on_tick"),
+    Subscription("job", "check_in", "hangs.watchdog:on_check_in"),
+    Subscription("job", "leave", "hangs.watchdog:on_leave"),
+    Subscription("job", "groups_changed", "hangs.nccl_hooks:on_groups_changed"),
+    # Checks.
+    Subscription("job", "launch", "checks.launch:on_launch"),
+    Subscription("seed", "prepare", "checks.seeds:on_prepare"),
+    Subscription("seed", "barrier", "checks.seeds:on_barrier"),
+    Subscription("drift", "backward", "checks.replicas:on_backward"),
+    Subscription("drift", "step", "checks.replicas:on_step"),
+    # Broken links, and this machine's known faults.
+    Subscription("hangs", "init", "links.hooks:name_faults_if_stuck"),
+    Subscription("job", "stopping", "links.hooks:add_known_faults"),
+    Subscription("transport", "init", "links.hooks:choose_transport"),
+    Subscription("transport", "launch", "links.hooks:tell_accelerate_the_backend"),
 )
 # fmt: on

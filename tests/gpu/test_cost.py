@@ -38,7 +38,7 @@ def test_the_simulator_counts_a_wait_and_a_collective(job):
 
 
 COUNT_DUMPS = """
-from safe_accelerate.watch import recorder
+from safe_accelerate.compat import flight_recorder as recorder
 calls = []
 def counting(function):
     return lambda name: calls.append(name) or function(name)

@@ -4,11 +4,10 @@ import re
 from pathlib import Path
 
 import pytest
-from harness import programs
+from harness import needs, programs
 from harness.gpus import GpuForker, selecting
 
-pytest.importorskip("peft")
-pytestmark = [pytest.mark.gpu, pytest.mark.timeout(300), pytest.mark.xdist_group("downstream")]
+pytestmark = [needs("peft"), pytest.mark.gpu, pytest.mark.timeout(300), pytest.mark.xdist_group("downstream")]
 
 DEMO = Path(__file__).parents[2] / "examples" / "train_unet.py"
 SCRIPTS = ["script", "sync", "ops", "distributed_data_loop", "ddp_comm_hook", "merge_weights"]

@@ -5,7 +5,7 @@ import pytest
 
 pytestmark = pytest.mark.gpu
 
-LOOK = "safe_accelerate.watch.observer:Observer.look"
+LOOK = "safe_accelerate.hangs.sampler:RankSampler.look"
 
 
 @pytest.mark.parametrize(

@@ -127,6 +127,7 @@ def test_another_provable_fault(job, source, kind):
 @pytest.mark.parametrize(
     "source", [PROVABLE["gather on one rank"][0], GROUPS + RINGS_ON_A_STREAM["groups in another order"]]
 )
+@pytest.mark.upstream
 def test_upstream_alone_hangs(job, source):
     assert job(source, after_fault=4, upstream=True).hung
 
@@ -295,7 +296,7 @@ def test_a_link_that_dies_is_reported_before_torch_aborts(job):
 
 @simulated
 def test_a_peer_that_dies_on_another_host_is_named(job):
-    first = "from safe_accelerate.watch import neighbours; neighbours.machine = lambda: f'host{rank}'"
+    first = "from safe_accelerate.system import processes; processes.pid_namespace = lambda: f'host{rank}'"
     source = "if rank == 1: os.kill(os.getpid(), signal.SIGKILL)\na.reduce(ones(4)).sum().item()  # culprit"
     job(source, first=first, env={"SIMULATED_NETWORK": 1}).assert_stopped("rank_exited", [1])
 

@@ -237,6 +237,7 @@ assert dist.distributed_c10d._get_default_store().timeout == timedelta(seconds=T
     job(source, ranks=2, timeout=9, before="").assert_healthy()
 
 
+@pytest.mark.upstream
 def test_upstream_kills_that_job(job):
     outcome = job(
         "work(13 * (rank == 0))",
@@ -278,7 +279,7 @@ def test_a_script_that_has_asked_to_survive_errors_is_left_to(job):
 
 def test_the_recorders_status_may_be_read_while_groups_start(job):
     source = """
-    from safe_accelerate.watch import recorder
+    from safe_accelerate.compat import flight_recorder as recorder
     name, sizes, done = recorder.name_for(dist.group.WORLD._get_backend(a.device)), set(), threading.Event()
     def read():
         while not done.is_set():

@@ -63,6 +63,7 @@ def cache_files(tmp_path):
 
 
 @pytest.mark.parametrize("fault", ["hang", "oneway", "corrupt"])
+@pytest.mark.upstream
 def test_upstream_alone_fails(start, fault):
     source = TRAIN.replace("Accelerator()", 'Accelerator(); print("FAULT NOW")')
     outcome = start(source, env=link(fault), upstream=True).finish(after_fault=3)

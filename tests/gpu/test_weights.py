@@ -9,7 +9,7 @@ START = """
 from harness.models import awkward, bits
 from simulator import counters
 from torch.nn.parallel import DistributedDataParallel as DDP
-from safe_accelerate.transport import weights
+from safe_accelerate.links import weights
 safe_accelerate.configure(transport="native")
 torch.cuda.set_device(rank)
 dist.init_process_group("nccl")

@@ -18,9 +18,9 @@ while True:
     client.close()
 
 request, (channel,), _, _ = socket.recv_fds(client, 2**17, 1)
-script, environment = json.loads(request)
+sys.argv, environment = json.loads(request)
 os.environ.clear()
 os.environ.update(environment)
 threading.Thread(target=lambda: client.recv(1) or os._exit(0)).start()
 sys.argv[1] = str(channel)
-runpy.run_path(script, run_name="__main__")
+runpy.run_path(sys.argv[0], run_name="__main__")

@@ -13,7 +13,7 @@ import sys
 import time
 from pathlib import Path
 
-if sys.argv[0].endswith("transport/child.py"):
+if sys.argv[0].endswith("links/probe_child.py"):
     with open(os.environ["PROBE_LOG"], "a") as log:
         print(os.getpid(), file=log)
     if (start := os.environ.get("PROBE_START")) and int(os.environ["RANK"]) + 1 == int(os.environ["WORLD_SIZE"]):
@@ -23,6 +23,6 @@ if sys.argv[0].endswith("transport/child.py"):
         os.environ["SIMULATED_LINK_FAULT"] = "hang"
     server = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
     server.connect(f"\0{os.environ['PROBE_SERVER']}")
-    socket.send_fds(server, [json.dumps([sys.argv[0], dict(os.environ)]).encode()], [int(sys.argv[1])])
+    socket.send_fds(server, [json.dumps([sys.argv, dict(os.environ)]).encode()], [int(sys.argv[1])])
     server.recv(1)
     os._exit(1)

@@ -7,7 +7,7 @@ import time
 import torch
 from accelerate import Accelerator
 
-EXPECT = {"ends": "error", "ranks": 3, "kind": ["collective_mismatch"], "says": ["last shard written"]}
+EXPECT = {"ends": "error", "ranks": 3, "kind": ["collective_mismatch"], "suspects": [], "says": ["last shard written"]}
 
 
 class SlowDisk:

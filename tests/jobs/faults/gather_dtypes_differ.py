@@ -5,7 +5,7 @@ import safe_accelerate  # noqa: F401
 import torch
 from accelerate import Accelerator
 
-EXPECT = {"ends": "error", "kind": ["collective_mismatch"], "says": ["int32", "float32"]}
+EXPECT = {"ends": "error", "kind": ["collective_mismatch"], "suspects": [], "says": ["int32", "float32"]}
 
 accelerator = Accelerator(cpu=True)
 accelerator.wait_for_everyone()

@@ -5,7 +5,12 @@ import safe_accelerate  # noqa: F401
 import torch
 from accelerate import Accelerator
 
-EXPECT = {"ends": "error", "kind": ["collective_mismatch"], "says": ["37", "41", "pad_across_processes"]}
+EXPECT = {
+    "ends": "error",
+    "kind": ["collective_mismatch"],
+    "suspects": [],
+    "says": ["37", "41", "pad_across_processes"],
+}
 
 accelerator = Accelerator(cpu=True)
 accelerator.wait_for_everyone()

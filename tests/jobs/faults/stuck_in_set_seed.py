@@ -11,6 +11,7 @@ EXPECT = {
     "ends": "error",
     "ranks": 1,
     "kind": ["stuck_call"],
+    "suspects": [0],
     "says": ["set_seed"],
     "env": {"SAFE_ACCELERATE_TIMEOUT": "5"},
 }

@@ -1,0 +1,84 @@
+"""The seed check: `set_seed` must return, and its seed should not differ between ranks by accident."""
+
+import operator
+import re
+from collections import Counter
+from collections.abc import Callable
+from itertools import pairwise
+from typing import Any
+
+from torch.utils.data import get_worker_info
+
+from .. import settings
+from ..patching.call import Call
+from ..report.schema import Report, Row, minority
+from ..report.text import digest
+from ..runtime import compare, hooks, stacks, state
+from ..runtime.compare import About, Comparison
+from ..runtime.job import Job
+from ..runtime.stacks import Line
+
+DEFAULT_LIMIT = 120.0
+_MOST_COMPARISONS = 8  # of one line; a rank that reseeds alone leaves a value in the store each time
+_LARGEST_TYPED_NUMBER = 10_000
+_MENTIONS_RANK = re.compile(r"rank|process_index", re.IGNORECASE)
+
+
+class _Uncompared(list[tuple[int, tuple[Line, ...]]]):
+    """The latest seed and the line that set it, until they are compared."""
+
+
+def set_seed(call: Call) -> Any:
+    if get_worker_info() is not None:
+        return call()
+    result, seed = hooks.timed(call, "set_seed", settings.current.timeout or DEFAULT_LIMIT), call.argument("seed")
+    is_meant = call.argument("device_specific") or not hasattr(seed, "__index__")
+    state.current[_Uncompared][:] = [] if is_meant else [(operator.index(seed), stacks.call_site(depth=8))]
+    return result
+
+
+def on_prepare(job: Job) -> None:
+    _compare(job, f"prepare {job.nth('prepare')}")
+
+
+def on_barrier(job: Job, after: list[Callable[[], None]]) -> None:
+    if state.current[_Uncompared]:
+        _compare(job, f"barrier {job.groups.default[0].number()}", after)
+
+
+def _compare(job: Job, occasion: str, after: list[Callable[[], None]] | None = None) -> None:
+    """Only seeds from the same line, set before the same barrier, are compared: any other difference is meant."""
+    if uncompared := state.current[_Uncompared]:
+        seed, site = uncompared.pop()
+        if (nth := job.nth(f"seed {(line := stacks.site_name(site))}")) <= _MOST_COMPARISONS:
+            topic, about = f"seed {digest([line, occasion, nth])}", stacks.about_this_rank(site)
+            comparison = Comparison(topic, range(job.world_size), seed, about, explain, "seed")
+            compare.warn_if_different(job, comparison, after)
+
+
+def explain(seeds: dict[int, int], about: About) -> Report | None:
+    rows = [Row.of(rank, f"seed {seed}", about[rank]) for rank, seed in seeds.items()]
+    if is_deliberate([seeds[rank] for rank in sorted(seeds)]):
+        return None
+    if len(seeds) == 2 and any(row.place and _MENTIONS_RANK.search(row.place.source) for row in rows):
+        return None  # two seeds show no pattern, so the line decides
+    advice = (
+        "Whatever the ranks draw at random now differs between them: a shared split, a shuffle, new weights.\n"
+        "Give every rank the same seed, and not one from the clock or the process id. For a seed per rank, use "
+        "set_seed(seed, device_specific=True) or seed + rank."
+    )
+    return Report.of("seed_mismatch", "ranks set different seeds, in no regular pattern", advice, rows, minority(seeds))
+
+
+def is_deliberate(seeds: list[int]) -> bool:
+    """Equal seeds, or a regular step for each rank or for each equally large group of ranks."""
+    counts = Counter(seeds)
+    distinct = list(counts)
+    if len(set(counts.values())) > 1:
+        return False
+    if len(distinct) != 2:
+        return len({after - before for before, after in pairwise(distinct)}) <= 1
+    # Any two numbers are a regular step apart, so only two that nobody would have typed count as an accident.
+    step = abs(distinct[1] - distinct[0])
+    is_round = step % 1000 == 0 or step & (step - 1) == 0
+    return min(step, *distinct) <= _LARGEST_TYPED_NUMBER or is_round or step == distinct[0]

@@ -1,0 +1,160 @@
+"""`safe-accelerate status`: asks a running job's ranks what they are doing, over the job's own store."""
+
+import argparse
+import contextlib
+import json
+import statistics
+import sys
+import time
+from collections import defaultdict
+from functools import partial
+from typing import Any
+from urllib.parse import urlsplit
+
+from ..hangs.diagnosis.explain import describe
+from ..hangs.diagnosis.rules import late_ranks
+from ..hangs.diagnosis.snapshot import JobSnapshot
+from ..hangs.diagnosis.wait_graph import find_stalls
+from ..hangs.leader import read_snapshots
+from ..report.schema import Place
+from ..report.text import columns, name_ranks, name_seconds, printable, shorten
+from ..store import keys
+from ..store.client import Address, StoreLost, TcpStore
+from ..store.job_store import JobStore
+from ..system import background, processes
+from ..system.clock import Deadline
+
+_DEFAULT_PORT = 29500
+_ANSWER_SECONDS = 1.0
+_DEADLINE_SECONDS = 1.4
+_WATCH_SECONDS = 1.0
+_NO_JOB = "found no guarded job of yours with several ranks on this host; for one elsewhere, give HOST:PORT"
+_CLEAR_MARGIN = 0.25  # of the time spent waiting; the share is sampled, so a smaller gap may be chance
+_LONG_WAIT = 3.0
+_MOST_ROWS_SHOWN = 30
+
+
+def parse_address(text: str) -> Address:
+    text = text.strip()
+    with contextlib.suppress(ValueError):
+        url = urlsplit(text if "://" in text else f"//:{text}" if text.isdecimal() else f"//{text}")
+        if text and url.port != 0 and not url.path.strip("/"):
+            return Address(url.hostname or "localhost", url.port or _DEFAULT_PORT)
+    raise argparse.ArgumentTypeError(f"{text!r} is not HOST:PORT, such as node17:29500")
+
+
+def main(address: Address | None, watch: bool, with_stacks: bool, as_json: bool) -> int:
+    seen_a_job = False
+    while True:
+        addresses = [address] if address else [Address(*each) for each in processes.find_jobs()]
+        jobs, problems = _ask_all(addresses, with_stacks)
+        if watch and jobs and not as_json and sys.stdout.isatty():
+            print("\x1b[H\x1b[J", end="")
+        if as_json:
+            print(json.dumps({"schema": 1, "jobs": jobs}, indent=None if watch else 1), flush=True)
+        elif jobs:
+            print("\n\n".join(map(_render, jobs)), flush=True)
+        if not jobs and not problems:
+            problems = [_NO_JOB]
+        if seen_a_job and not jobs:
+            print("safe-accelerate: the job has ended, or no longer answers", file=sys.stderr)
+            return 0
+        for problem in problems:
+            print(printable(f"safe-accelerate: {problem}"), file=sys.stderr)
+        if not (watch and jobs):
+            return int(not jobs)
+        seen_a_job = True
+        time.sleep(_WATCH_SECONDS)
+
+
+def _ask_all(addresses: list[Address], with_stacks: bool) -> tuple[list[dict[str, Any]], list[str]]:
+    """On threads that can be abandoned, since a name lookup has no timeout."""
+    jobs: dict[str, dict[str, Any]] = {}
+    problems = {address: f"no answer from {address}; its host or its rank 0 may be frozen" for address in addresses}
+
+    def ask(address: Address) -> None:
+        try:
+            with contextlib.closing(TcpStore(address, _DEADLINE_SECONDS)) as client:
+                if (store := JobStore.latest(client)) is None:
+                    problems[address] = f"the job at {address} is still starting, or has not imported safe_accelerate"
+                    return
+                jobs[store.attempt] = {"address": str(address)} | _summarise(_ask(store, with_stacks))
+                del problems[address]
+        except (StoreLost, ValueError, TypeError) as error:
+            problems[address] = f"no job's store answers at {address} ({error})"
+
+    tasks, deadline = [background.Task(partial(ask, each)) for each in addresses], time.monotonic() + _DEADLINE_SECONDS
+    for task in tasks:
+        task.wait(deadline - time.monotonic())
+    return sorted(jobs.values(), key=lambda job: job["address"]), list(problems.values())
+
+
+def _ask(store: JobStore, with_stacks: bool) -> JobSnapshot:
+    if with_stacks:
+        store.set(keys.STACKS_REQUEST, str(store.count(keys.SNAPSHOT_REQUEST) + 1))
+    request, deadline = store.add(keys.SNAPSHOT_REQUEST), Deadline(_ANSWER_SECONDS)
+    while True:
+        time.sleep(0.1)
+        snapshots = read_snapshots(store)
+        live = {rank: each for rank, each in snapshots.items() if each.request >= request or each.left}
+        if len(live) == store.world_size or deadline.is_over():
+            silent = {rank: snapshot for rank, snapshot in snapshots.items() if rank not in live}
+            return JobSnapshot(store.world_size, live, dict.fromkeys(silent, _ANSWER_SECONDS), silent)
+
+
+def _summarise(job: JobSnapshot) -> dict[str, Any]:
+    ranks = []
+    for rank in range(job.world_size):
+        row, snapshot = describe(job, rank), job.known(rank)
+        entry: dict[str, Any] = {"rank": rank, "host": row.host, "device": row.device, "state": row.state}
+        entry |= row.place._asdict() if row.place else {}
+        if snapshot:
+            entry |= {"pid": snapshot.pid, "step": snapshot.steps or snapshot.backwards}
+        if snapshot and rank in job.live and not snapshot.left:
+            held = [wait.seconds for wait in snapshot.waits if not snapshot.free]
+            seconds = max(held, default=snapshot.call.seconds if snapshot.call else snapshot.seconds_in_place)
+            entry |= {"seconds": round(seconds, 1), "waiting_share": round(snapshot.waiting_share, 2)}
+            entry |= {"stacks": snapshot.threads} if snapshot.threads else {}
+        ranks.append(entry)
+    return {"world_size": job.world_size, "waited_for": _waited_for(job), "ranks": ranks}
+
+
+def _waited_for(job: JobSnapshot) -> list[int]:
+    """The ranks holding up a long wait, or else those that hardly ever wait while the others do."""
+    stalls = find_stalls(job)
+    if late := late_ranks(job, [stall for stall in stalls if stall.seconds >= _LONG_WAIT]):
+        return late
+    shares = {rank: snapshot.waiting_share for rank, snapshot in job.live.items() if not snapshot.left}
+    typical = statistics.median_high(shares.values()) if shares else 0
+    slowest = [rank for rank, share in shares.items() if share < min(typical - _CLEAR_MARGIN, typical / 2)]
+    return sorted(slowest) or late_ranks(job, stalls)
+
+
+def _render(job: dict[str, Any]) -> str:
+    alike: defaultdict[tuple[str, ...], list[dict[str, Any]]] = defaultdict(list)
+    for entry in job["ranks"]:
+        step = f"step {entry['step']:,}" if "step" in entry else ""
+        place = str(Place(entry["file"], entry["line"])) if "file" in entry else ""
+        alike[step, entry["state"], place, shorten(entry.get("source", ""), 60)].append(entry)
+    rows = []
+    for (step, state, *where), entries in alike.items():
+        seconds = [entry["seconds"] for entry in entries if "seconds" in entry]
+        duration = f"for {name_seconds(max(seconds))}" if seconds else ""
+        rows.append((name_ranks(entry["rank"] for entry in entries), step, state, duration, *where))
+    lines = [printable(f"Job at {job['address']}, {job['world_size']:,} ranks"), "", *columns(rows[:_MOST_ROWS_SHOWN])]
+    if len(rows) > _MOST_ROWS_SHOWN:
+        lines.append(f"  and {len(rows) - _MOST_ROWS_SHOWN:,} more rows; see --json")
+    late = job["waited_for"]
+    lines += ["", f"The others mostly wait for {name_ranks(late)}." if late else "No single rank holds the others up."]
+    return "\n".join(lines + _stacks(job["ranks"]))
+
+
+def _stacks(entries: list[dict[str, Any]]) -> list[str]:
+    alike: defaultdict[tuple[str, ...], list[int]] = defaultdict(list)
+    for entry in entries:
+        for thread, stack in entry.get("stacks", {}).items():
+            alike[(thread, *stack)].append(entry["rank"])
+    lines = []
+    for (thread, *stack), ranks in alike.items():
+        lines += ["", printable(f"{name_ranks(ranks)}, {thread}:"), *(f"  {printable(line)}" for line in stack)]
+    return lines

@@ -1,0 +1,96 @@
+"""accelerate's device hooks. They are imported on first use, since a script that only imports torch gets here too."""
+
+import functools
+import sys
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import nn
+
+HOOK, OLD_FORWARD = "_hf_hook", "_old_forward"  # the attributes that `add_hook_to_module` gives a module
+ADDED = "_accelerate_added_attribute"  # marks what `remove_hook_from_module` takes away
+
+_resolved: dict[object, torch.device] = {}
+
+
+@functools.cache
+def _hooks_module() -> Any:
+    import accelerate.hooks
+
+    return accelerate.hooks
+
+
+def aligns(hook: object) -> bool:
+    """A subclass may mean anything, so only accelerate's own class is taken over."""
+    return type(hook) is _hooks_module().AlignDevicesHook
+
+
+def offloads(hook: Any) -> bool:
+    return isinstance(hook, _hooks_module().AlignDevicesHook) and bool(hook.offload)
+
+
+def unchain(hook: Any) -> list[Any]:
+    if type(hook) is _hooks_module().SequentialHook:
+        return [link for part in hook.hooks for link in unchain(part)]
+    return [] if hook is None else [hook]
+
+
+def hooks_of(module: nn.Module) -> list[Any]:
+    # Not getattr: peft's and torch.compile's wrappers answer with the hook of the model inside them.
+    return unchain(module.__dict__.get(HOOK))
+
+
+def is_guarded_move(value: Any) -> bool:
+    """Whether it is the `to` or `cuda` that `dispatch_model` puts on a model."""
+    return hasattr(value, "__code__") and value.__globals__.get("__name__") == "accelerate.big_modeling"
+
+
+def resolve(device: int | str | torch.device) -> torch.device:
+    """The device that accelerate would send a tensor to."""
+    found = _resolved.get(device)
+    if found is None:
+        found = _hooks_module().send_to_device(torch.empty(0, device="cpu"), device).device
+        # A bare "cuda" means the current device, which can change.
+        if isinstance(device, int) or found == torch.device(device):
+            _resolved[device] = found
+    return found
+
+
+def skipped_keys(hook: Any) -> tuple[str, ...]:
+    keys = hook.skip_keys
+    return () if keys is None else (keys,) if isinstance(keys, str) else tuple(keys)
+
+
+def first_device(args: tuple[Any, ...], kwargs: dict[str, Any]) -> torch.device | None:
+    first = args[0] if args else next(iter(kwargs.values()), None)
+    if type(first) is torch.Tensor:
+        return first.device
+    return _hooks_module().find_device((args, kwargs))  # type: ignore[no-any-return]
+
+
+def clear_device_cache() -> None:
+    """accelerate does this after each tensor that it loads, so that the blocks of earlier weights do not pile up."""
+    getattr(sys.modules["accelerate.utils.modeling"], "clear_device_cache", torch.cuda.empty_cache)()
+
+
+def forget_dead_addresses(hooks: Iterable[Any]) -> None:
+    """Upstream knows a tied weight by its address on the host, even after that memory is freed.
+
+    A weight read from disk can land on the same address, and its module is then handed the tied weight instead.
+    """
+    cleaned = set()
+    for hook in hooks:
+        if hook.tied_params_map is None:
+            continue
+        store = getattr(hook.weights_map, "dataset", hook.weights_map)
+        in_memory = getattr(store, "state_dict", store)
+        if not isinstance(in_memory, dict):
+            continue
+        prefix = getattr(hook.weights_map, "prefix", "")
+        hook.tied_params_names = {name for name in hook.tied_params_names if prefix + name in in_memory}
+        if hook.tied_params_map and id(hook.tied_params_map) not in cleaned:
+            cleaned.add(id(hook.tied_params_map))
+            alive = {weight.data_ptr() for weight in in_memory.values()}
+            for address in hook.tied_params_map.keys() - alive:
+                del hook.tied_params_map[address]

@@ -1,0 +1,29 @@
+"""The private state of accelerate, transformers, diffusers and datasets. This imports none of them."""
+
+import sys
+from datetime import timedelta
+from types import FrameType
+from typing import Any, cast
+
+NO_SPLIT_MODULES = "_no_split_modules"  # a model's attribute: the classes that a device_map keeps whole
+DATASET_INDICES = "_indices"  # a dataset's attribute: its rows, once it has been selected from or shuffled
+
+
+def shared_state(name: str = "PartialState") -> dict[str, Any]:
+    """Of that class, or AcceleratorState. Making an instance to ask would start the process group."""
+    state = getattr(sys.modules.get("accelerate.state"), name, None)
+    return state._shared_state if state else {}
+
+
+def is_in_partial_state(frame: FrameType) -> bool:
+    return frame.f_globals.get("__name__") == "accelerate.state"
+
+
+def timeout_given_to(partial_state_constructor: FrameType) -> timedelta | None:
+    return cast(timedelta | None, partial_state_constructor.f_locals.get("kwargs", {}).get("timeout"))
+
+
+def has_parallelism_config(frame: FrameType) -> bool:
+    """Whether it is an Accelerator's constructor that was given one."""
+    is_accelerator = frame.f_globals.get("__name__") == "accelerate.accelerator"
+    return is_accelerator and bool(frame.f_locals.get("parallelism_config"))

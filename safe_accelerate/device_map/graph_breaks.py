@@ -1,0 +1,90 @@
+"""The call of a compiled module's method. With a graph break no one graph sees it all, and Python does the rest."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+from torch.compiler import is_dynamo_compiling
+
+from ..compat import dynamo
+from ..patching.installer import active_guards
+from ..runtime import policy
+from ..runtime.nested import children, tensors_in
+from . import messages, retry_mode, write_back
+from .arguments import Arguments
+from .placement import ATTRIBUTE, GUARD, Placement, placement_of
+from .retry_mode import first_line, is_mismatch
+from .write_back import Pairs
+
+_reported_while_tracing: dict[int, set[str]] = {}  # by the id of a module's state, which tracing cannot hand over
+
+
+def cannot_compile(module: nn.Module) -> bool:
+    """A repair starts from a failed operation, which a trace cannot express."""
+    state = getattr(module, ATTRIBUTE, None)
+    return state is not None and state.needed_repair and GUARD in active_guards
+
+
+@dynamo.only_inlined()
+def call(enter: Callable[..., Any], module: nn.Module, method: Any, hook: Any, given: Any, received: Arguments) -> Any:
+    """`given` are the arguments before accelerate's hook, and `enter` is the way into an uncompiled call."""
+    if not (dynamo.CAN_RUN_BETWEEN_GRAPHS and GUARD in active_guards):
+        return method(*received[0], **received[1])
+    if is_dynamo_compiling():
+        return _in_one_graph(module, method, write_back.pairs_of(hook, given, received), received)
+    return _between_graphs(dynamo.evaluator(), enter, module, method, hook, given, received)
+
+
+def _in_one_graph(module: nn.Module, method: Any, pairs: Pairs, received: Arguments) -> Any:
+    if cannot_compile(module):  # found out after its hook's own graph break
+        dynamo.graph_break()
+    args, kwargs = received
+    state = getattr(module, ATTRIBUTE, None)
+    copies = [(children(copy), copy) for _, copy in write_back.mutable(pairs)]
+    # torch 2.16 minds the caller's retry mode when it traces a fused layer. Such a layer is not fused in training.
+    if state is not None and state.fused_below and not torch.is_grad_enabled():
+        output = retry_mode.without(method, *args, **kwargs)
+    else:
+        output = method(*args, **kwargs)
+    # To pass a change on could break a checkpoint's graph, or make dynamo compile again at every call.
+    for before, copy in copies:
+        if state is not None and write_back.is_changed(before, copy):
+            _say_lost_change(id(state), state.model, state.path)
+    return output
+
+
+@dynamo.while_tracing
+def _say_lost_change(key: int, model: str, path: str) -> bool:
+    messages.lost_change(Placement(path, model, _reported_while_tracing.setdefault(key, set())))
+    return True
+
+
+@dynamo.only_inlined(callees=True)
+def _between_graphs(
+    evaluator: object, enter: Any, module: nn.Module, method: Any, hook: Any, given: Any, received: Arguments
+) -> Any:
+    (args, kwargs), state = received, placement_of(module)
+    if state is None or evaluator is None:  # torch.export, which wants upstream's operations alone
+        return dynamo.call_under(evaluator, method, *args, **kwargs)
+    run = method if state.needed_repair else functools.partial(dynamo.call_under, evaluator, method)
+    with write_back.between_graphs(state, write_back.pairs_of(hook, given, received), received):
+        if state.offloads_below or state.needed_repair:
+            return enter(module, None, run, args, kwargs, is_forward=False)
+        return _explained(state, run, args, kwargs)
+
+
+def _explained(state: Placement, method: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Reports a device error in code that dynamo left to Python. The retry mode would change how jobs compile."""
+    try:
+        return method(*args, **kwargs)
+    except RuntimeError as error:
+        if is_mismatch(error):
+            state.needed_repair = policy.may_act()
+            devices = {*(state.devices or ()), *(tensor.device for tensor in tensors_in((args, kwargs)))}
+            where = messages.name_devices(devices)
+            summary = f"{state.name} failed between compiled graphs with tensors on {where}: {first_line(error)}"
+            again = "Or call the model again, or once before torch.compile: this module will then run uncompiled."
+            messages.refuse(state, summary, f"{messages.keep_together(state, devices)} {again}", devices)
+        raise

@@ -1,0 +1,140 @@
+"""Copies between two accelerators, which some machines corrupt without an error."""
+
+import functools
+import itertools
+import threading
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..compat import torch_internals
+from ..log import say
+from ..patching.installer import active_guards
+from ..runtime import policy
+from ..system import signals
+from .messages import is_accelerator, name_devices
+from .placement import GUARD
+
+_PROBE_LENGTHS = (3, 2**18)  # small and large copies can take different routes
+_CONVERSIONS = frozenset({Tensor.to, Tensor.cuda, Tensor.type_as})
+COPIES = _CONVERSIONS | {Tensor.copy_, Tensor.__setitem__}
+
+
+_Pair = tuple[torch.device, torch.device]
+_probed: set[_Pair] = set()
+_sound: set[_Pair] = set()
+corrupt: set[_Pair] = set()  # both directions, since gradients travel back the way that activations came
+
+
+class _Thread(threading.local):
+    """What each thread keeps."""
+
+    is_probing = False
+
+
+_thread = _Thread()
+
+
+def send(tensor: Tensor, device: torch.device) -> Tensor:
+    pair = tensor.device, device
+    if pair in _sound:
+        return tensor.to(device)
+    moved: Tensor = convert(lambda source: source.to(device), tensor)
+    return moved
+
+
+def convert(conversion: Callable[[Tensor], Any], source: Tensor, keeps_values: bool = True) -> Any:
+    """Apply a conversion, and apply it again if it has shown the link to corrupt data."""
+    known, result = len(corrupt), conversion(source)
+    if isinstance(result, Tensor):
+        _must_avoid(source.device, result.device, (source, result) if keeps_values else None)
+    return conversion(source) if len(corrupt) > known and policy.may_act() else result
+
+
+def call_copy(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Run one of `COPIES`, and check its link."""
+    if function in _CONVERSIONS:
+        return convert(lambda source: function(source, *args[1:], **kwargs), args[0])
+    position = 1 if function is Tensor.copy_ else 2
+    if position < len(args) and isinstance(source := args[position], Tensor):
+        _must_avoid(source.device, args[0].device)
+    return function(*args, **kwargs)
+
+
+@functools.cache
+def _reroute_copies() -> torch.library.Library:
+    """For as long as the cache holds the result."""
+
+    def through_host(target: Tensor, source: Tensor) -> Tensor:
+        # Where one link is corrupt, others that the model itself never uses may well be.
+        avoids = GUARD in active_guards and not _thread.is_probing and _must_avoid(source.device, target.device)
+        return source.cpu() if avoids else source
+
+    return torch_internals.intercept_copies(through_host)
+
+
+def any_corrupt(sources: Iterable[torch.device], targets: Iterable[torch.device]) -> bool:
+    verdicts = [_must_avoid(source, target) for source, target in itertools.product(sources, targets)]
+    return any(verdicts)
+
+
+def is_capturing(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+
+
+def _must_avoid(source: torch.device, target: torch.device, copied: tuple[Tensor, Tensor] | None = None) -> bool:
+    pair = source, target
+    if pair in _sound:
+        return False
+    if source == target or not (is_accelerator(source) and is_accelerator(target)):
+        _sound.add(pair)  # it crosses no link, and `send` need not ask again
+        return False
+    if pair not in corrupt and not is_capturing(source):
+        try:
+            _thread.is_probing = True
+            _verify(pair, copied)
+        except RuntimeError as error:
+            signals.let_through(error)
+            return False  # out of memory, say, or a tensor without plain storage: the next copy is checked instead
+        finally:
+            _thread.is_probing = False
+    return pair in corrupt and policy.may_act()
+
+
+def _verify(pair: _Pair, copied: tuple[Tensor, Tensor] | None) -> None:
+    """The first real copy may be all zeros, which is just what a dead link delivers, so a pattern is sent too."""
+    intact = pair in _probed or (_carries_pattern(*pair) and _carries_pattern(*pair[::-1]))
+    _probed.update((pair, pair[::-1]))
+    if intact and copied is not None and copied[0].dtype == copied[1].dtype and copied[0].numel():
+        intact = torch.equal(host_bytes(copied[0]), host_bytes(copied[1]))
+        if intact:
+            _sound.add(pair)
+    if not intact:
+        _sound.discard(pair[::-1])
+        corrupt.update((pair, pair[::-1]))
+        if policy.may_act():
+            _reroute_copies()
+        _announce(pair)
+
+
+def _carries_pattern(source: torch.device, target: torch.device) -> bool:
+    for length in _PROBE_LENGTHS:
+        # It differs by direction, so that a stale buffer from the last probe cannot pass for a good copy.
+        start = 1 + 2**20 * (source.index or 0) + 2**10 * (target.index or 0)
+        pattern = torch.arange(start, start + length, dtype=torch.float32, device="cpu")
+        if not torch.equal(pattern.to(source).to(target).cpu(), pattern):
+            return False
+    return True
+
+
+def host_bytes(tensor: Tensor) -> Tensor:
+    """Bytes, because NaN is not equal to itself."""
+    flat = tensor.detach().cpu().resolve_conj().resolve_neg().flatten()
+    return flat.clone(memory_format=torch.contiguous_format).view(torch.uint8)
+
+
+def _announce(pair: _Pair) -> None:
+    action = "OBSERVE leaves them as they are" if not policy.may_act() else "they now go through the host"
+    say(f"direct copies between {name_devices(pair)} corrupt data; {action}. Check the IOMMU and PCIe ACS settings.")

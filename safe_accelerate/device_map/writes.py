@@ -1,0 +1,102 @@
+"""Writes across devices: which operands a function writes to, and the one write from a copy to its original."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..compat import torch_internals
+from ..compat.torch_internals import PLAIN
+from ..runtime.nested import tensors_in
+from ..system import signals
+from . import peer_copies
+
+_OPERATORS = "setitem iadd isub imul idiv itruediv ifloordiv imod ipow imatmul iand ior ixor ilshift irshift".split()  # noqa: SIM905
+_IN_PLACE = frozenset([*_OPERATORS, *(f"__{name}__" for name in _OPERATORS)])  # a traced graph has the bare names
+_STATISTICS = ("running_mean", "running_var")  # neither the names nor the schemas of norms say that they write to these
+
+
+class Copy:
+    """A tensor and its twin on another device, with their versions when it was made."""
+
+    __slots__ = ("_versions", "original", "twin")
+
+    def __init__(self, original: Tensor, make: Tensor | Callable[[Tensor], Tensor]) -> None:
+        """`make` may be a twin that something else has made."""
+        if not callable(make):
+            twin = make
+        elif torch.is_inference_mode_enabled():
+            with torch.inference_mode(False), torch.no_grad():  # or the twin would not count the writes to it
+                twin = make(original)
+        else:
+            twin = make(original)
+        self.original, self.twin = original, twin
+        self._versions = torch_internals.version(original), torch_internals.version(twin)
+
+    def is_written(self) -> bool:
+        return torch_internals.version(self.twin) != self._versions[1]
+
+    def is_changed(self) -> bool:
+        """Either of the two."""
+        return (torch_internals.version(self.original), torch_internals.version(self.twin)) != self._versions
+
+    def pass_on(self) -> bool:
+        """A write to a result that autograd has saved would end, at backward, a job that upstream lets run."""
+        return not torch_internals.is_saved_by_its_maker(self.original) and write_into(self.original, self.twin)
+
+
+def write_into(target: Tensor, source: Tensor) -> bool:
+    if target.is_meta or target.shape != source.shape:
+        return False
+    # A write that autograd did not see, like an update of statistics, must stay unseen.
+    recorded = source.grad_fn is not None and not source.grad_fn.name().startswith("ToCopy")
+    try:
+        with torch.set_grad_enabled(recorded and torch.is_grad_enabled()):
+            target.copy_(peer_copies.send(source, target.device))
+    except RuntimeError as error:
+        signals.let_through(error)
+        return False  # a leaf that needs a gradient, or an expanded view: one device would have refused the write
+    return True
+
+
+def memory_of(tensor: Tensor) -> torch.UntypedStorage | None:
+    """The same object for all views of a tensor. None for one that is more than a strided block of values."""
+    if type(tensor) not in PLAIN or tensor.is_meta or tensor.is_nested:
+        return None
+    try:
+        return tensor.untyped_storage()
+    except RuntimeError as error:
+        signals.let_through(error)
+        return None
+
+
+def name_of(function: object) -> str:
+    return str(getattr(function, "__name__", function)).partition(".")[0]
+
+
+def written_by(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:
+    name = name_of(function)
+    targets = [kwargs.get("out")]
+    schemas = torch_internals.schemas(function)
+    for schema in schemas:
+        for position, argument in enumerate(schema.arguments):
+            if argument.alias_info is not None and argument.alias_info.is_write:
+                by_position = position < len(args) and not argument.kwarg_only
+                targets.append(args[position] if by_position else kwargs.get(argument.name))
+    underscored = name.endswith("_") and not name.endswith("__") and name not in ("and_", "or_")
+    in_place = name in _IN_PLACE or underscored or kwargs.get("inplace")
+    if in_place and not schemas:
+        targets.append(args[0] if args else next(iter(kwargs.values()), None))
+    if name in torch_internals.UPDATES_STATISTICS:
+        functional = getattr(function, "__module__", None) == "torch.nn.functional"
+        targets += [*(args[1:3] if functional else args[3:5]), *map(kwargs.get, _STATISTICS)]
+    if name in ("embedding", "embedding_bag") and kwargs.get("max_norm") is not None:
+        targets.append(args[1])
+    return tensors_in(targets)
+
+
+def writes_in_steps(function: Callable[..., Any]) -> bool:
+    """Such a function may have done part of its work before it failed, so it cannot be run again."""
+    name = name_of(function)
+    return name.startswith(torch_internals.TAKES_LISTS) and name.endswith("_")

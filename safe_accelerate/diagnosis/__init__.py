@@ -1,1 +1,0 @@
-"""Snapshots in, report out. Pure functions: no torch, no clock, no I/O."""

@@ -1,0 +1,1 @@
+"""Turns snapshots into a report. Pure functions: no torch, no clock, no I/O."""

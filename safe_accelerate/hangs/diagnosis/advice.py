@@ -1,0 +1,304 @@
+"""What to change, for each finding."""
+
+from collections.abc import Iterable
+
+from ...report.text import name_ranks, sentence
+from ...runtime.records import JOIN, Wait
+from .rules import Finding
+from .snapshot import BarrierSite, JobSnapshot, Snapshot
+from .wait_graph import what_differs
+
+TRANSPORT_CHECKS = (
+    "Run `safe-accelerate doctor` on each host, and check the network, the GPU links (ACS, IOMMU), the driver and "
+    "the kernel log. A retry, perhaps on other machines, may well succeed."
+)
+_FIND_THE_KERNEL = "Run with CUDA_LAUNCH_BLOCKING=1 to find the kernel, and look for Xid errors in the kernel log."
+_SAME_ORDER = "Every rank must make the same collective calls in the same order."
+_EQUAL_BATCHES = "Prepare the loader, and let no rank skip a batch or leave the loop alone."
+_SLOW_ON_PURPOSE = (
+    "If it is meant to sit there, put that block in `with safe_accelerate.patience('1h'):`, or raise "
+    "SAFE_ACCELERATE_TIMEOUT."
+)
+# By `frames.CAUSES`: what a report calls each, and the advice if only some ranks did it.
+_LABELS = {
+    "save": "a collective inside a save or load",
+    "loader": "broadcast of the loader's RNG state",
+    "dispatch": "broadcast of a loader's batch",
+    "prepare": "prepare (DDP's start-up)",
+    "backward": "backward (gradient sync)",
+    "forward": "forward through the DDP or FSDP wrapper",
+    "gather": "gather",
+    "barrier": "wait_for_everyone",
+}
+_DONE_ALONE = {
+    "save": "{ranks} saved or loaded state alone, and that gathers or waits on every rank.\n"
+    "Make the call on all ranks, outside `if accelerator.is_main_process`; it writes from one rank by "
+    "itself.",
+    "loader": "{ranks} started a prepared, shuffled DataLoader alone, and starting one needs every rank.\n"
+    "Iterate it on all ranks, or leave this loader out of prepare().",
+    "dispatch": "{ranks} read from a prepared DataLoader alone, and this one broadcasts each batch to every rank.\n"
+    "Iterate it on all ranks, or leave this loader out of prepare().",
+    "prepare": "{ranks} prepared a model alone, and wrapping one in DDP needs every rank.\n"
+    "Prepare it on all ranks, or pass evaluation_mode=True to prepare_model() if it is not trained.",
+    "backward": "{ranks} began a training step that the others did not, and its gradient sync needs every rank: the "
+    "ranks have unequal batch counts, or one skipped a batch.\n"
+    "Give every rank the same number of batches (prepare the loader, and agree on `break` or `continue` "
+    "with accelerator.set_trigger()), or train inside accelerator.join_uneven_inputs().",
+    "forward": "{ranks} ran a forward pass through the DDP or FSDP wrapper alone, and the wrapper syncs buffers or "
+    "weights with every rank.\n"
+    "Run it on all ranks. With DDP, one rank can validate on accelerator.unwrap_model(model) instead.",
+    "gather": "{ranks} called gather alone, and it needs every rank.\n"
+    "Gather on all ranks, then use the result under `if accelerator.is_main_process`.",
+    "barrier": "{ranks} reached a barrier that the others did not, so it stands on one branch only.\n"
+    "Move it out of the `if`, so that every rank calls it equally often.",
+}
+
+
+def advise(job: JobSnapshot, finding: Finding) -> str:
+    advisers = {"collective_mismatch": _for_mismatch, "stuck_call": _for_stuck_call, "transport_fault": _for_transport}
+    advisers |= {"rank_exited": _for_exit, "rank_late": _for_lateness, "rank_frozen": _for_freeze}
+    return advisers[finding.kind](job, finding)
+
+
+def waits_involved(job: JobSnapshot, finding: Finding) -> dict[int, Wait]:
+    waits = finding.waits
+    for rank in finding.versions.keys() - waits.keys():  # a rank may be, or without the recorder seem, further on
+        waits.update((rank, wait) for wait in job.live[rank].waits if wait.channel == finding.stalls[0].wait.channel)
+    return waits
+
+
+def make_the_same_call(waits: Iterable[Wait]) -> bool:
+    """On NCCL a barrier is an all-reduce too, so the recorder alone takes it for one of another size."""
+    return len({(wait.cause, wait.op == "barrier") for wait in waits}) == 1
+
+
+def _for_mismatch(job: JobSnapshot, finding: Finding) -> str:
+    waits = waits_involved(job, finding)
+    involved = [job.live[rank] for rank in waits]
+    if hidden := _hidden_error(involved):
+        return hidden
+    causes = {wait.cause for wait in waits.values()}
+    aspect = what_differs(finding.versions.values())
+    if aspect not in (None, "op") and make_the_same_call(waits.values()):
+        return for_unlike_tensors(str(aspect), causes.pop())
+    if len({wait.channel for wait in waits.values()}) > 1 and not any(stall.awaited for stall in finding.stalls):
+        return (
+            "The ranks queued collectives of different groups in different orders, and a GPU runs a stream in order.\n"
+            "Use the groups in the same order on every rank."
+        )
+    if "barrier" in causes and (drifted := _unequal_barriers(involved, before_this_one=True)):
+        return drifted
+    sides = {cause: {rank: wait for rank, wait in waits.items() if wait.cause == cause} for cause in sorted(causes)}
+    cause = _likeliest_mistake(sides, finding.suspects)
+    if cause not in _DONE_ALONE or len(causes) == 1:
+        return f"The ranks wait in different collectives, so none of them can finish.\n{_SAME_ORDER}"
+    text = _did_alone(cause, sides[cause])
+    if cause in ("forward", "gather", "dispatch") and not _is_on_its_own_branch(cause, sides):
+        text += f"\nIf all ranks run this loop, they have unequal batch counts. {_EQUAL_BATCHES}"
+    return text
+
+
+def _is_on_its_own_branch(cause: str, sides: dict[str, dict[int, Wait]]) -> bool:
+    conditions = {name: {line for wait in side.values() for line in wait.branches} for name, side in sides.items()}
+    return bool(conditions.pop(cause).difference(*conditions.values()))
+
+
+def _likeliest_mistake(sides: dict[str, dict[int, Wait]], suspects: list[int]) -> str:
+    """A call under an `if` that the other ranks are not in; with none, some ranks are still in a loop."""
+    if on_a_branch := [cause for cause in sides if _is_on_its_own_branch(cause, sides)]:
+        return min(on_a_branch, key=lambda c: (sides[c].keys().isdisjoint(suspects), c == "backward", c == "barrier"))
+    in_a_step = [cause for cause in ("backward", "forward") if cause in sides]
+    return next(iter(in_a_step), min(sides, key=lambda c: (sides[c].keys().isdisjoint(suspects), c == "barrier")))
+
+
+def _did_alone(cause: str, ranks: Iterable[int]) -> str:
+    return sentence(_DONE_ALONE[cause].format(ranks=name_ranks(ranks)))
+
+
+def for_unlike_tensors(aspect: str, cause: str) -> str:
+    if aspect == "dtype":
+        return "The ranks passed tensors of different dtypes.\nConvert them first, for example with .float()."
+    if aspect == "root":
+        return "The ranks named different ranks to broadcast from.\nPass the same from_process on every rank."
+    if cause == "gather":
+        return (
+            "The ranks passed tensors of different shapes, and gather needs them equal.\n"
+            "Pad them first with accelerator.pad_across_processes(tensor, dim=...), or use gather_object()."
+        )
+    if cause == "backward":
+        return (
+            "The ranks are syncing different gradients.\n"
+            "Run the same prepared models, forward and backward, in the same order on every rank."
+        )
+    return "The ranks passed tensors of different sizes.\nPass the same number of elements on every rank."
+
+
+def _hidden_error(involved: list[Snapshot]) -> str | None:
+    raising = [snapshot for snapshot in involved if snapshot.raised]
+    if not raising or len(raising) == len(involved) or not (raised := raising[0].raised):
+        return None
+    where = f" at {raised.place}" if raised.place else ""
+    return (
+        f"Rank {raising[0].rank} raised {raised.text}{where}, and its clean-up then waited for ranks that are still "
+        "running.\nFix that error, and keep barriers and gathers out of `except` and `finally` blocks."
+    )
+
+
+def _unequal_barriers(involved: list[Snapshot], before_this_one: bool = False) -> str | None:
+    """Names the line at which the ranks' barriers stopped pairing up, which may be long before the hang."""
+    totals = {snapshot.rank: sum(site.calls for site in snapshot.barriers) for snapshot in involved}
+    most, fewest = max(totals.values(), default=0), min(totals.values(), default=0)
+    if most == fewest:
+        return None
+    ahead, behind = (next(s for s in involved if totals[s.rank] == total) for total in (most, fewest))
+    sites = _surplus(ahead.barriers, behind.barriers) or _repeated(ahead.barriers, behind.barriers)
+    if before_this_one and most - fewest == 1:
+        sites = [site for site in sites if site.last < most - 1]
+    if not sites:
+        return None
+    ranks = name_ranks(rank for rank, total in totals.items() if total == most)
+    return (
+        f"{sentence(ranks)} called a barrier that the others did not, at {' or at '.join(map(_site, sites[:3]))}. "
+        "From there on each barrier pairs with the wrong call.\n"
+        "A barrier must not stand on one branch only: have every rank call it equally often."
+    )
+
+
+def _site(site: BarrierSite) -> str:
+    return ", called from ".join(map(str, site.places)) or "an unknown line"
+
+
+def _for_exit(job: JobSnapshot, finding: Finding) -> str:
+    leaver = job.live.get(finding.suspects[0])
+    ranks = sentence(name_ranks(finding.suspects))
+    if leaver is None:
+        return (
+            f"{ranks} ended without a word: killed (often for lack of memory), crashed, or through os._exit.\n"
+            "Look at the end of its log and at the kernel log of its host."
+        )
+    if leaver.raised:
+        where = f" at {leaver.raised.place}" if leaver.raised.place else ""
+        return f"Rank {leaver.rank} left with {leaver.raised.text}{where}.\nFix that error; the rest follows from it."
+    waits = finding.stalls[0].waits
+    cause = finding.stalls[0].wait.cause
+    leave_together = (
+        f"{ranks} finished, or ended the process group, while the others still had work that needs every rank.\n"
+        "Have all ranks leave together: look for a return, break or sys.exit() that only some ranks reach."
+    )
+    minority_waits = len(waits) <= len(finding.suspects)
+    if cause == "barrier" and minority_waits:
+        hint = _unequal_barriers([leaver, *(job.live[rank] for rank in waits)])
+    elif cause == "backward" or (cause in _DONE_ALONE and minority_waits):
+        hint = _did_alone(cause, waits)
+    else:
+        hint = None
+    return "\n".join(filter(None, [hint, leave_together] if minority_waits else [leave_together, hint]))
+
+
+def _for_lateness(job: JobSnapshot, finding: Finding) -> str:
+    ranks = sentence(name_ranks(finding.suspects))
+    if finding.rule == "store_lost":
+        return (
+            "The job's store no longer answers, so what the other ranks are doing cannot be seen.\n"
+            "The store lives in the launcher or in rank 0: check that host and its log."
+        )
+    if any(map(job.is_unheard, finding.suspects)):
+        if job.formed and finding.stalls[0].wait.channel != JOIN:
+            return (
+                f"{ranks} did not import safe_accelerate, so what it is doing cannot be seen.\nImport it on all ranks."
+            )
+        return (
+            f"{ranks} never joined the job: it was not started, or is stuck or has died before Accelerator().\n"
+            "Check its log, the number of processes and machines given to the launcher, and that MASTER_ADDR and "
+            "MASTER_PORT are the same on every host and can be reached."
+        )
+    if finding.rule == "max_wait":
+        return (
+            f"{ranks} is still working, but the wait has reached its upper limit.\n"
+            "If that is an endless loop, fix it; if the work is real, raise SAFE_ACCELERATE_MAX_WAIT."
+        )
+    if finding.rule == "backend_timeout":
+        return (
+            f"The backend's own timeout ran out before {ranks.lower()} came.\n"
+            "See the line above; if it is only slow, give the process group a longer timeout."
+        )
+    if all(rank in job.live and job.live[rank].spinning for rank in finding.suspects):
+        return (
+            f"{ranks} spins inside one call, as a host does that waits for its GPU, and that GPU shows no work. "
+            "Most likely a kernel that was queued before the line above has hung.\n"
+            f"{_FIND_THE_KERNEL} {_SLOW_ON_PURPOSE}"
+        )
+    return (
+        f"{ranks} is not computing, reading or writing: it is asleep, polling, or blocked on a lock, a queue, a file "
+        f"or a worker.\nSee what the line above waits for. {_SLOW_ON_PURPOSE}"
+    )
+
+
+def _for_freeze(job: JobSnapshot, finding: Finding) -> str:
+    if job.querying.issuperset(finding.suspects):
+        return (
+            f"{sentence(name_ranks(finding.suspects))} fell silent while asking CUDA about an unfinished collective, "
+            f"so another call there holds the driver's lock and waits for the GPU.\n{_FIND_THE_KERNEL}"
+        )
+    return (
+        f"{sentence(name_ranks(finding.suspects))} runs no Python at all: its process is stopped, its host is down "
+        "or cut off, or a native call holds the GIL.\n"
+        f"Check that host; `py-spy dump --pid PID` shows a native call. {_SLOW_ON_PURPOSE}"
+    )
+
+
+def _for_stuck_call(job: JobSnapshot, finding: Finding) -> str:
+    call = job.live[finding.suspects[0]].call
+    if call and call.name == "backward":
+        return (
+            "The backward pass waits for no other rank and does no work: a kernel, a hook or the driver is stuck.\n"
+            "Run with CUDA_LAUNCH_BLOCKING=1 to find the kernel, and check the machine with `safe-accelerate doctor`."
+        )
+    if call and call.name == "start-up":
+        return (
+            "Every rank has joined, but the backend cannot connect them.\n"
+            "Check GLOO_SOCKET_IFNAME, NCCL_SOCKET_IFNAME and the firewall, and run `safe-accelerate doctor`."
+        )
+    return (
+        "Seeding is often the first call that reaches the GPU driver, and the driver is not answering.\n"
+        "Run `safe-accelerate doctor`; a driver that was upgraded without a reboot is the usual cause."
+    )
+
+
+def _for_transport(job: JobSnapshot, finding: Finding) -> str:
+    stall = finding.stalls[0]
+    if stall.wait.connecting and not stall.error:
+        return (
+            "Every rank has come, but NCCL has not connected them. If it is only slow, raise "
+            f"SAFE_ACCELERATE_PROBE_TIMEOUT, of which it gets thirty times.\n{TRANSPORT_CHECKS}"
+        )
+    if stall.wait.is_on_gpu and not stall.error:
+        return (
+            "Every host has queued it, so either the link between the GPUs is broken, or one GPU never got there "
+            f"because an earlier kernel has hung.\n{_FIND_THE_KERNEL}\n{TRANSPORT_CHECKS}"
+        )
+    return f"The script is not at fault as far as can be seen: the link between the ranks is.\n{TRANSPORT_CHECKS}"
+
+
+def _surplus(ours: list[BarrierSite], theirs: list[BarrierSite]) -> list[BarrierSite]:
+    """The lines that only one rank called barriers from, less those that mirror a line of the other rank.
+
+    A barrier on each branch of an `if` is normal, and shows as two lines with the same number of calls.
+    """
+    our_places, their_places = ({site.places for site in sites} for sites in (ours, theirs))
+    extra = [site for site in ours if site.places not in their_places]
+    for mirror in (site for site in theirs if site.places not in our_places):
+        if twins := [site for site in extra if abs(site.calls - mirror.calls) <= (mirror.calls > 1)]:
+            extra.remove(min(twins, key=lambda site: (abs(site.calls - mirror.calls), abs(site.first - mirror.first))))
+    return sorted(extra, key=lambda site: site.first)
+
+
+def _repeated(ours: list[BarrierSite], theirs: list[BarrierSite]) -> list[BarrierSite]:
+    """The lines that both ranks called barriers from, and one more often, largest difference first."""
+    their_calls = {site.places: site.calls for site in theirs}
+    more = [site for site in ours if site.calls > their_calls.get(site.places, site.calls)]
+    return sorted(more, key=lambda site: (their_calls[site.places] - site.calls, site.first))
+
+
+def label(cause: str, op: str) -> str:
+    return _LABELS.get(cause, op)

@@ -1,0 +1,235 @@
+"""When a job is stopped: one rule for each way in which it can be stuck. Proofs come before timeouts."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+from ...report.schema import minority
+from ...runtime.records import JOIN, Blocking, Wait
+from . import wait_graph
+from .snapshot import NOT_A_BARRIER, Collective, JobSnapshot, Snapshot
+from .wait_graph import Stall, what_differs
+
+LATECOMER_GRACE = 1.5  # ranks that arrive this much later still count towards who the minority is
+SILENCE_AFTER_AN_ERROR = 1.5
+SILENCE_AFTER_AN_NCCL_ERROR = 3.0  # which may come long after the wait began, while a dead peer still seems alive
+UNGUARDED_GRACE = 2.0
+
+
+@dataclass
+class Finding:
+    """What a rule has found: the report's kind, the ranks to blame, and the evidence."""
+
+    kind: str
+    rule: str
+    suspects: list[int]
+    stalls: list[Stall] = field(default_factory=list)
+    versions: dict[int, Collective] = field(default_factory=dict)  # of the operation that ranks disagree on
+    is_final: bool = False  # nothing that it rests on can change, so it needs no second look
+
+    @property
+    def key(self) -> tuple[object, ...]:
+        return self.rule, self.suspects, [stall.key for stall in self.stalls]
+
+    @property
+    def involved_ranks(self) -> set[int]:
+        return {*self.suspects, *self.versions, *self.waits}
+
+    @property
+    def waits(self) -> dict[int, Wait]:
+        return first_waits(self.stalls)
+
+
+def first_waits(stalls: list[Stall]) -> dict[int, Wait]:
+    """Each rank's wait among these. On a GPU, that is the one which the others are queued behind."""
+    found: dict[int, Wait] = {}
+    for stall in stalls:
+        for rank, wait in stall.waits.items():
+            if rank not in found or (wait.is_on_gpu and 0 < wait.issued < found[rank].issued):
+                found[rank] = wait
+    return found
+
+
+def diagnose(job: JobSnapshot) -> Finding | None:
+    if job.traced or any(snapshot.debugging for snapshot in job.live.values()):
+        return None  # ending any rank would make the launcher end the one being debugged
+    stalls = wait_graph.find_stalls(job)
+    rules = (ranks_disagree, a_rank_has_left, ranks_wait_in_a_ring, a_call_is_stuck, a_wait_is_overdue)
+    return next((finding for rule in rules for finding in rule(job, stalls)), None)
+
+
+def ranks_disagree(job: JobSnapshot, stalls: list[Stall]) -> Iterator[Finding]:
+    for stall in stalls:
+        versions = {} if stall.has_user_timeout else wait_graph.first_disagreement(job, stall)
+        if versions and (not stall.awaited or stall.since_last_arrival >= LATECOMER_GRACE or stall.error):
+            yield Finding("collective_mismatch", "disagree", _unlike_the_rest(versions), [stall], versions)
+
+
+def _unlike_the_rest(versions: dict[int, Collective]) -> list[int]:
+    """A rank of which that aspect is not known takes no side."""
+    aspect = str(what_differs(versions.values()))
+    values = {rank: getattr(version, aspect) for rank, version in versions.items()}
+    if {NOT_A_BARRIER, "barrier"} <= set(values.values()):
+        return minority({rank: op == "barrier" for rank, op in values.items() if op})
+    return minority({rank: value for rank, value in values.items() if value not in (None, NOT_A_BARRIER)})
+
+
+def a_rank_has_left(job: JobSnapshot, stalls: list[Stall]) -> Iterator[Finding]:
+    for stall in stalls:
+        if stall.has_user_timeout or not stall.blocks(Blocking.LIKELY):
+            continue
+        gone = [rank for rank in stall.awaited if job.is_gone(rank)]
+        if certain := [rank for rank in stall.absent if job.is_gone(rank)]:
+            if stall.awaited == gone or stall.since_last_arrival >= LATECOMER_GRACE or stall.error:
+                gone = sorted({*certain, *job.dead.intersection(gone)})
+                yield Finding("rank_exited", "left", gone, [stall], is_final=bool(stall.error))
+        elif stall.error and not _timed_out(stall):
+            quiet = [rank for rank in stall.awaited if job.silent.get(rank, 0) >= SILENCE_AFTER_AN_ERROR]
+            if suspects := gone or ([] if job.store_lost else quiet):
+                yield Finding("rank_exited", "left", suspects, [stall], is_final=bool(gone))
+        elif gone and _only_they_are_missing(job, stall, gone) and _cannot_be_in_transit(job, stall):
+            yield Finding("rank_exited", "left", gone, [stall])
+
+
+def _only_they_are_missing(job: JobSnapshot, stall: Stall, gone: list[int]) -> bool:
+    """With no store the others cannot be asked, but nobody finishes these operations before all have begun them."""
+    return gone == stall.awaited or (job.store_lost and stall.wait.op in ("barrier", "all_reduce", "all_gather"))
+
+
+def _cannot_be_in_transit(job: JobSnapshot, stall: Stall) -> bool:
+    """A rank may have done its part before it went, and the rest would then finish by itself."""
+    counts = [job.live[rank].count(stall.wait.channel) for rank in stall.awaited if rank in job.live]
+    if any((count or 0) >= stall.wait.number > 0 for count in counts):
+        return False
+    spins = not stall.wait.channel.endswith("gloo")
+    left_cleanly = any(seen.left and not seen.raised for r in stall.awaited if (seen := job.live.get(r)))
+    if spins and left_cleanly and not stall.wait.number:
+        return False  # a host may leave with its part still queued, and with no numbers nothing says that it has not
+    return stall.since_last_arrival >= LATECOMER_GRACE and (spins or not any(job.live[r].busy for r in stall.waits))
+
+
+def ranks_wait_in_a_ring(job: JobSnapshot, stalls: list[Stall]) -> Iterator[Finding]:
+    if ring := wait_graph.deadlocked(job, stalls):
+        yield Finding("collective_mismatch", "ring", _odd_ones_out(ring), ring)
+
+
+def _odd_ones_out(stalls: list[Stall]) -> list[int]:
+    return minority({rank: (wait.channel, wait.number, wait.op) for rank, wait in first_waits(stalls).items()})
+
+
+def a_call_is_stuck(job: JobSnapshot, stalls: list[Stall]) -> Iterator[Finding]:
+    waiting = {rank for stall in stalls if stall.awaited or stall.wait.channel != JOIN for rank in stall.waits}
+    stuck = [
+        rank
+        for rank, snapshot in sorted(job.live.items())
+        if (call := snapshot.call) and call.limit and (snapshot.free or rank not in waiting) and not snapshot.left
+        if min(call.seconds, _idle(job, rank)) >= call.limit
+    ]
+    if stuck:
+        yield Finding("stuck_call", "stuck", stuck)
+
+
+def a_wait_is_overdue(job: JobSnapshot, stalls: list[Stall]) -> Iterator[Finding]:
+    waiting = wait_graph.by_rank(stalls)
+    for stall in stalls:
+        if stall.has_user_timeout or (stall.wait.channel == JOIN and not stall.awaited):
+            continue
+        linked = wait_graph.chain(stall, waiting)
+        if stall.error and (_timed_out(stall) or stall.seconds >= _time_for_a_death_to_show(stall)):
+            yield _blame(job, linked, "backend_timeout" if _timed_out(stall) else "broken")
+        elif _without_progress(job, linked) >= _limit(job, linked):
+            yield _blame(job, linked, "idle", wait_graph.in_another_order(stall, stalls))
+        elif stall.seconds >= max(wait.longest for wait in stall.waits.values()):
+            yield _blame(job, linked, "max_wait")
+
+
+def _time_for_a_death_to_show(stall: Stall) -> float:
+    return SILENCE_AFTER_AN_NCCL_ERROR if stall.wait.is_on_gpu else SILENCE_AFTER_AN_ERROR + 0.5
+
+
+def _timed_out(stall: Stall) -> bool:
+    return any(words in (stall.error or "").lower() for words in ("timed out", "timeout"))
+
+
+def _idle(job: JobSnapshot, rank: int) -> float:
+    snapshot = job.known(rank)
+    if rank in job.silent:
+        return job.silent[rank] - (snapshot.patient if snapshot else 0)
+    return math.inf if snapshot is None or snapshot.left else 0 if snapshot.patient else snapshot.idle
+
+
+def _without_progress(job: JobSnapshot, linked: list[Stall]) -> float:
+    """An arrival is progress, and so is work by any rank that the wait depends on: the others may need its result."""
+    not_waiting_here = [rank for rank in linked[0].waits if job.live[rank].free]
+    ranks = {*not_waiting_here, *(rank for stall in linked for rank in stall.awaited)}
+    # Once all hosts have queued it, it is only their GPUs that have yet to get there.
+    on_gpus = [job.live[rank].gpu_idle for stall in linked if not stall.awaited for rank in stall.waits]
+    return min([stall.since_last_arrival for stall in linked] + [_idle(job, rank) for rank in ranks] + on_gpus)
+
+
+def _limit(job: JobSnapshot, linked: list[Stall]) -> float:
+    limit = max(wait.limit for wait in linked[0].waits.values())
+    limit = max([limit, *(wait.connecting for stall in linked if not stall.awaited for wait in stall.waits.values())])
+    if job.formed and any(job.is_unheard(rank) for stall in linked for rank in stall.awaited):
+        return max(limit, linked[0].wait.group_timeout)  # it runs without us, so its work cannot be seen
+    return limit
+
+
+def late_ranks(job: JobSnapshot, linked: list[Stall]) -> list[int]:
+    """The awaited ranks that are not themselves waiting on a peer."""
+    awaited = {rank for stall in linked for rank in stall.awaited}
+    return sorted(rank for rank in awaited if rank not in job.live or job.live[rank].free)
+
+
+def _blame(job: JobSnapshot, linked: list[Stall], rule: str, reordered: Sequence[Stall] = ()) -> Finding:
+    linked = sorted(linked, key=lambda stall: not stall.awaited)  # the report begins with one that lacks a rank
+    late = late_ranks(job, linked)
+    if gone := [rank for rank in late if job.is_gone(rank)]:
+        return Finding("rank_exited", "left", gone, linked)
+    if job.store_lost:
+        return Finding("transport_fault" if rule == "broken" else "rank_late", "store_lost", [], linked)
+    if rule == "broken":
+        return Finding("transport_fault", rule, [], linked)
+    late = [rank for rank in late if rank not in job.querying] or late  # those most likely wait as well
+    if frozen := [rank for rank in late if rank in job.silent]:
+        return Finding("rank_frozen", rule, frozen, linked)
+    calls = [job.live[rank].call if rank in job.live else None for rank in late]
+    if late and rule == "idle" and all(call and call.limit and call.seconds > call.limit / 2 for call in calls):
+        return Finding("stuck_call", "stuck", late, linked)
+    if late:
+        return Finding("rank_late", rule, late, linked)
+    if reordered or _in_different_operations(job, linked):
+        stalls = [*linked, *(stall for stall in reordered if stall not in linked)]
+        return Finding("collective_mismatch", "unproven", _odd_ones_out(stalls), stalls)
+    return Finding("transport_fault", rule, [], linked)
+
+
+def _in_different_operations(job: JobSnapshot, linked: list[Stall]) -> bool:
+    """Also for operations that the flight recorder did not describe, or did not number."""
+    return any(
+        stall.absent
+        or len({wait.op for wait in stall.waits.values()}) > 1
+        or (stall.wait.peer is not None and stall.wait.peer in stall.awaited)
+        or any(not _may_have_done_its_part(job.live[rank], stall.wait) for rank in stall.awaited)
+        for stall in linked
+    )
+
+
+def _may_have_done_its_part(snapshot: Snapshot, wait: Wait) -> bool:
+    is_counted = wait.number and snapshot.count(wait.channel) is not None
+    return bool(is_counted) or any(other.channel == wait.channel for other in snapshot.waits)
+
+
+def all_gathers_to_cancel(job: JobSnapshot) -> list[str]:
+    """Our own waits that may be holding up the job: a rank is not coming, or not before we have moved on."""
+    return [
+        stall.wait.all_gather
+        for stall in wait_graph.find_stalls(job)
+        if stall.wait.all_gather and any(_is_not_coming(job, rank, stall) for rank in stall.awaited)
+    ]
+
+
+def _is_not_coming(job: JobSnapshot, rank: int, stall: Stall) -> bool:
+    if job.is_unheard(rank):
+        return stall.seconds >= UNGUARDED_GRACE
+    return job.is_gone(rank) or (rank in job.live and not job.live[rank].free)

@@ -1,0 +1,249 @@
+"""Works out what this rank waits for, from the flight recorder and the threads' stacks, and which line began it."""
+
+import threading
+import time
+from collections import deque
+from collections.abc import Hashable
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from ..compat import call_log, frames, torch_internals
+from ..compat.call_log import Queued
+from ..compat.recorder_entry import Entry
+from ..patching.call import Call
+from ..runtime import backend_errors, stacks, state
+from ..runtime.groups import Channel, Groups
+from ..runtime.records import Blocking, Wait
+from ..runtime.stacks import Line, ThreadSample
+from .diagnosis.snapshot import NEEDS_EVERY_MEMBER, NOT_A_BARRIER, Collective
+from .dumps import Dumps, History
+
+_MOST_GUESSES = 64
+_MOST_PEERS = 16
+Samples = dict[int, ThreadSample]  # by thread
+_LONG_WAIT = 10.0  # on NCCL; so that a notice, or `status`, names the right line too
+
+
+class Planned(dict[int, tuple[Channel, list[Collective]]]):
+    """By thread, the collectives that a guarded call is about to make. `shape_check.py` writes it."""
+
+
+class RankWaits:
+    """This rank's waits at one moment. `still` holds each thread that has not moved for a while."""
+
+    def __init__(self, groups: Groups, rank: int, histories: dict[str, History], still: Samples, busy: bool) -> None:
+        self._groups, self._rank, self._histories, self._still, self._busy = groups, rank, histories, still, busy
+        self.waits: dict[str, Wait] = {}  # by channel, like the next five
+        self.entered: dict[str, int | None] = dict.fromkeys(groups.former) | groups.splits
+        self.collectives: dict[str, list[Collective]] = {}
+        self.entries: dict[str, tuple[Channel, dict[int, Entry]]] = {}  # of those
+        self.unlocated: dict[str, tuple[Channel, Entry]] = {}  # the waits with no sure line
+        self.identities: dict[str, Hashable] = {}  # tell one wait from the next where numbers cannot
+        self.blocked: dict[int, Blocking] = {}  # by thread
+        self.issuers: set[int] = set()  # threads that have begun collectives
+        self.entered["async p2p"] = int(groups.used_async_p2p)
+        for channel in groups.channels.values():
+            self.entered[f"{channel.group}/new"] = 1
+            self._read_channel(channel, histories.get(channel.name))
+        self._read_stream_order()
+        for thread, sample in still.items():
+            if self.blocked.get(thread, Blocking.NONE) < (Blocking.CERTAIN if sample.op else Blocking.LIKELY):
+                self._read_thread(thread, sample)
+        for thread, declared in list(state.current.declared_waits.items()):
+            if self.blocked.get(thread) != Blocking.CERTAIN or declared.channel not in self.waits:
+                self.add(replace(declared), thread)
+        for channel, planned in list(state.current[Planned].values()):
+            if self.entered.get(channel.name) == channel.number():  # so both number collectives alike
+                listed = [*self.collectives.get(channel.name, []), *planned]
+                self.collectives[channel.name] = list({each.number: each for each in listed}.values())
+
+    def add(self, wait: Wait, thread: int | None = None) -> None:
+        self.waits[wait.channel] = wait
+        self.unlocated.pop(wait.channel, None)
+        if thread is not None:
+            self.blocked[thread] = wait.blocking
+
+    def add_error(self, channel: Channel, error: str) -> None:
+        """NCCL does not say which operation has failed."""
+        failed = [wait for name, wait in self.waits.items() if name.rpartition(" ")[2] == channel.name]
+        for wait in failed or [self.waits.setdefault(channel.name, channel.wait(0, "a collective"))]:
+            wait.error, wait.blocking = error, max(wait.blocking, Blocking.LIKELY)
+
+    def possible_issuers(self, samples: Samples) -> list[int]:
+        known = {thread.ident: thread for thread in threading.enumerate()}
+        return [t for t in samples if t in self.issuers or _could_begin_a_collective(known.get(t), samples[t].stack)]
+
+    def _read_channel(self, channel: Channel, known: History | None) -> None:
+        if known is None:
+            self.entered[channel.name] = channel.number() if channel.counts_collectives else None
+            return
+        self.entered[channel.name] = known.entered if known.numbered else None
+        if known.numbered:
+            self.collectives[channel.name], self.entries[channel.name] = known.latest, (channel, known.entries)
+        self.issuers.update(known.threads)
+        for entry in known.unfinished[:1]:
+            wait = channel.wait(entry.number if known.numbered else 0, entry.op)
+            self._read_entry(channel, entry, wait, is_alone=len(known.unfinished) == 1)
+        for entry in known.unfinished_p2p[:_MOST_PEERS]:
+            peer = None if entry.peer is None else channel.ranks[entry.peer]
+            wait = channel.wait(0, entry.op).between(self._rank, peer)
+            if wait.channel not in self.waits:
+                self._read_entry(channel, entry, wait, is_alone=False)
+
+    def _read_entry(self, channel: Channel, entry: Entry, wait: Wait, is_alone: bool) -> None:
+        is_issuer_known = entry.thread in self._still or channel.kind == "gloo"  # CUDA's backward has its own threads
+        thread = (entry.thread if is_issuer_known else None) or state.current.training_thread
+        sample = self._still.get(thread)
+        wait.blocking, wait.issued = self._blocking(sample, channel, wait) if sample else Blocking.NONE, entry.time_ns
+        self.add(wait)
+        self.identities[wait.channel] = entry.id
+        if sample and wait.blocking:
+            self.blocked[thread] = max(wait.blocking, self.blocked.get(thread, Blocking.NONE))
+            stacks.locate(wait, sample.stack)
+        if channel.kind == "gloo":
+            began_here = sample and (wait.blocking == Blocking.CERTAIN or sample.is_in_backward)
+        else:
+            began_here = sample and wait.blocking == Blocking.CERTAIN and is_alone and sample.op == wait.op
+        if not began_here:
+            self.unlocated[wait.channel] = channel, entry
+
+    def _blocking(self, sample: ThreadSample, channel: Channel, wait: Wait) -> Blocking:
+        if wait.op in ("send", "recv") and channel.kind == "gloo":
+            return Blocking.CERTAIN if sample.op == wait.op else Blocking.NONE
+        if (call := sample.operation) and call.op not in ("send", "recv", "new_group"):
+            if call.group != channel.group or wait.op in ("send", "recv"):
+                return Blocking.NONE
+            wait.has_user_timeout |= call.timeout is not None
+            return Blocking.CERTAIN
+        if channel.kind == "nccl":  # the host ran ahead, and now waits for the device somewhere else
+            syncs_all_streams = frames.is_device_sync(sample.stack[0].file, sample.function)
+            return Blocking.CERTAIN if syncs_all_streams and wait.op in NEEDS_EVERY_MEMBER else Blocking.LIKELY
+        if sample.is_in_backward and channel.kind == "gloo":
+            return Blocking.LIKELY if self._busy else Blocking.CERTAIN
+        return Blocking.LIKELY if sample.may_wait_for_work else Blocking.NONE
+
+    def _read_stream_order(self) -> None:
+        """A collective that is not `async_op` runs on the stream that queued it, so all later work there waits."""
+        oldest: dict[str, Queued] = {}
+        blocking: dict[str, list[Queued]] = {}
+        for name, wait in self.waits.items():
+            channel = self._groups.channels.get(name)
+            if channel and channel.log and wait.number and wait.op in NEEDS_EVERY_MEMBER:
+                queued = {each.number: each for each in list(channel.log.queued)}
+                # The parts of a coalesced call do not say how the whole was queued.
+                numbers = [entry.number for entry in self._histories[name].unfinished if entry.op != "coalesced"]
+                blocking[name] = [queued[n] for n in numbers if n in queued and queued[n].blocks_stream]
+                oldest |= {name: queued[wait.number]} if wait.number in queued else {}
+                wait.holds_stream = bool(blocking[name]) and len(call_log.streams) == 1
+        for name, own in oldest.items():
+            self.waits[name].behind = [
+                other
+                for other, listed in blocking.items()
+                if other != name and any(each.stream == own.stream and each.turn < own.turn for each in listed)
+            ]
+
+    def _read_thread(self, thread: int, sample: ThreadSample) -> None:
+        """What the recorder does not show: gloo's recv, NCCL's first collective, or anything when it is off."""
+        groups, call = self._groups, state.current.running.get(thread)
+        before = call.collectives_before if call and call.name == "backward" else None
+        if sample.op:
+            wait = sample.wait(groups, self._rank)
+            is_split = sample.op == "new_group" and thread in state.current.declared_waits
+            if wait is None or is_split or (wait.channel in self._histories and not wait.has_user_timeout):
+                return
+        elif before is not None and sample.is_in_backward and groups.training_count() > before:
+            channel = groups.for_device("cuda")
+            if channel is None or channel.recorded or (self._busy and channel.kind == "gloo"):
+                return
+            wait = channel.wait(channel.number(), "all_reduce", blocking=Blocking.LIKELY)
+        else:
+            return
+        self.add(stacks.locate(wait, sample.stack), thread)
+        if wait.number and (channel := groups.channels.get(wait.channel)) and (wait.connecting or not channel.recorded):
+            self.collectives[wait.channel] = _guess_collectives(channel, wait, sample)
+
+
+def _could_begin_a_collective(thread: threading.Thread | None, stack: list[Line]) -> bool:
+    if stack[0].function == frames.IDLE_POOL_WORKER and stacks.owner(stack[0].file) == stacks.STANDARD:
+        return False  # an idle worker of a pool, which only another thread can give work
+    if thread is None or not thread.daemon or isinstance(thread, threading.Timer):
+        return True
+    return any(stacks.owner(line.file) == stacks.USER or "distributed" in line.file for line in stack)
+
+
+def _guess_collectives(channel: Channel, wait: Wait, sample: ThreadSample) -> list[Collective]:
+    """A call may have begun several, but the barrier guard knows that none since the last barrier was one."""
+    is_plain_call = sample.function not in frames.HIDDEN_OPS and not sample.is_in_backward
+    if channel.kind != "gloo":  # there a barrier is an all-reduce, and an uneven gather is several broadcasts
+        op = "all_reduce" if wait.op == "barrier" else wait.op
+        return [Collective(wait.number, op)] if is_plain_call and op != "all_gather" else []
+    numbers = range(max(channel.last_barrier + 1, wait.number - _MOST_GUESSES), wait.number)
+    exact = (is_plain_call or sample.is_in_backward) and wait.op != "reduce_scatter"  # gloo's is an all-reduce
+    last = Collective(wait.number, wait.op if exact else NOT_A_BARRIER)
+    return [*(Collective(number, NOT_A_BARRIER) for number in numbers), last]
+
+
+class _BackwardSites(deque[tuple[int, tuple[Line, ...]]]):
+    """The lines that have called backward, each from that time_ns on."""
+
+    def __init__(self) -> None:
+        super().__init__(maxlen=2048)
+
+
+def autograd_engine(call: Call) -> Any:
+    """On CUDA the pass runs on another thread, so the recorder does not know which line its collectives come from."""
+    if state.current.job and torch.cuda.is_initialized() and not torch_internals.is_inside_backward():
+        sites = state.current[_BackwardSites]
+        if (site := stacks.call_site()) and not (sites and sites[-1][1] == site):
+            sites.append((time.time_ns(), site))
+    try:
+        return call()
+    except RuntimeError as error:
+        backend_errors.note(error)
+        raise
+
+
+class Origins:
+    """Looks up the lines that began operations. On NCCL the host has usually gone on, and blocks somewhere else."""
+
+    def __init__(self, dumps: Dumps) -> None:
+        self._dumps = dumps
+        self._known: dict[tuple[str, int], list[Line]] = {}
+
+    def apply(self, found: RankWaits, wanted: dict[str, int] | None) -> None:
+        """Looking them up is slow, so it waits until they are `wanted`: of these collectives, or else of the oldest."""
+        chosen = dict(found.unlocated)
+        for name, number in (wanted or {}).items():
+            channel, entries = found.entries.get(name, (None, {}))
+            if channel and name in found.waits and number != found.waits[name].number and number in entries:
+                chosen[name] = channel, entries[number]
+        ids = {name: (str(channel.recorder), entry.id) for name, (channel, entry) in chosen.items()}
+        self._look_up({
+            ids[name]
+            for name, (channel, entry) in chosen.items()
+            if wanted is not None or (channel.kind == "nccl" and found.waits[name].seconds >= _LONG_WAIT)
+            if not entry.is_from_autograd and ids[name] not in self._known
+        })  # fmt: skip
+        for name, (_, entry) in chosen.items():
+            _point_at(found.waits[name], entry, self._known.get(ids[name]))
+        self._known = {key: self._known[key] for key in ids.values() if key in self._known}
+
+    def _look_up(self, missing: set[tuple[str, int]]) -> None:
+        for recorder in {recorder for recorder, _ in missing} if not state.current.is_capturing else ():
+            found = self._dumps.origins(recorder, ids := {each for name, each in missing if name == recorder})
+            self._known |= {(recorder, each): list(map(Line._make, found.get(each, []))) for each in ids}
+
+
+def _point_at(wait: Wait, entry: Entry, stack: list[Line] | None) -> None:
+    cause = ""
+    if entry.is_from_autograd:
+        sites = [site for began, site in list(state.current[_BackwardSites]) if began <= entry.time_ns]
+        stack, cause = list(sites[-1]) if sites else [], "backward"
+    wait.origin_unsure, wait.op = stack is None, entry.op
+    if stack and stacks.place(stack):
+        wait.cause = cause
+        stacks.locate(wait, stack)
+    else:
+        wait.cause = cause or wait.cause

@@ -1,0 +1,205 @@
+"""Checks shapes and dtypes before `gather`, `reduce` and `broadcast` enter the backend, which would abort or garble.
+
+The first rank to reach a collective posts what it is about to send, and later ranks compare. One that differs holds
+back until the watchdog has confirmed it. A known signature waits for nobody, so its check can be skipped.
+"""
+
+import contextlib
+import inspect
+import json
+import operator
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..compat import huggingface
+from ..compat.torch_internals import PLAIN
+from ..log import say
+from ..patching.call import Call
+from ..runtime import backend_errors, lifecycle, nested, policy, stacks, state
+from ..runtime.groups import Channel
+from ..runtime.job import Job
+from ..runtime.records import Blocking
+from ..store import keys
+from ..store.client import StoreLost
+from ..store.job_store import JobStore
+from ..system import signals
+from ..system.clock import TimeBudget
+from .diagnosis import explain
+from .diagnosis.snapshot import Collective
+from .diagnosis.wait_graph import what_differs
+from .rank_waits import Planned
+
+_MOST_SIGNATURES = 4096
+_KEYS_KEPT = 64
+_CALLS_NEVER_SKIPPED = 200
+_CONFIRMATION_SECONDS = 3.5
+_DIAGNOSIS_SECONDS = 12.0
+_WAKING_SECONDS = 10.0
+_dtype_and_shape = operator.attrgetter("dtype", "shape")
+
+Signature = tuple[str, int | None, tuple[Any, ...]]  # the operation, its root, and each tensor's dtype and shape
+
+
+def gather(call: Call) -> Any:
+    return _guard(call, "all_gather", None)
+
+
+def reduce(call: Call) -> Any:
+    return _guard(call, "all_reduce", None)
+
+
+def broadcast(call: Call) -> Any:
+    return _guard(call, "broadcast", call.argument("from_process"))
+
+
+def _guard(call: Call, op: str, root: int | None) -> Any:
+    rank = state.current
+    job = rank.job or lifecycle.current_job()
+    if job is None or rank.is_capturing:
+        return call()
+    if rank.stop.report is not None:
+        policy.raise_if_stopped()
+    try:
+        data = call.argument("tensor")
+        tensors = [data] if type(data) is Tensor else nested.leaves(data)  # in the order in which they will be sent
+        for tensor in tensors:
+            if type(tensor) not in PLAIN or tensor.is_nested:
+                return call()
+        signature, checker = (op, root, tuple(map(_dtype_and_shape, tensors))), rank[ShapeChecker]
+        if checker.job_id is not job.id:
+            checker = rank[ShapeChecker] = ShapeChecker(job.id)
+        if signature in checker.skippable and time.monotonic() < checker.budget.free_at:
+            return call()
+        channel = _channel_for(job, tensors)
+        return checker.call(call, job, channel, signature) if channel else call()
+    except RuntimeError as error:
+        backend_errors.explain(error)
+        raise
+
+
+def _channel_for(job: Job, tensors: list[Tensor]) -> Channel | None:
+    """None unless each will be sent as one numbered collective."""
+    shared = huggingface.shared_state()
+    # accelerate may believe that it is alone, and its debug mode raises an error of its own.
+    if shared.get("num_processes", 1) < 2 or shared.get("debug") or not tensors:
+        return None
+    if any(tensor.layout is not torch.strided or tensor.is_complex() for tensor in tensors):
+        return None
+    channel = job.groups.for_device("cpu" if tensors[0].is_cpu else "cuda")
+    return channel if channel and channel.counts_collectives else None
+
+
+class ShapeChecker:
+    """What the check has seen in one job."""
+
+    def __init__(self, job_id: object = None) -> None:
+        self.job_id = job_id
+        self.skippable: set[Signature] = set()  # the flight recorder would show these, should they hang
+        self.budget = TimeBudget(share=0.005, saved_up=0.003, longest_pause=2.0)
+        self.why_off: str | None = None
+        self._seen: set[Signature] = set()
+        self._keys: deque[str] = deque()
+        self._calls = 0
+        self._unconfirmed: str | None = None  # the key of a new signature for which a peer was waited for in vain
+        self._trusted = self._may_wait_for_rank0 = True
+
+    def call(self, call: Call, job: Job, channel: Channel, signature: Signature) -> Any:
+        began, thread, planned = time.monotonic(), threading.get_ident(), state.current[Planned]
+        is_new, (op, root, tensors) = self._note(signature, channel), signature
+        ours = [
+            Collective(number, op, str(dtype).removeprefix("torch."), tuple(shape) or (1,), op == "all_gather", root)
+            for number, (dtype, shape) in enumerate(tensors, channel.number() + 1)
+        ]
+        try:
+            planned[thread] = channel, ours
+            is_due = self._trusted and (self._calls <= _CALLS_NEVER_SKIPPED or began >= self.budget.free_at)
+            if not (is_new or is_due):
+                return call()
+            with signals.deferred():  # the check may wait for the other ranks, as the collective will
+                self._check_if_possible(job, channel, ours, is_new)
+                self.budget.charge(now := time.monotonic(), 0.0 if is_new else now - began)
+                return call()
+        finally:
+            planned.pop(thread, None)
+
+    def _note(self, signature: Signature, channel: Channel) -> bool:
+        """Whether it is new."""
+        self._calls += 1
+        if (is_new := signature not in self._seen) and len(self._seen) >= _MOST_SIGNATURES:
+            self._seen.clear()
+            self.skippable.clear()
+        self._seen.add(signature)
+        if self._calls > _CALLS_NEVER_SKIPPED and channel.recorded:
+            self.skippable.add(signature)
+        return is_new
+
+    def _check_if_possible(self, job: Job, channel: Channel, ours: list[Collective], is_new: bool) -> None:
+        if state.current.stop.report is not None or not self._trusted:  # after a caught stop nobody compares any more
+            return
+        if store := job.store_once_joined():
+            with job.tolerating_loss():
+                self._check(job, store, channel, ours, is_new)
+                return
+        # gloo would wait for that rank too. If it does not answer in time, it is not waited for again.
+        if is_new and job.is_rank0_silent and channel.kind == "gloo" and policy.may_act() and self._may_wait_for_rank0:
+            self._may_wait_for_rank0 = False
+            with contextlib.suppress(StoreLost), _entered(channel, ours[0]), job.slow_store(_WAKING_SECONDS) as store:
+                self._may_wait_for_rank0 = True
+                self._check(job, store, channel, ours, is_new=True)
+
+    def _check(self, job: Job, store: JobStore, channel: Channel, ours: list[Collective], is_new: bool) -> None:
+        key, new_key = (each.format(channel.name, ours[0].number) for each in (keys.TENSORS, keys.TENSORS_ARE_NEW))
+        first = store.swap(key, None, posted := json.dumps([job.rank, ours]))
+        arrived = store.add(new_key) if is_new else 0
+        if first == posted:
+            self._keys.extend([key, new_key])
+            if len(self._keys) > 2 * _KEYS_KEPT:
+                store.delete([self._keys.popleft() for _ in range(_KEYS_KEPT)])
+        if self._unconfirmed and store.count(self._unconfirmed) >= job.world_size:
+            self._unconfirmed = None  # that peer was only slow
+        first_rank, theirs = json.loads(first)
+        if clash := next(filter(what_differs, zip(map(Collective.decode, theirs), ours, strict=False)), None):
+            if policy.may_act():
+                self._trusted = _hold_back(channel, ours[0], _DIAGNOSIS_SECONDS, lambda: False)
+                self.why_off = "the ranks count their collectives differently"
+                if store.is_first("shapes unchecked"):
+                    say(f"{self.why_off}, so shapes are no longer checked before a gather, reduce or broadcast")
+            elif store.is_first(f"operation {stacks.site_name(site := stacks.call_site(1))}"):
+                versions = {first_rank: clash[0], job.rank: clash[1]}
+                policy.announce(explain.unlike_tensors(versions, job.rank, stacks.about_this_rank(site)))
+        elif is_new and arrived < job.world_size and self._peers_may_skip(store, channel):
+            # To a healthy peer this signature is new too, so it checks. gloo would have waited for it in any case.
+            came = _hold_back(channel, ours[0], _CONFIRMATION_SECONDS, lambda: store.count(new_key) >= job.world_size)
+            self._unconfirmed = None if came else new_key
+
+    def _peers_may_skip(self, store: JobStore, channel: Channel) -> bool:
+        if self._calls <= _CALLS_NEVER_SKIPPED or channel.kind != "gloo" or not policy.may_act():
+            return False
+        return not self._unconfirmed and store.count(keys.JOINED_COUNT) == store.world_size
+
+
+def _entered(channel: Channel, first: Collective) -> AbstractContextManager[None]:
+    """To the watchdog, this rank is already in the collective."""
+    wait = channel.wait(first.number, str(first.op), blocking=Blocking.LIKELY)
+    stacks.locate(wait, stacks.lines(inspect.currentframe()))
+    wait.cause = wait.cause or ("gather" if first.op == "all_gather" else "")
+    return state.current.waiting(wait)
+
+
+def _hold_back(channel: Channel, first: Collective, seconds: float, may_go: Callable[[], bool]) -> bool:
+    """Stay out of the backend, where the watchdog can compare what each rank means to send. False if time runs out."""
+    began = time.monotonic()
+    with _entered(channel, first):
+        while not may_go():
+            policy.raise_stop_error()
+            if (waited := time.monotonic() - began) > seconds:
+                return False
+            time.sleep(waited / 100)  # so the wait overshoots by 1% at most
+    return True

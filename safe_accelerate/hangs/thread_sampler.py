@@ -1,0 +1,66 @@
+"""Follows where each thread is, at a cost that does not grow with the number of idle threads."""
+
+import time
+from collections.abc import Callable, Collection, Hashable, Iterable
+from types import FrameType
+
+from ..runtime import stacks
+from ..runtime.stacks import ThreadSample
+from ..system.clock import Clock
+
+_FEW_THREADS = 32
+# With more: the share of the time that looks may take, and the longest pause between two.
+_WHILE_QUIET, _WHILE_ATTENTIVE = (0.0005, 10.0), (0.01, 2.0)
+_CLOSER_LOOKS = 16
+
+
+class ThreadSampler:
+    """Of many threads it reads those in torch. The rest are read only while some rank waits, if they have moved."""
+
+    def __init__(self, clock: Clock, python_backends: Callable[[], Iterable[type]]) -> None:
+        self.samples: dict[int, ThreadSample] = {}
+        self.in_torch: set[int] = set()  # the threads in a collective or in a backward pass
+        self._clock, self._python_backends = clock, python_backends
+        self._moved_at: dict[int, float] = {}
+        self._marks: dict[int, Hashable] = {}
+        self._looked_at = self._cost = 0.0
+
+    def look(self, wanted: Collection[int], is_attentive: bool) -> None:
+        share, longest = _WHILE_ATTENTIVE if is_attentive else _WHILE_QUIET
+        if self._clock.now - self._looked_at < min(self._cost / share, longest):
+            return
+        began, found = time.thread_time(), stacks.scripts_frames(self._python_backends())
+        for thread in self.samples.keys() - found.keys():
+            del self.samples[thread], self._moved_at[thread], self._marks[thread]
+            self.in_torch.discard(thread)
+        are_few = len(found) <= _FEW_THREADS
+        for thread, frame in found.items():
+            matters = are_few or thread in wanted or thread in self.in_torch or "/torch/" in frame.f_code.co_filename
+            if matters or (is_attentive and _mark(frame) != self._marks.get(thread)):
+                self._read(thread, frame)
+        self._looked_at, self._cost = self._clock.now, 0 if are_few else time.thread_time() - began
+
+    def still_for(self, thread: int) -> float:
+        return self._looked_at - self._moved_at.get(thread, self._looked_at)
+
+    def moving_on_a_closer_look(self, doubted: set[int]) -> set[int]:
+        """A loop spends most of its time on one line, where a few ticks in a row may well find it."""
+        moved: set[int] = set()
+        for _ in range(_CLOSER_LOOKS if doubted else 0):
+            time.sleep(0.001)
+            found = stacks.scripts_frames(self._python_backends())
+            moved |= {t for t in doubted & found.keys() if stacks.lines(found[t]) != self.samples[t].stack}
+            del found
+        return moved
+
+    def _read(self, thread: int, frame: FrameType) -> None:
+        before, sample = self.samples.get(thread), ThreadSample(frame)
+        if before is None or (before.frame_id, before.stack[0]) != (sample.frame_id, sample.stack[0]):
+            self._moved_at[thread] = self._clock.now
+        self.samples[thread], self._marks[thread] = sample, _mark(frame)
+        (self.in_torch.add if sample.op or sample.is_in_backward else self.in_torch.discard)(thread)
+
+
+def _mark(frame: FrameType) -> Hashable:
+    caller = frame.f_back
+    return id(frame), id(frame.f_code), frame.f_lasti, id(caller), caller and caller.f_lasti

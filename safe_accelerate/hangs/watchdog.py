@@ -1,0 +1,234 @@
+"""On each tick: samples this rank, answers requests for its snapshot, and if it is stalled has the job diagnosed."""
+
+import contextlib
+import json
+import time
+from collections.abc import Iterator
+from dataclasses import replace
+
+from .. import settings
+from ..log import say
+from ..runtime import policy, stacks, state, timeouts, watchdog_thread
+from ..runtime.job import Job
+from ..runtime.records import JOIN, Raised, StopRequest
+from ..runtime.watchdog_thread import TICK_SECONDS
+from ..store import keys
+from ..store.all_gather import AllGather
+from ..store.job_store import JobStore
+from ..system.clock import Clock, wait_until
+from .diagnosis import explain, rules
+from .diagnosis.rules import Finding
+from .diagnosis.snapshot import JobSnapshot, Snapshot
+from .diagnosis.wait_graph import Stall
+from .leader import Leader, process_states
+from .sampler import RankSampler
+
+_HEARTBEAT_SECONDS = 10.0
+_STACKS_REQUEST_LASTS = 8  # later snapshot requests
+
+
+class Watchdog:
+    """That of one job, or of a process outside any. It runs on the watchdog thread alone."""
+
+    def __init__(self, job: Job | None, clock: Clock) -> None:
+        self.job, self._clock = job, clock
+        self.sampler = RankSampler(job, clock, self._querying_the_gpu)
+        self._leader = Leader(job.rank if job else 0, clock)
+        self._request = 0  # the last that was answered
+        self._published_at: float | None = None
+        self._contact_at = clock.now
+        self._exit_snapshot: Snapshot | None = None
+        self._rank0_exit_snapshot: Snapshot | None = None  # where it takes the store with it
+        self._finding_alone: object = None
+
+    def tick(self) -> None:
+        job, sampler = self.job, self.sampler
+        sampler.look()
+        for channel in sampler.dumps.missed_channels():
+            channel.stop_recording("collectives have run, and the flight recorder holds none of them")
+        if job and sampler.rank_waits:
+            timeouts.update(job.groups)  # the script may have set a new one
+        if policy.current_stop():
+            return
+        if job and (store := job.store):
+            with job.tolerating_loss():
+                self._contact_at = self._clock.now
+                self._answer(job, store)
+                if not sampler.is_stalled:
+                    self._leader.resign(store)
+                elif self._leader.is_due(store, urgent=bool(state.current.failed_wait)):
+                    self._lead(job, store)
+                return
+        if sampler.is_stalled:
+            self._diagnose_alone(job)
+
+    def _answer(self, job: Job, store: JobStore) -> None:
+        if (request := store.count(keys.SNAPSHOT_REQUEST)) == self._request:
+            last = self._published_at
+            if last is None or (job.rendezvous.address and self._clock.now - last > _HEARTBEAT_SECONDS):
+                self._publish(store, self._snapshot(request))
+            return
+        self._request = request
+        wanted = [keys.STOP_REQUEST, keys.QUESTIONS, keys.STACKS_REQUEST, keys.RANK0_EXIT_SNAPSHOT]
+        stop_request, questions, stacks_request, rank0_exit = store.get_many(wanted)
+        if stop_request:
+            policy.obey(StopRequest.decode(stop_request), self.sampler)
+        asked = json.loads(questions or "{}")
+        if asked or stacks_request:
+            self.sampler.pay_attention()
+        if asked.get("origins") is not None:
+            self.sampler.find_origins(asked["origins"])
+        with_threads = bool(stacks_request) and int(stacks_request or 0) >= request - _STACKS_REQUEST_LASTS
+        snapshot = self._snapshot(request, with_threads)
+        self._publish(store, replace(snapshot, process_states=process_states(asked.get("silent", {}))))
+        if rank0_exit and job.rank != 0 and not self._rank0_exit_snapshot:
+            self._rank0_exit_snapshot = Snapshot.decode(rank0_exit)
+            store.add(keys.MAY_LOSE_STORE, int(not self._exit_snapshot))
+
+    def _snapshot(self, request: int, with_threads: bool = False) -> Snapshot:
+        return self._exit_snapshot or self.sampler.snapshot(request, with_threads=with_threads)
+
+    def _publish(self, store: JobStore, snapshot: Snapshot) -> None:
+        store.set(keys.SNAPSHOT.format(snapshot.rank), snapshot.encode())
+        self._published_at, self.sampler.was_saving = self._clock.now, snapshot.saving
+
+    @contextlib.contextmanager
+    def _querying_the_gpu(self) -> Iterator[None]:
+        """Should this rank now fall silent, the others know that it is not merely frozen."""
+
+        def tell(querying: bool) -> None:
+            if (job := self.job) and (store := job.store) and not self._exit_snapshot:
+                with job.tolerating_loss():
+                    store.set(keys.QUERYING_GPU.format(job.rank), "1" * querying)
+
+        tell(True)
+        try:
+            yield
+        finally:
+            tell(False)
+
+    def check_in(self) -> None:
+        if (job := self.job) and (store := job.store):
+            with job.tolerating_loss():
+                self.sampler.look()
+                self._publish(store, self._snapshot(self._request))
+
+    def publish_exit(self, raised: Raised | None) -> None:
+        """Tells the other ranks how far this one came."""
+        if (job := self.job) is None or self._exit_snapshot:
+            return
+        job.run_pending()
+        with job.tolerating_loss():
+            if (store := job.store) is None:
+                return
+            self.sampler.look()
+            self._exit_snapshot = replace(self.sampler.snapshot(self._request, leaving=True), raised=raised)
+            self._publish(store, self._exit_snapshot)
+            store.add(keys.MAY_LOSE_STORE, int(not self._rank0_exit_snapshot))
+            if job.rank == 0 and job.rendezvous.hosted_by_rank_0:  # the store goes with it, so they read first
+                store.set(keys.RANK0_EXIT_SNAPSHOT, self._exit_snapshot.encode())
+                store.add(keys.SNAPSHOT_REQUEST)
+                wait_until(lambda: store.count(keys.MAY_LOSE_STORE) >= store.count(keys.JOINED_COUNT), 2 * TICK_SECONDS)
+
+    def _lead(self, job: Job, store: JobStore) -> None:
+        self.sampler.pay_attention()
+        if (everyone := self._leader.collect(store, self._snapshot, job.has_formed)) is None:
+            return
+        for topic in rules.all_gathers_to_cancel(everyone):
+            AllGather(store, topic).cancel()
+        self._report(everyone, self._leader.confirm(store, everyone), store)
+
+    def _diagnose_alone(self, job: Job | None) -> None:
+        """With one process, before rank 0 has joined, or once the store is gone."""
+        own = self.sampler.snapshot()
+        alone = JobSnapshot(job.world_size if job else 1, {own.rank: own}, formed=bool(job and job.has_formed))
+        if job and job.lost:
+            alone.store_lost, silence = True, self._clock.now - self._contact_at
+            alone.silent = {rank: silence for rank in range(job.world_size) if rank != job.rank}
+            if job.lost.refused and job.rendezvous.hosted_by_rank_0 and job.rank != 0:
+                if self._rank0_exit_snapshot:
+                    alone.live[0] = self._rank0_exit_snapshot
+                    del alone.silent[0]
+                else:
+                    alone.dead = {0}
+        elif job and not alone.formed:
+            for wait in own.waits:
+                wait.members = [(0, 0), (job.rank, job.rank)] if wait.channel == JOIN and job.rank else wait.members
+        finding = rules.diagnose(alone)
+        previous, self._finding_alone = self._finding_alone, finding and finding.key
+        if finding and finding.key != previous:
+            self.sampler.find_origins({})
+        self._report(alone, finding if self._finding_alone == previous else None, None)
+
+    def _report(self, job: JobSnapshot, finding: Finding | None, store: JobStore | None) -> None:
+        if finding:
+            waits = [stall.wait.place for stall in finding.stalls]
+            calls = [call.place for rank in finding.suspects if rank in job.live and (call := job.live[rank].call)]
+            policy.stop_job(self._stop_request(job, finding), self.sampler, f"{finding.kind} {waits or calls}")
+        is_quiet = "hangs" in settings.current.disable or policy.current_stop()
+        for topic, text in () if is_quiet else explain.notices(job):
+            if policy.is_news(topic, store):
+                say(text)
+
+    def _stop_request(self, job: JobSnapshot, finding: Finding) -> StopRequest:
+        known = [seen for rank in range(job.world_size) if rank not in job.dead and (seen := job.known(rank))]
+        savers = [seen.rank for seen in known if seen.saving and not seen.left]
+        able = {rank for rank, snapshot in job.live.items() if not snapshot.left}.union(savers)
+        limit = max((stall.wait.limit for stall in finding.stalls), default=0)
+        # A wait of our own stands in for a collective of the default group.
+        default = self.sampler.groups.for_device("cuda")
+        channels = [default.name if default and each.wait.all_gather else each.wait.channel for each in finding.stalls]
+        # Upstream raises for a timeout, a peer that left and a failed start-up.
+        would_raise = bool(channels) and all(map(_ends_in_an_error, finding.stalls, channels))
+        may_be_caught = would_raise and finding.rule not in ("disagree", "ring")
+        return StopRequest(explain.explain(job, finding), len(able), len(savers), limit, channels, may_be_caught)
+
+
+def _ends_in_an_error(stall: Stall, channel: str) -> bool:
+    """We can make a gloo wait raise. A wait in the store raises only at its own timeout, and NCCL aborts."""
+    is_due = bool(stall.error) or stall.seconds >= stall.wait.group_timeout
+    return channel.endswith("/gloo") or (is_due and (channel == JOIN or channel.endswith("/new")))
+
+
+class _Current:
+    """Holds the watchdog of the current job."""
+
+    watchdog: Watchdog | None = None
+
+
+def _watchdog_of(job: Job | None) -> Watchdog:
+    if (current := state.current[_Current]).watchdog is None or current.watchdog.job is not job:
+        current.watchdog = Watchdog(job, watchdog_thread.current().clock)
+    return current.watchdog
+
+
+def on_tick(job: Job | None) -> None:
+    _watchdog_of(job).tick()
+
+
+def on_check_in(job: Job | None) -> None:
+    _watchdog_of(job).check_in()
+
+
+def on_leave(job: Job, error: BaseException | None) -> None:
+    """Waits for unfinished collectives. The teardown would too, but with the longest timeout and nobody watching."""
+    thread, rank, raised = watchdog_thread.current(), state.current, stacks.describe_error(error)
+    has_crashed = error is not None and rank.is_exiting  # NCCL may then abort what is pending, so it is not waited for
+
+    def has_unfinished() -> bool:
+        channels = [c for c in job.groups.channels.values() if c.extended_to and (c.kind == "gloo" or not has_crashed)]
+        answers: list[bool] = []
+        if channels:
+            thread.submit(lambda: answers.append(_watchdog_of(job).sampler.has_unfinished(channels, raised)), wait=3.0)
+        return any(answers)
+
+    has_waited = False
+    while rank.stop.report is None and has_unfinished():
+        has_waited = True
+        time.sleep(0.05)
+    if rank.stop.report is None:
+        if job.pending:
+            job.store_once_joined()
+        thread.submit(lambda: _watchdog_of(job).publish_exit(raised), wait=3.0)
+    elif has_waited and rank.stop.report.kind != "rank_exited":
+        policy.make_stop_final()  # a peer hangs

@@ -1,0 +1,228 @@
+"""Measures whether this rank is really working, from its use of CPU, disk, network and GPU."""
+
+import contextlib
+import ctypes
+import glob
+import math
+import os
+import socket
+import struct
+import threading
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
+
+import psutil
+import torch
+
+from ..compat import torch_internals
+from ..runtime import state
+from ..system import background
+from ..system.clock import Clock
+
+# A sleep-and-retry loop or a logger's heartbeat stays below all three.
+CPU_SHARE = 0.05
+BYTES_PER_SECOND = 32 * 1024
+PAGE_FAULTS_PER_SECOND = 500
+
+_CACHED_READ_WEIGHT = 1 / 32  # polling a status file reads it from the cache over and over
+_STARVED_CPU_SHARE, _STARVED_READY_SHARE = 0.01, 0.8
+_BUSY_THREAD_SHARE = 0.5  # running or ready to
+_TIME_SHARE = 0.002  # for a process with so many threads that a sample is slow
+_SAMPLES_TO_BE_SURE = 3  # one to start from, one to suspect, one that includes the children
+_TICKS_PER_SECOND = os.sysconf("SC_CLK_TCK")
+_TCP_BYTES = struct.Struct("=120xQQ")  # tcpi_bytes_acked and tcpi_bytes_received, in Linux's struct tcp_info
+_PORT = struct.Struct("!2xH")
+_NVML_SECONDS = 0.3
+
+
+class Usage(NamedTuple):
+    """What a thread or a process has used so far."""
+
+    cpu: float = 0.0
+    traffic: float = 0.0
+    faults: float = 0.0
+    queued: float = 0.0  # seconds spent ready to run, waiting for a core
+
+
+# Takes the busy threads and the seconds since the last sample. If one may be spinning, returns those that are not.
+ThreadsAtWork = Callable[[set[int], float], set[int] | None]
+
+
+class WorkMeter:
+    """Compares each sample of this process's usage with the one before."""
+
+    def __init__(self, clock: Clock) -> None:
+        self._clock = clock
+        self.worked_at = self.gpu_worked_at = -math.inf
+        self.reset()
+
+    def reset(self) -> None:
+        self.is_spinning = False
+        self._samples, self._sampled_at, self._cost, self._own = 0, 0.0, 0.0, Usage()
+        self._threads: dict[int, Usage] = {}
+        self._others: dict[object, Usage] | None = None
+
+    @property
+    def is_sure(self) -> bool:
+        return self._samples >= _SAMPLES_TO_BE_SURE
+
+    def is_due(self, limit: float) -> bool:
+        pause = min(max(limit / 5, 0.45), max(self._cost / _TIME_SHARE, 5.0))
+        return not self._samples or self._clock.now - self._sampled_at >= pause
+
+    def sample(self, threads_at_work: ThreadsAtWork, store_port: int | None) -> None:
+        began, now = time.thread_time(), self._clock.now
+        try:
+            self._measure(now, threads_at_work, store_port)
+        finally:
+            self._samples, self._sampled_at, self._cost = self._samples + 1, now, time.thread_time() - began
+
+    def _measure(self, now: float, threads_at_work: ThreadsAtWork, store_port: int | None) -> None:
+        """A spinning driver burns CPU too, but touches no new memory."""
+        (own, threads), seconds = _own_usage(), now - self._sampled_at
+        cpu, traffic, faults, queued = _since(self._own, own)
+        by_thread = {thread: _since(self._threads.get(thread, Usage()), usage) for thread, usage in threads.items()}
+        busy = {thread for thread, used in by_thread.items() if used.cpu + used.queued >= _BUSY_THREAD_SHARE * seconds}
+        at_work = threads_at_work(busy, seconds)
+        self.is_spinning = False
+        if at_work is not None and faults < PAGE_FAULTS_PER_SECOND * seconds:
+            counted = [by_thread[thread] for thread in at_work & by_thread.keys()]
+            cpu, queued = sum(each.cpu for each in counted), sum(each.queued for each in counted)
+            self.is_spinning = bool(self._samples and busy - at_work)
+        if cpu >= _STARVED_CPU_SHARE * seconds and cpu + queued >= _STARVED_READY_SHARE * seconds:
+            cpu += queued  # on an overloaded host, a rank that always wants a core gets little of one
+        working = bool(self._samples) and _is_work(cpu, traffic, seconds)
+        others = None
+        if self._samples and not working:  # listing children is slow, so a busy rank is spared it
+            others = _children_usage() | _socket_usage(store_port)
+            if self._others is not None:
+                for name, usage in others.items():
+                    before = self._others.get(name, Usage())
+                    cpu += max(usage.cpu - before.cpu, 0)
+                    traffic += max(usage.traffic - before.traffic, 0)
+                working = _is_work(cpu, traffic, seconds)
+        if self._samples and not working and state.current[GpuMeter].is_working():
+            working, self.gpu_worked_at = True, now
+        if working:
+            self.worked_at, self.is_spinning = now, False
+        self._threads, self._own, self._others = threads, own, others
+
+
+def _since(before: Usage, after: Usage) -> Usage:
+    return Usage(*(late - early for early, late in zip(before, after, strict=True)))
+
+
+def _is_work(cpu: float, traffic: float, seconds: float) -> bool:
+    return cpu >= CPU_SHARE * seconds or traffic >= BYTES_PER_SECOND * seconds
+
+
+def _own_usage() -> tuple[Usage, dict[int, Usage]]:
+    """The whole process and its finished children, less this thread and the store's server; and each thread."""
+    times = os.times()
+    cpu = time.process_time() - time.thread_time() + times.children_user + times.children_system
+    _, traffic, faults, _ = _read_usage("/proc/self")
+    threads = {}
+    for task in glob.glob("/proc/self/task/*"):
+        with contextlib.suppress(OSError):
+            is_this_thread = task.endswith(f"/{threading.get_native_id()}")
+            if is_this_thread or Path(task, "comm").read_bytes().startswith(b"pt_tcpstore"):
+                usage = _read_usage(task)
+                cpu -= 0 if is_this_thread else usage.cpu
+                traffic, faults = traffic - usage.traffic, faults - usage.faults
+            else:
+                threads[int(os.path.basename(task))] = _read_thread(task)
+    return Usage(cpu, traffic, faults, sum(each.queued for each in threads.values())), threads
+
+
+def _read_thread(folder: str) -> Usage:
+    try:
+        running, queued, _ = map(int, Path(folder, "schedstat").read_bytes().split())
+    except FileNotFoundError:  # as under gVisor
+        return Usage(_read_usage(folder).cpu)
+    return Usage(running / 1e9, queued=queued / 1e9)
+
+
+def _read_usage(folder: str) -> Usage:
+    cpu = traffic = faults = 0.0
+    with contextlib.suppress(OSError, KeyError):
+        fields = Path(folder, "stat").read_bytes().rpartition(b")")[2].split()
+        cpu, faults = (int(fields[11]) + int(fields[12])) / _TICKS_PER_SECOND, int(fields[7]) + int(fields[9])
+        counters = dict(line.split(b": ") for line in Path(folder, "io").read_bytes().splitlines())
+        traffic = int(counters[b"wchar"]) + int(counters[b"read_bytes"]) + int(counters[b"rchar"]) * _CACHED_READ_WEIGHT
+    return Usage(cpu, traffic, faults)
+
+
+def _children_usage() -> dict[object, Usage]:
+    usage: dict[object, Usage] = {}
+    with contextlib.suppress(OSError):  # the script may have used up its descriptors
+        for child in psutil.Process().children(recursive=True):
+            with contextlib.suppress(psutil.Error):
+                usage[child.pid] = Usage(sum(child.cpu_times()[:4]), _read_usage(f"/proc/{child.pid}").traffic)
+    return usage
+
+
+def _socket_usage(store_port: int | None) -> dict[object, Usage]:
+    """send and recv are missing from the I/O counters. Through libc, as a socket object would change the socket."""
+    libc = ctypes.CDLL(None)
+    usage: dict[object, Usage] = {}
+    for link in glob.glob("/proc/self/fd/*"):
+        descriptor, buffer = int(os.path.basename(link)), ctypes.create_string_buffer(256)
+        size = ctypes.c_uint32(len(buffer))
+        if libc.getsockopt(descriptor, socket.IPPROTO_TCP, socket.TCP_INFO, buffer, ctypes.byref(size)) == 0:
+            moved = sum(_TCP_BYTES.unpack_from(buffer))
+            ports = []
+            for get_name in (libc.getsockname, libc.getpeername):
+                get_name(descriptor, buffer, ctypes.byref(ctypes.c_uint32(len(buffer))))
+                ports.append(_PORT.unpack_from(buffer)[0])
+            if store_port not in ports:
+                usage[(descriptor, *ports)] = Usage(traffic=moved)
+    return usage
+
+
+class GpuMeter:
+    """Asks NVML, since CUDA may be what is stuck, and on a thread, since a bad driver may never answer."""
+
+    def __init__(self) -> None:
+        self.why_blind: str | None = None  # as of the latest look
+        self._lookup: background.Task | None = None
+        self._is_working = False
+
+    def is_working(self) -> bool:
+        """A slow answer counts at the next look."""
+        if not torch.cuda.is_initialized() or (self._lookup and self._lookup.is_running):
+            return False
+        self._lookup = background.Task(self._look)
+        self._lookup.wait(_NVML_SECONDS)
+        return self._is_working
+
+    def _look(self) -> None:
+        try:
+            devices = [each for each in range(torch.cuda.device_count()) if torch_internals.has_cuda_context(each)]
+            answers = [_moves_memory(device) for device in devices]
+            self._is_working = any(answers)
+            self.why_blind = "another process uses this GPU" if None in answers else None
+        except Exception as error:  # the bindings raise more than NVMLError
+            self._is_working, self.why_blind = False, f"NVML does not give this GPU's utilization ({error})"
+
+
+def _moves_memory(device: int) -> bool | None:
+    """A hung kernel keeps a GPU at 100%, but moves no memory. None if the traffic may be another process's."""
+    import pynvml
+
+    pynvml.nvmlInit()
+    try:
+        handle = pynvml.nvmlDeviceGetHandleByUUID(f"GPU-{torch.cuda.get_device_properties(device).uuid}")
+        if not pynvml.nvmlDeviceGetUtilizationRates(handle).memory:
+            return False
+        if len(pynvml.nvmlDeviceGetComputeRunningProcesses(handle)) <= 1:
+            return True
+        try:
+            samples = pynvml.nvmlDeviceGetProcessUtilization(handle, int((time.time() - 2) * 1e6))
+        except pynvml.NVMLError:
+            return None
+        # Inside a container NVML gives the host's process ids, so none may be ours.
+        return any(each.pid == os.getpid() and each.memUtil for each in samples) or None
+    finally:
+        pynvml.nvmlShutdown()

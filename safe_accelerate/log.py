@@ -1,0 +1,117 @@
+"""Prints our messages without blocking the caller or a later log call of the script, and contains our own bugs."""
+
+import atexit
+import fcntl
+import logging
+import os
+import select
+import stat
+import sys
+import termios
+import time
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from typing import Any, TextIO
+
+from .errors import SafeAccelerateError
+from .report.text import printable
+from .system import background, signals
+
+_SECONDS_TO_WAIT = 2.0
+_ROOM_TO_SPARE = 2 * select.PIPE_BUF  # for a formatter's additions, and the pipe's pages that are only partly used
+
+logger = logging.getLogger("safe_accelerate")
+_bugs_logged: set[str] = set()
+_unsaid: list[background.Task] = []
+
+
+def say(text: str, level: int = logging.WARNING, error: BaseException | None = None) -> None:
+    text = "\n".join(printable(line) for line in f"safe_accelerate: {text}".split("\n"))
+    is_blocked = any(task.is_running for task in _unsaid)
+    task = background.Task(lambda: _log(text, level, error))
+    if not task.wait(0 if is_blocked else _SECONDS_TO_WAIT):
+        _unsaid.append(task)
+        atexit.unregister(finish)
+        atexit.register(finish)  # so it runs before logging's own
+
+
+def finish() -> None:
+    """A last moment for what is unsaid. logging's shutdown must then not wait for a handler that we are stuck in."""
+    deadline = time.monotonic() + _SECONDS_TO_WAIT / 2
+    if not all(task.wait(deadline - time.monotonic()) for task in _unsaid):
+        for handler in [*logger.handlers, *logging.root.handlers]:
+            handler.createLock()
+    _unsaid.clear()
+
+
+def _log(text: str, level: int, error: BaseException | None) -> None:
+    details = (type(error), error, error.__traceback__) if error else None
+    record = logger.makeRecord(logger.name, level, __file__, 0, "%s", (text,), details)
+    background.stay_unlisted()
+    whole, handlers = logging.Formatter().format(record), [*logger.handlers, *logging.root.handlers]
+    is_logged = logger.isEnabledFor(level) and logger.hasHandlers()
+    is_printed = _would_go_unseen(level) or (logger.isEnabledFor(level) and not is_logged)
+    streams = [getattr(handler, "stream", None) for handler in handlers]
+    for stream in [*streams, sys.stderr] if is_printed else streams:
+        while not _has_room(stream, len(whole.encode(errors="replace"))):
+            time.sleep(0.05)
+    if is_logged:
+        logger.handle(record)
+    if is_printed:
+        with suppress(AttributeError, OSError, ValueError), _own_stderr() as stderr:  # it may be closed
+            stderr.write(f"{whole}\n")
+            stderr.flush()
+
+
+def _own_stderr() -> AbstractContextManager[TextIO]:
+    """Text that cannot be written would stay in the script's buffer, and turn its exit code into 120."""
+    if (stderr := sys.stderr) is not sys.__stderr__ or stderr is None:
+        return nullcontext(sys.stderr)
+    return open(stderr.fileno(), "w", encoding=stderr.encoding, errors="backslashreplace", closefd=False)
+
+
+def _has_room(stream: Any, size: int) -> bool:
+    """A write to a full pipe would block with the stream's lock held, and the process could then not even exit."""
+    try:
+        descriptor, poll = stream.fileno(), select.poll()
+        poll.register(descriptor, select.POLLOUT)
+        events = poll.poll(0)
+        if events != [(descriptor, select.POLLOUT)] or not stat.S_ISFIFO(os.fstat(descriptor).st_mode):
+            return bool(events)
+        unread = int.from_bytes(fcntl.ioctl(descriptor, termios.FIONREAD, bytes(4)), sys.byteorder)
+        return not unread or unread + size + _ROOM_TO_SPARE <= fcntl.fcntl(descriptor, fcntl.F_GETPIPE_SZ)
+    except (AttributeError, OSError, TypeError, ValueError):  # it is no file
+        return True
+
+
+def _would_go_unseen(level: int) -> bool:
+    """Scripts often mute logging on all ranks but one, and any rank may be the one that speaks for the job."""
+    if logger.handlers or logger.level:
+        return False  # the user has routed this logger on purpose
+    handlers = [handler for handler in logging.root.handlers if handler.level <= level]
+    off_screen = all(isinstance(handler, logging.FileHandler | logging.NullHandler) for handler in handlers)
+    return not logger.isEnabledFor(level) or (bool(logging.root.handlers) and off_screen)
+
+
+def contain(error: Exception, where: str) -> None:
+    """Log an error as a bug of ours, once for each `where`. One that is meant for the script is raised again."""
+    if isinstance(error, SafeAccelerateError) or signals.is_from_a_handler(error):
+        try:
+            raise error
+        finally:
+            del error  # its traceback holds this frame, and the cycle would keep a destroyed group alive
+    if where not in _bugs_logged:
+        _bugs_logged.add(where)
+        say(f"internal error in {where}; the job goes on without that check", logging.ERROR, error)
+
+
+@contextmanager
+def contained(where: str) -> Iterator[None]:
+    """Keep a bug of ours out of the user's job."""
+    try:
+        yield
+    except Exception as error:
+        contain(error, where)
+
+
+os.register_at_fork(after_in_child=_unsaid.clear)

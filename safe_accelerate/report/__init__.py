@@ -1,0 +1,1 @@
+"""Reports: their schema, their text and their files."""

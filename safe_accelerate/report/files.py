@@ -1,0 +1,83 @@
+"""Saves reports, and reads them back."""
+
+import contextlib
+import fcntl
+import itertools
+import json
+import os
+import re
+import time
+from collections.abc import Iterator
+from datetime import datetime
+from pathlib import Path
+
+from ..system import signals
+from ..system.atomic import write_atomically
+from .schema import SCHEMA, Report
+
+LARGEST_REPORT = 32 * 2**20
+_JOB_ID_VARIABLES = ("SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID", "AWS_BATCH_JOB_ID", "JOB_ID")
+_SAME_FINDING_SECONDS = 60
+
+
+def save(report: Report, folder: Path) -> None:
+    """Under a new name. The report learns its `time`, `job_id` and `path`."""
+    moment = datetime.now().astimezone()
+    job_id = next(filter(None, map(os.environ.get, _JOB_ID_VARIABLES)), None)
+    report.update(time=moment.isoformat(timespec="milliseconds"), job_id=job_id)
+    name = f"{report.kind}-{moment:%Y%m%d-%H%M%S}"
+    if job_id:
+        name += "-job" + re.sub(r"[^\w.-]", "_", job_id, flags=re.ASCII)[:64]
+    folder.mkdir(parents=True, exist_ok=True)
+    for number in itertools.count(1):
+        path = folder / (f"{name}-{number}.json" if number > 1 else f"{name}.json")
+        with contextlib.suppress(FileExistsError):
+            write_atomically(path, json.dumps(report, indent=1), overwrite=False)
+            report["path"] = str(path)
+            return
+
+
+@contextlib.contextmanager
+def saved_already(folder: Path, launch: str) -> Iterator[Report | None]:
+    """The report that another rank of this launch has just saved, if any. The folder is locked meanwhile."""
+    with contextlib.ExitStack() as cleanup:
+        with signals.suppress(OSError):  # with no lock, the worst outcome is a second copy
+            folder.mkdir(parents=True, exist_ok=True)
+            cleanup.callback(os.close, descriptor := os.open(folder, os.O_RDONLY))
+            fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield next((other for other in _recent(folder) if other.get("launch") == launch), None)
+
+
+def _recent(folder: Path) -> Iterator[Report]:
+    for path in folder.glob("*.json"):
+        with signals.suppress(OSError, ValueError):
+            if time.time() - path.stat().st_mtime < _SAME_FINDING_SECONDS:
+                yield load(path)
+
+
+def made_at(report: Report, path: Path) -> float:
+    """Copying a folder changes its files' times, so the report's own comes first."""
+    try:
+        return datetime.fromisoformat(str(report.get("time"))).timestamp()
+    except (ValueError, OverflowError):
+        return path.stat().st_mtime
+
+
+def load(path: Path) -> Report:
+    """Read a saved report. Anything else is a ValueError that says what is wrong with it."""
+    if not path.is_file():
+        raise ValueError("there is no such file" if not path.exists() else "it is not a regular file")
+    if (size := path.stat().st_size) > LARGEST_REPORT:
+        raise ValueError(f"it is too large for a report ({size:,} bytes; the limit is {LARGEST_REPORT:,})")
+    try:
+        found = json.loads(path.read_bytes())
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"it is truncated or is not JSON ({error})") from None
+    if not isinstance(found, dict) or type(found.get("schema")) is not int:
+        raise ValueError("it is not a safe_accelerate report: it has no schema number")
+    if found["schema"] != SCHEMA:
+        raise ValueError(f"it has schema {found['schema']} and this version reads {SCHEMA}; upgrade safe_accelerate")
+    report = Report(found)
+    if flaw := report.flaw():
+        raise ValueError(f"it is not a safe_accelerate report: {flaw}")
+    return report

@@ -1,0 +1,60 @@
+"""Ranks, times and users' text, as a report writes them."""
+
+import hashlib
+from collections.abc import Iterable
+
+_MOST_RUNS_SHOWN = 6
+
+
+def printable(text: str) -> str:
+    """Spell out control characters, so that a path or a source line cannot drive the terminal."""
+    if text.isprintable():
+        return text
+    return "".join(char if char.isprintable() else char.encode("unicode_escape").decode() for char in text)
+
+
+def shorten(text: str, width: int) -> str:
+    return text if len(text) <= width else text[: width - 3] + "..."
+
+
+def runs(ranks: Iterable[int]) -> list[tuple[int, int]]:
+    """Consecutive ranks as (first, last) pairs."""
+    found: list[tuple[int, int]] = []
+    for rank in sorted(ranks):
+        if found and found[-1][1] == rank - 1:
+            found[-1] = (found[-1][0], rank)
+        else:
+            found.append((rank, rank))
+    return found
+
+
+def name_ranks(ranks: Iterable[int]) -> str:
+    """For example "rank 3" or "ranks 0-2, 7"."""
+    spans = runs(ranks)
+    text = ", ".join(str(first) if first == last else f"{first}-{last}" for first, last in spans[:_MOST_RUNS_SHOWN])
+    if hidden := sum(last - first + 1 for first, last in spans[_MOST_RUNS_SHOWN:]):
+        text += f" and {hidden:,} more"
+    return f"rank {text}" if text.isdigit() else f"ranks {text}"
+
+
+def name_seconds(seconds: float) -> str:
+    if seconds < 10:
+        return f"{seconds:.1f} s"
+    if seconds < 180:
+        return f"{seconds:.0f} s"
+    return f"{seconds / 60:.0f} min" if seconds < 2 * 3600 else f"{seconds / 3600:.1f} h"
+
+
+def sentence(text: str) -> str:
+    return text[:1].upper() + text[1:]
+
+
+def digest(value: object) -> str:
+    """A short name for plain data that is the same in every process."""
+    return hashlib.blake2b(ascii(value).encode(), digest_size=8).hexdigest()
+
+
+def columns(rows: Iterable[Iterable[str]]) -> list[str]:
+    cells = [[printable(cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return [("  " + "   ".join(map(str.ljust, row, widths))).rstrip() for row in cells]

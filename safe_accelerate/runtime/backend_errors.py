@@ -1,0 +1,110 @@
+"""When the backend raises first, has the watchdog diagnose it, so that the user still gets our report."""
+
+import dis
+import threading
+import time
+import traceback
+from dataclasses import replace
+
+from .. import settings
+from ..compat import c10d, flight_recorder, frames
+from ..errors import SafeAccelerateError
+from ..report.text import shorten
+from ..system import signals
+from . import cleanup, policy, stacks, state, stop, watchdog_thread
+from .groups import Channel, RefusedCall
+from .job import Job
+from .records import Wait
+from .stacks import ThreadSample
+
+_DIAGNOSIS_SECONDS = 6.0
+
+
+def explain(error: BaseException) -> None:
+    """In a guard. Raises our error from this one if it is a loss of contact with the other ranks; otherwise returns."""
+    if wait := _failed_wait(error):
+        _await_diagnosis(wait)
+        policy.raise_stop_error(error)
+
+
+def note(error: BaseException) -> None:
+    """Elsewhere. The script may yet recover, so it is explained only if the rank leaves without another operation."""
+    if (job := state.current.job) and (wait := _failed_wait(error)):
+        policy.raise_stop_error(error)
+        job.uncaught_failure = wait, job.groups.total_count()
+
+
+def explain_before_leaving(job: Job, error: BaseException | None) -> None:
+    wait, operations = job.uncaught_failure or (None, 0)
+    if wait := (error and _failed_wait(error)) or (wait if operations == job.groups.total_count() else None):
+        _await_diagnosis(wait)
+
+
+def note_refused_call(error: BaseException) -> None:
+    """The backend may have refused a call that the recorder had already listed and numbered."""
+    if (job := state.current.job) is None or _is_lost_contact(error):
+        return
+    *_, (innermost, _) = traceback.walk_tb(error.__traceback__)
+    if (call := frames.operation_in(innermost)) and call.group and call.op != "new_group":
+        for channel in job.groups.of(call.group):
+            if flight_recorder.lists_calls_first(channel.recorder):
+                channel.refused_calls.append(RefusedCall(threading.get_ident(), call.op, time.time_ns()))
+                channel.stop_numbering("the backend has refused a collective")
+
+
+def _is_lost_contact(error: BaseException) -> bool:
+    """Where it was raised says whose error it is. Only then does the text say what kind."""
+    if not isinstance(error, RuntimeError) or isinstance(error, SafeAccelerateError) or not (at := error.__traceback__):
+        return False
+    while at.tb_next:
+        at = at.tb_next
+    code = at.tb_frame.f_code
+    if dis.opname[code.co_code[at.tb_lasti]] == "RAISE_VARARGS" or signals.is_from_a_handler(error):
+        return False
+    # The script's own code may wait for a collective, but a store that it calls is its own affair.
+    is_in_torch = stacks.owner(code.co_filename) == stacks.FRAMEWORK
+    return bool(c10d.LOST_CONTACT.search(str(error)) or (is_in_torch and c10d.STORE_TIMED_OUT.search(str(error))))
+
+
+def _failed_wait(error: BaseException) -> Wait | None:
+    """What this thread was waiting in, if the error is a loss of contact with other ranks and not the script's own."""
+    if (job := state.current.job) is None or not _is_lost_contact(error) or "hangs" in settings.current.disable:
+        return None
+    if (wait := _wait_behind(job, error)) is None or wait.has_user_timeout:
+        return None
+    return stacks.locate(replace(wait, error=shorten(str(error).partition("\n")[0], 400)), stacks.lines_of_error(error))
+
+
+def _wait_behind(job: Job, error: BaseException) -> Wait | None:
+    if declared := state.current.declared_waits.get(threading.get_ident()):
+        return declared
+    for frame, _ in reversed(list(traceback.walk_tb(error.__traceback__))):
+        if (sample := ThreadSample(frame)).op:
+            return sample.wait(job.groups, job.rank)
+    channel = job.groups.for_device("cpu" if "gloo" in str(error) else "cuda")
+    if channel and any(each.has_user_timeout for each in job.groups.channels.values()):
+        channel = _last_used(job, channel)
+    return channel.wait(channel.number(), "a collective") if channel else None
+
+
+def _last_used(job: Job, default: Channel) -> Channel | None:
+    """Of the channels of its kind. None if that cannot be told, since the error may then be the script's to catch."""
+    may_dump = default.recorded and not state.current.is_capturing
+    entries = flight_recorder.entries(default.recorder)[0] if default.recorder and may_dump else {}
+    group = max(entries, key=lambda name: entries[name][-1].id, default=None)
+    return job.groups.channels.get(f"{group}/{default.kind}")
+
+
+def _await_diagnosis(wait: Wait) -> None:
+    rank, thread = state.current, watchdog_thread.current()
+    if rank.stop.report is not None or not thread.is_working:
+        return
+    # When a rank crashes, its launcher ends the others within a tenth of a second. Without us they would be dead.
+    with signals.deferred(), signals.sigterm_held(drops_it=stop.make_final):
+        rank.failed_wait = wait
+        thread.wake()
+        rank.stop.diagnosed.wait(_DIAGNOSIS_SECONDS if policy.may_act() else 1.0)
+        cleanup.wait_for_callbacks()
+        rank.failed_wait = None
+        if rank.job:
+            rank.job.uncaught_failure = None

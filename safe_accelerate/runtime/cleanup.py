@@ -1,0 +1,122 @@
+"""The script's own code that runs when its job fails: `on_failure` callbacks and exit handlers. Then the exit."""
+
+import atexit
+import contextlib
+import functools
+import io
+import json
+import logging
+import os
+import sys
+import threading
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import NoReturn
+
+import psutil
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from .. import log, settings
+from ..errors import exit_code
+from ..report.schema import Report
+from ..report.text import printable
+from ..system import background, interpreter, signals
+from ..system.atomic import write_atomically
+from . import state
+
+_FILES = (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom)
+_COMPRESSED = (("gzip", "GzipFile"), ("bz2", "BZ2File"), ("lzma", "LZMAFile"), ("zipfile", "ZipFile"))
+
+
+def is_cleanup_thread() -> bool:
+    return threading.get_ident() in state.current.cleanup_threads
+
+
+def _start(function: Callable[[], object], seconds: float) -> Callable[[], bool]:
+    """On an ordinary thread, whose child processes take signals. Returns a test of whether to go on waiting."""
+
+    def run() -> None:
+        signals.unblock()
+        state.current.cleanup_threads.add(threading.get_ident())
+        try:
+            function()
+        finally:
+            state.current.cleanup_threads.discard(threading.get_ident())
+
+    thread, deadline = threading.Thread(target=run, name="safe_accelerate", daemon=True), time.monotonic() + seconds
+    try:
+        thread.start()
+    except RuntimeError:  # Python 3.12 starts no thread once it is exiting
+        run()
+    return lambda: thread.is_alive() and time.monotonic() < deadline
+
+
+def start_callbacks(report: Report) -> Callable[[], bool]:
+    def run_all() -> None:
+        for callback in list(state.current.callbacks):
+            try:
+                callback(report)
+            except BaseException as error:
+                log.say("an on_failure callback raised", logging.ERROR, error)
+
+    state.current.given_to_callbacks = report
+    return _start(run_all, settings.CALLBACK_SECONDS) if state.current.callbacks else lambda: False
+
+
+def wait_for_callbacks() -> None:
+    """A callback may save, so training must not go on."""
+    if (status := state.current.stop).report is not None and not is_cleanup_thread():
+        status.callbacks_done.wait(2 * settings.CALLBACK_SECONDS)
+
+
+@functools.cache
+def pause_optimizers() -> None:
+    """While callbacks run. The hook stays, since torch may be looping over its hooks at any later moment."""
+    register_optimizer_step_pre_hook(lambda *_: wait_for_callbacks())
+
+
+def start_exit_handlers(seconds: float) -> Callable[[], bool]:
+    """For a main thread that cannot get to them."""
+    if not interpreter.has_own_exit_handlers():
+        return lambda: False
+    atexit.register(lambda: is_cleanup_thread() or threading.Event().wait())  # so that they do not run twice
+    is_running = _start(interpreter.run_exit_handlers, seconds)
+    return lambda: is_running() and not state.current.is_exiting
+
+
+def end_process(report: Report) -> NoReturn:
+    """Raising is not exiting: a pending collective blocks teardown, and retry loops swallow RuntimeError."""
+    try:
+        log.finish()
+        background.Task(flush_files).wait(1.0)
+        for child in psutil.Process().children(recursive=True):
+            with contextlib.suppress(psutil.Error, OSError):
+                if os.getsid(child.pid) == os.getsid(0):  # one that was detached is meant to outlive the rank
+                    child.terminate()
+    finally:
+        os._exit(exit_code(report))
+
+
+def flush_files() -> None:
+    """Every open one, as the interpreter's teardown would."""
+    compressed = {getattr(sys.modules.get(module), name, None) for module, name in _COMPRESSED}
+    found = interpreter.instances_of([*_FILES, *compressed])
+    plain = [*(file for file in found if type(file) in _FILES), sys.stdout, sys.stderr]
+    # A compressed file is whole only once it is closed. Plain ones lie both above and below it.
+    for file in [*plain, *(file for file in found if type(file) in compressed), *plain]:
+        with contextlib.suppress(Exception):
+            if type(file) in compressed:
+                file.close()
+            elif file.writable():  # flushing what reads a pipe or a socket would wait for its reader's lock
+                file.flush()
+
+
+def tell_launcher(report: Report) -> None:
+    """torchrun takes the earliest error, in whole seconds, as the root cause; so this is dated a second back."""
+    if path := os.environ.get("TORCHELASTIC_ERROR_FILE"):
+        lines = [f"{report.kind}: {report.summary}", *report.advice.split("\n"), *filter(None, [report.get("path")])]
+        text = "\n".join(map(printable, lines))
+        details = {"py_callstack": text, "timestamp": str(int(time.time()) - 1)}
+        with contextlib.suppress(OSError):
+            write_atomically(Path(path), json.dumps({"message": {"message": text, "extraInfo": details}}))

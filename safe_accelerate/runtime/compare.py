@@ -1,0 +1,124 @@
+"""Compares a value across ranks: in the background, or together where a difference must raise on all of them."""
+
+import contextlib
+import logging
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from ..report.schema import Report
+from ..report.text import runs
+from ..store.all_gather import AllGather, Cancelled
+from ..store.job_store import JobStore
+from ..system import signals
+from ..system.clock import Deadline, wait_until
+from . import policy, stacks, state, watchdog_thread
+from .job import Job
+from .records import Wait
+
+_STRICT_WAIT_SECONDS = 10.0
+About = dict[int, dict[str, Any]]  # by rank
+
+
+class Comparison(NamedTuple):
+    """One rank's part in one comparison."""
+
+    topic: str  # the same on all ranks, and used only once
+    ranks: Sequence[int]
+    value: Any  # as JSON, or a function that gives None until it is known
+    about: dict[str, Any]  # from `stacks.about_this_rank`; it goes into the report, and is not compared
+    explain: Callable[[dict[int, Any], About], Report | None]  # takes both by rank, if the values differ
+    finding: str = ""  # of the reports that share this, only the first is announced
+
+    def read_value(self) -> Any:
+        return self.value() if callable(self.value) else self.value
+
+
+def warn_if_different(job: Job, comparison: Comparison, after: list[Callable[[], None]] | None = None) -> None:
+    """Under STRICT it raises instead. The barrier event's list, as `after`, lets that barrier do the waiting."""
+    if not policy.raises_on_warnings():
+        _in_background(job, comparison)
+    elif after is not None:
+        _raise_after_barrier(job, comparison, after)
+    else:  # all ranks raise at the same step, so this waits for the GPU
+        wait_until(lambda: policy.raise_if_stopped() or comparison.read_value() is not None)  # type: ignore[func-returns-value]
+        raise_if_different(job, comparison, "a STRICT check", _STRICT_WAIT_SECONDS, optional=True)
+
+
+def raise_if_different(
+    job: Job, comparison: Comparison, name: str, timeout: float, optional: bool = False, cause: str = ""
+) -> None:
+    """Waits for the other ranks. A healthy rank may never come to an `optional` comparison, so that ends no job."""
+    if not policy.may_act():
+        return _in_background(job, comparison)
+    if state.current.stop.report is not None:
+        return policy.raise_if_stopped()
+    wait = Wait.of(f"compare {comparison.topic}", 1, name, runs(comparison.ranks), timeout, place=stacks.here())
+    wait.all_gather, wait.has_user_timeout, wait.cause = comparison.topic, optional, cause
+    is_bounded = optional or not policy.may_stop_hangs()  # otherwise the watchdog ends the wait
+    deadline = Deadline(min(timeout, 60) if is_bounded else wait.longest + 60)
+
+    def gives_up(_arrived: int) -> bool:
+        policy.raise_stop_error()
+        return deadline.is_over() or state.current.job is not job or not watchdog_thread.current().is_working
+
+    unheard = report = None
+    if store := job.store_once_joined():
+        with signals.deferred(), job.tolerating_loss(), state.current.waiting(wait):
+            gather = AllGather(store, comparison.topic, comparison.ranks)
+            unheard = _put_and_post(job, gather, comparison)
+            gather.wait(gives_up)
+            report = _result(gather)
+    if report and not report.get("warning_only"):
+        policy.raise_on_all_ranks(report, len(comparison.ranks))
+    if unheard and not unheard.get("warning_only"):
+        policy.stop_ranks_that_moved_on(job, unheard)
+    return None
+
+
+def _in_background(job: Job, comparison: Comparison) -> None:
+    """The watchdog thread does it, so that no training thread touches the store."""
+
+    def put(store: JobStore) -> bool:
+        if (value := comparison.read_value()) is not None:
+            _put(job, AllGather(store, comparison.topic, comparison.ranks), comparison, value, logging.WARNING)
+        return value is not None
+
+    job.pending.append(put)
+    watchdog_thread.current().submit(job.run_pending)
+
+
+def _raise_after_barrier(job: Job, comparison: Comparison, after: list[Callable[[], None]]) -> None:
+    def raise_result() -> None:
+        report = None
+        with job.tolerating_loss():
+            report = _result(gather)
+        if report:
+            policy.raise_on_all_ranks(report, len(comparison.ranks))
+
+    if store := job.store_once_joined():
+        gather = AllGather(store, comparison.topic, comparison.ranks)
+        with job.tolerating_loss():
+            _put_and_post(job, gather, comparison)
+        after.append(raise_result)
+
+
+def _put(job: Job, gather: AllGather, comparison: Comparison, value: Any, level: int) -> tuple[bool, Report | None]:
+    """Returns whether this rank was the last, which compares the values, and what it has found."""
+    if (gathered := gather.put(job.rank, value, comparison.about)) is None:
+        return False, None
+    report = comparison.explain(*gathered) if len(set(map(id, gathered[0].values()))) > 1 else None
+    if report and gather.store.is_first(comparison.finding or comparison.topic):
+        policy.announce(report, level)
+    return True, report
+
+
+def _put_and_post(job: Job, gather: AllGather, comparison: Comparison) -> Report | None:
+    """Returns a report that the other ranks have given up waiting for."""
+    is_last, report = _put(job, gather, comparison, comparison.read_value(), logging.ERROR)
+    return report if is_last and not gather.post(report) else None
+
+
+def _result(gather: AllGather) -> Report | None:
+    with contextlib.suppress(Cancelled):
+        return Report(result) if (result := gather.result()) else None
+    return None

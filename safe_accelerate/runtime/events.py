@@ -1,0 +1,56 @@
+"""What happens in a rank. A feature subscribes to one of these with a row in `patching/table.py`."""
+
+import functools
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any, Generic, ParamSpec
+
+from .. import settings
+from ..log import contain
+from ..patching.call import Call
+from ..patching.installer import import_function
+from ..patching.table import SUBSCRIPTIONS
+from ..report.schema import Report
+from .groups import Channel
+from .job import Job
+
+P = ParamSpec("P")
+_import = functools.cache(import_function)  # at the first event, so that a script pays only for what it reaches
+
+
+class Event(Generic[P]):
+    """Calls its subscribers in the table's order, less the features that are disabled."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self._rows = [(row.feature, row.handler) for row in SUBSCRIPTIONS if row.event == name]
+
+    def handlers(self) -> list[Callable[P, None]]:
+        return [_import(handler) for feature, handler in self._rows if feature not in settings.current.disable]
+
+    def emit(self, *args: P.args, **kwargs: P.kwargs) -> None:
+        """A bug in one handler is logged, and keeps neither the others nor the job from going on."""
+        for feature, handler in self._rows:
+            if feature not in settings.current.disable:
+                try:
+                    _import(handler)(*args, **kwargs)
+                except Exception as error:
+                    contain(error, handler)
+
+
+# On the thread that makes the call. A job is None with one process.
+# Before `init_process_group`, whose arguments a handler may change. The stack is closed when it returns.
+INIT: Event[Call, Job | None, ExitStack] = Event("init")
+GROUPS_CHANGED: Event[Job, list[Channel]] = Event("groups_changed")  # takes the channels that have gone
+LAUNCH: Event[Any, Job | None] = Event("launch")  # accelerate's PartialState knows its processes and device
+PREPARE: Event[Job] = Event("prepare")  # before `Accelerator.prepare`
+BACKWARD: Event[Job, bool] = Event("backward")  # after it; takes whether it synced gradients
+STEP: Event[Job, Any, int] = Event("step")  # before it; takes accelerate's optimizer and its step, from 1
+# Before one on the default group. A handler may add to the list what has to be done after it.
+BARRIER: Event[Job, list[Callable[[], None]]] = Event("barrier")
+LEAVE: Event[Job, BaseException | None] = Event("leave")  # before the group is destroyed; takes the script's error
+
+# On threads of ours.
+TICK: Event[Job | None] = Event("tick")  # four times a second
+CHECK_IN: Event[Job | None] = Event("check_in")  # the training thread may be about to hold the GIL for long
+STOPPING: Event[Report] = Event("stopping")  # on the rank that reports a hang; a handler may add to the report

@@ -1,0 +1,206 @@
+"""The guards on torch.distributed's calls. They follow process groups from their start to their end."""
+
+import sys
+import time
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from typing import Any, cast
+
+import torch
+import torch.distributed as dist
+
+from .. import settings
+from ..compat import c10d, flight_recorder, frames, huggingface
+from ..patching.call import Call
+from ..store import rendezvous
+from . import backend_errors, events, hooks, lifecycle, policy, stacks, state, watchdog_thread
+from .groups import Channel
+from .job import Job
+from .records import JOIN, Wait
+
+_SENDS_ARE_UNCOUNTED_FROM = "2.10"  # before, a batch of them may take a collective's number
+_MOST_BARRIER_SITES = 64
+
+
+def init_process_group(call: Call) -> Any:
+    if dist.is_initialized():
+        return call()
+    lifecycle.survive_stop()
+    lifecycle.leave()
+    if not rendezvous.can_meet(call.argument("backend")):
+        return call()
+    if "hangs" not in settings.current.disable:
+        flight_recorder.turn_on()
+    place = rendezvous.before_init(*map(call.argument, ("init_method", "store", "rank", "world_size")))
+    job = lifecycle.join(place)
+    try:
+        with ExitStack() as until_started:
+            events.INIT.emit(call, job, until_started)
+            result = _start_up(call, job.world_size) if job else call()
+    except BaseException:
+        lifecycle.leave()
+        raise
+    if job := job or lifecycle.join(place or rendezvous.of_default_group()):
+        lifecycle.refresh_groups(job, call.argument("timeout"))
+        job.made_by_accelerate = huggingface.is_in_partial_state(call.caller())
+        lifecycle.finish_joining(job)
+    return result
+
+
+def _start_up(call: Call, world_size: int) -> Any:
+    given, backend, limit = call.argument("timeout"), call.argument("backend"), settings.current.timeout
+    timeout = c10d.timeout_in_seconds(given, backend)
+    if limit and c10d.will_use_nccl(backend) and torch.cuda.device_count():
+        limit = max(limit, settings.current.connect_limit)
+    with state.current.waiting(Wait.of(JOIN, 1, "start-up", [(0, world_size - 1)], timeout, place=stacks.here())):
+        return hooks.timed(call, "start-up", limit, use_alarm=False)
+
+
+def new_group(call: Call) -> Any:
+    job = lifecycle.current_job()
+    parent = job and job.groups.for_device("cuda")
+    return _make_group(call, job, parent if parent and _splits_the_default_group(call, parent) else None)
+
+
+def split_group(call: Call) -> Any:
+    job = lifecycle.current_job()
+    return _make_group(call, job, job.groups.for_device("cuda", call.argument("parent_pg")) if job else None)
+
+
+def _splits_the_default_group(call: Call, parent: Channel) -> bool:
+    """As torch decides it. Ranks outside the new group must then take part too."""
+    is_bound = parent.kind == "nccl" and parent.recorder is not None and not parent.connects_late
+    is_apart = call.argument("use_local_synchronization") or getattr(call.argument("pg_options"), "lazy_init", False)
+    return is_bound and not is_apart and c10d.names_nccl(call.argument("backend") or "nccl")
+
+
+def _make_group(call: Call, job: Job | None, parent: Channel | None) -> Any:
+    with _splitting(job, parent) if job and parent else nullcontext():
+        group = call()
+    if job:
+        lifecycle.refresh_groups(job, call.argument("timeout"), group)
+    return group
+
+
+def _splitting(job: Job, parent: Channel) -> AbstractContextManager[None]:
+    job.groups.splits[name := f"{parent.group}/split"] += 1
+    wait = Wait.of(name, job.groups.splits[name], "new_group", parent.members, parent.timeout, place=stacks.here())
+    wait.connecting = settings.current.connect_limit
+    return state.current.waiting(wait)
+
+
+def destroy_process_group(call: Call) -> Any:
+    job, group = state.current.job, call.argument("group")
+    if job is None:
+        return call()
+    if group is not None and group is not dist.group.WORLD:
+        result = call()
+        lifecycle.refresh_groups(job)
+        return result
+    lifecycle.prepare_to_leave(sys.exc_info()[1])
+    try:
+        return None if state.current.stop.is_final else call()  # after a hang, the teardown would hang too
+    finally:
+        lifecycle.leave()
+
+
+def barrier(call: Call) -> Any:
+    """Every route to `wait_for_everyone` ends here. Each Python call that this makes adds 1% to a barrier's time."""
+    rank = state.current
+    job = rank.job or lifecycle.current_job()
+    if job is None or rank.is_capturing:
+        return call()
+    has_arguments = call.args or call.kwargs
+    channels = job.groups.of(call.argument("group")) if has_arguments else job.groups.default
+    for channel in channels:
+        if channel.why_unrecorded:
+            channel.last_barrier = channel.number() + 1
+    if not channels or (has_arguments and call.argument("async_op")):
+        return call()
+    if rank.stop.report is not None:
+        policy.raise_if_stopped()
+    after: list[Callable[[], None]] = []
+    if channels is job.groups.default:
+        site, nth = stacks.plain_call_site(sys._getframe(1)), job.barrier_count
+        if counts := job.barriers.get(site):
+            counts[0], counts[2] = counts[0] + 1, nth
+        elif len(job.barriers) < _MOST_BARRIER_SITES:
+            job.barriers[site] = [1, nth, nth]
+        job.barrier_count = nth + 1
+        events.BARRIER.emit(job, after)
+    try:
+        result = call()
+    except RuntimeError as error:
+        backend_errors.explain(error)
+        raise
+    for function in after:
+        function()
+    return result
+
+
+def point_to_point(call: Call) -> Any:
+    """Only some ranks make a send, so it has to be kept out of the count by which all of them number collectives."""
+    job, name = state.current.job, call.hook.original.__name__
+    if job is None or (name in ("isend", "irecv") and frames.is_send_or_recv(call.caller())):
+        return call()
+    job.groups.used_async_p2p |= name in ("isend", "irecv")
+    device = getattr(getattr(call.argument("tensor"), "device", None), "type", "cpu")  # a barrier has no tensor
+    if (channel := job.groups.for_device(device, call.argument("group"))) is None:
+        return call()
+    before = channel.number()
+    channel.p2p_calls += 1
+    if channel.kind == "gloo":
+        channel.sends += 1
+        channel.counts_collectives &= name != "monitored_barrier"
+    elif channel.recorder is None or torch.__version__ < _SENDS_ARE_UNCOUNTED_FROM:
+        channel.stop_numbering("the group has used send or recv")
+    try:
+        return call()
+    finally:
+        channel.counts_collectives &= channel.kind != "gloo" or channel.number() == before
+
+
+def failed_collective(call: Call) -> Any:
+    """torch calls this as any collective raises, so it sees errors that no other guard does."""
+    error = sys.exc_info()[1]
+    if error and error.__traceback__ and error.__traceback__.tb_frame is call.caller():  # not one handled further out
+        backend_errors.note(error)
+        backend_errors.note_refused_call(error)
+    return call()
+
+
+class _Capture:
+    """When the latest CUDA graph capture began, and each GPU channel's collectives and sends before it."""
+
+    began_ns, counts = 0, cast(dict[str, tuple[int, int]], {})
+
+
+def capture_begin(call: Call) -> Any:
+    capture, state.current.is_capturing = state.current[_Capture], True
+    capture.began_ns, capture.counts = time.time_ns(), {c.name: (c.count(), c.p2p_calls) for c in _gpu_channels()}
+    try:
+        watchdog_thread.current().check_in()  # so that no dump is under way
+        return call()
+    except BaseException:
+        state.current.is_capturing = False
+        raise
+
+
+def capture_end(call: Call) -> Any:
+    """A capture counts a collective that does not run, and a replay runs one that is not counted."""
+    capture, job = state.current[_Capture], state.current.job
+    for channel in _gpu_channels():
+        collectives, sends = capture.counts.get(channel.name, (0, 0))
+        if channel.count() != collectives:
+            channel.stop_numbering("a CUDA graph has captured collectives")
+        if job and channel.p2p_calls != sends:
+            job.groups.captures.append(range(capture.began_ns, time.time_ns()))
+    try:
+        return call()
+    finally:
+        state.current.is_capturing = False
+
+
+def _gpu_channels() -> list[Channel]:
+    job = state.current.job
+    return [each for each in job.groups.channels.values() if each.kind != "gloo"] if job else []

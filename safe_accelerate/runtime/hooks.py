@@ -1,0 +1,109 @@
+"""The guards on accelerate's calls. They count this rank's progress, and emit the events that features subscribe to."""
+
+import threading
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from .. import settings
+from ..compat import huggingface
+from ..errors import SafeAccelerateError
+from ..patching.call import Call
+from ..system import signals
+from . import backend_errors, cleanup, events, lifecycle, policy, state, timeouts, watchdog_thread
+from .state import RunningCall
+
+
+def timed(call: Call, name: str, limit: float | None, collectives_before: int = 0, use_alarm: bool = True) -> Any:
+    """Runs a call that should simply return. It may go `limit` without working; None only gives notices."""
+    rank, thread = state.current, threading.get_ident()
+    if thread in rank.running:
+        return call()
+    lifecycle.start_thread()
+    try:
+        rank.running[thread] = RunningCall(name, limit, collectives_before)
+        if use_alarm and limit and policy.may_act() and not rank.patience:
+            signals.arm_alarm(limit)
+        return call()
+    except RuntimeError as error:
+        backend_errors.explain(error)
+        raise
+    finally:
+        rank.running.pop(thread, None)
+        if limit:
+            signals.disarm_alarm()
+
+
+def set_device(call: Call) -> Any:
+    """The last step of PartialState's first construction. Trainer passes its timeout there."""
+    result = call()
+    if job := lifecycle.current_job():
+        timeouts.lengthen(job.groups, huggingface.timeout_given_to(call.caller()))
+    lifecycle.watch_exit()
+    events.LAUNCH.emit(call.args[0], job)
+    return result
+
+
+def accelerator_init(call: Call) -> Any:
+    result = call()
+    if job := lifecycle.current_job():
+        timeouts.lengthen(job.groups, getattr(call.args[0].init_handler, "timeout", None))
+    return result
+
+
+def prepare(call: Call) -> Any:
+    if job := lifecycle.current_job():
+        events.PREPARE.emit(job)
+    return call()
+
+
+def backward(call: Call) -> Any:
+    rank, now = state.current, settings.current
+    if rank.is_capturing:
+        return call()
+    policy.raise_if_stopped()
+    rank.backwards += 1
+    job = rank.job or lifecycle.current_job()
+    before = job.groups.training_count() if job else 0
+    result = call() if "hangs" in now.disable else timed(call, "backward", now.timeout, before)
+    if job:
+        events.BACKWARD.emit(job, job.groups.training_count() > before)
+    return result
+
+
+class _Steps(WeakKeyDictionary[Any, int]):
+    """How many each optimizer has taken."""
+
+
+def step(call: Call) -> Any:
+    rank, optimizer = state.current, call.args[0]
+    if optimizer.gradient_state.sync_gradients and not rank.is_capturing:
+        rank[_Steps][optimizer] = number = rank[_Steps].get(optimizer, 0) + 1
+        rank.steps = max(rank.steps, number)
+        if rank.job:
+            events.STEP.emit(rank.job, optimizer, number)
+    return call()
+
+
+def save_state(call: Call) -> Any:
+    """With automatic naming accelerate deletes old checkpoints first, and only then waits for the other ranks."""
+    accelerator, is_callback = call.args[0], cleanup.is_cleanup_thread()
+    if accelerator.project_configuration.automatic_checkpoint_naming:
+        if is_callback or state.current.stop.is_final or accelerator.num_processes > 1:
+            policy.raise_stop_error()
+        if is_callback and (report := state.current.given_to_callbacks):
+            raise SafeAccelerateError(report)
+    return save(call)
+
+
+def save(call: Call) -> Any:
+    """It may hold the GIL from start to end, so the other ranks are told of it beforehand."""
+    saving, thread = state.current.saving, threading.get_ident()
+    if thread in saving or lifecycle.current_job() is None:
+        return call()
+    saving.add(thread)
+    try:
+        watchdog_thread.current().check_in()
+        return call()
+    finally:
+        saving.discard(thread)
+        watchdog_thread.current().check_in(wait=0)

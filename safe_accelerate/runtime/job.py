@@ -1,0 +1,146 @@
+"""This rank's membership of one default process group, and its connection to the other ranks."""
+
+import contextlib
+import math
+import os
+import threading
+import time
+from collections import Counter, deque
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from ..report.text import digest
+from ..store import keys
+from ..store.client import Store, StoreLost, TcpStore
+from ..store.job_store import Handshake, JobStore
+from ..store.rendezvous import Rendezvous
+from ..system import processes
+from .groups import Groups
+from .records import Wait
+
+_RETRY_SECONDS = 5.0
+_CLOSING_SECONDS = 2.0
+
+
+class Job:
+    """Lasts from `init_process_group` to `destroy_process_group`, where there are several ranks."""
+
+    def __init__(self, rendezvous: Rendezvous) -> None:
+        self.rendezvous, self.rank, self.world_size = rendezvous, rendezvous.rank, rendezvous.world_size
+        self.groups = Groups()
+        self.store: JobStore | None = None  # while it answers
+        self.lost: StoreLost | None = None  # why it stopped answering, after this rank had joined
+        self.joined = threading.Event()
+        self.id = object()  # for a feature's state to remember it by, without keeping it alive
+        self.started = time.monotonic()
+        self.expecting_ranks = True
+        self.made_by_accelerate = False
+        self.barriers: dict[tuple[Any, ...], list[int]] = {}  # by call site: the calls, and the first and last of all
+        self.barrier_count = 0
+        self.uncaught_failure: tuple[Wait, int] | None = None  # a backend error outside any guard, and the count then
+        # For the watchdog thread, once the store is there. Each returns False to be called again later.
+        self.pending: deque[Callable[[JobStore], bool]] = deque(maxlen=256)
+        self._occasions: Counter[str] = Counter()
+        self._attempt: str | None = None
+        self._client: Store | None = None
+        self._handshake = Handshake(self.rank, self.world_size)
+        self._next_try = self._lost_at = 0.0
+        self._connector: int | None = None  # the one thread that may change the connection
+        self._listing = processes.list_job(*rendezvous.address) if rendezvous.address else None
+
+    @property
+    def launch(self) -> str:
+        """The same on all ranks, and different after a restart."""
+        return self._attempt or launch_from_environment()
+
+    @property
+    def has_formed(self) -> bool:
+        """NCCL's start-up may return before the other ranks have come; gloo's does not."""
+        return any(channel.has_connected for channel in self.groups.default)
+
+    def nth(self, occasion: str) -> int:
+        """Counts an occasion that comes equally often on all ranks, so that they can name it alike."""
+        self._occasions[occasion] += 1
+        return self._occasions[occasion]
+
+    def connect(self) -> None:
+        """One step towards having a store. Only the watchdog thread calls this, as it may block on DNS."""
+        self._connector = threading.get_ident()
+        with self.tolerating_loss():
+            if self.store is None and time.monotonic() >= self._next_try:
+                self._client = client = self._client or self.rendezvous.connect()
+                self.store = self._rejoin(client) if self._attempt else self._handshake.try_to_join(client)
+                if self.store:
+                    self._attempt, self.lost = self.store.attempt, None
+            if self.store:
+                self.expecting_ranks = self._handshake.answer_join_requests(self.store)
+
+    def _rejoin(self, client: Store) -> JobStore:
+        store = JobStore(client, str(self._attempt), self.world_size)
+        if store.get(keys.JOINED.format(self.rank)) is None:
+            raise StoreLost("another store has taken its place", refused=True)
+        return store
+
+    def run_pending(self) -> None:
+        with self.tolerating_loss():
+            while self.pending and (store := self.store):
+                if not (task := self.pending.popleft())(store):
+                    self.pending.appendleft(task)
+                    return
+
+    def store_once_joined(self, seconds: float = 2.0) -> JobStore | None:
+        """Waits only while the job is younger than `seconds`, so a peer that runs without us costs that once."""
+        self.joined.wait(self.started + seconds - time.monotonic())
+        return self.store
+
+    @property
+    def is_rank0_silent(self) -> bool:
+        """It has the store and does not answer, as when it is suspended."""
+        return bool(self.lost and not self.lost.refused and self.rendezvous.hosted_by_rank_0 and self.rank)
+
+    @contextlib.contextmanager
+    def slow_store(self, seconds: float) -> Iterator[JobStore]:
+        """On a connection of its own, which waits this long for each answer."""
+        assert self.rendezvous.address
+        with contextlib.closing(TcpStore(self.rendezvous.address, seconds)) as client:
+            yield self._rejoin(client)
+
+    @contextlib.contextmanager
+    def tolerating_loss(self) -> Iterator[None]:
+        """A store that has gone is no fault in itself: it goes with rank 0 at the end of a healthy job."""
+        try:
+            yield
+        except StoreLost as error:
+            if threading.get_ident() != self._connector:
+                return  # it will meet the same loss at its next request
+            if self._attempt:
+                now = time.monotonic()
+                self._lost_at = self._lost_at if self.lost else now
+                self.lost = self.lost if self.lost and self.lost.refused else error
+                # A server that is closing may still accept, so keep trying until it is clear whether it has gone.
+                in_doubt = not self.lost.refused and now - self._lost_at < _CLOSING_SECONDS
+                self._next_try = now + (0 if in_doubt else _RETRY_SECONDS)
+            self._disconnect()
+            self._handshake.start_over()
+
+    def _disconnect(self) -> None:
+        client, self._client, self.store = self._client, None, None
+        if client:
+            client.close()
+
+    def close(self) -> None:
+        """Let go of everything of torch's, so that it is destroyed when it would be without us."""
+        self.rendezvous = self.rendezvous._replace(store=None)
+        self.close_files()
+
+    def close_files(self) -> None:
+        self._next_try = math.inf
+        self._disconnect()
+        if self._listing:
+            self._listing.close()
+
+
+def launch_from_environment() -> str:
+    names = ("MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RUN_ID", "TORCHELASTIC_RESTART_COUNT", "SLURM_JOB_ID")
+    step = os.environ.get("SLURM_STEP_ID") or os.getppid()
+    return digest([step, *map(os.environ.get, names)])

@@ -1,0 +1,159 @@
+"""This process as a rank: starting the watchdog thread, joining and leaving a job, and exiting."""
+
+import sys
+import threading
+import time
+from dataclasses import dataclass, field
+from datetime import timedelta
+from typing import Any
+
+import torch.distributed as dist
+
+from .. import settings
+from ..compat import flight_recorder
+from ..errors import SafeAccelerateError
+from ..log import contained
+from ..store import rendezvous
+from ..store.rendezvous import Rendezvous
+from ..system import signals
+from ..system.clock import wait_until
+from ..system.interpreter import ExitHook
+from . import backend_errors, cleanup, events, policy, state, stop, timeouts
+from .job import Job
+from .watchdog_thread import WatchdogThread
+
+
+@dataclass
+class _Lifecycle:
+    """What has been done once already."""
+
+    lock: Any = field(default_factory=threading.RLock)
+    exit_hook: ExitHook | None = None
+    may_adopt: bool = field(default_factory=lambda: not state.current.inherited_a_group)
+
+
+def watch_exit() -> None:
+    own = state.current[_Lifecycle]
+    own.exit_hook = own.exit_hook or ExitHook(_at_exit, _is_child_stopping)
+
+
+def start_thread() -> WatchdogThread:
+    if not (thread := state.current[WatchdogThread]).is_started:
+        with state.current[_Lifecycle].lock:
+            if not thread.is_started:
+                thread.start()
+                watch_exit()
+    return thread
+
+
+def join(rendezvous: Rendezvous | None) -> Job | None:
+    state.current[_Lifecycle].may_adopt = rendezvous is None
+    if rendezvous is None or rendezvous.world_size < 2:
+        return None
+    state.current.joined_on = threading.get_ident()
+    state.current.job = job = Job(rendezvous)
+    start_thread().wake()
+    return job
+
+
+def finish_joining(job: Job) -> None:
+    """After gloo's start-up every rank is there. Finish joining now, in case the script then holds the GIL."""
+    job.started = time.monotonic()
+    start_thread().wake()
+    if any(channel.kind == "gloo" for channel in job.groups.default):
+        wait_until(lambda: job.joined.is_set() and not job.expecting_ranks, 0.5)
+
+
+def current_job() -> Job | None:
+    """Also adopts a process group that was made before we were imported."""
+    rank = state.current
+    if rank.job is None and rank[_Lifecycle].may_adopt and dist.is_available() and dist.is_initialized():
+        job = join(rendezvous.of_default_group())
+        rank[_Lifecycle].may_adopt = False
+        if job:
+            refresh_groups(job)
+    return rank.job
+
+
+def refresh_groups(job: Job, given_timeout: timedelta | None = None, made: Any = None) -> None:
+    new, gone = job.groups.refresh(given_timeout, made)
+    events.GROUPS_CHANGED.emit(job, gone)
+    timeouts.update(job.groups, new)
+
+
+def _clear_groups(job: Job) -> None:
+    """On this thread, so that a backend's destructor runs where it would without us."""
+    if gone := timeouts.release(job.groups):
+        events.GROUPS_CHANGED.emit(job, gone)
+
+
+def prepare_to_leave(error: BaseException | None) -> None:
+    """Before the process group is destroyed, or the process exits."""
+    if (job := state.current.job) and state.current.stop.report is None:
+        backend_errors.explain_before_leaving(job, error)
+        events.LEAVE.emit(job, error)
+        if state.current.stop.report is None:
+            _clear_groups(job)
+
+
+def leave() -> None:
+    rank = state.current
+    if rank.stop.is_final or not (job := rank.job):
+        return
+    _clear_groups(job)
+    if rank.stop.report is None:
+        rank.job, rank[_Lifecycle].may_adopt = None, not dist.is_initialized()
+        if rank[_Lifecycle].may_adopt:
+            flight_recorder.forget_groups()
+        start_thread().submit(job.close, wait=3.0)
+    elif running_stop := policy.current_stop():  # the others have yet to hear whether the script catches the error
+        start_thread().submit(running_stop.release_the_store, wait=1.0)
+
+
+def survive_stop() -> None:
+    """The script has caught the error, and now ends well or starts afresh."""
+    status = state.current.stop
+    if status.report is not None and not status.is_final and (running_stop := policy.current_stop()):
+        start_thread().submit(running_stop.cancel, wait=3.0)
+        if not status.is_final:
+            stop.forget()
+
+
+def shut_down() -> None:
+    survive_stop()
+    for channel in state.current.job.groups.channels.values() if state.current.job else ():
+        channel.stop_recording("uninstall() was called")
+    leave()
+    state.current[_Lifecycle].may_adopt = not state.current.inherited_a_group
+    state.current[WatchdogThread].shut_down()
+
+
+def _is_child_stopping(has_raised: bool) -> bool:
+    stop.make_final(has_raised)
+    return state.current.stop.report is not None
+
+
+def _at_exit(error: BaseException | None) -> None:
+    rank = state.current
+    rank.is_exiting = True
+    error = None if hasattr(sys, "ps1") else error  # a prompt outlives its errors
+    channels = rank.job.groups.channels.values() if rank.job and error else ()
+    limits = [settings.current.limit(each.timeout) for each in channels if each.extended_to and each.kind == "nccl"]
+    with contained("the exit hook"):
+        if isinstance(error, SafeAccelerateError) and error.ends_the_job and rank.stop.report is None:
+            policy.wait_for_ranks_that_raised(error.report)
+            prepare_to_leave(error)
+            cleanup.end_process(error.report)
+        prepare_to_leave(error)
+    with contained("the exit hook"):
+        cleanup.wait_for_callbacks()
+        stop.make_final(error)
+        survive_stop()
+        while (report := rank.stop.report) is not None:  # the watchdog ends the process, with the other ranks
+            if not rank[WatchdogThread].is_working:
+                cleanup.end_process(report)
+            rank[WatchdogThread].wake()
+            time.sleep(0.1)
+        shut_down()  # a thread inside torch when the interpreter goes would abort it
+        if limits:  # torch's teardown may yet wait for a queued collective, which has our long timeout
+            signals.arm_alarm(max(limits))

@@ -1,0 +1,208 @@
+"""The one place that decides whether a finding is warned of, raised, repaired, or stops the job.
+
+Features find faults and word them. Only this file reads OBSERVE and STRICT, and only it begins a stop. If the watchdog
+itself is out of action, `failsafe.py` and the alarm in `system/signals.py` enforce the timeouts in its place.
+"""
+
+import json
+import logging
+import time
+from contextlib import nullcontext
+from dataclasses import dataclass, field
+from typing import NoReturn
+
+from .. import settings
+from ..compat import c10d
+from ..errors import SafeAccelerateError, also_a
+from ..log import say
+from ..report import files
+from ..report.schema import Report
+from ..store import keys
+from ..store.job_store import JobStore
+from ..system import background, signals
+from . import cleanup, events, state, stop
+from .job import Job, launch_from_environment
+from .records import StopRequest
+from .stop import RankView, Stop
+
+_PRINT_SECONDS = 10.0
+_HANDLER_SECONDS = 2.0
+
+make_stop_final = stop.make_final  # for a script that has no more code that could catch the error
+
+
+@dataclass
+class _Decisions:
+    """What this rank has reported, raised and stopped."""
+
+    reported: set[str] = field(default_factory=set)
+    raised_by: int = 1  # how many ranks raised the last error of ours together
+    stop: Stop | None = None
+    announce_anyway_at: float = 0.0
+
+
+def may_act() -> bool:
+    """Whether anything may be repaired, raised or waited for."""
+    return not settings.current.observe
+
+
+def may_stop_hangs() -> bool:
+    return may_act() and "hangs" not in settings.current.disable
+
+
+def raises_on_warnings() -> bool:
+    return settings.current.strict and may_act()
+
+
+# Warning.
+
+
+def announce(report: Report, level: int = logging.WARNING) -> None:
+    """Saves the report, then prints it."""
+    try:
+        files.save(report, settings.current.report_dir)
+        ending = f"Full report: {report['path']}"
+    except OSError as error:
+        signals.let_through(error)
+        ending = f"The report could not be saved: {error}"
+    say(f"{report}\n{ending}", level)
+
+
+def announce_unless_saved(report: Report, launch: str, level: int) -> None:
+    """For ranks that have no store to agree on: the folder decides who prints it, and the rest adopt that report."""
+    report["launch"] = launch
+    with files.saved_already(settings.current.report_dir, launch) as saved:
+        report.update(saved) if saved else announce(report, level)
+
+
+def is_news(topic: str, store: JobStore | None) -> bool:
+    """True once in this process, and with a store, once in the whole job."""
+    if topic in (reported := state.current[_Decisions].reported):
+        return False
+    reported.add(topic)
+    return store is None or store.is_first(topic)
+
+
+# Raising.
+
+
+def warn_or_raise_alone(report: Report) -> None:
+    """For a warning that each rank finds by itself."""
+    level = logging.ERROR if raises_on_warnings() else logging.WARNING
+    announce_unless_saved(report, f"alone {launch_from_environment()}", level)
+    if raises_on_warnings():
+        raise_on_all_ranks(report, 1)
+
+
+def raise_in_call(report: Report, is_new: bool) -> None:
+    """For a call that cannot give the right result. Under OBSERVE this returns, and it goes on as upstream would."""
+    if is_new:
+        announce(report, logging.ERROR)
+    if may_act():
+        error = SafeAccelerateError(report)
+        error.args = (f"{error} {report.advice}",)
+        raise error
+
+
+def raise_on_all_ranks(report: Report, ranks: int) -> NoReturn:
+    """For a fault that all of them know of and that leaves nobody blocked, so the script may catch it."""
+    state.current[_Decisions].raised_by = ranks
+    stop.stay_while(state.current.job, cleanup.start_callbacks(report))
+    raise SafeAccelerateError(report)
+
+
+def wait_for_ranks_that_raised(report: Report) -> None:
+    """At the exit, if the script has not caught that error."""
+    cleanup.tell_launcher(report)
+    stop.wait_for_the_others(state.current.job, StopRequest(report, state.current[_Decisions].raised_by), keys.RAISED)
+
+
+def raise_if_stopped() -> None:
+    """At the start of a guarded call."""
+    if state.current.stop.report is not None:
+        cleanup.wait_for_callbacks()
+        if state.current.stop.is_final or cleanup.is_cleanup_thread():
+            raise_stop_error()
+
+
+def raise_stop_error(cause: BaseException | None = None) -> None:
+    """If the job is being stopped: in a wait of our own, or in place of the backend's error."""
+    if (report := (status := state.current.stop).report) is None:
+        return
+    cleanup.wait_for_callbacks()
+    if not cleanup.is_cleanup_thread():
+        status.errors, status.error_at = status.errors + 1, time.monotonic()
+    text = str(cause or "").partition("\n")[0]
+    is_timeout = c10d.TIMED_OUT_BY_US in text or (cause is None and report.kind in ("rank_late", "rank_frozen"))
+    if is_timeout:  # scripts look for upstream's words
+        text, cause = "" if status.is_final else "Timed out waiting for the other ranks", None
+    kind: type = type(cause) if cause else RuntimeError
+    raise also_a(kind)(report, text) from cause
+
+
+# Stopping.
+
+
+def stop_job(request: StopRequest, rank: RankView, topic: str) -> None:
+    """For a hang; on the watchdog thread. Under OBSERVE it is only reported, once for each `topic`."""
+    job, report, own = rank.job, request.report, state.current[_Decisions]
+    if current_stop() or ("hangs" in settings.current.disable and report.kind != "stuck_call"):
+        return
+    store = job.store if job else None
+    if not may_act():
+        if is_news(topic, store):
+            report["summary"] += " (OBSERVE is on, so the job is left running)"
+            _announce_hang(report, job, store)
+        state.current.stop.diagnosed.set()
+        return
+    with job.tolerating_loss() if job else nullcontext():
+        # The rank that won the right to report may die before it does, so that right runs out.
+        own.announce_anyway_at = own.announce_anyway_at or rank.clock.now + 2 * _PRINT_SECONDS
+        if store and not store.is_first("stop") and rank.clock.now < own.announce_anyway_at:
+            return
+        _announce_hang(report, job, store)
+        if store:
+            _send(request, store)
+    obey(request, rank)
+
+
+def stop_ranks_that_moved_on(job: Job, report: Report) -> NoReturn:
+    """For a fault that is announced already, and that they have not waited to hear of."""
+    with job.tolerating_loss():
+        if store := job.store:
+            if store.is_first("stop"):
+                _send(StopRequest(report, job.world_size), store)
+            state.current.stop.diagnosed.wait(30)  # until this rank's watchdog has read it
+            raise_stop_error()
+    raise_on_all_ranks(report, 1)
+
+
+def _send(request: StopRequest, store: JobStore) -> None:
+    store.set(keys.STOP_REQUEST, json.dumps(request))
+    store.add(keys.SNAPSHOT_REQUEST)
+
+
+def _announce_hang(report: Report, job: Job | None, store: JobStore | None) -> None:
+    amended = Report(report)  # a handler that is stuck must not change the report later
+    background.Task(lambda: events.STOPPING.emit(amended)).wait(_HANDLER_SECONDS)
+    report.update(amended, **({"launch": job.launch} if job else {}))  # a silent rank may wake to find the store gone
+    if job and not store:
+        background.Task(lambda: announce_unless_saved(report, job.launch, logging.ERROR)).wait(_PRINT_SECONDS)
+    else:
+        background.Task(lambda: announce(report, logging.ERROR)).wait(_PRINT_SECONDS)
+
+
+def obey(request: StopRequest, rank: RankView) -> None:
+    """Stops this rank, on the watchdog thread. Returns only if the script may catch the error."""
+    if may_act() and not current_stop():
+        own = state.current[_Decisions]
+        own.stop, own.announce_anyway_at = Stop(rank, request), 0.0
+        own.stop.begin()
+
+
+def current_stop() -> Stop | None:
+    """That of the current job. It stays, cancelled, after the script has survived it."""
+    own = state.current[_Decisions]
+    if own.stop and own.stop.job is not state.current.job and state.current.stop.report is None:
+        own.stop = None
+    return own.stop

@@ -1,0 +1,100 @@
+"""Plain data that ranks send to each other: waits, errors and requests to stop. It needs no torch."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from enum import IntEnum
+from typing import Any, NamedTuple
+
+from .. import settings
+from ..report.schema import Place, Report
+from ..report.text import runs
+
+JOIN = "join"  # the channel on which ranks wait for each other to start
+Runs = list[tuple[int, int]]  # of consecutive ranks, first and last
+
+
+class Blocking(IntEnum):
+    """How surely an unfinished operation blocks a thread."""
+
+    NONE = 0  # asynchronous: the thread does something else
+    LIKELY = 1
+    CERTAIN = 2
+
+
+class Raised(NamedTuple):
+    """An exception, and the user's line that it came from."""
+
+    text: str
+    place: Place | None
+
+
+@dataclass
+class Wait:
+    """The oldest unfinished operation of one rank on one channel.
+
+    A channel is a sequence of operations that all its members must make in the same order: one backend of one
+    process group, or a point at which we make ranks wait.
+    """
+
+    channel: str
+    number: int  # its position in the channel; 0 where positions cannot be trusted
+    op: str
+    members: Runs
+    seconds: float
+    limit: float  # longest wait without progress
+    group_timeout: float  # what upstream would allow
+    longest: float  # longest wait for a working rank
+    blocking: Blocking = Blocking.CERTAIN
+    cause: str = ""  # what in the user's terms led to it; one of frames.CAUSES
+    place: Place | None = None
+    branches: list[str] = field(default_factory=list)  # the conditions that its line stands under
+    origin_unsure: bool = False  # it may have been begun elsewhere than at `place`
+    peer: int | None = None  # of a send or a recv
+    has_user_timeout: bool = False  # the script gave it a timeout, and may catch that
+    all_gather: str | None = None  # the topic of a wait of our own, which we can cancel
+    error: str | None = None  # the backend gave up on it
+    connecting: float = 0.0  # if NCCL is making its communicator: how long that may take once all ranks have come
+    issued: int = 0  # when the host began it, on this rank's own clock
+    behind: list[str] = field(default_factory=list)  # channels whose waits stand before it on its stream
+    holds_stream: bool = False  # no NCCL operation that this rank begins can start before it ends
+
+    @classmethod
+    def of(cls, channel: str, number: int, op: str, members: Runs, timeout: float, **rest: Any) -> "Wait":
+        limits = settings.current.limit(timeout), timeout, settings.current.longest_wait(timeout)
+        return cls(channel, number, op, members, 0.0, *limits, **rest)
+
+    def between(self, rank: int, peer: int | None) -> "Wait":
+        """As a send or a recv, which has a channel of its own."""
+        members = self.members if peer is None else runs({rank, peer})
+        channel = f"p2p {rank} {self.op} {peer} {self.channel}"
+        return replace(self, channel=channel, number=0, members=members, peer=peer)
+
+    @property
+    def is_on_gpu(self) -> bool:
+        return self.channel.endswith("nccl")
+
+    @property
+    def ranks(self) -> list[int]:
+        return [rank for first, last in self.members for rank in range(first, last + 1)]
+
+
+class StopRequest(NamedTuple):
+    """What one rank sends to stop them all."""
+
+    report: Report
+    ranks: int = 1  # that are able to stop
+    savers: int = 0  # of them
+    limit: float = 0.0  # the longest wait without progress
+    channels: Sequence[str] = ()  # on which ranks wait in vain
+    may_be_caught: bool = False  # upstream would raise an error there, and the script may go on after it
+
+    @property
+    def save_limit(self) -> float:
+        """How long a save may show no sign of work."""
+        return min(max(self.limit, 60), 600)
+
+    @classmethod
+    def decode(cls, text: str) -> "StopRequest":
+        report, *rest = json.loads(text)
+        return cls(Report(report), *rest)

@@ -1,0 +1,130 @@
+"""This rank's state, in one object that a fork replaces whole. Reach it as `state.current`, and do not keep it."""
+
+import contextlib
+import math
+import os
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from ..report.schema import Report
+from ..system import interpreter
+from .records import Wait
+
+T = TypeVar("T")
+
+if TYPE_CHECKING:  # it needs torch
+    from .job import Job
+
+
+class RunningCall:
+    """A call that needs no peer, so it should simply return."""
+
+    def __init__(self, name: str, limit: float | None, collectives_before: int) -> None:
+        self.name, self.limit, self.collectives_before = name, limit, collectives_before
+
+
+@dataclass(eq=False)
+class StopStatus:
+    """How far a stop has come."""
+
+    # Written by stop.py.
+    report: Report | None = None  # None while nothing stops the job
+    is_final: bool = False  # the process will end, whatever the script catches
+    diagnosed: threading.Event = field(default_factory=threading.Event)
+    callbacks_done: threading.Event = field(default_factory=threading.Event)
+    # Written by policy.py: how often the stop was raised in the script, and when last.
+    errors: int = 0
+    error_at: float = -math.inf
+
+
+@dataclass(eq=False)
+class RankState(dict[type, Any]):
+    """Any module may read a field, and only the one that is named above it writes it.
+
+    What a module keeps to itself lies here too: `state.current[SomeClass]` is its instance, made on first use.
+    """
+
+    # api.py
+    callbacks: list[Callable[[Report], object]] = field(default_factory=list)
+    # state.py
+    inherited_a_group: bool = False
+    patience: dict[object, float] = field(default_factory=dict)  # deadlines on the monotonic clock
+    declared_waits: dict[int, Wait] = field(default_factory=dict)  # by thread, like `running` and `saving`
+    heartbeats: int = 0  # the watchdog thread's
+    # lifecycle.py
+    job: "Job | None" = None
+    joined_on: int = 0  # the thread
+    is_exiting: bool = False
+    # hooks.py
+    running: dict[int, RunningCall] = field(default_factory=dict)
+    saving: set[int] = field(default_factory=set)
+    backwards: int = 0
+    steps: int = 0
+    # group_hooks.py
+    is_capturing: bool = False  # a CUDA graph
+    # backend_errors.py
+    failed_wait: Wait | None = None  # the backend has raised, and a guard waits for the diagnosis
+    # stop.py
+    stop: StopStatus = field(default_factory=StopStatus)
+    # cleanup.py
+    cleanup_threads: set[int] = field(default_factory=set)  # that run the script's callbacks or exit handlers for us
+    given_to_callbacks: Report | None = None
+
+    def __missing__(self, kind: type) -> Any:
+        return self.setdefault(kind, kind())
+
+    if TYPE_CHECKING:
+
+        def __getitem__(self, kind: type[T]) -> T: ...
+
+    @property
+    def training_thread(self) -> int:
+        return self.joined_on if self.joined_on in interpreter.listed_threads else threading.main_thread().ident or 0
+
+    def heartbeat(self) -> None:
+        self.heartbeats += 1
+
+    def patience_left(self) -> float:
+        return max(max(list(self.patience.values()), default=0) - time.monotonic(), 0)
+
+    @contextlib.contextmanager
+    def patient(self, seconds: float) -> Iterator[None]:
+        """This rank counts as working inside the block, for at most that long."""
+        token = object()
+        try:
+            self.patience[token] = time.monotonic() + seconds
+            yield
+        finally:
+            self.patience.pop(token, None)
+
+    @contextlib.contextmanager
+    def waiting(self, wait: Wait) -> Iterator[None]:
+        """Declares a wait that neither the flight recorder nor the stack shows."""
+        outer = self.declared_waits.get(thread := threading.get_ident())
+        self.declared_waits[thread] = wait
+        try:
+            yield
+        finally:
+            self.declared_waits.pop(thread, None)
+            if outer:
+                self.declared_waits[thread] = outer
+
+
+current = RankState()
+_parents: list[RankState] = []  # destroying a parent's groups in a child would join threads that it does not have
+
+
+def _replace_after_fork() -> None:
+    global current
+    _parents.append(current)
+    if current.job:
+        current.job.close_files()
+    is_initialized = getattr(sys.modules.get("torch.distributed"), "is_initialized", bool)
+    current = RankState(current.callbacks, inherited_a_group=is_initialized())
+
+
+os.register_at_fork(after_in_child=_replace_after_fork)

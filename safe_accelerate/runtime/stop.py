@@ -1,0 +1,248 @@
+"""Carries out a stop that `policy.py` has decided on. A launcher kills all ranks if one exits, so all go together."""
+
+import math
+import threading
+import time
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import NoReturn, Protocol
+
+import torch.distributed as dist
+
+from .. import settings
+from ..compat import c10d, frames
+from ..log import contained
+from ..store import keys
+from ..system import background, signals
+from ..system.clock import Clock
+from . import cleanup, stacks, state
+from .groups import Channel
+from .job import Job
+from .records import JOIN, StopRequest, Wait
+from .stacks import ThreadSample
+from .state import StopStatus
+
+CLEANUP_SECONDS = 10.0  # for `finally` blocks, and again for exit handlers
+_UNWIND_SECONDS = 1.5  # for an error to get that far
+_NOTICE_SECONDS = 0.15  # for a guard to notice the stop
+_STEP_SECONDS = 5.0  # for an optimizer step to end before the callbacks
+_MOST_ERRORS = 5  # more, and the script is swallowing them
+_JOIN_RETRIES = 3  # torch tries to reach the store for up to this many times its timeout
+_SILENT_PEER_SECONDS = 3.0
+_POLL = 0.02
+
+
+class RankView(Protocol):
+    """What a stop has to know of its rank. The watchdog's sampler provides it."""
+
+    job: Job | None
+    clock: Clock
+    was_saving: bool  # as the other ranks last heard
+
+    @property
+    def waits(self) -> dict[str, Wait]: ...
+    @property
+    def main(self) -> ThreadSample | None: ...
+    @property
+    def is_saving(self) -> bool: ...
+    @property
+    def is_debugging(self) -> bool: ...
+    @property
+    def idle(self) -> float: ...
+    def refresh(self) -> None: ...
+
+
+def stay_while(job: Job | None, condition: Callable[[], bool]) -> None:
+    """Keep the other ranks from going."""
+    next_sign = 0.0
+    while condition():
+        if time.monotonic() >= next_sign:
+            next_sign = time.monotonic() + 0.5
+            _add(job, keys.STILL_BUSY)
+        _pause(_POLL)
+
+
+def wait_for_the_others(job: Job | None, request: StopRequest, key: str) -> None:
+    if not job or not (store := job.store):
+        return
+    with job.tolerating_loss():
+        store.add(key)
+        last, changed_at = None, 0.0
+        while True:
+            done, saved, _ = counts = [int(value or 0) for value in store.get_many([key, keys.SAVED, keys.STILL_BUSY])]
+            if counts != last:
+                last, changed_at = counts, time.monotonic()
+            # A save that holds the GIL gives no sign.
+            limit = request.save_limit if saved < request.savers else _SILENT_PEER_SECONDS
+            if done >= request.ranks or time.monotonic() - changed_at > limit:
+                return
+            _pause(max(_POLL, job.world_size / 4000))
+
+
+def _add(job: Job | None, key: str, amount: int = 1) -> int:
+    if job and (store := job.store):
+        with job.tolerating_loss():
+            return store.add(key) if amount else store.count(key)
+    return 0
+
+
+def _pause(seconds: float) -> None:
+    state.current.heartbeat()
+    signals.postpone_alarm()
+    time.sleep(seconds)
+
+
+def make_final(if_so: object = True) -> bool:
+    """If there is a stop, the script can no longer survive it. Returns whether that is now so."""
+    status = state.current.stop
+    if if_so and status.report is not None:
+        status.is_final = True
+    return status.is_final
+
+
+def forget() -> None:
+    state.current.stop = StopStatus()
+
+
+class Stop:
+    """Runs the callbacks and makes the waits raise. Then it ends the rank, unless the script catches the error."""
+
+    def __init__(self, rank: RankView, request: StopRequest) -> None:
+        self.job, self._rank, self._request, self._status = rank.job, rank, request, state.current.stop
+        self._began = self._excused_at = time.monotonic()
+        self._began_on_clock, self._released_at = rank.clock.now, -math.inf
+        self._is_saver = rank.was_saving
+        self._is_over = self._was_waiting = False
+        self._count = 0  # of collectives on the broken groups, once their waits were ended
+        # A `finally` block may destroy the group, and rank 0's store with it, before the others have heard.
+        self._store = c10d.default_store() if dist.is_initialized() else None
+
+    def begin(self) -> None:
+        """Returns only if the script may catch the error."""
+        request, status = self._request, self._status
+        status.is_final |= not request.may_be_caught
+        status.report = request.report
+        status.diagnosed.set()
+        with contained("the stop"):
+            background.Task(lambda: cleanup.tell_launcher(request.report)).wait(1.0)
+            self._is_saver |= self._rank.is_saving
+            self._was_waiting = bool(self._waits() or (self.job and self.job.uncaught_failure))
+            if state.current.callbacks:
+                cleanup.pause_optimizers()
+                stay_while(self.job, self._is_in_a_step)
+                stay_while(self.job, cleanup.start_callbacks(request.report))
+            self._release(request.channels)
+            self._count = self._count_on_broken_groups()
+            _add(self.job, keys.HEARD)
+        status.callbacks_done.set()
+        if status.is_final:
+            self._end()
+
+    def tick(self) -> None:
+        """While the script may still catch the error."""
+        if self._is_over:
+            return
+        self._rank.refresh()
+        if self._rank.is_saving:
+            _add(self.job, keys.STILL_BUSY)
+        else:
+            self._note_saved()
+        if any(wait.has_user_timeout and wait.blocking for wait in self._rank.waits.values()):
+            self._excused_at = time.monotonic()  # it has gone on with a group that has a timeout of its own
+        is_used_again = self._status.errors > 1 or (self._was_waiting and self._count_on_broken_groups() > self._count)
+        if self._status.is_final or is_used_again or stacks.fatal_error(self._rank.main) or self._has_idled():
+            self._end()
+        self.release_the_store()
+
+    def release_the_store(self) -> None:
+        """Once the script has destroyed the group and left the error behind, it may want the port again."""
+        if dist.is_initialized() or state.current.is_exiting or stacks.error_being_handled():
+            return
+        heard, saved = _add(self.job, keys.HEARD, 0), _add(self.job, keys.SAVED, 0)
+        if heard >= self._request.ranks and saved >= self._request.savers:
+            self._store = None
+
+    def cancel(self) -> None:
+        """The script has ended well, or is making a new process group."""
+        self._is_over, self._store = True, None
+        self._note_saved()
+        _add(self.job, keys.STOPPED)
+
+    def _since_error(self) -> float:
+        return time.monotonic() - max(self._status.error_at, self._released_at)
+
+    def _has_idled(self) -> bool:
+        rank, limit = self._rank, self._request.limit
+        since = min(self._since_error(), time.monotonic() - self._excused_at)
+        has_met_it = self._was_waiting or self._status.errors
+        if _add(self.job, keys.STOPPING, 0):
+            limit, since = min(limit, CLEANUP_SECONDS) if has_met_it else 0, self._since_error()
+        elif JOIN in self._waits():
+            limit *= _JOIN_RETRIES
+        elif not has_met_it and not self._waits():  # upstream would leave this rank alone
+            limit = settings.current.timeout or settings.current.longest_wait(limit)
+        return min(rank.idle, rank.clock.now - self._began_on_clock, since) >= limit and not rank.is_debugging
+
+    def _waits(self) -> list[str]:
+        return [name for name, wait in self._rank.waits.items() if wait.blocking]
+
+    def _gloo_channels(self, names: Iterable[str]) -> list[Channel]:
+        channels = self.job.groups.channels if self.job else {}
+        found = {channels.get(name.rpartition(" ")[2]) for name in names}  # a send's name ends in its group's
+        return [channel for channel in found if channel and channel.recorder == "gloo"]
+
+    def _count_on_broken_groups(self) -> int:
+        return sum(channel.count() for channel in self._gloo_channels(self._request.channels))
+
+    def _release(self, names: Iterable[str]) -> None:
+        channels = self._gloo_channels(names)
+        if set(channels).intersection(self._gloo_channels(self._waits())):
+            self._released_at = time.monotonic()
+        for channel in channels:
+            background.Task(partial(c10d.end_gloo_waits, channel.backend)).wait(1.0)
+
+    def _is_in_a_step(self) -> bool:
+        stack = stacks.stack_of(state.current.training_thread)
+        is_inside = any(frames.is_optimizer_step(line.file, line.function) for line in stack)
+        is_paused = any(line.function == cleanup.wait_for_callbacks.__name__ for line in stack)
+        return is_inside and not is_paused and time.monotonic() - self._began < _STEP_SECONDS
+
+    def _is_saving(self) -> bool:
+        self._rank.clock.tick()
+        self._rank.refresh()
+        waited = time.monotonic() - self._began
+        is_hung = min(self._rank.idle, waited) > self._request.save_limit
+        return self._rank.is_saving and not is_hung and waited < settings.current.longest_wait(0)
+
+    def _note_saved(self) -> None:
+        if self._is_saver:
+            self._is_saver = False
+            _add(self.job, keys.SAVED)
+
+    def _is_unwinding(self, began: float) -> bool:
+        if state.current.is_exiting or self._status.errors > _MOST_ERRORS:
+            return False
+        if time.monotonic() - began < _NOTICE_SECONDS or self._since_error() < _UNWIND_SECONDS:
+            return True
+        if _is_in_exit_handlers():
+            return time.monotonic() - began < CLEANUP_SECONDS
+        return self._since_error() < CLEANUP_SECONDS and stacks.error_being_handled() is not None
+
+    def _end(self) -> NoReturn:
+        self._status.is_final, began = True, time.monotonic()
+        with contained("the stop"):
+            _add(self.job, keys.STOPPING)
+            self._release(self._waits())
+            stay_while(self.job, lambda: self._is_saving() or self._is_unwinding(began))
+            self._note_saved()
+        with contained("the stop"):
+            if not state.current.is_exiting and not _is_in_exit_handlers():
+                stay_while(self.job, cleanup.start_exit_handlers(CLEANUP_SECONDS))
+            wait_for_the_others(self.job, self._request, keys.STOPPED)
+        cleanup.end_process(self._request.report)
+
+
+def _is_in_exit_handlers() -> bool:
+    """The interpreter marks the main thread as ended, then joins the other threads, and then runs them."""
+    main = threading.main_thread()
+    return not main.is_alive() and not stacks.is_joining_threads(stacks.stack_of(main.ident or 0))

@@ -1,0 +1,118 @@
+"""The thread that keeps this rank connected to the store, emits the tick event, and runs what other threads submit."""
+
+import queue
+import threading
+import time
+from collections.abc import Callable
+
+from ..log import contain
+from ..system import background, signals
+from ..system.clock import Clock
+from . import events, policy, state, timeouts
+from .events import Event
+from .failsafe import Failsafe
+from .job import Job
+
+TICK_SECONDS = 0.25
+_QUICK_TICK = 0.02  # while ranks are joining, or a guard waits for a diagnosis
+_JOINING_SECONDS = 3.0
+
+
+class WatchdogThread:
+    """`state.current[WatchdogThread]`. `lifecycle.py` starts and ends it."""
+
+    def __init__(self) -> None:
+        self.clock = Clock(2.5, counts_as=2.5)
+        self._tasks: queue.SimpleQueue[tuple[Callable[[], object], threading.Event]] = queue.SimpleQueue()
+        self._thread: background.Task | None = None
+        self._failsafe: Failsafe | None = None
+
+    @property
+    def is_started(self) -> bool:
+        return self._failsafe is not None
+
+    @property
+    def is_working(self) -> bool:
+        return self._failsafe is not None and not self._failsafe.is_in_charge
+
+    def start(self) -> None:
+        for event in (events.TICK, events.CHECK_IN, events.STOPPING):
+            event.handlers()  # imports them here: a fork in the middle of another thread's import would hang the child
+        self._failsafe = failsafe = Failsafe()
+        self._thread = background.Task(lambda: self._run(failsafe), is_loop=True)
+
+    def shut_down(self) -> None:
+        seconds, failsafe, self._failsafe = 2.0 if self.is_working else 0.5, self._failsafe, None
+        if failsafe and self._thread:
+            self.wake()
+            self._thread.wait(seconds)
+            failsafe.shut_down()
+
+    def submit(self, task: Callable[[], object], wait: float = 0.0) -> None:
+        """Runs `task` on this thread, and waits at most that long for it."""
+        self._tasks.put((task, done := threading.Event()))
+        if wait and self.is_working:
+            done.wait(wait)
+
+    def wake(self) -> None:
+        self.submit(lambda: None)
+
+    def check_in(self, wait: float = 0.5) -> None:
+        """Lets the other ranks know what this one is doing now, in case it then holds the GIL and cannot."""
+        rank = state.current
+        if self.is_started and rank.stop.report is None and (rank.job or rank.running):
+            if rank.job:
+                rank.job.store_once_joined()
+            self.submit(lambda: self._emit(events.CHECK_IN), wait)
+
+    def _run(self, failsafe: Failsafe) -> None:
+        def attempt(function: Callable[[], object]) -> None:
+            try:
+                function()
+            except Exception as error:
+                failsafe.note_error()
+                contain(error, "the watchdog")
+
+        next_tick, job = time.monotonic(), None
+        while self._failsafe is failsafe:
+            try:
+                task, done = self._tasks.get(timeout=max(next_tick - time.monotonic(), 0))
+            except queue.Empty:
+                task = None
+            self.clock.tick()
+            if state.current.job is not job or time.monotonic() >= next_tick or _is_in_a_hurry():
+                job = state.current.job
+                attempt(self._tick)
+                state.current.heartbeat()
+                next_tick = time.monotonic() + (_QUICK_TICK if _is_in_a_hurry() else TICK_SECONDS)
+            if task:
+                attempt(task)
+                done.set()
+                del task
+
+    def _emit(self, event: Event[Job | None]) -> None:
+        """An error is not contained as in `emit`, since the failsafe has to hear of it."""
+        signals.postpone_alarm(state.current.patience_left())
+        for handler in event.handlers():
+            handler(state.current.job)
+
+    def _tick(self) -> None:
+        if job := state.current.job:
+            job.connect()
+            timeouts.update_store(job.groups)
+        self._emit(events.TICK)
+        if stop := policy.current_stop():
+            stop.tick()
+        elif job and job.store:
+            job.joined.set()
+            job.run_pending()
+
+
+def _is_in_a_hurry() -> bool:
+    rank = state.current
+    joining = rank.job and rank.job.expecting_ranks and time.monotonic() - rank.job.started < _JOINING_SECONDS
+    return bool(joining or rank.failed_wait or rank.stop.is_final)
+
+
+def current() -> WatchdogThread:
+    return state.current[WatchdogThread]

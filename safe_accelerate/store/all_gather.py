@@ -1,0 +1,72 @@
+"""An all-gather over the store. Each member puts a value, and the last to do so gets them all and posts a result."""
+
+import json
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from ..report.text import digest
+from ..system.clock import wait_until
+from . import keys
+from .job_store import JobStore
+
+_CANCELLED = "cancelled"  # not JSON, so no result looks like it
+
+
+class Cancelled(Exception):
+    """A member did not come in time, so no member gets a result."""
+
+
+@dataclass
+class AllGather:
+    """One all-gather. Either all members that ask get its result, or none does."""
+
+    store: JobStore
+    topic: str  # the same on all members, and used only once
+    members: Sequence[int] = ()
+
+    def key(self, part: object) -> str:
+        return keys.ALL_GATHER.format(self.topic, part)
+
+    def put(self, rank: int, value: Any, note: Any = None) -> tuple[dict[int, Any], dict[int, Any]] | None:
+        """Returns all values and notes, by rank, to the last member alone. Equal values are stored and read once."""
+        store, name = self.store, digest(text := json.dumps(value))
+        store.set(self.key(name), text)
+        store.set(self.key(rank), json.dumps([name, note]))
+        if store.add(self.key("arrived")) != len(self.members):
+            return None
+        entries = self._read(self.members)
+        values = self._read(list({name for name, _ in entries.values()}))
+        store.delete(map(self.key, [*entries, *values, "arrived"]))
+        return {each: values[entries[each][0]] for each in entries}, {each: entries[each][1] for each in entries}
+
+    def _read(self, parts: Sequence[Any]) -> dict[Any, Any]:
+        texts = self.store.get_many(map(self.key, parts))
+        return {part: json.loads(text or "") for part, text in zip(parts, texts, strict=True)}
+
+    def post(self, result: Any) -> bool:
+        """False if it has been cancelled already."""
+        return self.store.swap(self.key("result"), None, json.dumps(result)) != _CANCELLED
+
+    def cancel(self) -> None:
+        self.store.swap(self.key("result"), None, _CANCELLED)
+
+    def wait(self, gives_up: Callable[[int], bool]) -> None:
+        """Until there is a result. Cancels it once `gives_up`, which takes the number of members that have come."""
+
+        def has_ended() -> bool:
+            result, arrived = self.store.get_many([self.key("result"), self.key("arrived")])
+            if result is None and gives_up(int(arrived or 0)):
+                self.cancel()
+            return result is not None
+
+        wait_until(has_ended, ranks=len(self.members))
+
+    def result(self) -> Any:
+        """Raises Cancelled if there is none. The last member to ask clears it away."""
+        result = self.store.get(self.key("result"))
+        if result is not None and self.store.add(self.key("readers")) == len(self.members):
+            self.store.delete([self.key("result"), self.key("readers")])
+        if result is None or result == _CANCELLED:
+            raise Cancelled
+        return json.loads(result)

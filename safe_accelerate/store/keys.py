@@ -1,0 +1,27 @@
+"""Every key that we put in the store. `{}` is filled in with `format`."""
+
+# The store outlives an elastic restart, so these two say which attempt is the current one.
+ATTEMPT = "safe_accelerate/job"  # its id and size, and the last join request that rank 0 has answered
+JOIN_REQUESTS = "safe_accelerate/join_requests"  # a count, by which each rank can tell a fresh answer
+PREFIX = "safe_accelerate/{}/"  # of all the keys below; by attempt
+
+JOINED = "joined/{}"  # by rank
+JOINED_COUNT = "joined"
+ONCE = "once/{}"  # by topic; the rank that counts to 1 reports it
+ALL_GATHER = "all_gather/{}/{}"  # by topic and part
+TENSORS = "tensors/{}/{}"  # by channel and number: what the first rank to reach a collective will send
+TENSORS_ARE_NEW = "tensors/{}/{}/new"  # counts the ranks that have not sent such tensors before
+
+SNAPSHOT_REQUEST = "snapshot_request"  # the one key that every rank polls; adding to it makes them read the next four
+QUESTIONS = "questions"  # what the leader wants to know besides
+STACKS_REQUEST = "stacks_request"  # the snapshot request for which `status` wants all stacks
+STOP_REQUEST = "stop_request"
+RANK0_EXIT_SNAPSHOT = "rank0_exit_snapshot"  # where the store goes with rank 0
+SNAPSHOT = "snapshot/{}"  # by rank
+QUERYING_GPU = "querying_gpu/{}"  # by rank; set while it asks CUDA something, which may block it
+LEADER = "leader"  # the lease of the rank that collects the snapshots
+MAY_LOSE_STORE = "may_lose_store"  # counts the ranks that have left, or have read rank 0's exit snapshot
+
+# Counts of ranks, during a stop.
+HEARD, STOPPING, SAVED, STOPPED, RAISED = "heard", "stopping", "saved", "stopped", "raised"
+STILL_BUSY = "still_busy"  # grows while a rank saves or cleans up

@@ -1,0 +1,18 @@
+"""Writes a file whole or not at all."""
+
+import os
+from pathlib import Path
+
+
+def write_atomically(path: Path, text: str, overwrite: bool = True) -> None:
+    """Without `overwrite`, raises FileExistsError if the file is there or another process is writing it."""
+    draft = Path(f"{path}.{os.urandom(4).hex()}.part" if overwrite else f"{path}.part")
+    with draft.open("x", encoding="utf-8") as file:
+        try:
+            if not overwrite and path.exists():
+                raise FileExistsError(path)
+            file.write(text)
+            file.flush()
+            draft.replace(path)
+        finally:
+            draft.unlink(missing_ok=True)

@@ -1,0 +1,135 @@
+"""CPython's internals: each thread's frame and error, all objects, whether the main thread runs, and the exit."""
+
+import atexit
+import ctypes
+import functools
+import gc
+import itertools
+import multiprocessing.util
+import operator
+import os
+import sys
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from types import FrameType
+from typing import Any, cast
+
+_SEMAPHORE_BYTES = 64
+
+listed_threads: dict[int, threading.Thread] = vars(threading)["_active"]
+run_exit_handlers = atexit._run_exitfuncs
+_is_asked = False
+_FIRST_PID = os.getpid()
+
+
+def outwards(frame: FrameType | None) -> Iterator[FrameType]:
+    """That frame, and then its callers."""
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
+def python_threads() -> dict[int | None, threading.Thread]:
+    """By id, those that `threading` has started."""
+    return {each.ident: each for each in threading.enumerate() if not isinstance(each, threading._DummyThread)}
+
+
+def _in_one_call(*steps: Callable[[], Any]) -> list[Any]:
+    """Runs native functions with no bytecode between them, so that no other thread runs meanwhile."""
+    return list(map(operator.methodcaller("__call__"), steps))
+
+
+def _without_collecting(function: Callable[[], Any]) -> Any:
+    """Before Python 3.12, a garbage collection inside these functions deadlocks the interpreter (gh-106883)."""
+    if sys.version_info >= (3, 12) or not gc.isenabled():
+        return function()
+    was_on, _, found, _ = _in_one_call(gc.isenabled, gc.disable, function, gc.enable)
+    if not was_on:
+        gc.disable()
+    return found  # not a copy: it holds this very frame, and the caller has to break that cycle
+
+
+def current_frames() -> dict[int, FrameType]:
+    return cast(dict[int, FrameType], _without_collecting(sys._current_frames))
+
+
+def current_error(thread: int) -> BaseException | None:
+    found = _without_collecting(sys._current_exceptions).get(thread)
+    error = found[1] if isinstance(found, tuple) else found  # a tuple before Python 3.12
+    return error if isinstance(error, BaseException) else None
+
+
+def instances_of(kinds: Iterable[object]) -> list[Any]:
+    """No other thread may run while we hold all objects: a tuple that it is building would raise SystemError."""
+    everything: list[Any] = []
+    fill = partial(everything.extend, itertools.chain.from_iterable(itertools.starmap(gc.get_objects, [()])))
+    is_wanted = map(set(map(id, kinds)).__contains__, map(id, map(type, everything)))
+    return list(_in_one_call(fill, partial(list, itertools.compress(everything, is_wanted)), everything.clear)[1])
+
+
+@functools.cache
+def _semaphore() -> tuple[ctypes.CDLL, ctypes.c_void_p]:
+    libc = ctypes.PyDLL(None)
+    libc.malloc.restype = ctypes.c_void_p
+    memory = ctypes.c_void_p(libc.malloc(_SEMAPHORE_BYTES))  # never freed: the call may come as late as the exit
+    libc.sem_init(memory, 0, 0)
+    return libc, memory
+
+
+def main_thread_has_run() -> bool:
+    """Whether it has run any Python since this was last called.
+
+    Its stack cannot tell: a loop that spends 99% of its time in `.item()` looks like one that never returns. So the
+    interpreter is asked to call libc's sem_post the next time that it runs, which the script cannot notice.
+    """
+    global _is_asked
+    libc, memory = _semaphore()
+    has_run = libc.sem_trywait(memory) == 0
+    if has_run or not _is_asked:
+        _is_asked = ctypes.pythonapi["Py_AddPendingCall"](libc.sem_post, memory) == 0
+    return bool(has_run)
+
+
+class ExitHook:
+    """Calls `action` with the error that the script died of, if any."""
+
+    def __init__(self, action: Callable[[BaseException | None], None], is_stopping: Callable[[bool], bool]) -> None:
+        """`is_stopping` takes whether a child's function has raised, and says if its threads may be cut off."""
+        self._action, self._is_stopping = action, is_stopping
+        self._childs_error: BaseException | None = None
+        atexit.register(_AfterOtherHandlers(lambda: action(getattr(sys, "last_value", self._childs_error))))
+        if multiprocessing.parent_process():
+            multiprocessing.util.Finalize(None, self._at_child_exit, exitpriority=-1000)
+
+    def _at_child_exit(self) -> None:
+        """multiprocessing's children swallow their error. A forked one runs no atexit handler and joins no thread."""
+        error = sys.exc_info()[1]
+        if isinstance(error, SystemExit):  # as torch's spawn turns an error into one
+            error = error.__context__ if error.code else None
+        others = [each for each in threading.enumerate() if not each.daemon and each is not threading.main_thread()]
+        is_stopping = self._is_stopping(error is not None)
+        if has_own_exit_handlers():
+            self._childs_error = error
+        elif not others or is_stopping:
+            self._action(error)
+
+
+class _AfterOtherHandlers:
+    """atexit drops its references only once every handler has run, and a handler may still use the process group."""
+
+    def __init__(self, action: Callable[[], None]) -> None:
+        self._action, self._pid, self._exiting = action, os.getpid(), False
+
+    def __call__(self) -> None:
+        self._exiting = self._pid == os.getpid()
+
+    def __del__(self) -> None:
+        if self._exiting:
+            self._action()
+
+
+def has_own_exit_handlers() -> bool:
+    """Those of a child that multiprocessing has forked are its parent's, and are never run."""
+    is_spawned = "--multiprocessing-fork" in sys.orig_argv and os.getpid() == _FIRST_PID
+    return is_spawned or multiprocessing.parent_process() is None

@@ -1,0 +1,234 @@
+"""The one owner of signals: the script's handlers, which run and raise as they would without us, masks, the alarm."""
+
+import contextlib
+import ctypes
+import faulthandler
+import functools
+import itertools
+import os
+import signal
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable, Iterator
+from types import FrameType
+from typing import Any
+
+from .clock import wait_until
+
+_SIGACTION_BYTES = 256
+_NUMBERS = sorted(map(int, signal.valid_signals()))
+# These go to the thread that caused them, and blocking them would only silence faulthandler.
+_FAULTS = {signal.SIGSEGV, signal.SIGBUS, signal.SIGFPE, signal.SIGILL, signal.SIGABRT}
+_native = sys.modules["_signal"]  # the public functions are 20 times slower
+_get_handler: Callable[[int], Any] = _native.getsignal
+_sigaction = ctypes.PyDLL(None).sigaction
+
+_deferring_process: int | None = None  # another thread may fork meanwhile, and the child defers nothing
+_SECOND_STEP_SECONDS = 4
+_SIGEV_THREAD = 2
+_TimerSpec = ctypes.c_long * 4  # an interval and a value, each in seconds and nanoseconds
+_alarm_lock = threading.Lock()
+_alarm_seconds: float | None = None
+_armed_by = 0
+
+
+def _is_main_thread() -> bool:
+    return threading.get_ident() == threading.main_thread().ident
+
+
+def _handlers() -> dict[int, Any]:
+    return {number: handler for number in _NUMBERS if callable(handler := _get_handler(number))}
+
+
+def is_from_a_handler(error: BaseException) -> bool:
+    """A handler runs on top of whatever frame it interrupts, ours too, and is given that frame."""
+    codes = {getattr(handler, "__code__", None) for handler in _handlers().values()}
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    return any(inner.f_code in codes or _was_given(inner, outer) for outer, inner in itertools.pairwise(frames))
+
+
+def _was_given(callee: FrameType, caller: FrameType) -> bool:
+    if callee.f_globals.get("__name__", "").startswith("safe_accelerate."):
+        return False
+    values = [each for value in callee.f_locals.values() for each in (value if type(value) is tuple else [value])]
+    return any(value is caller for value in values)
+
+
+def let_through(error: BaseException) -> None:
+    """For an `except` clause that can run on the main thread."""
+    if is_from_a_handler(error):
+        raise error
+
+
+@contextlib.contextmanager
+def suppress(*kinds: type[BaseException]) -> Iterator[None]:
+    """`contextlib.suppress` for the main thread, where a handler's TimeoutError would pass for an OSError of ours."""
+    try:
+        yield
+    except kinds as error:
+        let_through(error)
+
+
+@contextlib.contextmanager
+def deferred() -> Iterator[None]:
+    """Handlers run when the block ends, as they do after a blocking call into torch."""
+    global _deferring_process
+    if _deferring_process == (process := os.getpid()) or not _is_main_thread():
+        yield
+        return
+    received: dict[int, Any] = {}
+
+    def note(handler: Any, number: int, frame: FrameType | None) -> None:
+        if is_inside and os.getpid() == process:
+            received[number] = handler
+        else:  # another handler raised before this one was put back, or the script has kept it
+            handler(number, frame)
+
+    deferring = {number: functools.partial(note, handler) for number, handler in _handlers().items()}
+    try:
+        _deferring_process, is_inside = process, True
+        for number, wrapper in deferring.items():
+            _set_handler(number, wrapper)
+        yield
+    finally:
+        _deferring_process, is_inside = None, False
+        with contextlib.ExitStack() as rest:  # each runs, even if an earlier one raises
+            for number, handler in sorted(received.items(), reverse=True):
+                rest.callback(_run, handler, number)
+            for number, wrapper in deferring.items():
+                if _get_handler(number) is wrapper:
+                    _set_handler(number, wrapper.args[0])
+
+
+def _run(handler: Any, number: int) -> None:
+    """Not by raising the signal again, which asyncio would count twice."""
+    handler(number, sys._getframe())
+
+
+def _set_handler(number: int, handler: Any) -> None:
+    """In Python alone. The kernel keeps its flags, and any native handler that a library has put in front."""
+    action = ctypes.create_string_buffer(_SIGACTION_BYTES)
+    _sigaction(number, None, action)
+    try:
+        _native.signal(number, handler)
+    finally:
+        _sigaction(number, action, None)
+
+
+@contextlib.contextmanager
+def sigterm_held(drops_it: Callable[[bool], bool]) -> Iterator[None]:
+    """A SIGTERM that has no handler waits for the block's end. `drops_it` takes whether one came."""
+    if not _is_main_thread() or signal.getsignal(signal.SIGTERM) != signal.SIG_DFL:
+        yield
+        return
+    received = []
+    signal.signal(signal.SIGTERM, lambda *_: received.append(True))
+    try:
+        yield
+    finally:
+        if not drops_it(bool(received)):
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+            if received:
+                signal.raise_signal(signal.SIGTERM)
+
+
+@contextlib.contextmanager
+def blocked() -> Iterator[None]:
+    """On this thread."""
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, [])
+    try:
+        signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals() - _FAULTS)
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+
+def unblock() -> None:
+    signal.pthread_sigmask(signal.SIG_SETMASK, [])
+
+
+def die_of_a_closed_pipe() -> None:
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+
+
+class _SignalEvent(ctypes.Structure):
+    """Linux's struct sigevent."""
+
+    _fields_ = (
+        ("argument", ctypes.c_void_p),
+        ("signal", ctypes.c_int),
+        ("how", ctypes.c_int),
+        ("function", ctypes.c_void_p),
+        ("unused", ctypes.c_char * 64),
+    )
+
+
+@functools.cache
+def _timer(_pid: int) -> tuple[ctypes.CDLL, ctypes.c_void_p] | None:
+    """One for each process, since a fork inherits no timers."""
+    if sys.platform != "linux":
+        return None
+    library, timer = ctypes.PyDLL("librt.so.1"), ctypes.c_void_p()
+    event = _SignalEvent(_SECOND_STEP_SECONDS, 0, _SIGEV_THREAD, ctypes.cast(library.alarm, ctypes.c_void_p))
+    failed = library.timer_create(time.CLOCK_MONOTONIC, ctypes.byref(event), ctypes.byref(timer))
+    return None if failed else (library, timer)
+
+
+def _set_timer(seconds: float) -> bool:
+    """Returns whether it was still running."""
+    found, before = _timer(os.getpid()), _TimerSpec()
+    if found:
+        found[0].timer_settime(found[1], 0, _TimerSpec(0, 0, int(seconds), int(seconds % 1 * 1e9)), before)
+    return any(before)
+
+
+def _reset_timer(seconds: float) -> None:
+    if not _set_timer(seconds):  # so the second step has begun, or is just about to
+        wait_until(lambda: signal.alarm(0), 1.0)
+
+
+def arm_alarm(limit: float) -> None:
+    """Ends the process if a call hangs while it holds the GIL, so that no Python thread can report it.
+
+    A kernel timer runs out and, from a thread of libc's own, calls alarm(). faulthandler then prints every stack, and
+    the signal ends the process. The watchdog restarts the timer on every tick, so it runs out only if the watchdog
+    cannot run. It takes two steps because a suspended process outlasts any one timer: the second begins only once the
+    process runs again, and the watchdog then has time to cancel it.
+    """
+    global _alarm_seconds, _armed_by
+    with _alarm_lock:
+        is_free = signal.getsignal(signal.SIGALRM) == signal.SIG_DFL and not signal.getitimer(signal.ITIMER_REAL)[0]
+        if is_free and not _alarm_seconds and _timer(os.getpid()):
+            faulthandler.register(signal.SIGALRM, 2, all_threads=True, chain=True)
+            _alarm_seconds, _armed_by = max(limit, 1), threading.get_ident()
+            _set_timer(_alarm_seconds)
+
+
+def postpone_alarm(extra_seconds: float = 0) -> None:
+    with _alarm_lock:
+        if _alarm_seconds:
+            _reset_timer(_alarm_seconds + extra_seconds)
+
+
+def disarm_alarm() -> None:
+    global _alarm_seconds
+    with _alarm_lock:
+        if _alarm_seconds and _armed_by == threading.get_ident():
+            _reset_timer(0)
+            _alarm_seconds, handler = None, signal.getsignal(signal.SIGALRM)
+            faulthandler.unregister(signal.SIGALRM)
+            # A hook inside the call may have set a handler, and unregister has just put the default back.
+            if handler not in (None, signal.SIG_DFL) and _is_main_thread():
+                signal.signal(signal.SIGALRM, handler)
+
+
+def _reset_after_fork() -> None:
+    global _alarm_lock, _alarm_seconds
+    if _alarm_seconds:
+        faulthandler.unregister(signal.SIGALRM)
+    _alarm_lock, _alarm_seconds = threading.Lock(), None
+
+
+os.register_at_fork(after_in_child=_reset_after_fork)

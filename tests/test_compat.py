@@ -1,0 +1,177 @@
+"""Each private name in `compat/` still exists upstream. After a new release, what fails here is what was renamed."""
+
+import ast
+import importlib.util
+import pkgutil
+import re
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+from harness import needs_recorder
+from test_layout import TREES, private_names
+
+from safe_accelerate.compat import c10d, flight_recorder, frames, targets
+
+C10D, DDP = "torch/distributed/distributed_c10d.py", "torch/nn/parallel/distributed.py"
+OPERATIONS, MODULE = "accelerate/utils/operations.py", "torch/nn/modules/module.py"
+FILES = {  # where upstream defines or uses each name; read as text, since importing them all takes long
+    "accelerate/accelerator.py": "save_state() load_state() save_model() get_state_dict() prepare_model() backward() "
+    "gather_for_metrics() parallelism_config init_handler",
+    "accelerate/big_modeling.py": "add_warning()",
+    "accelerate/data_loader.py": "_fetch_batches()",
+    "accelerate/hooks.py": "_hf_hook _old_forward pre_forward() tied_params_map tied_params_names tied_pointers_to_remove",
+    "accelerate/state.py": "_shared_state wait_for_everyone() __init__(kwargs)",
+    OPERATIONS: "gather() gather_object() pad_across_processes()",
+    "accelerate/utils/random.py": "synchronize_rng_state() synchronize_rng_states()",
+    "concurrent/futures/thread.py": "_worker()",
+    "datasets/arrow_dataset.py": "_indices",
+    "diffusers/models/modeling_utils.py": "_no_split_modules save_pretrained()",
+    "pdb.py": "interaction()",
+    "pydevd.py": "do_wait_suspend() _do_wait_suspend()",
+    "safetensors/torch.py": "save_file()",
+    "threading.py": "_shutdown()",
+    "torch/_dynamo/convert_frame.py": "FRAME_COUNTER",
+    "torch/_dynamo/decorators.py": "_dynamo_marked_constant",
+    "torch/_dynamo/eval_frame.py": "_orig_mod _torchdynamo_orig_callable",
+    "torch/_dynamo/exc.py": "RestartAnalysis SkipFrame TorchRuntimeError",
+    "torch/_dynamo/output_graph.py": "root_tracer root_tx grapharg example_value",
+    "torch/_dynamo/symbolic_convert.py": "symbolic_locals speculation_log one_graph",
+    "torch/_dynamo/variables/tensor.py": "_get_data_attr",
+    "torch/_library/autograd.py": "",
+    "torch/_ops.py": "__call__(args) _schema _schemas",
+    "torch/_tensor.py": "",
+    "torch/autograd/graph.py": "_engine_run_backward()",
+    "torch/cuda/__init__.py": "synchronize()",
+    "torch/distributed/_functional_collectives.py": "_c10d_functional",
+    "torch/distributed/algorithms/_checkpoint/checkpoint_wrapper.py": "_checkpoint_wrapped_module",
+    "torch/distributed/algorithms/ddp_comm_hooks/default_hooks.py": "",
+    "torch/distributed/algorithms/ddp_comm_hooks/powerSGD_hook.py": "",
+    C10D: "_new_process_group_helper(global_ranks_in_group,backend,group_name,timeout) send(tensor,dst,group) "
+    "recv(tensor,src,group) monitored_barrier(timeout) all_reduce(tensor,group) default_pg_nccl_timeout",
+    "torch/distributed/utils.py": "_verify_param_shape_across_processes(process_group) _sync_module_states() "
+    "_sync_params_and_buffers(process_group)",
+    MODULE: "state_dict() _apply() _call_impl() _compiled_call_impl _modules _parameters _buffers _forward_hooks "
+    "_forward_pre_hooks _forward_hooks_with_kwargs _forward_hooks_always_called _non_persistent_buffers_set",
+    DDP: "_pre_forward() _sync_buffers() _distributed_broadcast_coalesced() _comm_hooks _join_config "
+    "__init__(broadcast_buffers)",
+    "torch/optim/optimizer.py": "wrapper()",
+    "torch/serialization.py": "save()",
+    "torch/utils/_device.py": "",
+    "transformers/trainer.py": "_save_checkpoint()",
+}
+NATIVE = """
+    torch._C:_len_torch_function_stack torch._C:_get_function_stack_at torch._C:_pop_torch_function_stack
+    torch._C:_push_on_torch_function_stack torch._C:_is_alias_of torch._C:_current_graph_task_id
+    torch._C:_dispatch_keyset_full_after torch._C:_dynamo.eval_frame.set_eval_frame torch:Tensor._base
+    torch:Tensor._version torch:_foreach_add_ torch:_fused_adam_ torch:_batch_norm_impl_index
+    torch.distributed.distributed_c10d:_world.pg_group_ranks torch.distributed.distributed_c10d:_get_default_store
+    torch.distributed:ProcessGroup._get_backend torch.distributed:ProcessGroup._device_types
+    torch.distributed:ProcessGroupGloo._get_sequence_number_for_group
+""".split()  # noqa: SIM905
+FROM_2_8 = [
+    "torch._C:_distributed_c10d._dump_fr_trace_json",
+    "torch._C:_dynamo.eval_frame._FrameExecStrategy",
+    "torch._C:_dynamo.eval_frame._FrameAction",
+]
+ON_CUDA = ["torch._C:_cuda_hasPrimaryContext", "torch._C:_cuda_getCurrentRawStream"]
+ON_OBJECTS = "_timeout _set_default_timeout _devices _saved_result _input_metadata _dump_nccl_trace _dump_fr_trace"
+ONLY_IN_SOME_RELEASES = "_accelerate_added_attribute"  # of accelerate, which looks for it; nothing is lost without
+TARGETS = [value for name, value in vars(targets).items() if name.isupper() and ":" in value]
+
+
+def source_of(file):
+    top, _, rest = file.removesuffix(".py").partition("/")
+    if (spec := importlib.util.find_spec(top)) is None:
+        pytest.skip(f"needs {top}")
+    return (Path(spec.origin).parent / f"{rest}.py" if rest else Path(spec.origin)).read_text()
+
+
+def missing_from(source, wanted):
+    """`name` is any word in the source, and `name(a,b)` a function that takes those arguments."""
+    functions = [node for node in ast.walk(ast.parse(source)) if isinstance(node, ast.FunctionDef)]
+    taken = [(each.name, {node.arg for node in ast.walk(each.args) if isinstance(node, ast.arg)}) for each in functions]
+    for each in wanted.split():
+        name, is_function, arguments = each.rstrip(")").partition("(")
+        if is_function and not any(
+            name == it and set(filter(None, arguments.split(","))) <= args for it, args in taken
+        ):
+            yield each
+        elif not re.search(rf"\b{name}\b", source):
+            yield name
+
+
+@pytest.mark.parametrize("file", FILES)
+def test_names_in_upstreams_source(file):
+    assert list(missing_from(source_of(file), FILES[file])) == []
+
+
+def test_a_renamed_function_or_argument_is_noticed():
+    source = "def send(tensor, peer):\n    return _new"
+    assert list(missing_from(source, "send(tensor) _new send(dst) recv() _old")) == ["send(dst)", "recv()", "_old"]
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_patched_functions(target):
+    module, _, attribute = target.partition(":")
+    source, *classes, function = source_of(module.replace(".", "/") + ".py"), *attribute.split(".")
+    is_imported = module == "torch.nn.parallel.distributed" and not classes  # where the patch has to go
+    if target == targets.TRANSFORMERS_DEVICE_MAP or is_imported:
+        assert list(missing_from(source, function)) == []
+    else:
+        assert list(missing_from(source, " ".join([*classes, f"{function}()"]))) == []
+
+
+@pytest.mark.parametrize(
+    "name",
+    NATIVE
+    + [pytest.param(name, marks=pytest.mark.skipif(torch.__version__ < "2.8", reason="too old")) for name in FROM_2_8]
+    + [pytest.param(name, marks=pytest.mark.gpu) for name in ON_CUDA],
+)
+def test_native_names(name):
+    assert pkgutil.resolve_name(name) is not None
+
+
+def test_names_on_autograds_nodes():
+    node = torch.ones(1, requires_grad=True).exp().grad_fn
+    assert hasattr(type(node), "_saved_result") and node._input_metadata[0].device.type == "cpu"
+
+
+def test_names_on_a_gloo_backend():
+    backend = dist.ProcessGroupGloo(dist.HashStore(), 0, 1)
+    c10d.set_timeout(backend, 12)
+    assert (c10d.timeout_of(backend), len(backend.options._devices)) == (12, 1)
+    assert flight_recorder.name_for(backend) == "gloo"
+
+
+ENTRY = """
+    from safe_accelerate.compat import c10d, flight_recorder, frames
+    flight_recorder.turn_on()
+    dist.init_process_group({backend!r})
+    (backend,) = c10d.backends_of(dist.group.WORLD)
+    name = flight_recorder.name_for(backend)
+    for _ in range(2):
+        dist.all_reduce(total := torch.ones(3, dtype=torch.int32, device={device}))
+        total.cpu()
+    entry = flight_recorder.entries(name)[0]["0"][-1]
+    assert (entry.op, entry.number, entry.dtype, list(entry.input_sizes[0])) == ("all_reduce", 2, "int32", [3]), entry
+    assert entry.thread == threading.get_ident() and flight_recorder.status(name)[entry.group_id]
+    assert "<module>" in [function for _, _, function in flight_recorder.origins(name, {{entry.id}})[entry.id]]
+    assert c10d.timeout_of(backend) and (name == "gloo" or c10d.nccl_error(backend) is None)
+    dist.destroy_process_group()
+"""
+
+
+@needs_recorder
+def test_the_fields_of_gloos_recorder(run):
+    run(ENTRY.format(backend="gloo", device="'cpu'")).assert_healthy()
+
+
+def test_every_private_name_in_compat_is_tested_here():
+    used = {name for file, tree in TREES.items() if file.startswith("compat/") for name in private_names(tree)}
+    used |= {*frames.SAVING, *frames.HIDDEN_OPS, *frames.DEBUGGER_PROMPTS}.union(*frames.CAUSES.values())
+    listed = [*FILES, *FILES.values(), *NATIVE, *FROM_2_8, *ON_CUDA, *TARGETS, ON_OBJECTS, ONLY_IN_SOME_RELEASES]
+    words = set(re.findall(r"\w+", " ".join(listed)))
+    affixes = {"_foreach_", "_fused_", "_json"}
+    assert used - words - affixes == set()

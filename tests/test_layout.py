@@ -1,0 +1,153 @@
+"""The rules of CONTRIBUTING.md that import-linter cannot check."""
+
+import ast
+import inspect
+import re
+from pathlib import Path
+
+import pytest
+
+from safe_accelerate.patching.installer import import_function
+from safe_accelerate.patching.table import SUBSCRIPTIONS
+from safe_accelerate.runtime import events, state
+from safe_accelerate.settings import FEATURES
+
+PACKAGE = Path(state.__file__).parents[1]
+SOURCES = {str(path.relative_to(PACKAGE)): path.read_text() for path in PACKAGE.rglob("*.py")}
+TREES = {name: ast.parse(source) for name, source in SOURCES.items()}
+PRIVATE = re.compile(r"(?<![\w{])_[a-zA-Z]\w*(?<!__)\b")
+
+
+def private_names(tree):
+    """Attributes, imports and strings. Those of `self`, and those that the file defines, are ours."""
+    ours = {node.name for node in ast.walk(tree) if isinstance(node, ast.FunctionDef | ast.ClassDef)}
+    ours |= {"_replace", "_make", "_asdict", "_fields", "_getframe", "_exit"}  # Python's, and documented
+    ours |= {"_like", "_norm", "_Function"}  # endings of public names, and a type variable
+    prose = {id(node.value) for node in ast.walk(tree) if isinstance(node, ast.Expr)}
+    prose |= {id(part) for node in ast.walk(tree) if isinstance(node, ast.JoinedStr) for part in node.values}
+    found = set()
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Attribute):
+            is_ours = getattr(node.value, "id", None) in ("self", "cls") or isinstance(node.ctx, ast.Store)
+            (ours if is_ours else found).update(PRIVATE.findall(node.attr))
+        elif isinstance(node, ast.ImportFrom):
+            found.update(PRIVATE.findall(" ".join([node.module or "", *(alias.name for alias in node.names)])))
+        elif isinstance(node, ast.Constant) and isinstance(node.value, str) and id(node) not in prose:
+            found.update(PRIVATE.findall(node.value))
+    return {name for name in found - ours if not name.startswith("_safe_")}
+
+
+def test_private_upstream_names_lie_in_compat():
+    # The first two use CPython's own. The probe's child can import nothing of ours, and only asks where torch._C lies.
+    allowed = ("system/", "run.py", "links/probe_child.py", "compat/")
+    outside = {name: private_names(tree) for name, tree in TREES.items() if not name.startswith(allowed)}
+    assert {name: found for name, found in outside.items() if found} == {}
+
+
+@pytest.mark.parametrize(
+    ("pattern", "owners"),
+    [
+        (r"\.(observe|strict)\b", {"runtime/policy.py"}),
+        (r"\bStop\(", {"runtime/policy.py"}),
+        (r"os\._exit\(", {"runtime/cleanup.py", "runtime/failsafe.py", "links/probe_child.py"}),
+        (r"\b(signal\.(signal|alarm|raise_signal|pthread_sigmask)|faulthandler\.\w+)\(", {"system/signals.py"}),
+        (r"os\.(replace|rename)\(|draft\.replace\(", {"system/atomic.py"}),
+    ],
+    ids=["OBSERVE and STRICT", "a stop", "the exit", "signals", "atomic writes"],
+)
+def test_only_its_owner_touches(pattern, owners):
+    assert {name for name, source in SOURCES.items() if re.search(pattern, source)} == owners
+
+
+def test_each_field_of_the_ranks_state_is_written_by_the_file_that_it_names():
+    named, writer = {}, None
+    for line in inspect.getsource(state.RankState).splitlines():
+        if comment := re.fullmatch(r"    # (\w+\.py)", line):
+            writer = comment[1]
+        elif field := re.match(r"    (\w+): ", line):
+            named[field[1]] = {writer}
+    assert named.keys() == state.RankState.__dataclass_fields__.keys()
+    for field, writers in named.items():
+        write = rf"\.{field}(\[.*\])?(, [\w.\[\]]+)* [-+|]?= |\.{field}\.(add|append|discard|pop)\("
+        holder = r"(state\.current|\brank)"
+        found = {Path(name).name for name, source in SOURCES.items() if re.search(holder + f"({write})", source)}
+        assert found <= writers, field
+
+
+def test_a_forked_child_has_a_new_state_and_keeps_the_callbacks(run):
+    run("""
+        from safe_accelerate.runtime import state
+        safe_accelerate.on_failure(print)
+        set_seed(0)
+        a = start()
+        a.backward(torch.ones(1, requires_grad=True).sum())
+        assert state.current.job and state.current.backwards and len(state.current)
+        if (child := os.fork()) == 0:
+            own = state.current
+            os._exit(own.job is not None or own.backwards or len(own) or own.callbacks != [print])
+        assert os.waitpid(child, 0)[1] == 0
+        a.end_training()
+    """).assert_healthy()
+
+
+def test_each_module_and_class_says_what_it_does():
+    nodes = [(name, node) for name, tree in TREES.items() for node in ast.walk(tree)]
+    silent = [
+        name for name, node in nodes if isinstance(node, ast.Module | ast.ClassDef) and not ast.get_docstring(node)
+    ]
+    assert silent == []
+
+
+def test_each_subscription_names_a_feature_an_event_and_a_function_and_each_event_has_one():
+    assert {row.feature for row in SUBSCRIPTIONS} <= {"job", *FEATURES}
+    assert {row.event for row in SUBSCRIPTIONS} == {e.name for e in vars(events).values() if type(e) is events.Event}
+    assert all(callable(import_function(row.handler)) for row in SUBSCRIPTIONS)
+
+
+def test_a_bug_in_one_subscriber_keeps_neither_the_next_nor_the_job_from_going_on(start):
+    job = start("""
+        from safe_accelerate.patching import table
+        rows = [table.Subscription("job", "prepare", f"probes:{name}") for name in ("broken", "sound")]
+        table.SUBSCRIPTIONS += tuple(rows)
+        sys.modules["safe_accelerate.probes"] = probes = type(sys)("probes")
+        probes.broken, probes.sound = lambda job: 1 / 0, lambda job: print("heard on", job.rank)
+        a = start()
+        a.prepare(torch.nn.Linear(2, 2))
+        a.end_training()
+    """)
+    (outcome := job.finish(with_bugs=True)).assert_finished()
+    assert (
+        outcome.output.count("heard on 0") + outcome.output.count("heard on 1")
+        == outcome.output.count("internal error in probes:broken")
+        == 2
+    )
+
+
+def test_steps_are_counted_with_the_drift_check_off(run):
+    run("""
+        from safe_accelerate.runtime import state
+        a = start()
+        model = torch.nn.Linear(2, 2)
+        model, optimizer = a.prepare(model, torch.optim.SGD(model.parameters(), lr=0.1))
+        for _ in range(3):
+            a.backward(model(torch.ones(2)).sum())
+            optimizer.step()
+        assert state.current.steps == 3
+        a.end_training()
+    """, DISABLE="drift").assert_healthy()  # fmt: skip
+
+
+def test_the_watchdog_thread_imports_nothing_that_a_fork_could_find_half_done(run):
+    run("""
+        class Finder:
+            def find_spec(self, name, *_):
+                if threading.get_ident() != threading.main_thread().ident:
+                    print("imported", name, "on a thread of safe_accelerate's")
+        sys.meta_path.insert(0, Finder())
+        set_seed(0)
+        time.sleep(0.6)
+        a = start()
+        time.sleep(2 * rank)
+        a.wait_for_everyone()
+        a.end_training()
+    """).assert_healthy()
