@@ -93,10 +93,10 @@ import time, accelerate
 began = time.perf_counter()
 import safe_accelerate
 imported = time.perf_counter()
-from safe_accelerate.checks import datasets, launch, models, replicas, seeds
-from safe_accelerate.hangs import nccl_hooks, shape_check, watchdog
+from safe_accelerate.checks import datasets, launch, drift, models, seeds
+from safe_accelerate.hangs import detector, nccl_hooks, shape_check
 from safe_accelerate.links import hooks
-from safe_accelerate.runtime import group_hooks
+from safe_accelerate.runtime import c10d_guards
 print(imported - began, time.perf_counter() - imported)
 """
 

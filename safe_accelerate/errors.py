@@ -18,7 +18,7 @@ class SafeAccelerateError(RuntimeError):
 
     @property
     def ends_the_job(self) -> bool:
-        """With an exit code of ours. A split model's error is like any other, and may come with no job at all."""
+        """Whether it gets an exit code of ours. A split model's error is like any other, and may have no job."""
         return self.report.kind != "placement_fault"
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -27,7 +27,7 @@ class SafeAccelerateError(RuntimeError):
 
 @functools.cache
 def also_a(kind: type) -> type[SafeAccelerateError]:
-    """For an error that stands in for one of torch's: an `except` clause written for that one still catches it."""
+    """Our error as a subclass of torch's too, so that an `except` clause written for that still catches it."""
     if issubclass(SafeAccelerateError, kind):
         return SafeAccelerateError
     return type(SafeAccelerateError.__name__, (SafeAccelerateError, kind), {"__module__": __name__})

@@ -36,7 +36,7 @@ def say(text: str, level: int = logging.WARNING, error: BaseException | None = N
 
 
 def finish() -> None:
-    """A last moment for what is unsaid. logging's shutdown must then not wait for a handler that we are stuck in."""
+    """Waits a moment for pending messages. logging's shutdown must not wait for a handler that we are stuck in."""
     deadline = time.monotonic() + _SECONDS_TO_WAIT / 2
     if not all(task.wait(deadline - time.monotonic()) for task in _unsaid):
         for handler in [*logger.handlers, *logging.root.handlers]:
@@ -64,14 +64,14 @@ def _log(text: str, level: int, error: BaseException | None) -> None:
 
 
 def _own_stderr() -> AbstractContextManager[TextIO]:
-    """Text that cannot be written would stay in the script's buffer, and turn its exit code into 120."""
+    """A stream of our own. Text that is left in the script's buffer would turn its exit code into 120."""
     if (stderr := sys.stderr) is not sys.__stderr__ or stderr is None:
         return nullcontext(sys.stderr)
     return open(stderr.fileno(), "w", encoding=stderr.encoding, errors="backslashreplace", closefd=False)
 
 
 def _has_room(stream: Any, size: int) -> bool:
-    """A write to a full pipe would block with the stream's lock held, and the process could then not even exit."""
+    """Whether a write will not block. One to a full pipe would hold the stream's lock, and prevent the exit."""
     try:
         descriptor, poll = stream.fileno(), select.poll()
         poll.register(descriptor, select.POLLOUT)

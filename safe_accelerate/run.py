@@ -43,7 +43,7 @@ def main() -> None:
 
 
 def _as_main(run: Callable[[], object]) -> None:
-    """Unlike runpy's public functions this leaves the script as `__main__`, where a late save looks for its classes."""
+    """Runs the script and, unlike runpy, leaves it as `__main__`, where a late save looks for its classes."""
     sys.modules["safe_accelerate.run"] = sys.modules["__main__"]
     sys.modules["__main__"] = types.ModuleType("__main__")
     vars(sys.modules["__main__"]).update(__builtins__=builtins, __annotations__={})

@@ -56,7 +56,7 @@ class Settings:
 
 
 def _clean(value: object) -> str:
-    """Docker's env files and job templates leave quotes and spaces round a value."""
+    """Strips the quotes and spaces that Docker's env files and job templates leave round a value."""
     return str(value).strip().strip("'\"").strip()
 
 

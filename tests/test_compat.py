@@ -12,7 +12,7 @@ import torch.distributed as dist
 from harness import needs_recorder
 from test_layout import TREES, private_names
 
-from safe_accelerate.compat import c10d, flight_recorder, frames, targets
+from safe_accelerate.compat import c10d, flight_recorder, frames, patch_targets
 
 C10D, DDP = "torch/distributed/distributed_c10d.py", "torch/nn/parallel/distributed.py"
 OPERATIONS, MODULE = "accelerate/utils/operations.py", "torch/nn/modules/module.py"
@@ -21,7 +21,8 @@ FILES = {  # where upstream defines or uses each name; read as text, since impor
     "gather_for_metrics() parallelism_config init_handler",
     "accelerate/big_modeling.py": "add_warning()",
     "accelerate/data_loader.py": "_fetch_batches()",
-    "accelerate/hooks.py": "_hf_hook _old_forward pre_forward() tied_params_map tied_params_names tied_pointers_to_remove",
+    "accelerate/hooks.py": "_hf_hook _old_forward pre_forward() tied_params_map tied_params_names "
+    "tied_pointers_to_remove",
     "accelerate/state.py": "_shared_state wait_for_everyone() __init__(kwargs)",
     OPERATIONS: "gather() gather_object() pad_across_processes()",
     "accelerate/utils/random.py": "synchronize_rng_state() synchronize_rng_states()",
@@ -38,6 +39,7 @@ FILES = {  # where upstream defines or uses each name; read as text, since impor
     "torch/_dynamo/exc.py": "RestartAnalysis SkipFrame TorchRuntimeError",
     "torch/_dynamo/output_graph.py": "root_tracer root_tx grapharg example_value",
     "torch/_dynamo/symbolic_convert.py": "symbolic_locals speculation_log one_graph",
+    "torch/_dynamo/utils.py": "get_fake_value(node,tx)",
     "torch/_dynamo/variables/tensor.py": "_get_data_attr",
     "torch/_library/autograd.py": "",
     "torch/_ops.py": "__call__(args) _schema _schemas",
@@ -50,14 +52,18 @@ FILES = {  # where upstream defines or uses each name; read as text, since impor
     "torch/distributed/algorithms/ddp_comm_hooks/powerSGD_hook.py": "",
     C10D: "_new_process_group_helper(global_ranks_in_group,backend,group_name,timeout) send(tensor,dst,group) "
     "recv(tensor,src,group) monitored_barrier(timeout) all_reduce(tensor,group) default_pg_nccl_timeout",
-    "torch/distributed/utils.py": "_verify_param_shape_across_processes(process_group) _sync_module_states() "
+    "torch/distributed/utils.py": "_verify_param_shape_across_processes(process_group) "
+    "_sync_module_states(module,process_group,src,broadcast_buffers,params_and_buffers_to_ignore) "
     "_sync_params_and_buffers(process_group)",
     MODULE: "state_dict() _apply() _call_impl() _compiled_call_impl _modules _parameters _buffers _forward_hooks "
     "_forward_pre_hooks _forward_hooks_with_kwargs _forward_hooks_always_called _non_persistent_buffers_set",
     DDP: "_pre_forward() _sync_buffers() _distributed_broadcast_coalesced() _comm_hooks _join_config "
+    "parameters_to_ignore "
     "__init__(broadcast_buffers)",
+    "torch/jit/_recursive.py": "infer_concrete_type_builder(nn_module)",
     "torch/optim/optimizer.py": "wrapper()",
     "torch/serialization.py": "save()",
+    "torch/utils/checkpoint.py": "__init__(recompute_fn) forward(run_function)",
     "torch/utils/_device.py": "",
     "transformers/trainer.py": "_save_checkpoint()",
 }
@@ -78,7 +84,7 @@ FROM_2_8 = [
 ON_CUDA = ["torch._C:_cuda_hasPrimaryContext", "torch._C:_cuda_getCurrentRawStream"]
 ON_OBJECTS = "_timeout _set_default_timeout _devices _saved_result _input_metadata _dump_nccl_trace _dump_fr_trace"
 ONLY_IN_SOME_RELEASES = "_accelerate_added_attribute"  # of accelerate, which looks for it; nothing is lost without
-TARGETS = [value for name, value in vars(targets).items() if name.isupper() and ":" in value]
+TARGETS = [value for name, value in vars(patch_targets).items() if name.isupper() and ":" in value]
 
 
 def source_of(file):
@@ -117,7 +123,7 @@ def test_patched_functions(target):
     module, _, attribute = target.partition(":")
     source, *classes, function = source_of(module.replace(".", "/") + ".py"), *attribute.split(".")
     is_imported = module == "torch.nn.parallel.distributed" and not classes  # where the patch has to go
-    if target == targets.TRANSFORMERS_DEVICE_MAP or is_imported:
+    if target == patch_targets.TRANSFORMERS_DEVICE_MAP or is_imported:
         assert list(missing_from(source, function)) == []
     else:
         assert list(missing_from(source, " ".join([*classes, f"{function}()"]))) == []

@@ -114,6 +114,7 @@ def test_launchers_that_fork(run, launcher, healthy):
 def test_a_spawned_rank_is_watched_in_its_exit_handlers_and_runs_them_all(script):
     path = script("""
         import atexit
+        set_seed(0)  # while the child imports this, it does not know that it is one
         def train(rank):
             dist.init_process_group("gloo", f"file://{os.getcwd()}/store", timedelta(seconds=120), 2, rank)
             dist.barrier()

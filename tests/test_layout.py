@@ -123,6 +123,33 @@ def test_a_bug_in_one_subscriber_keeps_neither_the_next_nor_the_job_from_going_o
     )
 
 
+@pytest.mark.parametrize(("rate", "suspects"), [("0.1", None), ("0.1 + (rank == 2)", [2])])
+def test_the_check_in_contributing_md_works_as_written(run, tmp_path, rate, suspects):
+    check, row = re.findall(r"```python\n(.*?)```", (PACKAGE.parent / "CONTRIBUTING.md").read_text(), re.DOTALL)
+    (tmp_path / "rates.py").write_text(check)
+    outcome = run(f"""
+        from safe_accelerate import checks
+        from safe_accelerate.patching import table
+        checks.__path__.append({str(tmp_path)!r})
+        table.SUBSCRIPTIONS += (table.{row.strip()},)
+        a = start()
+        optimizer = a.prepare(torch.optim.SGD(torch.nn.Linear(2, 2).parameters(), lr={rate}))
+        optimizer.step()
+        a.wait_for_everyone()
+        a.end_training()
+    """, ranks=3)  # fmt: skip
+    outcome.assert_finished()
+    assert [report["suspects"] for report in outcome.reports] == ([suspects] if suspects else [])
+
+
+def test_links_in_the_docs_lead_somewhere():
+    for page in [*PACKAGE.parent.glob("*.md"), *PACKAGE.parent.glob("docs/**/*.md")]:
+        for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+            assert (target := page.parent / file if file else page).exists(), (page, file)
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE) if anchor else [""]
+            assert anchor in [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings], page
+
+
 def test_steps_are_counted_with_the_drift_check_off(run):
     run("""
         from safe_accelerate.runtime import state

@@ -8,7 +8,7 @@ import weakref
 import pytest
 from harness import job_environment, needs
 
-from safe_accelerate.patching.call import Hook, stand_in
+from safe_accelerate.patching.call import AppliedPatch, stand_in
 from safe_accelerate.patching.installer import Installer
 from safe_accelerate.patching.table import PATCHES, Patch
 
@@ -179,7 +179,7 @@ def test_a_bug_in_a_guard_is_logged_once_and_the_original_runs_once(monkeypatch,
         finally:
             raise KeyError("a bug of ours")
 
-    patched = stand_in(Hook(original, guard))
+    patched = stand_in(AppliedPatch(original, guard))
     assert patched(2) == patched(2) == 0.5
     with pytest.raises(ZeroDivisionError):
         patched(0)
@@ -198,7 +198,7 @@ def test_an_error_through_a_guard_keeps_nothing_alive():
     batch = Batch()
     alive = weakref.ref(batch)
     try:
-        stand_in(Hook(out_of_memory, lambda call: call()))(batch)
+        stand_in(AppliedPatch(out_of_memory, lambda call: call()))(batch)
     except RuntimeError:
         del batch
     assert alive() is None

@@ -1,5 +1,9 @@
 """Flight recorder entries that are hard to get from a running job, written here from torch's source."""
 
+from types import SimpleNamespace
+
+import torch
+
 from safe_accelerate.compat.recorder_entry import Entry
 from safe_accelerate.hangs import dumps
 from safe_accelerate.hangs.diagnosis.wait_graph import what_differs
@@ -58,5 +62,16 @@ def test_the_oldest_unfinished_entry_is_kept_when_the_host_has_run_far_ahead():
 
 def test_the_backends_of_one_group_are_numbered_apart():
     gloo, nccl = ([entry(number, "all_reduce") for number in numbers] for numbers in ((2, 5), (1, 3, 4, 6)))
-    dumps.number_apart(gloo, nccl)
+    dumps.number_by_backend(gloo, nccl)
     assert [[each.number for each in listed] for listed in (gloo, nccl)] == [[1, 2], [1, 2, 3, 4]]
+
+
+def test_on_rocm_the_status_is_not_read_while_the_job_makes_progress(monkeypatch):
+    asked, channel = [], SimpleNamespace(recorded=True, recorder="nccl", number=lambda: 5)
+    monkeypatch.setattr(torch.version, "hip", "6.0")
+    monkeypatch.setattr(dumps.flight_recorder, "status", lambda name: asked.append(name) or {})
+    reader = dumps.Dumps(SimpleNamespace(channels={"0/nccl": channel}))
+    reader.read_statuses(is_quiet=False)
+    assert reader.missed_channels() == asked == []
+    reader.read_statuses(is_quiet=True)
+    assert reader.missed_channels() == [channel]

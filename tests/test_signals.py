@@ -4,7 +4,7 @@ import signal
 
 import pytest
 
-from safe_accelerate.patching.call import Hook, stand_in
+from safe_accelerate.patching.call import AppliedPatch, stand_in
 from safe_accelerate.system import signals
 
 # Rank 1 is signalled while it waits, and rank 0 comes only after that.
@@ -116,7 +116,7 @@ def handle():
 @pytest.mark.parametrize("handler", [lambda *_: int("preempted"), Preempter(), Preempter().method])
 def test_a_handlers_error_inside_a_guard_is_not_taken_for_our_bug(handle, handler):
     handle(handler)
-    guarded = stand_in(Hook(lambda: None, lambda call: signal.raise_signal(signal.SIGUSR1) or call()))
+    guarded = stand_in(AppliedPatch(lambda: None, lambda call: signal.raise_signal(signal.SIGUSR1) or call()))
     with pytest.raises(ValueError, match="preempted"):
         guarded()
 

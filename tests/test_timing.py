@@ -4,6 +4,7 @@ import contextlib
 import os
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import pytest
@@ -54,19 +55,16 @@ def test_a_budget_keeps_work_to_its_share_and_forgives_one_slow_run():
     assert budget.free_at == 10_010
 
 
+@pytest.fixture
+def elsewhere():
+    """Runs a function on another thread, since the meter leaves its own out. That stays, and its counters with it."""
+    with ThreadPoolExecutor(1) as pool:
+        yield lambda *call: pool.submit(*call).result()
+
+
 def burn(seconds):
-    """On another thread, since the meter leaves its own out. It stays, as its counters would go with it."""
-    done, leave = threading.Event(), threading.Event()
-
-    def run():
-        while time.thread_time() < seconds:
-            pass
-        done.set()
-        leave.wait(30)
-
-    (thread := threading.Thread(target=run, daemon=True)).start()
-    done.wait(60)
-    return thread, leave
+    while time.thread_time() < seconds:
+        pass
 
 
 def has_worked(meter, clock, seconds, at_work=None):
@@ -76,16 +74,15 @@ def has_worked(meter, clock, seconds, at_work=None):
 
 
 @pytest.mark.parametrize(("seconds", "is_work"), [(1, True), (10_000, False)])
-def test_cpu_time_is_work_only_as_a_share_of_the_time(clock, seconds, is_work):
+def test_cpu_time_is_work_only_as_a_share_of_the_time(clock, elsewhere, seconds, is_work):
     assert not has_worked(meter := WorkMeter(clock), clock, 1)
-    _, leave = burn(0.1)
+    elsewhere(burn, 0.1)
     assert has_worked(meter, clock, seconds) == is_work
-    leave.set()
 
 
-def test_writing_is_work(clock, tmp_path):
+def test_writing_is_work(clock, elsewhere, tmp_path):
     has_worked(meter := WorkMeter(clock), clock, 1)
-    (tmp_path / "shard").write_bytes(bytes(2**23))
+    elsewhere((tmp_path / "shard").write_bytes, bytes(2**23))
     assert has_worked(meter, clock, 200)
 
 
@@ -107,9 +104,16 @@ def rank(monkeypatch):
     monkeypatch.setattr(state, "current", own := state.RankState())
     (lock := threading.Lock()).acquire()
     (thread := threading.Thread(target=lock.acquire, daemon=True)).start()
-    own.joined_on = thread.ident
+    own.joined_on = thread
     yield own
     lock.release()
+
+
+def test_a_thread_that_gets_the_id_of_the_one_that_joined_is_not_taken_for_it(rank):
+    (ended := threading.Thread()).start()
+    ended.join()
+    ended._ident, rank.joined_on = rank.training_thread, ended
+    assert rank.training_thread == threading.main_thread().ident
 
 
 def look_after(sampler, *gaps):
@@ -125,7 +129,7 @@ def barrier(number=1, seconds=0.0, op="barrier"):
 
 def test_a_wait_is_a_stall_only_once_it_has_lasted_and_is_timed_from_its_start(rank, clock):
     sampler = RankSampler(None, clock)
-    rank.declared_waits[rank.joined_on] = barrier()
+    rank.declared_waits[rank.training_thread] = barrier()
     assert look_after(sampler, 0, STALL_SECONDS / 2).waits == [] and not sampler.is_stalled
     snapshot = look_after(sampler, STALL_SECONDS, 3000)
     assert [wait.seconds for wait in snapshot.waits] == [pytest.approx(clock.now)]
@@ -134,16 +138,16 @@ def test_a_wait_is_a_stall_only_once_it_has_lasted_and_is_timed_from_its_start(r
 
 def test_the_next_wait_does_not_inherit_the_age_of_the_last(rank, clock):
     sampler = RankSampler(None, clock)
-    rank.declared_waits[rank.joined_on] = barrier(1)
+    rank.declared_waits[rank.training_thread] = barrier(1)
     look_after(sampler, 0, 500)
-    rank.declared_waits[rank.joined_on] = barrier(2)
+    rank.declared_waits[rank.training_thread] = barrier(2)
     assert look_after(sampler, 1).waits == []
     assert [(wait.number, wait.seconds) for wait in look_after(sampler, 2).waits] == [(2, 2)]
 
 
 def test_a_rank_is_idle_only_once_measured_and_not_after_progress_or_under_patience(rank, clock):
     sampler = RankSampler(None, clock)
-    rank.running[rank.joined_on] = state.RunningCall("backward", 60, 0)
+    rank.running[rank.training_thread] = state.RunningCall("backward", 60, 0)
     assert look_after(sampler, 0, 10_000).idle == 0
     snapshot = look_after(sampler, 10_000, 10_000)
     assert (snapshot.idle, snapshot.call.seconds, snapshot.call.limit) == (30_000, 30_000, 60)

@@ -9,9 +9,9 @@ import torch
 from torch.nn.parallel import distributed
 from workloads import accelerator, optimizer, step
 
-from safe_accelerate.checks import replicas
-from safe_accelerate.patching.call import Hook, stand_in
-from safe_accelerate.runtime import hooks, state, watchdog_thread
+from safe_accelerate.checks import drift
+from safe_accelerate.patching.call import AppliedPatch, stand_in
+from safe_accelerate.runtime import accelerate_guards, state, watchdog_thread
 
 TICKS = 10
 
@@ -29,14 +29,17 @@ def step_and_ticks():
 
 
 def step_and_drift_check():
-    state.current[hooks._Steps][optimizer] = replicas.EVERY - 1
+    state.current[accelerate_guards._Steps][optimizer] = drift.EVERY - 1
     step()
 
 
 def guards_of_one_step():
     """The two guards that a step passes through, round calls that do nothing."""
-    guarded = [stand_in(Hook(lambda self: None, guard)) for guard in (hooks.backward, hooks.step)]
-    state.current[hooks._Steps][optimizer] = replicas.EVERY
+    guarded = [
+        stand_in(AppliedPatch(lambda self: None, guard))
+        for guard in (accelerate_guards.backward, accelerate_guards.step)
+    ]
+    state.current[accelerate_guards._Steps][optimizer] = drift.EVERY
     return timed(lambda: [each(optimizer) for _ in range(400) for each in guarded]) / 400
 
 
@@ -63,7 +66,7 @@ def model_check():
 arms = {"plain": step, "again": step, "ticks": step_and_ticks, "drift": step_and_drift_check}
 draw = random.Random(0)
 rounds = [{name: timed(arms[name]) for name in draw.sample(list(arms), len(arms))} for _ in range(160)]
-result = {"rounds": rounds[10:], "ticks": TICKS, "tick": watchdog_thread.TICK_SECONDS, "every": replicas.EVERY}
+result = {"rounds": rounds[10:], "ticks": TICKS, "tick": watchdog_thread.TICK_SECONDS, "every": drift.EVERY}
 result |= {"guards": guards_of_one_step(), "model": [model_check() for _ in range(9)]}
 accelerator.print(json.dumps(result), "DONE")
 accelerator.end_training()

@@ -1,1 +1,1 @@
-"""Checks that ranks agree. Each file collects one kind of value, compares it and words the report."""
+"""Checks that ranks agree, one in each file. A new one also needs a `Subscription` in `patching/table.py`."""

@@ -68,7 +68,7 @@ def fingerprint(loader: Any) -> Fingerprint:
 
 
 def _attributes_of(holder: object) -> dict[str, Any]:
-    """Never through getattr, since a property may load anything."""
+    """Its stored attributes. Never through getattr, since a property may load anything."""
     return getattr(holder, "__dict__", {})
 
 
@@ -128,7 +128,7 @@ def _hashes(sequence: Any) -> np.ndarray[Any, Any] | None:
 
 
 def _is_in_memory(array: Any) -> bool:
-    """To read one number from each row of a mapped file would load the whole file."""
+    """Whether it is not a mapped file, which one read from each row would load whole."""
     if isinstance(array, np.ndarray):
         address = array.size and array.ctypes.data
     else:
@@ -138,7 +138,7 @@ def _is_in_memory(array: Any) -> bool:
 
 @functools.cache
 def _mapped_files() -> list[int]:
-    """The start and the end of each, in order."""
+    """The start and end address of each mapped file, in order."""
     with signals.suppress(OSError):
         fields = map(bytes.split, Path("/proc/self/maps").read_bytes().splitlines())
         return [int(edge, 16) for span, _, _, _, inode, *_ in fields if int(inode) for edge in span.split(b"-")]
@@ -214,7 +214,7 @@ def explain(values: dict[int, list[Any]], about: About) -> Report | None:
 
 
 def _is_sharded_by_hand(part: dict[int, Items], spread: int) -> bool:
-    """No two ranks share an item, apart from ranks that hold the very same shard."""
+    """Whether no two ranks share an item, apart from ranks that hold the very same shard."""
     copies = Counter(items.in_any_order for items in part.values())
     shards = list({items.in_any_order: items for items in part.values()}.values())
     hashes = [value for items in shards for value in items.lowest]

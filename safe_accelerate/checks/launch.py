@@ -26,7 +26,7 @@ def on_launch(partial_state: Any, job: Job | None) -> None:
     if getattr(partial_state, "num_processes", None) != 1 or (job and not job.made_by_accelerate):
         return
     names = next((pair for pair in _LAUNCHERS if all(os.environ.get(name, "").isdecimal() for name in pair)), None)
-    if names is None or (size := int(os.environ[names[1]])) < 2 or not policy.is_news("launch", None):
+    if names is None or (size := int(os.environ[names[1]])) < 2 or not policy.claim_report("launch", None):
         return
     if _is_a_helper_of_a_rank(names[0]):
         return
@@ -47,7 +47,7 @@ def on_launch(partial_state: Any, job: Job | None) -> None:
 
 
 def _is_a_helper_of_a_rank(rank_variable: str) -> bool:
-    """A rank's own child, such as an evaluation script, inherits its variables and is rightly alone."""
+    """Whether this is a rank's child, such as an evaluation script, which inherits its variables and is alone."""
     with contextlib.suppress(psutil.Error):  # an ancestor that cannot be read is no rank of ours
         for parent in psutil.Process().parents():
             if parent.environ().get(rank_variable) != os.environ[rank_variable]:

@@ -58,12 +58,12 @@ def verify_shapes(call: Call) -> Any:
         try:
             return call()
         except RuntimeError as error:
-            backend_errors.explain(error)
+            backend_errors.raise_if_peer_lost(error)
             raise
 
 
 def _describe(kind: str, name: str, tensor: Tensor) -> TensorInfo:
-    """One rank may compile alone, so wrappers are left out of the name."""
+    """What is compared of one tensor. One rank may compile alone, so wrappers are left out of the name."""
     dtype, trained = str(tensor.dtype).removeprefix("torch."), kind == "parameter" and tensor.requires_grad
     return TensorInfo(kind, ddp.WRAPPER_PREFIX.sub("", name), str(list(tensor.shape)), dtype, trained)
 
@@ -80,7 +80,7 @@ def explain(models: dict[int, list[list[Any]]], about: About) -> Report | None:
 
 
 def _differ_only_in_names(models: list[list[TensorInfo]]) -> bool:
-    """DDP pairs tensors by position, so names do not matter, unless they show that the order differs."""
+    """Whether DDP, which pairs tensors by position, is safe: the names differ, and not their order."""
     placed = {(tensor.name, position) for model in models for position, tensor in enumerate(model)}
     unnamed = {tuple(tensor._replace(name="") for tensor in model) for model in models}
     return len(unnamed) == 1 and len(placed) == len({name for name, _ in placed})

@@ -13,7 +13,7 @@ from .. import settings
 from ..patching.call import Call
 from ..report.schema import Report, Row, minority
 from ..report.text import digest
-from ..runtime import compare, hooks, stacks, state
+from ..runtime import accelerate_guards, compare, stacks, state
 from ..runtime.compare import About, Comparison
 from ..runtime.job import Job
 from ..runtime.stacks import Line
@@ -31,7 +31,10 @@ class _Uncompared(list[tuple[int, tuple[Line, ...]]]):
 def set_seed(call: Call) -> Any:
     if get_worker_info() is not None:
         return call()
-    result, seed = hooks.timed(call, "set_seed", settings.current.timeout or DEFAULT_LIMIT), call.argument("seed")
+    result, seed = (
+        accelerate_guards.timed(call, "set_seed", settings.current.timeout or DEFAULT_LIMIT),
+        call.argument("seed"),
+    )
     is_meant = call.argument("device_specific") or not hasattr(seed, "__index__")
     state.current[_Uncompared][:] = [] if is_meant else [(operator.index(seed), stacks.call_site(depth=8))]
     return result
@@ -47,7 +50,7 @@ def on_barrier(job: Job, after: list[Callable[[], None]]) -> None:
 
 
 def _compare(job: Job, occasion: str, after: list[Callable[[], None]] | None = None) -> None:
-    """Only seeds from the same line, set before the same barrier, are compared: any other difference is meant."""
+    """Compares seeds from the same line, set before the same barrier. Any other difference is meant."""
     if uncompared := state.current[_Uncompared]:
         seed, site = uncompared.pop()
         if (nth := job.nth(f"seed {(line := stacks.site_name(site))}")) <= _MOST_COMPARISONS:
@@ -71,7 +74,7 @@ def explain(seeds: dict[int, int], about: About) -> Report | None:
 
 
 def is_deliberate(seeds: list[int]) -> bool:
-    """Equal seeds, or a regular step for each rank or for each equally large group of ranks."""
+    """Whether the seeds are equal, or take a regular step for each rank or each equally large group of ranks."""
     counts = Counter(seeds)
     distinct = list(counts)
     if len(set(counts.values())) > 1:

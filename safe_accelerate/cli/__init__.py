@@ -51,7 +51,7 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _print_reports(paths: list[Path], as_json: bool) -> int:
-    """A bad file is named on stderr and does not hide the good ones."""
+    """Prints saved reports. A bad file is named on stderr and does not hide the good ones."""
     paths = [path.expanduser() for path in paths]
     listed = [file for path in paths for file in (sorted(path.rglob("*.json")) if path.is_dir() else [path])]
     found: list[tuple[float, Path, Report]] = []

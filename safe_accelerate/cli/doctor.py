@@ -32,7 +32,7 @@ print("\\nanswer", json.dumps({"guards": safe_accelerate.status(), "cuda": torch
 
 
 def main(as_json: bool) -> int:
-    """0 on a sound machine, with or without a GPU; 1 if there is a problem."""
+    """Runs the doctor. Returns 0 on a sound machine, with or without a GPU, and 1 if there is a problem."""
     found = examine()
     print(json.dumps(found, indent=1) if as_json else "\n".join(map(printable, _lines(found))))
     return 0 if found["ok"] else 1
@@ -99,7 +99,7 @@ def _probe(gpus: list[Gpu], found: dict[str, Any]) -> None:
         found["pairs"].append({"gpus": [first.number, second.number], "result": result.kind, "detail": detail})
     if search.state == workarounds.REPAIRED:
         found["recommended"] = search.env
-        advice = f"It works with {workarounds.spell(search.env)}. The likely cost: {workarounds.cost(search.env)}."
+        advice = f"It works with {workarounds.format_env(search.env)}. The likely cost: {workarounds.cost(search.env)}."
     elif search.state == workarounds.BROKEN or any(result.kind in FAULTS for result in pairs.values()):
         advice = "No setting was found that helps."
     else:
@@ -110,7 +110,7 @@ def _probe(gpus: list[Gpu], found: dict[str, Any]) -> None:
 
 
 def _without_home(text: str) -> str:
-    """The output is meant to be pasted in public."""
+    """Hides the home folder, since the output is meant to be pasted in public."""
     home = os.path.expanduser("~").rstrip("/")
     return text.replace(f"{home}/", "~/") if home else text
 
@@ -131,7 +131,7 @@ def _lines(found: dict[str, Any]) -> Iterator[str]:
         "Settings": columns(found["settings"].items()),
         "Devices": (columns(devices) or ["  no GPU"]) + ([] if free is None else [f"  /dev/shm has {free:,} MiB free"]),
         "Links": columns(("GPU {} <-> GPU {}".format(*pair["gpus"]), pair["detail"]) for pair in found["pairs"]),
-        "Tried": columns((workarounds.spell(each["settings"]), each["detail"]) for each in found["tried"]),
+        "Tried": columns((workarounds.format_env(each["settings"]), each["detail"]) for each in found["tried"]),
         "Notes": paragraphs(found["notes"]),
         "Problems": paragraphs(found["problems"]),
         "Recommended settings": [f"  {messages.export_line(found['recommended']) if found['recommended'] else 'none'}"],

@@ -68,7 +68,7 @@ def main(address: Address | None, watch: bool, with_stacks: bool, as_json: bool)
 
 
 def _ask_all(addresses: list[Address], with_stacks: bool) -> tuple[list[dict[str, Any]], list[str]]:
-    """On threads that can be abandoned, since a name lookup has no timeout."""
+    """Asks each job on a thread that can be abandoned, since a name lookup has no timeout."""
     jobs: dict[str, dict[str, Any]] = {}
     problems = {address: f"no answer from {address}; its host or its rank 0 may be frozen" for address in addresses}
 

@@ -21,8 +21,8 @@ def _hooks_module() -> Any:
     return accelerate.hooks
 
 
-def aligns(hook: object) -> bool:
-    """A subclass may mean anything, so only accelerate's own class is taken over."""
+def is_align_hook(hook: object) -> bool:
+    """Whether this is accelerate's own AlignDevicesHook. A subclass may mean anything."""
     return type(hook) is _hooks_module().AlignDevicesHook
 
 
@@ -70,12 +70,12 @@ def first_device(args: tuple[Any, ...], kwargs: dict[str, Any]) -> torch.device 
 
 
 def clear_device_cache() -> None:
-    """accelerate does this after each tensor that it loads, so that the blocks of earlier weights do not pile up."""
+    """Empties the cache as accelerate does after a load, so that the blocks of earlier weights do not pile up."""
     getattr(sys.modules["accelerate.utils.modeling"], "clear_device_cache", torch.cuda.empty_cache)()
 
 
 def forget_dead_addresses(hooks: Iterable[Any]) -> None:
-    """Upstream knows a tied weight by its address on the host, even after that memory is freed.
+    """Drops stale entries: upstream knows a tied weight by its address, even after that memory is freed.
 
     A weight read from disk can land on the same address, and its module is then handed the tied weight instead.
     """

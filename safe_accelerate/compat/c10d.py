@@ -37,23 +37,23 @@ def default_store() -> Any:
 
 
 def all_groups() -> list[Any]:
-    """Those of which this rank is a member. A non-member's group is an int, which is quick to tell."""
+    """The groups of which this rank is a member. A non-member's group is an int, which is quick to tell."""
     return [group for group in list(dist.distributed_c10d._world.pg_group_ranks) if not isinstance(group, int)]
 
 
 def name_of(group: Any) -> str | None:
-    """Of the default group if none is given. None if this rank is not a member."""
+    """The name of a group, or else of the default one. None if this rank is not a member."""
     group = group or dist.group.WORLD
     return str(group.group_name) if isinstance(group, dist.ProcessGroup) else None
 
 
 def backends_of(group: Any) -> list[Any]:
-    """A backend that is written in Python is its own group."""
+    """A group's backends. One that is written in Python is its own group."""
     return list({type(each): each for each in map(group._get_backend, group._device_types)}.values()) or [group]
 
 
 def timeout_in_seconds(given: timedelta | None, backend_name: str | None) -> float:
-    """torch's default if none is given."""
+    """The timeout that is given, or else torch's default."""
     default = dist.distributed_c10d.default_pg_nccl_timeout if backend_name == "nccl" else None
     return (given or default or dist.distributed_c10d.default_pg_timeout).total_seconds()
 
@@ -69,7 +69,7 @@ def set_timeout(backend: Any, seconds: float) -> None:
 
 
 def end_gloo_waits(backend: Any) -> None:
-    """When any wait times out, gloo closes the connections of that network interface and fails all that is pending."""
+    """Fails all pending waits by timing one out, on which gloo closes the connections of that interface."""
     for interface in range(len(backend.options._devices)):
         with contextlib.suppress(RuntimeError):
             buffer = torch.zeros(1, device="cpu")
@@ -77,7 +77,7 @@ def end_gloo_waits(backend: Any) -> None:
 
 
 def nccl_errors_are_fatal(backend: Any) -> bool:
-    """A thread of torch's finds them and aborts the process, unless the script has asked to survive them."""
+    """Whether a thread of torch's aborts the process on one. The script may have asked to survive them."""
     handling = os.environ.get("TORCH_NCCL_ASYNC_ERROR_HANDLING") or os.environ.get("NCCL_ASYNC_ERROR_HANDLING") or "3"
     return handling.strip() in ("1", "3") and not getattr(backend.options, "enable_reconfigure", False)
 
@@ -91,6 +91,6 @@ def names_nccl(backend_name: object) -> bool:
 
 
 def will_use_nccl(backend_name: object) -> bool:
-    """For `init_process_group`'s argument. GPUs are counted without starting CUDA."""
+    """Whether `init_process_group` takes this argument for NCCL. GPUs are counted without starting CUDA."""
     is_default = str(backend_name or "undefined").lower() == "undefined"
     return dist.is_nccl_available() and (torch.cuda.device_count() > 0 if is_default else names_nccl(backend_name))

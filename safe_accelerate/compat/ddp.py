@@ -21,9 +21,9 @@ def sends_buffers_at_start(constructor: FrameType) -> bool:
 
 
 def averages_gradients(wrapper: DistributedDataParallel) -> bool:
-    """Any other communication hook may let the replicas differ on purpose."""
+    """Whether its communication hooks all average. Any other may let the replicas differ on purpose."""
     return all(getattr(hook, "__module__", "").endswith(_AVERAGING_HOOKS) for hook, _ in wrapper._comm_hooks)
 
 
-def is_joined(wrapper: DistributedDataParallel) -> bool:
+def uses_join(wrapper: DistributedDataParallel) -> bool:
     return bool(wrapper._join_config.enable)

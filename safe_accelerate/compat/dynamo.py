@@ -30,18 +30,18 @@ def has_compiled_anything() -> bool:
 
 
 def is_compiled(module: torch.nn.Module) -> bool:
-    """In place, so that a call enters the compiler before it reaches us."""
+    """Whether the module is compiled in place, so that a call enters the compiler before it reaches us."""
     return bool(getattr(module, "_compiled_call_impl", None)) or hasattr(module.forward, "_torchdynamo_orig_callable")
 
 
 def while_tracing(function: _Function) -> _Function:
-    """dynamo calls the function once, as it traces, and leaves it out of the graph. It takes only constants."""
+    """Makes dynamo call the function once, as it traces, and leave it out of the graph. It takes only constants."""
     vars(function)["_dynamo_marked_constant"] = True
     return function
 
 
 def only_inlined(callees: bool = False) -> Callable[[_Function], _Function]:
-    """The function is traced as part of its caller. Where it is called between graphs, it runs as plain Python."""
+    """Has the function traced only as part of its caller. Between graphs it runs as plain Python."""
 
     def mark(function: _Function) -> _Function:
         if CAN_RUN_BETWEEN_GRAPHS:
@@ -54,7 +54,7 @@ def only_inlined(callees: bool = False) -> Callable[[_Function], _Function]:
 
 
 def call_under(chosen: object, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """For plain Python that hands a call back to the compiler."""
+    """Hands a call from plain Python back to the compiler."""
     before = set_evaluator(chosen)
     try:
         return function(*args, **kwargs)
@@ -72,13 +72,13 @@ def traced_value(node: Node) -> Any:
 
 
 def is_failed_operation(error: Exception) -> bool:
-    """As opposed to dynamo's signals, such as a graph break."""
+    """Whether an operation failed, as opposed to dynamo's signals, such as a graph break."""
     return type(error).__name__ in ("TorchRuntimeError", _RAISED_IN_TRACED_CODE)
 
 
 @contextlib.contextmanager
 def kept_on_failure(node: Node) -> Iterator[None]:
-    """From torch 2.14, dynamo erases a node that fails and has no users. `finish_failure` has to follow."""
+    """Keeps a failed node with no users, which dynamo erases from torch 2.14. `finish_failure` has to follow."""
     node.users[node] = None
     try:
         yield
@@ -87,7 +87,7 @@ def kept_on_failure(node: Node) -> Iterator[None]:
 
 
 def finish_failure(error: Exception, node: Node, tracer: Any, repaired: bool) -> None:
-    """Either the traced code sees no exception, or the node goes as it would have."""
+    """Ends `kept_on_failure`: the traced code sees no exception, or the node goes as it would have."""
     if type(error).__name__ != _RAISED_IN_TRACED_CODE:
         return
     if repaired:
@@ -121,7 +121,7 @@ def is_tracing(tracer: Any, module: str, function: str | None = None) -> bool:
 
 
 def is_in_main_graph(tracer: Any, *nodes: Node) -> bool:
-    """Any other, such as a checkpoint's, may not write to its inputs."""
+    """Whether this is the main graph. Any other, such as a checkpoint's, may not write to its inputs."""
     return all(node.graph is tracer.output.root_tracer.graph for node in nodes)
 
 

@@ -42,7 +42,7 @@ def name_for(backend: object) -> str | None:
 
 
 def lists_calls_first(name: str | None) -> bool:
-    """Before the backend has checked all their arguments."""
+    """Whether it lists calls before the backend has checked all their arguments."""
     return name is not None and (name != "gloo" or NUMBERS_BACKENDS_TOGETHER)
 
 
@@ -57,7 +57,7 @@ def _size() -> str | None:
 
 
 def turn_on() -> None:
-    """Before the first process group, which is when torch reads the size."""
+    """Gives the recorder a size. torch reads that as it makes the first process group."""
     if not _IS_ON_BY_DEFAULT and _size() is None:
         os.environ[_SIZE_VARIABLE] = _SIZE
 
@@ -77,7 +77,7 @@ def why_off(name: str) -> str | None:
 
 
 def status(name: str) -> dict[str, Status]:
-    """By the recorder's own group ids. Takes microseconds."""
+    """Each group's counters, by the recorder's own group ids. Takes microseconds."""
     if name == CALL_LOG:
         return call_log.status()
     _used.add(name)
@@ -90,13 +90,13 @@ def status(name: str) -> dict[str, Status]:
 
 
 def forget_groups() -> None:
-    """All groups have been destroyed, and the next ones will have their names."""
+    """Forgets what was read, once all groups are destroyed: the next ones will have their names."""
     _forgotten.update([(name, group) for name in list(_used) for group in status(name)])
     call_log.clear()
 
 
 def entries(name: str) -> tuple[dict[str, list[Entry]], bool]:
-    """By group name, and whether none has been overwritten yet. Takes tens of milliseconds, with the GIL held."""
+    """The entries by group name, and whether none is overwritten yet. Holds the GIL for tens of milliseconds."""
     if name == CALL_LOG:
         listed = [(entry.group_id, entry) for entry in call_log.entries()]
     else:
@@ -125,7 +125,7 @@ def origins(name: str, ids: set[int]) -> dict[int, list[tuple[str, int, str]]]:
 
 @contextlib.contextmanager
 def _no_lazy_imports() -> Iterator[None]:
-    """To name frames torch asks for `torch._inductor`, and so imports it. That takes seconds, and adds nothing."""
+    """Keeps torch from importing `torch._inductor` to name frames. That takes seconds, and adds nothing."""
     names, thread = vars(torch), threading.get_ident()
     original = names["__getattr__"]
 

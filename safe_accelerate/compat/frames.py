@@ -62,7 +62,7 @@ class Operation(NamedTuple):
 
 
 def operation_in(frame: FrameType) -> Operation | None:
-    """The one that a thread is in, from its innermost frame."""
+    """The operation that a thread is in, from its innermost frame."""
     if frame.f_code.co_filename.endswith(_DISPATCHING_FILES):
         for inner in takewhile(lambda each: each.f_code.co_filename.endswith(_DISPATCHING_FILES), outwards(frame)):
             if inner.f_code.co_name == "__call__":
@@ -78,7 +78,7 @@ def operation_in(frame: FrameType) -> Operation | None:
 
 
 def _functional_collective(variables: Any) -> Operation | None:
-    """DTensor and compiled code call these operators, whose last argument is the group or its name."""
+    """The operation in a call by DTensor or compiled code, whose last argument is the group or its name."""
     space, _, name = str(variables.get("self")).partition(".")
     if not space.startswith("_c10d_functional") or not (op := op_named(name)) or not variables.get("args"):
         return None

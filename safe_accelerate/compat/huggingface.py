@@ -10,7 +10,7 @@ DATASET_INDICES = "_indices"  # a dataset's attribute: its rows, once it has bee
 
 
 def shared_state(name: str = "PartialState") -> dict[str, Any]:
-    """Of that class, or AcceleratorState. Making an instance to ask would start the process group."""
+    """The state of that class, or AcceleratorState. Making an instance to ask would start the process group."""
     state = getattr(sys.modules.get("accelerate.state"), name, None)
     return state._shared_state if state else {}
 

@@ -53,13 +53,13 @@ class Entry:
 
     @property
     def peer(self) -> int | None:
-        """Of a send or a recv, as a rank of its group."""
+        """The other end of a send or a recv, as a rank of its group."""
         found = re.search(r"(?:->|<-)(\d+)$", self.title)
         return int(found[1]) if found else None
 
     @property
     def comparable_op(self) -> str | None:
-        """None where the other ranks may rightly list another: an uneven call is made of out-of-place ones."""
+        """The op, or None where other ranks may rightly list another: an uneven call is made of out-of-place ones."""
         return None if "oop" in self.title else op_named(self.title)
 
     @property

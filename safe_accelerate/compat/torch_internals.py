@@ -44,7 +44,7 @@ def may_share_memory(tensor: Tensor, other: Tensor) -> bool:
     try:
         return _is_alias_of(tensor, other)
     except RuntimeError as error:
-        signals.let_through(error)
+        signals.reraise_from_handler(error)
         return False
 
 
@@ -108,7 +108,7 @@ def is_inside_backward() -> bool:
 
 
 def intercept_copies(kernel: Callable[[Tensor, Tensor], Tensor]) -> torch.library.Library:
-    """Each `copy_` copies what `kernel(target, source)` returns, for as long as the result is kept.
+    """Makes each `copy_` copy what `kernel(target, source)` returns, for as long as the result is kept.
 
     Every copy between devices ends there, whoever makes it. BackendSelect is on for all threads and modes.
     """

@@ -216,7 +216,7 @@ def origin_of(tensor: Tensor) -> Tensor:
 
 
 def end_call() -> None:
-    """For links that outlived the model's call: no operation of the script's has been seen since."""
+    """Ends links that outlived the model's call: no operation of the script's has been seen since."""
     # A script that refills its input buffer counts on the model having a copy.
     kept = [link for link in _live() if link.kept and not (link.original.is_written() or link.twin.is_written())]
     for link in [link for link in thread.links if not link.kept]:

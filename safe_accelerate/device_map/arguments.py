@@ -40,7 +40,7 @@ def is_host_scalar(tensor: Tensor) -> bool:
 
 
 def _holds_layers(container: Any) -> bool:
-    """State for layers on several accelerators. Copying all of it to each would exhaust their memory."""
+    """Whether it holds state for layers on several accelerators. A copy on each would exhaust their memory."""
     fields = nested.is_dataclass(container)
     tensors = nested.children(container).values() if fields else nested.tensors_in(container)
     return len({tensor.device for tensor in tensors if isinstance(tensor, Tensor) and not tensor.is_cpu}) > 1
@@ -61,7 +61,7 @@ class Move:
         self.containers: list[tuple[Any, Any, dict[Any, Any]]] = []
 
     def arguments(self, args: Args, kwargs: Kwargs, skip_keys: Collection[str]) -> Arguments:
-        """As upstream, `skip_keys` holds at any depth of the keyword arguments, and not in the positional ones."""
+        """Moves a call's arguments. As upstream, `skip_keys` holds at any depth, and for keywords alone."""
         if kwargs:
             kwargs = {key: value if key in skip_keys else self.value(value, skip_keys) for key, value in kwargs.items()}
         return tuple(map(self.value, args)), kwargs
@@ -96,7 +96,7 @@ class Move:
         return self._copy(tensor)
 
     def _copy(self, tensor: Tensor) -> Tensor:
-        """A tensor given twice is copied twice, as upstream does. One copy would sum its gradients in another order."""
+        """Copies a tensor each time it is given, as upstream does. One copy would sum gradients in another order."""
         self.copies.append(copy := Copy(tensor, self._send))
         return copy.twin
 
@@ -140,5 +140,5 @@ class Move:
                 changed.append(container)
         # Upstream hands a dataclass on as it is, so the caller expects its own back.
         if records := {id(twin): record for record, twin, _ in self.containers if nested.is_dataclass(record)}:
-            output = nested.substitute(output, lambda leaf: records.get(id(leaf), leaf))
+            output = nested.substitute(output, lambda leaf: records.get(id(leaf), leaf), nested.rebuilt)
         return output, changed

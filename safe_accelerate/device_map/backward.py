@@ -66,7 +66,7 @@ def _restore(states: _RandomStates) -> None:
 
 
 def cover_custom_function(mode: TorchFunctionMode) -> None:
-    """If a repair happens inside an `autograd.Function`, its hand-written backward will need repairs too.
+    """Runs the backward of any enclosing `autograd.Function` under the mode, since it will need repairs too.
 
     A mode is not told of such calls, so this looks for one on the stack, at no cost to those that need no repair.
     """
@@ -96,7 +96,7 @@ def _cover(context: BackwardCFunction, mode: TorchFunctionMode) -> None:
 
 
 def _cover_later_contexts(function: Any, kind: type[TorchFunctionMode]) -> None:
-    """A function with `setup_context` first shows its context there, after its forward has returned."""
+    """Does the same from `setup_context`, where such a function first shows its context."""
     original = function.setup_context
 
     def setup_context(context: BackwardCFunction, *args: Any, **kwargs: Any) -> Any:

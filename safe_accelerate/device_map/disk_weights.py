@@ -23,7 +23,7 @@ def index_of(given: Any, folder: Any, device_map: Mapping[str, Any]) -> Any:
 
 
 def has_nothing_to_store(model: nn.Module, device_map: Mapping[str, Any]) -> bool:
-    """Upstream then writes no index, and fails to read it."""
+    """Whether no weight goes to disk after all. Upstream then writes no index, and fails to read it."""
     return "disk" in device_map.values() and all(_place(device_map, name) != "disk" for name in model.state_dict())
 
 
@@ -33,7 +33,7 @@ def tied_across_disk(model: nn.Module, device_map: Mapping[str, Any]) -> list[li
 
 
 def tie_placeholders(model: nn.Module, groups: list[list[str]]) -> None:
-    """A checkpoint holds one name of each group, and writing that to disk unties it from those that need its values."""
+    """Ties weights again: a checkpoint holds one name of each group, and writing that to disk unties it."""
     for names in groups:
         if all(model.get_parameter(name).is_meta for name in names):
             _assign(model, names, model.get_parameter(names[0]))

@@ -37,7 +37,7 @@ def remove_bound(module: nn.Module, name: str) -> None:
 
 
 def behind(module: nn.Module, name: str, shadowed: Callable[..., Any] | None) -> Callable[..., Any]:
-    """The class is asked on each call, since libraries patch a model's class after loading it."""
+    """The method behind ours. The class is asked on each call, since libraries patch it after loading a model."""
     return shadowed or MethodType(getattr(type(module), name), module)
 
 

@@ -22,14 +22,14 @@ _reported_while_tracing: dict[int, set[str]] = {}  # by the id of a module's sta
 
 
 def cannot_compile(module: nn.Module) -> bool:
-    """A repair starts from a failed operation, which a trace cannot express."""
+    """Whether it must run uncompiled. A repair starts from a failed operation, which a trace cannot express."""
     state = getattr(module, ATTRIBUTE, None)
     return state is not None and state.needed_repair and GUARD in active_guards
 
 
 @dynamo.only_inlined()
 def call(enter: Callable[..., Any], module: nn.Module, method: Any, hook: Any, given: Any, received: Arguments) -> Any:
-    """`given` are the arguments before accelerate's hook, and `enter` is the way into an uncompiled call."""
+    """Runs the method. `given` are the arguments before accelerate's hook, and `enter` makes an uncompiled call."""
     if not (dynamo.CAN_RUN_BETWEEN_GRAPHS and GUARD in active_guards):
         return method(*received[0], **received[1])
     if is_dynamo_compiling():

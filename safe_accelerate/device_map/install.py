@@ -78,7 +78,7 @@ def attach_align_device_hook(call: Call) -> Any:
 
 
 def transformers_device_map(call: Call) -> Any:
-    """transformers does not call `dispatch_model` for a map that names one device."""
+    """Notes a map that names one device, for which transformers does not call `dispatch_model`."""
     device_map = call()
     if _names_one_accelerator(device_map):
         single_device.adopt(call.argument("model"))
@@ -86,7 +86,7 @@ def transformers_device_map(call: Call) -> Any:
 
 
 def diffusers_no_split_modules(call: Call) -> Any:
-    """diffusers refuses an automatic map to a model that does not say where it can be cut. Now any cut works."""
+    """Says where a model can be cut, without which diffusers refuses an automatic map. Any cut works with us."""
     try:
         return call()
     except ValueError as error:
@@ -110,7 +110,7 @@ def _names_one_accelerator(device_map: Any) -> bool:
 
 
 def _check_links(model: nn.Module, device_map: Any) -> None:
-    """Dispatching a model that is already on a GPU copies its weights from there."""
+    """Checks the links over which dispatching will copy weights that are already on a GPU."""
     sources = {tensor.device for tensor in itertools.chain(model.parameters(), model.buffers())}
     if any(map(messages.is_accelerator, sources)):
         peer_copies.any_corrupt(sources, _devices_in(device_map))
@@ -129,7 +129,7 @@ def _is_block(module: nn.Module) -> bool:
 
 
 def _devices_in(device_map: Any) -> set[torch.device]:
-    """A map that upstream will reject must get upstream's error, so it counts as empty here."""
+    """The map's devices. One that upstream will reject must get upstream's error, so it counts as empty."""
     if isinstance(device_map, Mapping):
         with signals.suppress(RuntimeError, AssertionError, TypeError, ValueError):
             return {accelerate_hooks.resolve(device) for device in set(device_map.values()) - {"cpu", "disk"}}
@@ -144,7 +144,9 @@ def before_hook(module: nn.Module) -> None:
 def after_hook(module: nn.Module) -> None:
     Layout.invalidate_all()
     installed = module.__dict__.get("forward")
-    if type(installed) is functools.partial and any(map(accelerate_hooks.aligns, accelerate_hooks.hooks_of(module))):
+    if type(installed) is functools.partial and any(
+        map(accelerate_hooks.is_align_hook, accelerate_hooks.hooks_of(module))
+    ):
         ours = functools.partial(forward.hooked_forward, module)
         module.__dict__["forward"] = functools.update_wrapper(ours, module.__dict__[OLD_FORWARD])
         ensure_placement(module)
@@ -191,7 +193,7 @@ def _convert(
 
 
 class _Mover:
-    """accelerate's `model.to` is a closure, so on a deep copy it would move the original. This one is rebound."""
+    """Replaces accelerate's `model.to`, a closure that would move the original when called on a deep copy."""
 
     def __init__(self, model: nn.Module, name: str, upstream_mover: Callable[..., Any] | None) -> None:
         self._model, self.__name__, self._upstream = model, name, upstream_mover

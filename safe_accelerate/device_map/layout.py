@@ -26,7 +26,9 @@ class _Node:
         self.module, self.path = module, path
         self.children: list[_Node] = []
         self.hooks = accelerate_hooks.hooks_of(module)
-        aligning = [hook for hook in self.hooks if accelerate_hooks.aligns(hook) and hook.execution_device is not None]
+        aligning = [
+            hook for hook in self.hooks if accelerate_hooks.is_align_hook(hook) and hook.execution_device is not None
+        ]
         self.hook = aligning[-1] if aligning else None
         self.hooked = bool(self.hooks)  # it or anything below it
         self.fused = isinstance(module, FUSED)  # likewise
@@ -90,7 +92,7 @@ class LayoutScan:
         return node
 
     def _update(self, node: _Node, exposed: bool) -> None:
-        """`exposed`: the caller spans devices, so this module may be handed tensors from any of them."""
+        """Updates one module. `exposed`: its caller spans devices, and may hand it tensors from any."""
         if id(node) in self._updated:
             return
         self._updated.add(id(node))
@@ -148,7 +150,7 @@ class LayoutScan:
         return device
 
     def _receive(self, node: _Node, state: Placement, mixed: bool) -> torch.device | None:
-        """A module added after dispatch gets its inputs moved. Upstream left the others unhooked, and they stay so."""
+        """Has the inputs of a module added after dispatch moved. Those that upstream left unhooked stay so."""
         state.receives_on = None
         movable = state.added_later and not (mixed or node.hooked)
         if movable and node.sample is not None and messages.is_accelerator(node.sample.device):
@@ -161,7 +163,7 @@ def _offloads_buffer(hook: Any, module: nn.Module, name: str) -> bool:
 
 
 def _is_plain(module: nn.Module) -> bool:
-    """torch's own layers keep no stray tensors."""
+    """Whether it is one of torch's own layers, which keep no stray tensors."""
     is_torchs = type(module).__module__.startswith("torch.nn.")
     return isinstance(module, FUSED) or (is_torchs and not torch_internals.submodules(module))
 
@@ -176,7 +178,7 @@ def _join(path: str, name: str) -> str:
 
 
 def note_call(layout: Layout, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-    """A call with a new kind of arguments can take new paths, so the model's blocks go on trial again."""
+    """Puts the model's blocks on trial again for a new kind of arguments, which can take new paths."""
     seen = layout.kinds_of_call
     if len(seen) < _MOST_KINDS and (kind := (*map(_kind, args), *kwargs, *map(_kind, kwargs.values()))) not in seen:
         for state in filter(None, map(placement_of, layout.modules())) if seen else ():

@@ -40,7 +40,7 @@ def _generate(model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def _needs_retry_mode(model: nn.Module, state: Placement, arguments: Arguments) -> bool:
-    """`generate` makes its tensors on `model.device`. Where that is right it runs as it is: it may compile."""
+    """Whether `generate` makes its tensors on the wrong device. If not it runs as it is, since it may compile."""
     devices = {tensor.device for tensor in tensors_in(arguments) if not is_host_scalar(tensor)}
     if any(device.type == "meta" for device in devices):
         messages.meta_input(state)
@@ -50,7 +50,7 @@ def _needs_retry_mode(model: nn.Module, state: Placement, arguments: Arguments) 
 
 
 def adopt_peft_wrapper(wrapper: nn.Module, model: nn.Module, config: object) -> None:
-    """It is made after dispatch. `unwrap_model` cannot restore a replaced `forward`, so this takes the whole call."""
+    """Takes over its whole call, since `unwrap_model` cannot restore a replaced `forward`."""
     computes = getattr(config, "peft_type", None) != "LORA"  # LoRA's wrapper only passes its arguments on
     if computes and (state := placement_of(model)) and state.spans:
         state.mixes_in_generate |= bool(getattr(config, "is_prompt_learning", False))

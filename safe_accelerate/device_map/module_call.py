@@ -54,7 +54,7 @@ class ModuleCall:
                 return self._compute(method, args, kwargs, is_forward)
             if hook.no_grad:
                 method = torch.no_grad()(method)
-            if repairs and accelerate_hooks.aligns(hook):
+            if repairs and accelerate_hooks.is_align_hook(hook):
                 origin = accelerate_hooks.first_device(args, kwargs) if hook.io_same_device else None
                 args, kwargs = self._before(hook, args, kwargs)
                 return self._after(hook, self._compute(method, args, kwargs, is_forward), origin)
@@ -68,7 +68,7 @@ class ModuleCall:
     ) -> Any:
         origins = {}
         for hook in hooks:
-            if repairs and accelerate_hooks.aligns(hook):
+            if repairs and accelerate_hooks.is_align_hook(hook):
                 origins[id(hook)] = accelerate_hooks.first_device(args, kwargs) if hook.io_same_device else None
                 args, kwargs = self._before(hook, args, kwargs)
             else:
@@ -165,6 +165,6 @@ class ModuleCall:
             if move.left_behind:
                 return True
         hook = module.__dict__.get(HOOK)
-        if accelerate_hooks.aligns(hook):
+        if accelerate_hooks.is_align_hook(hook):
             state.fast_path_hook = hook
         return False

@@ -162,7 +162,7 @@ def _is_factory(name: str) -> bool:
 
 
 def needs_no_values(name: str, result: object) -> bool:
-    """For an operation that the compiler has traced."""
+    """Whether an operation that the compiler has traced can do with placeholders."""
     if name in _USES_ONLY_THE_SHAPE or _is_factory(name):
         return not getattr(result, "is_meta", False)
     return name in _NEEDS_NO_VALUES or name in torch_internals.RETURNS_AN_ALIAS
@@ -175,7 +175,7 @@ class PlaceholderLoader:
         self._state, self._slots, self._observe = state, slots, observe
 
     def call(self, run: Callable[..., Any], function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """This comes before the operation, because many kernels take a meta operand and return garbage."""
+        """Runs an operation with its weights loaded first: many kernels take a meta operand and return garbage."""
         name = name_of(function)
         if name == "__get__" and (name := getattr(function.__self__, "__name__", "")) not in _VIEWS:
             return self._device_of(args[0]) if name == "device" else function(*args)
@@ -274,7 +274,7 @@ class PlaceholderLoader:
     def _write(
         self, run: Callable[..., Any], function: Any, args: Any, kwargs: dict[str, Any], written: dict[Tensor, Slot]
     ) -> Any:
-        """Offloading drops a write, which is harmless only if it changes nothing, like a division by one."""
+        """Tries a write. Offloading drops it, which is harmless only if it changes nothing, like a division by 1."""
         if self._observe or any(type(target) not in PLAIN for target in written):
             self._refuse_write(function, next(iter(written.values())))
             return function(*args, **kwargs)

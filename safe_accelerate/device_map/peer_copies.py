@@ -65,7 +65,7 @@ def call_copy(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[
 
 @functools.cache
 def _reroute_copies() -> torch.library.Library:
-    """For as long as the cache holds the result."""
+    """Sends copies over bad links through the host, for as long as the cache holds the result."""
 
     def through_host(target: Tensor, source: Tensor) -> Tensor:
         # Where one link is corrupt, others that the model itself never uses may well be.
@@ -96,7 +96,7 @@ def _must_avoid(source: torch.device, target: torch.device, copied: tuple[Tensor
             _thread.is_probing = True
             _verify(pair, copied)
         except RuntimeError as error:
-            signals.let_through(error)
+            signals.reraise_from_handler(error)
             return False  # out of memory, say, or a tensor without plain storage: the next copy is checked instead
         finally:
             _thread.is_probing = False
@@ -104,7 +104,7 @@ def _must_avoid(source: torch.device, target: torch.device, copied: tuple[Tensor
 
 
 def _verify(pair: _Pair, copied: tuple[Tensor, Tensor] | None) -> None:
-    """The first real copy may be all zeros, which is just what a dead link delivers, so a pattern is sent too."""
+    """Checks a link by a real copy and by a pattern: the copy may be all zeros, which a dead link delivers."""
     intact = pair in _probed or (_carries_pattern(*pair) and _carries_pattern(*pair[::-1]))
     _probed.update((pair, pair[::-1]))
     if intact and copied is not None and copied[0].dtype == copied[1].dtype and copied[0].numel():

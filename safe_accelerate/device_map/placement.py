@@ -60,7 +60,7 @@ class Layout:
 
     @classmethod
     def invalidate_all(cls) -> None:
-        """They overlap, since any submodule can be called directly. A change that one sees expires them all."""
+        """Expires every layout. They overlap, since any submodule can be called directly."""
         cls._latest_generation += 1
 
     def __init__(self, modules: list[nn.Module], slots: list[Slot]) -> None:

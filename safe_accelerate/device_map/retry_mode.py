@@ -33,17 +33,17 @@ def first_line(error: Exception) -> str:
 
 
 def may_be_mismatch(error: Exception) -> bool:
-    """For an operation whose operands will be looked at next."""
+    """Whether the error may be about devices, for an operation whose operands will be looked at next."""
     return _is_torchs(error) and bool(_MISMATCH.search(first_line(error)))
 
 
 def is_mismatch(error: Exception) -> bool:
-    """For an error with no operands to look at."""
+    """Whether the error is about devices, where there are no operands to look at."""
     return _is_torchs(error) and bool(_CERTAIN_MISMATCH.search(first_line(error)))
 
 
 def _is_torchs(error: Exception) -> bool:
-    """A subclass, such as the out-of-memory error, is something else, and scripts catch it by its class."""
+    """Whether it is torch's plain error. Scripts catch a subclass, such as out-of-memory, by its class."""
     return type(error) in (RuntimeError, ValueError)
 
 
@@ -188,7 +188,7 @@ def without(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
 
 
 def for_recomputation(function: Callable[..., Any]) -> Callable[..., Any]:
-    """For a function that checkpointing will run again."""
+    """Wraps a function that checkpointing will run again."""
     mode = current()
     if mode is None or not policy.may_act():
         return function

@@ -54,7 +54,7 @@ class InputDeviceHook:
         return InputDeviceHook(Placement(model=self._state.model))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A pickled model must load without this package, so it gets a function that does nothing."""
+        """Pickles as a function that does nothing, since a model must load without this package."""
         return functools.partial, (contextlib.nullcontext.__exit__,)
 
 

@@ -2,11 +2,12 @@
 
 from typing import Any
 
+from ..compat import patch_targets
 from ..patching.call import Call
 from .placement import Placement
 
 
-def checkpoint(call: Call, argument: str = "recompute_fn") -> Any:
+def checkpoint(call: Call, argument: str = patch_targets.CHECKPOINTED_FUNCTION) -> Any:
     if Placement.is_in_use:
         from .retry_mode import for_recomputation
 
@@ -19,16 +20,16 @@ def reentrant_checkpoint(call: Call) -> Any:
 
 
 def script(call: Call) -> Any:
-    """TorchScript would try to compile the hooks on a model that lies on one device."""
+    """Takes the hooks off a model that lies on one device, since TorchScript would try to compile them."""
     if Placement.is_in_use:
         from .single_device import release
 
-        release(call.argument("nn_module"))
+        release(call.argument(patch_targets.MODULE_TO_SCRIPT))
     return call()
 
 
 def traced_operation(call: Call) -> Any:
-    """The compiler works out each operation's result here, and fails on operands that lie on two devices."""
+    """Repairs an operation whose operands lie on two devices, as the compiler works out its result."""
     if not Placement.is_in_use:
         return call()
     from . import tracing

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.fx import Node
 from torch.fx.node import map_arg
 
-from ..compat import dynamo, torch_internals
+from ..compat import dynamo, patch_targets, torch_internals
 from ..patching.call import Call
 from ..runtime import policy
 from ..system.interpreter import outwards
@@ -33,7 +33,7 @@ class LeaveToPython(Exception):
 
 
 def traced_operation(call: Call) -> Any:
-    node, tracer = call.argument("node"), call.argument("tx")
+    node, tracer = call.argument(patch_targets.TRACED_NODE), call.argument(patch_targets.TRACER)
     try:
         try:
             with dynamo.kept_on_failure(node):
@@ -76,7 +76,7 @@ def _repair(error: Exception, node: Node, tracer: Any) -> bool:
 
 
 def _follow(node: Node, result: object, tracer: Any) -> None:
-    """For a node that has been traced without an error."""
+    """Follows writes and copies in a node that has been traced without an error."""
     if node.op not in _OPERATIONS:
         return
     if policy.may_act():
@@ -90,7 +90,7 @@ def _follow(node: Node, result: object, tracer: Any) -> None:
 
 
 def _check_placeholders(node: Node, result: object, tracer: Any) -> None:
-    """Many operations take a meta tensor without an error, and the one that fails may be in another graph."""
+    """Looks for meta operands. Many operations take one, and the one that fails may be in another graph."""
     values = [result, *map(dynamo.traced_value, node.all_input_nodes)]
     devices = {value.device for value in values if isinstance(value, Tensor)}
     if torch.device("meta") not in devices or needs_no_values(name_of(node.target), result):
@@ -101,7 +101,7 @@ def _check_placeholders(node: Node, result: object, tracer: Any) -> None:
 
 
 def _give_up(node: Node, devices: set[torch.device], tracer: Any) -> None:
-    """The innermost module runs uncompiled from now on, and from this call on if it can."""
+    """Has the innermost module run uncompiled from now on, and from this call on if it can."""
     state, module, is_traced = next(_calls(tracer))
     was_known, state.needed_repair = state.needed_repair, True
     advice = "Call the model again, or once before torch.compile: this module will then run uncompiled."
@@ -156,7 +156,7 @@ def _innermost(tracer: Any) -> Placement | None:
 
 
 def _calls(tracer: Any) -> Iterator[tuple[Placement, nn.Module, bool]]:
-    """Innermost first, each with whether its call is part of this trace. After a graph break, it is already running."""
+    """The modules being called, innermost first, each with whether it began in this trace and not before a break."""
     for module in dynamo.traced_locals(tracer, vars(forward), "module"):
         if state := placement_of(module):
             yield state, module, True

@@ -22,7 +22,7 @@ _MACHINERY = torch_internals.MODULE_MACHINERY | {HOOK, OLD_FORWARD, "forward", A
 
 
 def link_inputs(state: Placement, moves: Iterable[Move]) -> list[aliases.Link]:
-    """The first calls that get copies show whether it matters that they are copies."""
+    """Links copies to their originals in a module's first calls, which show whether that matters."""
     copies = [copy for move in moves for copy in move.copies]
     state.copied_calls += bool(copies)
     return [link for copy in copies if (link := aliases.link(state, copy.original, copy.twin, in_call=True))]
@@ -80,7 +80,7 @@ def _write_back(state: Placement, copies: list[Copy], arguments: Arguments, link
 
 
 def has_other_views(copy: Copy, copies: list[Copy], arguments: Arguments) -> bool:
-    """A copy at the end is not enough: the module may have read stale values, or meant to write to a new tensor."""
+    """Whether other arguments view that memory. The module could then read stale values before a write-back."""
     others = [other.original for other in copies if other is not copy]
     reachable = tensors_behind((*arguments[0], *arguments[1].values()))
     return _is_among(copy.original, others + reachable) or aliases.has_gaps(copy.original, copy.twin)

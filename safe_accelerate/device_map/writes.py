@@ -38,11 +38,11 @@ class Copy:
         return torch_internals.version(self.twin) != self._versions[1]
 
     def is_changed(self) -> bool:
-        """Either of the two."""
+        """Whether either of the two has been written to."""
         return (torch_internals.version(self.original), torch_internals.version(self.twin)) != self._versions
 
     def pass_on(self) -> bool:
-        """A write to a result that autograd has saved would end, at backward, a job that upstream lets run."""
+        """Writes the twin back, unless autograd has saved the original: that would end a job that upstream lets run."""
         return not torch_internals.is_saved_by_its_maker(self.original) and write_into(self.original, self.twin)
 
 
@@ -55,7 +55,7 @@ def write_into(target: Tensor, source: Tensor) -> bool:
         with torch.set_grad_enabled(recorded and torch.is_grad_enabled()):
             target.copy_(peer_copies.send(source, target.device))
     except RuntimeError as error:
-        signals.let_through(error)
+        signals.reraise_from_handler(error)
         return False  # a leaf that needs a gradient, or an expanded view: one device would have refused the write
     return True
 
@@ -67,7 +67,7 @@ def memory_of(tensor: Tensor) -> torch.UntypedStorage | None:
     try:
         return tensor.untyped_storage()
     except RuntimeError as error:
-        signals.let_through(error)
+        signals.reraise_from_handler(error)
         return None
 
 
@@ -97,6 +97,6 @@ def written_by(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict
 
 
 def writes_in_steps(function: Callable[..., Any]) -> bool:
-    """Such a function may have done part of its work before it failed, so it cannot be run again."""
+    """Whether it may have done part of its work before it failed, so that it cannot be run again."""
     name = name_of(function)
     return name.startswith(torch_internals.TAKES_LISTS) and name.endswith("_")

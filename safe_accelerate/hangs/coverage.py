@@ -14,7 +14,7 @@ _AT_TIMEOUT = "is named only at the timeout"
 
 
 def coverage() -> dict[str, str]:
-    """All keys but the first are there only while something is off."""
+    """The watchdog's keys in `status()`. All but the first are there only while something is off."""
     job = state.current.job
     channels = list(job.groups.channels.values()) if job else []
     likely = "nccl" if torch.version.cuda else "gloo"

@@ -67,13 +67,13 @@ def read_history(kind: str, entries: list[Entry]) -> History:
 
 
 def _operations(kind: str, entries: list[Entry]) -> list[list[Entry]]:
-    """ProcessGroupNCCL lists the parts of a coalesced call, which never retire, and then the call itself."""
+    """The entries less the parts of a coalesced call, which ProcessGroupNCCL lists and never retires."""
     if kind != "nccl":
         return [[entry] for entry in entries]
     return [list(parts) for _, parts in itertools.groupby(entries, lambda entry: (entry.number, entry.p2p_number))]
 
 
-def number_apart(gloo: list[Entry], nccl: list[Entry]) -> None:
+def number_by_backend(gloo: list[Entry], nccl: list[Entry]) -> None:
     """Gives each backend of a group numbers of its own, since two threads interleave differently on each rank."""
     taken = sorted(entry.number for entry in gloo if not entry.is_p2p)
     for entry in gloo:
@@ -96,7 +96,7 @@ class Dumps:
 
     def __init__(self, groups: Groups, announce_gpu_query: Announcer = nullcontext) -> None:
         self.statuses: dict[Key, Status] = {}
-        self._groups = groups
+        self._groups, self._asked = groups, set[str]()
         self._announce_gpu_query = announce_gpu_query
         self._kept: dict[str, History] = {}  # by channel, from the last dump, like the next
         self._dumped_counts: dict[str, tuple[int, int]] = {}
@@ -111,24 +111,26 @@ class Dumps:
         return {channel.name: (channel.count(), channel.p2p_calls) for channel in self._recorded()}
 
     def read_statuses(self, is_quiet: bool) -> None:
-        names = {str(channel.recorder) for channel in self._recorded()}
+        self._asked = names = {str(channel.recorder) for channel in self._recorded()}
         if torch.version.hip and not is_quiet:
             names.discard("nccl")  # on ROCm even the status asks RCCL to dump every communicator
         self.statuses = {(name, group): each for name in names for group, each in flight_recorder.status(name).items()}
 
     def missed_channels(self) -> list[Channel]:
-        """Those whose recorder is empty though collectives have run."""
-        in_use = {name for name, _ in self.statuses}
-        doubtful = [each for each in self._recorded() if each.recorder not in in_use and each.number() > 1]
+        """The channels whose recorder is empty though collectives have run."""
+        empty = self._asked - {name for name, _ in self.statuses}
+        doubtful = [each for each in self._recorded() if each.recorder in empty and each.number() > 1]
         return [each for each in doubtful if not flight_recorder.status(str(each.recorder))]
 
     def histories(self, now: float, stalled: list[Key], is_quiet: bool, force: bool) -> dict[str, History]:
-        """By channel, for those of which something is known. `is_quiet`: no operation has been begun for a while."""
+        """What is known of each channel's operations. `is_quiet`: none has been begun for a while."""
         known = self._still_true()
         if not state.current.is_capturing:  # a dump would spoil the capture
-            is_news = any(self._is_news(key) for key in stalled) or ((is_quiet or force) and self._is_outdated())
-            if (is_news or self._is_due_again(now, known, is_quiet, force)) and (force or now >= self._budget.free_at):
-                self._changed_at = now if is_news else self._changed_at
+            claim_report = any(self._is_news(key) for key in stalled) or ((is_quiet or force) and self._is_outdated())
+            if (claim_report or self._is_due_again(now, known, is_quiet, force)) and (
+                force or now >= self._budget.free_at
+            ):
+                self._changed_at = now if claim_report else self._changed_at
                 self._dump(now)
                 known = self._still_true()
         return known
@@ -141,7 +143,7 @@ class Dumps:
         return self.statuses != self._dumped_statuses or self._dumped_counts != self._counts()
 
     def _is_due_again(self, now: float, known: dict[str, History], is_quiet: bool, force: bool) -> bool:
-        """An entry retires a moment apart from the status changing, and a send's end need not change that at all."""
+        """Whether to dump anew. An entry retires apart from the status changing, and a send's end may not show."""
         in_doubt = any(each.unfinished_p2p or ((is_quiet or force) and each.unfinished) for each in known.values())
         return in_doubt and now - self._dumped_at >= max(self._dumped_at - self._changed_at, _LEAST_SECONDS_BETWEEN)
 
@@ -183,7 +185,7 @@ class Dumps:
             nccl = entries.get(f"{channel.group}/nccl")
             if channel.kind == "gloo" and channel.count() and nccl is not None:
                 if gloo_is_whole:
-                    number_apart(entries[channel.name], nccl)
+                    number_by_backend(entries[channel.name], nccl)
                 else:
                     failed.add(channel.group)
         return failed
@@ -192,13 +194,13 @@ class Dumps:
         return self._ask(name, lambda _: flight_recorder.origins(name, record_ids))
 
     def _ask(self, name: str, question: Callable[[str], T]) -> T:
-        """Querying a CUDA event can block, with the GIL held, so the other ranks are told first."""
+        """Dumps a recorder. Querying a CUDA event can block, with the GIL held, so other ranks are told first."""
         with self._announce_gpu_query() if name == flight_recorder.QUERIES_THE_GPU else nullcontext():
             return question(name)
 
 
 def _without_calls_that_never_ran(channel: Channel, entries: list[Entry], captures: list[range]) -> list[Entry]:
-    """A recorder lists a call that the backend then refuses, and a send that a graph captures. Neither retires."""
+    """Drops a call that the backend refused, and a send that a graph captured. Neither retires."""
     for entry in [each for each in entries if each.is_p2p and not each.is_retired and channel.kind == "nccl"]:
         entry.is_retired = any(entry.time_ns in capture for capture in captures)
     for call in list(channel.refused_calls):

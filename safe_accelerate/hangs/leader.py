@@ -45,7 +45,7 @@ def process_states(ranks: dict[str, tuple[str, int]]) -> dict[str, str]:
 
 
 class Leader:
-    """This rank's bid for the lease, and its rounds while it holds that."""
+    """Elects one rank, by a lease in the store, and on that rank collects all snapshots in rounds."""
 
     def __init__(self, rank: int, clock: Clock) -> None:
         self._rank, self._clock = rank, clock
@@ -148,7 +148,7 @@ class Leader:
 
 
 def _origins_needed(job: JobSnapshot, finding: Finding) -> dict[str, int] | None:
-    """None if every wait already stands at the line that the report should name."""
+    """The collectives whose stacks to ask for. None if every wait stands at the line that issued it."""
     channel = finding.stalls[0].wait.channel if finding.stalls else None
     numbers = {str(channel): each.number for each in finding.versions.values()}
     waits = [wait for rank in finding.involved_ranks & job.live.keys() for wait in job.live[rank].waits]

@@ -10,6 +10,7 @@ import torch
 from .. import settings
 from ..compat import c10d, call_log, flight_recorder
 from ..compat.call_log import CallLog
+from ..log import contained
 from ..runtime import policy, state
 from ..runtime.groups import Channel
 from ..runtime.job import Job
@@ -36,11 +37,14 @@ def on_groups_changed(job: Job, gone: list[Channel]) -> None:
     are_several = sum(channel.recorded for channel in on_nccl) > 1  # with one there is no order to get wrong
     for channel, group in on_nccl.items():
         aborts_at_once = channel.errors_are_fatal and channel.recorder != "nccl"
-        if aborts_at_once and channel not in hooked and hasattr(channel.backend, "register_abort_hook"):
-            channel.backend.register_abort_hook(call_log.HOOK_ID, _before_abort)
-            hooked.add(channel)
-        if channel.recorded and channel.log is None:
-            _attach_log(channel, group, are_several)
+        with contained("the hooks on a group"):
+            if aborts_at_once and channel not in hooked and hasattr(channel.backend, "register_abort_hook"):
+                channel.backend.register_abort_hook(call_log.HOOK_ID, _before_abort)
+                hooked.add(channel)
+            if channel.recorded and channel.log is None:
+                _attach_log(channel, group, are_several)
+        if channel.recorder == flight_recorder.CALL_LOG and channel.log is None:
+            channel.stop_recording("this nccl2 backend has no flight recorder, and no hook of ours is attached")
 
 
 def _attach_log(channel: Channel, group: Any, needs_stream_order: bool) -> None:
@@ -48,12 +52,10 @@ def _attach_log(channel: Channel, group: Any, needs_stream_order: bool) -> None:
     if "hangs" not in settings.current.disable and (keeps_entries or needs_stream_order) and call_log.can_attach(group):
         on_unseen_end = partial(channel.give_timeout_back, _UNSEEN_BATCH)
         channel.log = CallLog(group, channel.backend, keeps_entries, state.current, on_unseen_end)
-    elif keeps_entries:
-        channel.stop_recording("this nccl2 backend has no flight recorder, and no hook of ours is attached")
 
 
 def _before_abort() -> None:
-    """Unlike ProcessGroupNCCL, nccl2 would abort the process before the watchdog had seen the error."""
+    """Holds back nccl2's abort until the watchdog has seen the error."""
     rank = state.current
     if policy.may_stop_hangs() and rank.job and rank.job.groups.fatal_errors():  # or the script is ending the group
         rank[_Hooked].abort_at = abort_at = rank[_Hooked].abort_at or time.monotonic() + _DIAGNOSIS_SECONDS

@@ -66,7 +66,7 @@ class RankWaits:
             self.blocked[thread] = wait.blocking
 
     def add_error(self, channel: Channel, error: str) -> None:
-        """NCCL does not say which operation has failed."""
+        """Adds NCCL's error to a channel's wait. NCCL does not say which operation has failed."""
         failed = [wait for name, wait in self.waits.items() if name.rpartition(" ")[2] == channel.name]
         for wait in failed or [self.waits.setdefault(channel.name, channel.wait(0, "a collective"))]:
             wait.error, wait.blocking = error, max(wait.blocking, Blocking.LIKELY)
@@ -125,7 +125,7 @@ class RankWaits:
         return Blocking.LIKELY if sample.may_wait_for_work else Blocking.NONE
 
     def _read_stream_order(self) -> None:
-        """A collective that is not `async_op` runs on the stream that queued it, so all later work there waits."""
+        """Finds what is queued behind what. A collective that is not `async_op` runs on the caller's stream."""
         oldest: dict[str, Queued] = {}
         blocking: dict[str, list[Queued]] = {}
         for name, wait in self.waits.items():
@@ -174,7 +174,7 @@ def _could_begin_a_collective(thread: threading.Thread | None, stack: list[Line]
 
 
 def _guess_collectives(channel: Channel, wait: Wait, sample: ThreadSample) -> list[Collective]:
-    """A call may have begun several, but the barrier guard knows that none since the last barrier was one."""
+    """Names them without a recorder. The barrier guard knows that none since the last barrier was one."""
     is_plain_call = sample.function not in frames.HIDDEN_OPS and not sample.is_in_backward
     if channel.kind != "gloo":  # there a barrier is an all-reduce, and an uneven gather is several broadcasts
         op = "all_reduce" if wait.op == "barrier" else wait.op
@@ -193,7 +193,7 @@ class _BackwardSites(deque[tuple[int, tuple[Line, ...]]]):
 
 
 def autograd_engine(call: Call) -> Any:
-    """On CUDA the pass runs on another thread, so the recorder does not know which line its collectives come from."""
+    """Notes the line of a backward pass. On CUDA it runs on another thread, so the recorder does not know it."""
     if state.current.job and torch.cuda.is_initialized() and not torch_internals.is_inside_backward():
         sites = state.current[_BackwardSites]
         if (site := stacks.call_site()) and not (sites and sites[-1][1] == site):
@@ -201,7 +201,7 @@ def autograd_engine(call: Call) -> Any:
     try:
         return call()
     except RuntimeError as error:
-        backend_errors.note(error)
+        backend_errors.note_lost_peer(error)
         raise
 
 
@@ -213,7 +213,7 @@ class Origins:
         self._known: dict[tuple[str, int], list[Line]] = {}
 
     def apply(self, found: RankWaits, wanted: dict[str, int] | None) -> None:
-        """Looking them up is slow, so it waits until they are `wanted`: of these collectives, or else of the oldest."""
+        """Puts each wait at the line that began it. That is slow, so it waits until they are `wanted`."""
         chosen = dict(found.unlocated)
         for name, number in (wanted or {}).items():
             channel, entries = found.entries.get(name, (None, {}))

@@ -104,13 +104,13 @@ class RankSampler:
             self._meter_works = True
 
     def refresh(self) -> None:
-        """During a stop, when ticks may not come."""
+        """Takes a look during a stop, when ticks may not come."""
         self.pay_attention()
         if self.clock.now - self._looked_at >= TICK_SECONDS:
             self.look()
 
     def pay_attention(self) -> None:
-        """Someone is asking about this rank, so all its threads and its work are followed for a while."""
+        """Follows all of this rank's threads and its work for a while, since someone is asking about it."""
         was_asked, self._asked_at = self._is_asked, self.clock.now
         if not was_asked:
             self._look_at_threads()
@@ -134,7 +134,7 @@ class RankSampler:
         return bool(sample.op) or (sample.is_in_backward and not all(c.recorded for c in self.groups.channels.values()))
 
     def has_unfinished(self, channels: list[Channel], exit_error: Raised | None) -> bool:
-        """For a script that is leaving, perhaps with that error."""
+        """Whether operations are unfinished as the script leaves, perhaps with that error."""
         self._exit_error = exit_error
         self.look()
         may_hide_a_send = any(channel.kind == "nccl" and channel.p2p_calls for channel in channels)
@@ -167,13 +167,13 @@ class RankSampler:
         return found
 
     def find_origins(self, numbers: dict[str, int]) -> None:
-        """Of these collectives, by channel, and on other channels of the oldest unfinished one."""
+        """Finds the lines of these collectives, and on other channels that of the oldest unfinished one."""
         if numbers != self._wanted_origins:
             self._wanted_origins = numbers
             self.look()
 
     def _measure_work(self) -> None:
-        """Only while someone waits, since it is slow."""
+        """Samples the work meter. That is slow, so it is done only while someone waits."""
         if state.current.patience_left():
             self._patient_at = self.clock.now
         if not self._is_asked and not self.is_stalled:
@@ -185,7 +185,7 @@ class RankSampler:
         return None
 
     def _threads_at_work(self, busy: set[int], seconds: float) -> set[int] | None:
-        """By native id, those that have run Python in the last `seconds`. None if no thread can be spinning."""
+        """The native ids of threads that ran Python in the last `seconds`. None if none can be spinning."""
         rank, main, main_thread = state.current, self.main, threading.main_thread().ident or 0
         native = {thread: each.native_id for thread, each in interpreter.python_threads().items()}
         native[main_thread] = os.getpid()  # after a fork, older Pythons keep the parent's
@@ -224,7 +224,7 @@ class RankSampler:
 
     @property
     def is_stalled(self) -> bool:
-        """This rank waits for a peer, or is in a call that should have returned, so the job has to be looked at."""
+        """Whether this rank waits for a peer, or is in a call that should have returned."""
         is_in_a_long_call = any(self._age(call) >= 1 for call in list(state.current.running.values()))
         return bool(self.waits) or (is_in_a_long_call and (not self.busy or self._age(self._main_stack) >= 1))
 
@@ -240,12 +240,12 @@ class RankSampler:
 
     @property
     def is_saving(self) -> bool:
-        """A save that waits on a peer cannot finish, so it does not count."""
+        """Whether a save is under way. One that waits on a peer cannot finish, so it does not count."""
         blocked, saving = self.rank_waits.blocked if self.rank_waits else {}, state.current.saving
         return any(not blocked.get(t) and (t in saving or each.is_saving) for t, each in self._threads.samples.items())
 
     def snapshot(self, request: int = 0, leaving: bool = False, with_threads: bool = False) -> Snapshot:
-        """As of the last look."""
+        """Describes this rank as of the last look."""
         rank, samples = state.current, self._threads.samples
         main_lines = main.stack if (main := self.main) else []
         fatal = stacks.fatal_error(main)

@@ -80,12 +80,12 @@ def _guard(call: Call, op: str, root: int | None) -> Any:
         channel = _channel_for(job, tensors)
         return checker.call(call, job, channel, signature) if channel else call()
     except RuntimeError as error:
-        backend_errors.explain(error)
+        backend_errors.raise_if_peer_lost(error)
         raise
 
 
 def _channel_for(job: Job, tensors: list[Tensor]) -> Channel | None:
-    """None unless each will be sent as one numbered collective."""
+    """The channel of these tensors. None unless each will be sent as one numbered collective."""
     shared = huggingface.shared_state()
     # accelerate may believe that it is alone, and its debug mode raises an error of its own.
     if shared.get("num_processes", 1) < 2 or shared.get("debug") or not tensors:
@@ -186,7 +186,7 @@ class ShapeChecker:
 
 
 def _entered(channel: Channel, first: Collective) -> AbstractContextManager[None]:
-    """To the watchdog, this rank is already in the collective."""
+    """Tells the watchdog that this rank is already in the collective."""
     wait = channel.wait(first.number, str(first.op), blocking=Blocking.LIKELY)
     stacks.locate(wait, stacks.lines(inspect.currentframe()))
     wait.cause = wait.cause or ("gather" if first.op == "all_gather" else "")

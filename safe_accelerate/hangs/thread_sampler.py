@@ -15,7 +15,7 @@ _CLOSER_LOOKS = 16
 
 
 class ThreadSampler:
-    """Of many threads it reads those in torch. The rest are read only while some rank waits, if they have moved."""
+    """Reads threads' stacks. Of many, those outside torch are read only while some rank waits, if they moved."""
 
     def __init__(self, clock: Clock, python_backends: Callable[[], Iterable[type]]) -> None:
         self.samples: dict[int, ThreadSample] = {}
@@ -44,7 +44,7 @@ class ThreadSampler:
         return self._looked_at - self._moved_at.get(thread, self._looked_at)
 
     def moving_on_a_closer_look(self, doubted: set[int]) -> set[int]:
-        """A loop spends most of its time on one line, where a few ticks in a row may well find it."""
+        """Samples again quickly, since a few ticks in a row may well find a loop on its slowest line."""
         moved: set[int] = set()
         for _ in range(_CLOSER_LOOKS if doubted else 0):
             time.sleep(0.001)

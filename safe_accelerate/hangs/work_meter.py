@@ -80,7 +80,7 @@ class WorkMeter:
             self._samples, self._sampled_at, self._cost = self._samples + 1, now, time.thread_time() - began
 
     def _measure(self, now: float, threads_at_work: ThreadsAtWork, store_port: int | None) -> None:
-        """A spinning driver burns CPU too, but touches no new memory."""
+        """Whether the rank has worked between two samples. A spinning driver burns CPU but touches no new memory."""
         (own, threads), seconds = _own_usage(), now - self._sampled_at
         cpu, traffic, faults, queued = _since(self._own, own)
         by_thread = {thread: _since(self._threads.get(thread, Usage()), usage) for thread, usage in threads.items()}
@@ -164,7 +164,7 @@ def _children_usage() -> dict[object, Usage]:
 
 
 def _socket_usage(store_port: int | None) -> dict[object, Usage]:
-    """send and recv are missing from the I/O counters. Through libc, as a socket object would change the socket."""
+    """TCP traffic, which the I/O counters lack. Through libc, as a socket object would change the socket."""
     libc = ctypes.CDLL(None)
     usage: dict[object, Usage] = {}
     for link in glob.glob("/proc/self/fd/*"):
@@ -190,7 +190,7 @@ class GpuMeter:
         self._is_working = False
 
     def is_working(self) -> bool:
-        """A slow answer counts at the next look."""
+        """Whether the GPU is at work. A slow answer counts at the next look."""
         if not torch.cuda.is_initialized() or (self._lookup and self._lookup.is_running):
             return False
         self._lookup = background.Task(self._look)
@@ -208,7 +208,7 @@ class GpuMeter:
 
 
 def _moves_memory(device: int) -> bool | None:
-    """A hung kernel keeps a GPU at 100%, but moves no memory. None if the traffic may be another process's."""
+    """Whether the GPU has memory traffic, as a hung kernel has not. None if it may be another process's."""
     import pynvml
 
     pynvml.nvmlInit()

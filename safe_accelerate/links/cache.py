@@ -44,7 +44,7 @@ def load(key: str) -> CachedResult | None:
 
 
 def save(key: str, cached: CachedResult) -> None:
-    """Whole or not at all, since other jobs read and write the same file."""
+    """Stores a result whole or not at all, since other jobs read and write the same file."""
     with signals.suppress(OSError):
         path = _path(key)
         path.parent.mkdir(parents=True, exist_ok=True)

@@ -73,7 +73,7 @@ def _as_ranks(address: Address, gpus: Sequence[Gpu], task: Callable[[Prober], T]
 
 @contextlib.contextmanager
 def _local_store() -> Iterator[Address]:
-    """Given no socket, torch would listen on every interface. In torch 2.5 the libuv server cannot be given one."""
+    """A store on loopback: torch would listen on every interface. torch 2.5's libuv server takes no socket."""
     listener = socket.create_server(("127.0.0.1", 0))
     address = Address(*listener.getsockname())
     server = dist.TCPStore(

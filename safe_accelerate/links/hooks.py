@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 
 from .. import settings
-from ..compat import c10d, ddp, huggingface
+from ..compat import c10d, ddp, huggingface, patch_targets
 from ..log import contained, say
 from ..patching.call import Call
 from ..patching.installer import active_guards
@@ -47,7 +47,7 @@ def choose_transport(call: Call, job: Job | None, until_started: ExitStack) -> N
 
 
 def _has_store(call: Call, job: Job, until_started: ExitStack) -> bool:
-    """Without torchrun there is none until rank 0 makes it. torch then shares this server, if it still runs."""
+    """Makes the store early where rank 0 hosts it. torch then shares this server, if it still runs."""
     if job.rank == 0 and job.rendezvous.hosted_by_rank_0 and job.rendezvous.address:
         query = dict(parse_qsl(urlparse(call.argument("init_method") or "").query))
         libuv = query.get("use_libuv", os.environ.get("USE_LIBUV", "1")) == "1"
@@ -55,14 +55,14 @@ def _has_store(call: Call, job: Job, until_started: ExitStack) -> bool:
         try:
             servers = [dist.TCPStore("localhost", job.rendezvous.address.port, is_master=True, **options)]
         except RuntimeError as error:
-            signals.let_through(error)
+            signals.reraise_from_handler(error)
             return False  # the real call is about to say why
         until_started.callback(servers.clear)
     return True
 
 
 def _named_device(call: Call) -> str:
-    """Empty where the device is left to follow from the local rank."""
+    """The device that the script has chosen. Empty where it is left to follow from the local rank."""
     if (device := call.argument("device_id")) is not None:
         return f"cuda:{device}" if isinstance(device, int) else str(device)
     if named := os.environ.get("ACCELERATE_TORCH_DEVICE"):
@@ -74,7 +74,7 @@ def _named_device(call: Call) -> str:
 
 
 def tell_accelerate_the_backend(partial_state: Any, _job: Job | None) -> None:
-    """It picks its collectives by the backend that it asked for."""
+    """Tells accelerate of a move to gloo, since it picks its collectives by the backend that it asked for."""
     if state.current[Link].is_on_gloo and "nccl" in str(partial_state.backend):
         partial_state.backend = "gloo"
 
@@ -86,16 +86,17 @@ def send_weights(call: Call) -> Any:
         return call()
     from .weights import is_plain, send
 
-    module, group, ignored = map(call.argument, ("module", "process_group", "params_and_buffers_to_ignore"))
-    named = [*module.named_parameters(), *(module.named_buffers() if call.argument("broadcast_buffers") else ())]
+    module, group, source, with_buffers = map(call.argument, patch_targets.SEND_WEIGHTS_ARGUMENTS)
+    ignored = call.argument(patch_targets.WEIGHTS_TO_SKIP)
+    named = [*module.named_parameters(), *(module.named_buffers() if with_buffers else ())]
     tensors = {name: t.detach() for name, t in named if name not in ignored and is_plain(t.detach())}
-    if send(job, group, call.argument("src"), list(tensors.values())):
-        call.replace_argument("params_and_buffers_to_ignore", {*ignored, *tensors})
+    if send(job, group, source, list(tensors.values())):
+        call.replace_argument(patch_targets.WEIGHTS_TO_SKIP, {*ignored, *tensors})
     return call()
 
 
 def name_faults_if_stuck(_call: Call, job: Job | None, until_started: ExitStack) -> None:
-    """A stuck start-up gets only a notice unless TIMEOUT is set, so no report would name them."""
+    """Names known faults in a stuck start-up, which gets no report unless TIMEOUT is set."""
     started = threading.Event()
 
     def watch(job: Job) -> None:
@@ -103,7 +104,7 @@ def name_faults_if_stuck(_call: Call, job: Job | None, until_started: ExitStack)
             with contained("the start-up notice"), job.tolerating_loss():
                 if (store := job.store) and store.count(keys.JOINED_COUNT) >= job.world_size:  # so no rank is just late
                     if store.is_first(f"faults {socket.gethostname()}") and (faults := machine.faults_here()):
-                        say(f"the start-up has not finished. {machine.spell(faults)}")
+                        say(f"the start-up has not finished. {machine.format_faults(faults)}")
                     return
 
     if job:

@@ -51,7 +51,7 @@ class Driver(NamedTuple):
     error: str = ""
 
     def visible_gpus(self) -> list[Gpu]:
-        """CUDA reads its list up to the first entry that names no GPU."""
+        """The GPUs that CUDA will use. It reads its list up to the first entry that names no GPU."""
         if (listed := os.environ.get("CUDA_VISIBLE_DEVICES")) is None:
             return list(self.gpus)
         visible: list[Gpu] = []
@@ -101,7 +101,7 @@ def _describe(nvml: Any, number: int) -> Gpu:
 
 
 def _optional(ask: Callable[[], Any]) -> Any:
-    """Not every GPU, driver or version of the bindings can answer every question."""
+    """The answer, or None. Not every GPU, driver or version of the bindings can answer every question."""
     with contextlib.suppress(Exception):
         return ask()
     return None
@@ -115,7 +115,7 @@ class KnownFault(NamedTuple):
 
 
 def nccl_settings() -> dict[str, str]:
-    """NCCL also reads two files. The environment beats both, so setting a variable would override them too."""
+    """NCCL's settings, from its two files too: a variable of ours would override those as well."""
     found = {name: value for name, value in os.environ.items() if name.startswith("NCCL_")}
     for file in (os.environ.get("NCCL_CONF_FILE") or os.path.expanduser("~/.nccl.conf"), "/etc/nccl.conf"):
         with signals.suppress(OSError):
@@ -160,18 +160,18 @@ def known_faults(nvidia: Driver, torch_cuda: str | None) -> list[KnownFault]:
 
 
 def faults_here() -> list[KnownFault]:
-    """Quick enough for a job that is being stopped."""
+    """This machine's known faults, quickly enough for a job that is being stopped."""
     build = getattr(sys.modules.get("torch"), "version", None)
     return known_faults(read_driver(_HASTY_DRIVER_SECONDS), getattr(build, "cuda", None))
 
 
-def spell(faults: list[KnownFault]) -> str:
+def format_faults(faults: list[KnownFault]) -> str:
     return "\n".join([f"Known causes that are present on {socket.gethostname()}:", *(f"- {c.text}" for c in faults)])
 
 
 def with_known_faults(report: Report) -> Report:
     if faults := faults_here():
-        report.update(advice=f"{report.advice}\n{spell(faults)}", environment=[fault.name for fault in faults])
+        report.update(advice=f"{report.advice}\n{format_faults(faults)}", environment=[fault.name for fault in faults])
     return report
 
 
@@ -183,5 +183,5 @@ def _has_stray_xla() -> bool:
 
 
 def _is_installed(module: str) -> bool:
-    """Without importing it, which may be the very thing that hangs."""
+    """Finds a package without importing it, which may be the very thing that hangs."""
     return module in sys.modules or importlib.util.find_spec(module) is not None

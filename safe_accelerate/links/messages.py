@@ -16,15 +16,15 @@ _NETWORK = "Between machines, also check NCCL_SOCKET_IFNAME, NCCL_IB_HCA and the
 
 
 def export_line(env: NcclEnv) -> str:
-    return f"export {workarounds.spell(env)}"
+    return f"export {workarounds.format_env(env)}"
 
 
 def repaired(
     cached: CachedResult, constraints: Constraints, rows: Sequence[Row], search: SearchResult | None
 ) -> Report:
-    """With no `search`, the result came from the cache."""
+    """The report of a repair. With no `search`, the result came from the cache."""
     env = cached.env
-    how = "over gloo, as no NCCL setting helped" if env == GLOO else f"with {workarounds.spell(env)}"
+    how = "over gloo, as no NCCL setting helped" if env == GLOO else f"with {workarounds.format_env(env)}"
     lines = [
         f"{'The start-up probe' if search else 'An earlier probe'} found that {cached.fault}.",
         f"The likely cost: {workarounds.cost(env)}.",
@@ -38,10 +38,10 @@ def repaired(
 
 
 def broken(search: SearchResult, constraints: Constraints, rows: Sequence[Row]) -> Report:
-    lines = ["What was tried:", *(f"    {workarounds.spell(env)}: {result}" for env, result in search.tried)]
+    lines = ["What was tried:", *(f"    {workarounds.format_env(env)}: {result}" for env, result in search.tried)]
     lines += _left_alone(constraints)
     if env := search.env:
-        lines.append(f"{workarounds.spell(env)} passes the probe, but {constraints.objection(env)}.")
+        lines.append(f"{workarounds.format_env(env)} passes the probe, but {constraints.objection(env)}.")
         if env != GLOO or not constraints.engine:
             lines += [f"The likely cost: {workarounds.cost(env)}. To accept it, put this line in the job script:"]
             lines += [f"    {export_line(env)}"]

@@ -47,7 +47,7 @@ _TURNED_OFF = dict.fromkeys(["SAFE_ACCELERATE", "TORCH_FR_DUMP_ON_TIMEOUT", "TOR
 
 
 def step_seconds(ranks: int) -> float:
-    """NCCL connects each algorithm at its first use, which takes longer the more ranks there are."""
+    """The limit of one step. It grows with the ranks, since NCCL connects each algorithm at its first use."""
     return settings.current.probe_timeout or round(settings.DEFAULT_PROBE_TIMEOUT + 15 * math.log2(max(ranks / 8, 1)))
 
 
@@ -111,7 +111,7 @@ class Prober:
             try:
                 probe = cleanup.enter_context(started(job, {**self.variables, **env}))
             except OSError as error:
-                signals.let_through(error)
+                signals.reraise_from_handler(error)
                 kind, text = INCONCLUSIVE, f"the probe could not start: {error}"
             else:
                 kind, text = probe.receive(to_start, self._a_peer_has_failed)
@@ -151,7 +151,7 @@ class Prober:
 
 
 def _about(subject: str, kind: str, text: str) -> str:
-    """The probe's own messages are whole sentences; what its parent observes lacks a subject."""
+    """Gives a subject to what the parent observes. The probe's own messages are whole sentences."""
     return f"{subject} {text}" if kind in (CRASH, TIMEOUT, CUT_SHORT) else text
 
 

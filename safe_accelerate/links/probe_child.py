@@ -12,11 +12,17 @@ from collections.abc import Callable, Iterator
 from datetime import timedelta
 from typing import Any
 
+
+def send(kind: str, text: str) -> None:
+    os.write(int(sys.argv[1]), json.dumps([kind, text]).encode() + b"\n")
+
+
 if __name__ == "__main__":
     sys.path[:] = sys.argv[2:]  # the job's, so that this is the job's torch
+    sys.excepthook = lambda _, error, __: send("inconclusive", f"the probe could not run: {error!r:.300}")
 
-import torch
-import torch.distributed as dist
+import torch  # noqa: E402
+import torch.distributed as dist  # noqa: E402
 
 SIZES = {"4 B": 4, "64 KiB": 2**16, "16 MiB": 2**24}  # NCCL picks its protocol and its route by size
 _NO_LIMIT = timedelta(days=1)
@@ -65,7 +71,7 @@ class Exercises:
 
 
 def take_device(named: str, local_rank: int) -> Any:
-    """As accelerate does, unless the job has named one."""
+    """Selects the GPU as accelerate does, unless the job has named one."""
     device = torch.device(named or ("cuda" if torch.cuda.is_available() else "cpu"))
     if device.type == "cuda":
         device = torch.device("cuda", local_rank % torch.cuda.device_count() if device.index is None else device.index)
@@ -74,7 +80,7 @@ def take_device(named: str, local_rank: int) -> Any:
     return device
 
 
-def run(job: dict[str, Any], send: Callable[[str, str], None], wait_for_parent: Callable[[], object]) -> None:
+def run(job: dict[str, Any], wait_for_parent: Callable[[], object]) -> None:
     rank, size, backend = job["rank"], job["size"], job["backend"]
     if backend == "nccl" and not dist.is_nccl_available():
         raise RuntimeError("this build of torch has no NCCL")
@@ -107,7 +113,7 @@ def run(job: dict[str, Any], send: Callable[[str, str], None], wait_for_parent: 
 
 
 def nccls_last_error() -> str:
-    """nccl2 leaves it out when a communicator cannot start, and it alone tells no memory from no link."""
+    """NCCL's own reason, which tells no memory from no link. nccl2 leaves it out when a start fails."""
     for scope in (None, torch._C.__file__):  # in the order in which the loader resolves torch's own calls
         if function := getattr(ctypes.CDLL(scope), "ncclGetLastError", None):
             function.restype = ctypes.c_char_p
@@ -116,21 +122,16 @@ def nccls_last_error() -> str:
 
 
 def reason_of(error: Exception) -> str:
-    """NCCL puts the reason on the last line."""
+    """The line of an error that gives its reason. NCCL's is the last."""
     lines = [line.strip() for line in str(error).splitlines() if line.strip()] or [type(error).__name__]
     return (lines[-1] if "Last error:" in lines[:-1] else lines[0])[:300]
 
 
 def main() -> None:
-    descriptor = int(sys.argv[1])
-    with open(descriptor, "rb") as from_parent:
+    with open(int(sys.argv[1]), "rb") as from_parent:
         job = json.loads(from_parent.readline())
-
-        def send(kind: str, text: str) -> None:
-            os.write(descriptor, json.dumps([kind, text]).encode() + b"\n")
-
         try:
-            run(job, send, from_parent.readline)
+            run(job, from_parent.readline)
         except Exception as error:
             send("inconclusive", f"the probe could not run: {reason_of(error)}")
         from_parent.read()  # leaving now would break the link under peers that have not finished

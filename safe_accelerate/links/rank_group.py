@@ -29,7 +29,7 @@ class RankGroup:
 
     @contextlib.contextmanager
     def cancelling_on_error(self) -> Iterator[None]:
-        """A member that leaves by an error spares the others their wait."""
+        """Cancels the round if this member leaves by an error, which spares the others their wait."""
         try:
             yield
         except Exception:
@@ -50,9 +50,10 @@ class RankGroup:
         return {rank: each for each, spans in result for first, last in spans for rank in range(first, last + 1)}
 
     def raise_together(self, report: Report) -> NoReturn:
-        """The launcher ends all ranks when the first exits, so none raises before the report and callbacks are done."""
+        """Raises on all members once the report and callbacks are done: the launcher ends all at the first exit."""
         if self.rank == self.members[0]:
             policy.announce(report, logging.ERROR)
+        first = self.round
         with contextlib.suppress(Cancelled, StoreLost):
             if path := self.gather(report.get("path"), ROUND_SECONDS)[self.members[0]]:
                 report["path"] = path
@@ -60,7 +61,8 @@ class RankGroup:
             policy.raise_on_all_ranks(report, len(self.members))
         finally:
             with contextlib.suppress(Cancelled, StoreLost):
-                self.gather(None, settings.CALLBACK_SECONDS + ROUND_SECONDS)
+                if self.round is not first:  # else a member has not come
+                    self.gather(None, settings.CALLBACK_SECONDS + ROUND_SECONDS)
 
 
 @contextlib.contextmanager

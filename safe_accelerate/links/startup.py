@@ -128,7 +128,7 @@ def _wait_for_all_ranks(job: Job, group_timeout: float) -> RankGroup:
     unanswered = Deadline(_SECONDS_TO_ANSWER)
 
     def connect() -> JobStore | None:
-        """Left to the watchdog's own pace, the handshake would take longer than all the rest of a cached start."""
+        """Hurries the handshake, which at the watchdog's pace would take longer than the rest of a cached start."""
         watchdog_thread.current().submit(job.connect, wait=0.5)
         return job.store
 
@@ -190,7 +190,9 @@ def _about_this_rank(world_size: int, device: str) -> dict[str, Any]:
 
 
 def _shared_memory_size() -> int | None:
-    return os.statvfs("/dev/shm").f_blocks if os.path.isdir("/dev/shm") else None
+    with signals.suppress(OSError):
+        return os.statvfs("/dev/shm").f_blocks
+    return None
 
 
 def _nccl_version() -> object:
@@ -200,7 +202,7 @@ def _nccl_version() -> object:
 
 
 def _engine() -> str:
-    """Accelerator sets the variable itself when it is given a plugin, but not for a parallelism config."""
+    """The sharding engine in use. Accelerator sets its variable for a plugin, but not for a parallelism config."""
     for variable, name in _ENGINES.items():
         if os.environ.get(variable, "").lower() in ("true", "1"):
             return name

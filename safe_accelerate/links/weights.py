@@ -78,13 +78,13 @@ class Bucket:
 
 
 def is_plain(tensor: Tensor) -> bool:
-    """Its content is its elements' bytes, and nothing else."""
+    """Whether its content is its elements' bytes, and nothing else."""
     dense = tensor.layout == torch.strided and not (tensor.is_quantized or tensor.is_nested or tensor.is_meta)
     return type(tensor) is Tensor and dense
 
 
 def send(job: Job, group: Any, source: int, tensors: Sequence[Tensor]) -> bool:
-    """False, on all members alike, if DDP has to send them after all. `source` is a rank within `group`."""
+    """Sends them from `source`, a rank within `group`. False, on all members, if DDP has to send them after all."""
     members, topic = dist.get_process_group_ranks(group), f"weights {group.group_name}"
     topic += f" {job.nth(topic)}"
     if len(members) < 2 or (store := job.store_once_joined()) is None:
@@ -109,7 +109,7 @@ def _send_until_intact(job: Job, ranks: RankGroup, source: int, tensors: Sequenc
             held.append(_side_group(job, ranks, seconds))
             own["checksum"] = f"{broadcast(held[0], source, tensors):08x}"
         except RuntimeError as error:
-            signals.let_through(error)
+            signals.reraise_from_handler(error)
             own["error"] = shorten(" ".join(str(error).split()), 200)
             held.clear()  # closing the group frees the peers
         answers = ranks.gather(own, seconds + ROUND_SECONDS)
@@ -128,7 +128,7 @@ def _send_until_intact(job: Job, ranks: RankGroup, source: int, tensors: Sequenc
 
 
 def _side_group(job: Job, ranks: RankGroup, seconds: float) -> Any:
-    """Not through new_group, which needs every rank of the job and would renumber the script's own groups."""
+    """A gloo group, made without new_group: that needs every rank, and would renumber the script's groups."""
     timeout, place = timedelta(seconds=seconds), job.rendezvous
     store = dist.TCPStore(*place.address, timeout=timeout) if place.address else place.store
     store = dist.PrefixStore(ranks.store.key(ranks.round.key("gloo")), store)
@@ -189,7 +189,7 @@ class _Progress:
 
 
 def cut_into_buckets(tensors: Iterable[Tensor]) -> Iterator[Bucket]:
-    """The cuts depend on shapes and dtypes alone, so all ranks make the same."""
+    """Cuts tensors into buckets by their shapes and dtypes alone, so all ranks make the same."""
     shared = Bucket()
     for piece in (piece for tensor in tensors if tensor.numel() for piece in _pieces(_as_bits(tensor))):
         if piece.nbytes >= _SENT_ALONE:
@@ -215,7 +215,7 @@ def checksum_of(wire: Tensor, so_far: int) -> int:
 
 
 def _as_bits(tensor: Tensor) -> Tensor:
-    """Not every dtype can be copied on every device, but integers can."""
+    """A view as integers, which unlike some dtypes can be copied on every device."""
     return tensor if tensor.is_complex() or tensor.is_neg() else tensor.view(SAME_WIDTH_INTEGER[tensor.element_size()])
 
 

@@ -199,5 +199,5 @@ def cost(env: NcclEnv) -> str:
     return GLOO_COST if env == GLOO else "; ".join(each.cost for each in WORKAROUNDS if each.env.keys() & env.keys())
 
 
-def spell(env: NcclEnv) -> str:
+def format_env(env: NcclEnv) -> str:
     return " ".join(f"{name}={value}" for name, value in env.items()) or "as given"

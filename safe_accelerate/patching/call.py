@@ -14,7 +14,7 @@ _NO_PARAMETER = sys.maxsize, None
 _PREFIX = "guarded_"
 
 
-class Hook:
+class AppliedPatch:
     """One wrapper on one function. A stand-in that someone still holds after `uninstall` finds it inactive."""
 
     def __init__(self, original: Callable[..., Any], wrapper: Callable[["Call"], Any]) -> None:
@@ -32,7 +32,7 @@ class Call:
 
     __slots__ = ("args", "error", "hook", "kwargs", "result")
 
-    def __init__(self, hook: Hook, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def __init__(self, hook: AppliedPatch, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self.hook = hook
         self.args = args
         self.kwargs = kwargs
@@ -67,8 +67,8 @@ class Call:
         return frame
 
 
-def stand_in(hook: Hook) -> Callable[..., Any]:
-    """A plain function, unlike wrapt's proxy, pickles, copies and compiles just as the original does."""
+def stand_in(hook: AppliedPatch) -> Callable[..., Any]:
+    """Makes the replacement: a plain function, which unlike wrapt's proxy pickles, copies and compiles."""
     from torch.compiler import is_dynamo_compiling
 
     original = hook.original

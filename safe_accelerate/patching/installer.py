@@ -11,7 +11,7 @@ from typing import Any
 import wrapt
 
 from ..log import contained, say
-from .call import Call, Hook, stand_in
+from .call import AppliedPatch, Call, stand_in
 from .table import Patch
 
 active_guards: set[str] = set()  # for what a guard has left on an object, where `uninstall` cannot reach it
@@ -23,7 +23,7 @@ def import_function(name: str) -> Any:
 
 
 def _load_and_run(patch: Patch, call: Call) -> Any:
-    """A guard's code is imported at its first call, so a script pays only for those that it reaches."""
+    """Imports a guard's code at its first call, so a script pays only for those that it reaches."""
     call.hook.wrapper = import_function(patch.wrapper)
     return call.hook.wrapper(call)
 
@@ -35,7 +35,7 @@ class Installer:
         self._patches = patches
         self._wanted: set[str] = set()
         self._why_unwanted = "not installed"
-        self._applied: dict[Patch, Hook] = {}
+        self._applied: dict[Patch, AppliedPatch] = {}
         self._left_out: dict[str, str] = {}
         self._awaited: set[str] = set()
         self._imported: set[str] = set()
@@ -83,7 +83,7 @@ class Installer:
             self._apply_what_is_ready()
 
     def _apply_what_is_ready(self) -> None:
-        """Once the whole package is in, so that one pass finds every alias."""
+        """Applies patches once their whole package is imported, so that one pass finds every alias."""
         waiting = (patch for patch in self._patches if patch not in self._applied)
         ready = [patch for patch in waiting if {patch.package, patch.module} <= self._imported]
         for patch in ready:
@@ -101,13 +101,15 @@ class Installer:
         if not SpecifierSet(patch.versions).contains(version, prereleases=True):
             self._leave_out(patch, f"it needs {patch.package}{patch.versions}, and {version} is installed")
             return
-        hook = Hook(wrapt.resolve_path(patch.module, patch.attribute)[2], functools.partial(_load_and_run, patch))
+        hook = AppliedPatch(
+            wrapt.resolve_path(patch.module, patch.attribute)[2], functools.partial(_load_and_run, patch)
+        )
         factory: Any = lambda _original: stand_in(hook)  # noqa: E731
         hook.handle, self._applied[patch] = wrapt.wrap_object(patch.module, patch.attribute, factory), hook
         active_guards.add(patch.guard)
 
     def _leave_out(self, patch: Patch, reason: str) -> None:
-        """A guard works whole or not at all."""
+        """Undoes all of a guard's patches, since it works whole or not at all."""
         self._left_out[patch.guard] = reason
         self._undo([other for other in self._applied if other.guard == patch.guard])
         say(f"the {patch.guard} guard is off: {reason}")

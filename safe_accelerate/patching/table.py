@@ -5,7 +5,7 @@ No function is patched twice. One that several features need is patched by the r
 
 from typing import NamedTuple
 
-from ..compat import targets
+from ..compat import patch_targets
 
 
 class Patch:
@@ -40,45 +40,45 @@ OPERATIONS = "accelerate.utils.operations"
 # fmt: off
 PATCHES: tuple[Patch, ...] = (
     # What all features stand on: who is in the job, and how far each rank has come.
-    Patch("job", f"{C10D}:init_process_group", "runtime.group_hooks:init_process_group", TORCH),
-    Patch("job", f"{C10D}:new_group", "runtime.group_hooks:new_group", TORCH),
-    Patch("job", f"{C10D}:destroy_process_group", "runtime.group_hooks:destroy_process_group", TORCH),
-    Patch("job", f"{C10D}:barrier", "runtime.group_hooks:barrier", TORCH),
-    Patch("job", f"{C10D}:send", "runtime.group_hooks:point_to_point", TORCH),
-    Patch("job", f"{C10D}:recv", "runtime.group_hooks:point_to_point", TORCH),
-    Patch("job", f"{C10D}:isend", "runtime.group_hooks:point_to_point", TORCH),
-    Patch("job", f"{C10D}:irecv", "runtime.group_hooks:point_to_point", TORCH),
-    Patch("job", f"{C10D}:monitored_barrier", "runtime.group_hooks:point_to_point", TORCH),
-    Patch("job", "torch.cuda.graphs:CUDAGraph.capture_begin", "runtime.group_hooks:capture_begin", TORCH),
-    Patch("job", "torch.cuda.graphs:CUDAGraph.capture_end", "runtime.group_hooks:capture_end", TORCH),
-    Patch("job.split_group", f"{C10D}:split_group", "runtime.group_hooks:split_group", TORCH),
-    Patch("job.backward", f"{ACCELERATOR}.backward", "runtime.hooks:backward", ACCELERATE),
-    Patch("job.backward", "accelerate.optimizer:AcceleratedOptimizer.step", "runtime.hooks:step", ACCELERATE),
-    Patch("job.launch", "accelerate.state:PartialState.set_device", "runtime.hooks:set_device", ACCELERATE),
-    Patch("job.launch", f"{ACCELERATOR}.prepare", "runtime.hooks:prepare", ACCELERATE),
+    Patch("job", f"{C10D}:init_process_group", "runtime.c10d_guards:init_process_group", TORCH),
+    Patch("job", f"{C10D}:new_group", "runtime.c10d_guards:new_group", TORCH),
+    Patch("job", f"{C10D}:destroy_process_group", "runtime.c10d_guards:destroy_process_group", TORCH),
+    Patch("job", f"{C10D}:barrier", "runtime.c10d_guards:barrier", TORCH),
+    Patch("job", f"{C10D}:send", "runtime.c10d_guards:point_to_point", TORCH),
+    Patch("job", f"{C10D}:recv", "runtime.c10d_guards:point_to_point", TORCH),
+    Patch("job", f"{C10D}:isend", "runtime.c10d_guards:point_to_point", TORCH),
+    Patch("job", f"{C10D}:irecv", "runtime.c10d_guards:point_to_point", TORCH),
+    Patch("job", f"{C10D}:monitored_barrier", "runtime.c10d_guards:point_to_point", TORCH),
+    Patch("job", "torch.cuda.graphs:CUDAGraph.capture_begin", "runtime.c10d_guards:capture_begin", TORCH),
+    Patch("job", "torch.cuda.graphs:CUDAGraph.capture_end", "runtime.c10d_guards:capture_end", TORCH),
+    Patch("job.split_group", f"{C10D}:split_group", "runtime.c10d_guards:split_group", TORCH),
+    Patch("job.backward", f"{ACCELERATOR}.backward", "runtime.accelerate_guards:backward", ACCELERATE),
+    Patch("job.backward", "accelerate.optimizer:AcceleratedOptimizer.step", "runtime.accelerate_guards:step", ACCELERATE),
+    Patch("job.launch", "accelerate.state:PartialState.set_device", "runtime.accelerate_guards:set_device", ACCELERATE),
+    Patch("job.launch", f"{ACCELERATOR}.prepare", "runtime.accelerate_guards:prepare", ACCELERATE),
     # Hangs.
-    Patch("hangs", f"{ACCELERATOR}.__init__", "runtime.hooks:accelerator_init", ACCELERATE),
-    Patch("hangs.autograd", targets.AUTOGRAD_ENGINE, "hangs.rank_waits:autograd_engine", TORCH),
-    Patch("hangs.errors", targets.FAILED_COLLECTIVE, "runtime.group_hooks:failed_collective", TORCH),
+    Patch("hangs", f"{ACCELERATOR}.__init__", "runtime.accelerate_guards:accelerator_init", ACCELERATE),
+    Patch("hangs.autograd", patch_targets.AUTOGRAD_ENGINE, "hangs.rank_waits:autograd_engine", TORCH),
+    Patch("hangs.errors", patch_targets.FAILED_COLLECTIVE, "runtime.c10d_guards:failed_collective", TORCH),
     Patch("hangs.operations", f"{OPERATIONS}:gather", "hangs.shape_check:gather", ACCELERATE),
     Patch("hangs.operations", f"{OPERATIONS}:reduce", "hangs.shape_check:reduce", ACCELERATE),
     Patch("hangs.operations", f"{OPERATIONS}:broadcast", "hangs.shape_check:broadcast", ACCELERATE),
-    Patch("hangs.saving", "accelerate.utils.other:save", "runtime.hooks:save", ACCELERATE),
-    Patch("hangs.saving", f"{ACCELERATOR}.save_state", "runtime.hooks:save_state", ACCELERATE),
-    Patch("hangs.saving", f"{ACCELERATOR}.save_model", "runtime.hooks:save", ACCELERATE),
-    Patch("hangs.transformers", "transformers.modeling_utils:PreTrainedModel.save_pretrained", "runtime.hooks:save", TRANSFORMERS),
-    Patch("hangs.diffusers", "diffusers.models.modeling_utils:ModelMixin.save_pretrained", "runtime.hooks:save", DIFFUSERS),
+    Patch("hangs.saving", "accelerate.utils.other:save", "runtime.accelerate_guards:save", ACCELERATE),
+    Patch("hangs.saving", f"{ACCELERATOR}.save_state", "runtime.accelerate_guards:save_state", ACCELERATE),
+    Patch("hangs.saving", f"{ACCELERATOR}.save_model", "runtime.accelerate_guards:save", ACCELERATE),
+    Patch("hangs.transformers", "transformers.modeling_utils:PreTrainedModel.save_pretrained", "runtime.accelerate_guards:save", TRANSFORMERS),
+    Patch("hangs.diffusers", "diffusers.models.modeling_utils:ModelMixin.save_pretrained", "runtime.accelerate_guards:save", DIFFUSERS),
     # Checks.
     Patch("seed", "accelerate.utils.random:set_seed", "checks.seeds:set_seed", ACCELERATE),
     Patch("seed.transformers", "transformers.trainer_utils:set_seed", "checks.seeds:set_seed", TRANSFORMERS),
     Patch("seed.diffusers", "diffusers.training_utils:set_seed", "checks.seeds:set_seed", DIFFUSERS),
-    Patch("model", targets.DDP_VERIFY_SHAPES, "checks.models:verify_shapes", TORCH),
-    Patch("drift", targets.DDP_SET_UP, "checks.replicas:ddp_set_up", TORCH),
-    Patch("drift", "torch.nn.parallel.distributed:DistributedDataParallel.no_sync", "checks.replicas:no_sync", TORCH),
-    Patch("drift.local_sgd", "accelerate.local_sgd:LocalSGD.__enter__", "checks.replicas:local_sgd", ACCELERATE),
+    Patch("model", patch_targets.DDP_VERIFY_SHAPES, "checks.models:verify_shapes", TORCH),
+    Patch("drift", patch_targets.DDP_SET_UP, "checks.drift:ddp_set_up", TORCH),
+    Patch("drift", "torch.nn.parallel.distributed:DistributedDataParallel.no_sync", "checks.drift:no_sync", TORCH),
+    Patch("drift.local_sgd", "accelerate.local_sgd:LocalSGD.__enter__", "checks.drift:local_sgd", ACCELERATE),
     Patch("data", "accelerate.data_loader:prepare_data_loader", "checks.datasets:prepare_data_loader", ACCELERATE),
     # Broken links.
-    Patch("transport", targets.DDP_SEND_WEIGHTS, "links.hooks:send_weights", TORCH),
+    Patch("transport", patch_targets.DDP_SEND_WEIGHTS, "links.hooks:send_weights", TORCH),
     # Split models.
     Patch("device_map", "accelerate.hooks:attach_align_device_hook", "device_map.install:attach_align_device_hook", ACCELERATE),
     Patch("device_map", "accelerate.hooks:add_hook_to_module", "device_map.install:add_hook_to_module", ACCELERATE),
@@ -87,27 +87,27 @@ PATCHES: tuple[Patch, ...] = (
     Patch("device_map", "accelerate.utils.modeling:load_checkpoint_in_model", "device_map.install:load_checkpoint_in_model", ACCELERATE),
     Patch("device_map", "accelerate.big_modeling:cpu_offload", "device_map.install:offload", ACCELERATE),
     Patch("device_map", "accelerate.big_modeling:disk_offload", "device_map.install:offload", ACCELERATE),
-    Patch("device_map.checkpoint", targets.CHECKPOINT, "device_map.torch_hooks:checkpoint", TORCH),
+    Patch("device_map.checkpoint", patch_targets.CHECKPOINT, "device_map.torch_hooks:checkpoint", TORCH),
     Patch("device_map.checkpoint", "torch.utils.checkpoint:CheckpointFunction.forward", "device_map.torch_hooks:reentrant_checkpoint", TORCH),
-    Patch("device_map.compile", targets.TRACED_OPERATION, "device_map.torch_hooks:traced_operation", TORCH),
-    Patch("device_map.script", targets.SCRIPTED_MODULE, "device_map.torch_hooks:script", TORCH),
-    Patch("device_map.diffusers", targets.DIFFUSERS_NO_SPLIT, "device_map.install:diffusers_no_split_modules", DIFFUSERS),
+    Patch("device_map.compile", patch_targets.TRACED_OPERATION, "device_map.torch_hooks:traced_operation", TORCH),
+    Patch("device_map.script", patch_targets.SCRIPTED_MODULE, "device_map.torch_hooks:script", TORCH),
+    Patch("device_map.diffusers", patch_targets.DIFFUSERS_NO_SPLIT, "device_map.install:diffusers_no_split_modules", DIFFUSERS),
     Patch("device_map.peft", "peft.peft_model:PeftModel.__init__", "device_map.install:peft_model", ">=0.10,<1"),
-    Patch("device_map.transformers", targets.TRANSFORMERS_DEVICE_MAP, "device_map.install:transformers_device_map", ">=4.52,<6"),
+    Patch("device_map.transformers", patch_targets.TRANSFORMERS_DEVICE_MAP, "device_map.install:transformers_device_map", ">=4.52,<6"),
 )
 
 SUBSCRIPTIONS: tuple[Subscription, ...] = (
     # The watchdog also times `set_seed` and answers `status`, so it runs with hangs disabled.
-    Subscription("job", "tick", "hangs.watchdog:on_tick"),
-    Subscription("job", "check_in", "hangs.watchdog:on_check_in"),
-    Subscription("job", "leave", "hangs.watchdog:on_leave"),
+    Subscription("job", "tick", "hangs.detector:on_tick"),
+    Subscription("job", "check_in", "hangs.detector:on_check_in"),
+    Subscription("job", "leave", "hangs.detector:on_leave"),
     Subscription("job", "groups_changed", "hangs.nccl_hooks:on_groups_changed"),
     # Checks.
     Subscription("job", "launch", "checks.launch:on_launch"),
     Subscription("seed", "prepare", "checks.seeds:on_prepare"),
     Subscription("seed", "barrier", "checks.seeds:on_barrier"),
-    Subscription("drift", "backward", "checks.replicas:on_backward"),
-    Subscription("drift", "step", "checks.replicas:on_step"),
+    Subscription("drift", "backward", "checks.drift:on_backward"),
+    Subscription("drift", "step", "checks.drift:on_step"),
     # Broken links, and this machine's known faults.
     Subscription("hangs", "init", "links.hooks:name_faults_if_stuck"),
     Subscription("job", "stopping", "links.hooks:add_known_faults"),

@@ -21,7 +21,7 @@ _SAME_FINDING_SECONDS = 60
 
 
 def save(report: Report, folder: Path) -> None:
-    """Under a new name. The report learns its `time`, `job_id` and `path`."""
+    """Saves under a new name, and gives the report its `time`, `job_id` and `path`."""
     moment = datetime.now().astimezone()
     job_id = next(filter(None, map(os.environ.get, _JOB_ID_VARIABLES)), None)
     report.update(time=moment.isoformat(timespec="milliseconds"), job_id=job_id)
@@ -56,7 +56,7 @@ def _recent(folder: Path) -> Iterator[Report]:
 
 
 def made_at(report: Report, path: Path) -> float:
-    """Copying a folder changes its files' times, so the report's own comes first."""
+    """When it was made. Copying a folder changes its files' times, so the report's own comes first."""
     try:
         return datetime.fromisoformat(str(report.get("time"))).timestamp()
     except (ValueError, OverflowError):

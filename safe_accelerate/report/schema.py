@@ -35,7 +35,7 @@ class Row(NamedTuple):
 
     @classmethod
     def of(cls, rank: int, state: str, about: Mapping[str, Any]) -> "Row":
-        """From the host, device and place that the rank has sent."""
+        """Makes a row from the host, device and place that the rank has sent."""
         return cls(rank, state, about["place"] and Place(*about["place"]), about["host"], about["device"])
 
 

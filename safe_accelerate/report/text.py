@@ -29,7 +29,7 @@ def runs(ranks: Iterable[int]) -> list[tuple[int, int]]:
 
 
 def name_ranks(ranks: Iterable[int]) -> str:
-    """For example "rank 3" or "ranks 0-2, 7"."""
+    """Ranks in words, for example "rank 3" or "ranks 0-2, 7"."""
     spans = runs(ranks)
     text = ", ".join(str(first) if first == last else f"{first}-{last}" for first, last in spans[:_MOST_RUNS_SHOWN])
     if hidden := sum(last - first + 1 for first, last in spans[_MOST_RUNS_SHOWN:]):

@@ -20,28 +20,28 @@ from .stacks import ThreadSample
 _DIAGNOSIS_SECONDS = 6.0
 
 
-def explain(error: BaseException) -> None:
-    """In a guard. Raises our error from this one if it is a loss of contact with the other ranks; otherwise returns."""
+def raise_if_peer_lost(error: BaseException) -> None:
+    """Raises our error from this one if it is a loss of contact with the other ranks; otherwise returns."""
     if wait := _failed_wait(error):
         _await_diagnosis(wait)
         policy.raise_stop_error(error)
 
 
-def note(error: BaseException) -> None:
-    """Elsewhere. The script may yet recover, so it is explained only if the rank leaves without another operation."""
+def note_lost_peer(error: BaseException) -> None:
+    """Records a loss of contact, to be diagnosed if the rank leaves without another operation. It may recover."""
     if (job := state.current.job) and (wait := _failed_wait(error)):
         policy.raise_stop_error(error)
         job.uncaught_failure = wait, job.groups.total_count()
 
 
-def explain_before_leaving(job: Job, error: BaseException | None) -> None:
+def diagnose_before_leaving(job: Job, error: BaseException | None) -> None:
     wait, operations = job.uncaught_failure or (None, 0)
     if wait := (error and _failed_wait(error)) or (wait if operations == job.groups.total_count() else None):
         _await_diagnosis(wait)
 
 
 def note_refused_call(error: BaseException) -> None:
-    """The backend may have refused a call that the recorder had already listed and numbered."""
+    """Records a call that the backend has refused after the recorder had listed and numbered it."""
     if (job := state.current.job) is None or _is_lost_contact(error):
         return
     *_, (innermost, _) = traceback.walk_tb(error.__traceback__)
@@ -53,7 +53,7 @@ def note_refused_call(error: BaseException) -> None:
 
 
 def _is_lost_contact(error: BaseException) -> bool:
-    """Where it was raised says whose error it is. Only then does the text say what kind."""
+    """Whether the backend has lost a peer. Where it was raised says whose error it is, and the text what kind."""
     if not isinstance(error, RuntimeError) or isinstance(error, SafeAccelerateError) or not (at := error.__traceback__):
         return False
     while at.tb_next:
@@ -88,7 +88,7 @@ def _wait_behind(job: Job, error: BaseException) -> Wait | None:
 
 
 def _last_used(job: Job, default: Channel) -> Channel | None:
-    """Of the channels of its kind. None if that cannot be told, since the error may then be the script's to catch."""
+    """The latest channel of its kind. None if unknown, since the error may then be the script's to catch."""
     may_dump = default.recorded and not state.current.is_capturing
     entries = flight_recorder.entries(default.recorder)[0] if default.recorder and may_dump else {}
     group = max(entries, key=lambda name: entries[name][-1].id, default=None)

@@ -34,7 +34,7 @@ def is_cleanup_thread() -> bool:
 
 
 def _start(function: Callable[[], object], seconds: float) -> Callable[[], bool]:
-    """On an ordinary thread, whose child processes take signals. Returns a test of whether to go on waiting."""
+    """Runs it on an ordinary thread, whose children take signals. Returns a test of whether to go on waiting."""
 
     def run() -> None:
         signals.unblock()
@@ -65,19 +65,19 @@ def start_callbacks(report: Report) -> Callable[[], bool]:
 
 
 def wait_for_callbacks() -> None:
-    """A callback may save, so training must not go on."""
+    """Blocks training until the callbacks are done, since one may save."""
     if (status := state.current.stop).report is not None and not is_cleanup_thread():
         status.callbacks_done.wait(2 * settings.CALLBACK_SECONDS)
 
 
 @functools.cache
 def pause_optimizers() -> None:
-    """While callbacks run. The hook stays, since torch may be looping over its hooks at any later moment."""
+    """Blocks every optimizer while callbacks run. The hook stays: torch may be looping over its hooks."""
     register_optimizer_step_pre_hook(lambda *_: wait_for_callbacks())
 
 
 def start_exit_handlers(seconds: float) -> Callable[[], bool]:
-    """For a main thread that cannot get to them."""
+    """Runs the exit handlers for a main thread that cannot get to them."""
     if not interpreter.has_own_exit_handlers():
         return lambda: False
     atexit.register(lambda: is_cleanup_thread() or threading.Event().wait())  # so that they do not run twice
@@ -86,7 +86,7 @@ def start_exit_handlers(seconds: float) -> Callable[[], bool]:
 
 
 def end_process(report: Report) -> NoReturn:
-    """Raising is not exiting: a pending collective blocks teardown, and retry loops swallow RuntimeError."""
+    """Exits at once. A raise would not do: a pending collective blocks teardown, and retry loops swallow it."""
     try:
         log.finish()
         background.Task(flush_files).wait(1.0)
@@ -99,7 +99,7 @@ def end_process(report: Report) -> NoReturn:
 
 
 def flush_files() -> None:
-    """Every open one, as the interpreter's teardown would."""
+    """Flushes every open file, as the interpreter's teardown would."""
     compressed = {getattr(sys.modules.get(module), name, None) for module, name in _COMPRESSED}
     found = interpreter.instances_of([*_FILES, *compressed])
     plain = [*(file for file in found if type(file) in _FILES), sys.stdout, sys.stderr]
@@ -113,7 +113,7 @@ def flush_files() -> None:
 
 
 def tell_launcher(report: Report) -> None:
-    """torchrun takes the earliest error, in whole seconds, as the root cause; so this is dated a second back."""
+    """Writes torchrun's error file, dated a second back: it takes the earliest error as the root cause."""
     if path := os.environ.get("TORCHELASTIC_ERROR_FILE"):
         lines = [f"{report.kind}: {report.summary}", *report.advice.split("\n"), *filter(None, [report.get("path")])]
         text = "\n".join(map(printable, lines))

@@ -34,7 +34,7 @@ class Comparison(NamedTuple):
 
 
 def warn_if_different(job: Job, comparison: Comparison, after: list[Callable[[], None]] | None = None) -> None:
-    """Under STRICT it raises instead. The barrier event's list, as `after`, lets that barrier do the waiting."""
+    """Warns if ranks differ, or under STRICT raises. Given the barrier event's `after`, that barrier waits."""
     if not policy.raises_on_warnings():
         _in_background(job, comparison)
     elif after is not None:
@@ -76,7 +76,7 @@ def raise_if_different(
 
 
 def _in_background(job: Job, comparison: Comparison) -> None:
-    """The watchdog thread does it, so that no training thread touches the store."""
+    """Compares on the watchdog thread, so that no training thread touches the store."""
 
     def put(store: JobStore) -> bool:
         if (value := comparison.read_value()) is not None:

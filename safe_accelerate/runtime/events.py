@@ -29,7 +29,7 @@ class Event(Generic[P]):
         return [_import(handler) for feature, handler in self._rows if feature not in settings.current.disable]
 
     def emit(self, *args: P.args, **kwargs: P.kwargs) -> None:
-        """A bug in one handler is logged, and keeps neither the others nor the job from going on."""
+        """Calls the handlers. A bug in one is logged, and keeps neither the others nor the job from going on."""
         for feature, handler in self._rows:
             if feature not in settings.current.disable:
                 try:

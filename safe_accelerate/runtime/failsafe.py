@@ -50,7 +50,7 @@ class Failsafe:
         timeouts.suspend(None, _WHY if self.is_in_charge else None)
 
     def note_error(self) -> None:
-        """The watchdog may have missed something for good, so it is trusted again only once the job moves on."""
+        """Distrusts the watchdog until the job moves on, since it may have missed something for good."""
         self._failed_at = self._clock.now
 
     def shut_down(self) -> None:
@@ -87,7 +87,7 @@ class Failsafe:
             self._time_out(overdue)
 
     def _note_progress(self, channels: list[Channel], now: float) -> float:
-        """When the latest collective began."""
+        """Notes when the latest collective began."""
         counts = {}
         for channel in channels:
             count, before = channel.count() + channel.p2p_calls, self._counts.get(channel)
@@ -96,7 +96,7 @@ class Failsafe:
         return max((since for _, since in counts.values()), default=now)
 
     def _overdue(self, channels: list[Channel], now: float, progress_at: float) -> list[Channel]:
-        """Those on which upstream would have given up by now, and a thread is seen to wait."""
+        """The channels on which upstream would have given up by now, and a thread is seen to wait."""
         due = [
             channel
             for channel in channels
@@ -120,7 +120,7 @@ class Failsafe:
         return due if is_pending else []
 
     def _time_out(self, channels: list[Channel]) -> None:
-        """gloo would raise, and NCCL would abort the process."""
+        """Ends the wait as upstream would: gloo raises, and NCCL ends the process."""
         text = f"a collective has timed out after {channels[0].timeout:g} s. There is no diagnosis, since {_WHY}."
         self._briefly("message", lambda: say(text, logging.ERROR))
         if any(channel.errors_are_fatal for channel in channels):

@@ -59,7 +59,7 @@ class Channel:
 
     @property
     def may_be_connecting(self) -> bool:
-        """ProcessGroupNCCL counts its first collective before it connects, and nccl2 after."""
+        """Whether NCCL may still connect. ProcessGroupNCCL counts its first collective before, and nccl2 after."""
         return self.connects_late and self.count() <= 1
 
     @property
@@ -71,12 +71,12 @@ class Channel:
         try:
             return c10d.sequence_number(self.backend)
         except RuntimeError as error:
-            signals.let_through(error)
+            signals.reraise_from_handler(error)
             self.counts_collectives = False
             return 0
 
     def number(self) -> int:
-        """Of the latest collective, or 0 if the count cannot tell."""
+        """The number of the latest collective, or 0 if the count cannot tell."""
         return self.count() - self.sends if self.counts_collectives else 0
 
     def wait(self, number: int, op: str, **rest: Any) -> Wait:
@@ -96,7 +96,7 @@ class Channel:
             self.set_timeout(None)
 
     def set_timeout(self, seconds: float | None) -> None:
-        """None gives the script's own timeout back."""
+        """Sets the backend's timeout. None restores the script's own."""
         c10d.set_timeout(self.backend, seconds or self.timeout)
         self.in_force = seconds or self.timeout
         self.extended_to, self.was_extended = seconds, self.was_extended or bool(seconds)
@@ -116,7 +116,7 @@ class Groups:
         self._by_id: dict[int, list[Channel]] = {}  # asking a group for its name is slow for so hot a path
 
     def of(self, group: Any = None) -> list[Channel]:
-        """Of a group, of its name, or else of the default group."""
+        """The channels of a group, of its name, or else of the default group."""
         if isinstance(group, str):
             return [channel for channel in self.channels.values() if channel.group == group]
         return self._by_id.get(id(dist.group.WORLD if group is None else group), [])
@@ -137,12 +137,12 @@ class Groups:
         self._trained = self._trained | {id(group)}
 
     def training_count(self) -> int:
-        """On the default group and DDP's. It is asked on every step, so it leaves out the rest."""
+        """Collectives on the default group and DDP's. It is asked on every step, so it leaves out the rest."""
         trained = [channel for group in self._trained for channel in self._by_id.get(group, ())]
         return sum([channel.count() for channel in {*self.default, *trained}])
 
     def fatal_errors(self) -> dict[str, str]:
-        """By channel, those for which torch is about to abort the process."""
+        """The errors for which torch is about to abort the process, by channel."""
         fatal = [channel for channel in self.channels.values() if channel.errors_are_fatal]
         return {channel.name: error for channel in fatal if (error := c10d.nccl_error(channel.backend))}
 

@@ -23,7 +23,7 @@ _CLOSING_SECONDS = 2.0
 
 
 class Job:
-    """Lasts from `init_process_group` to `destroy_process_group`, where there are several ranks."""
+    """This rank in a job of several, from `init_process_group` to `destroy_process_group`."""
 
     def __init__(self, rendezvous: Rendezvous) -> None:
         self.rendezvous, self.rank, self.world_size = rendezvous, rendezvous.rank, rendezvous.world_size
@@ -50,12 +50,12 @@ class Job:
 
     @property
     def launch(self) -> str:
-        """The same on all ranks, and different after a restart."""
+        """An id that is the same on all ranks, and different after a restart."""
         return self._attempt or launch_from_environment()
 
     @property
     def has_formed(self) -> bool:
-        """NCCL's start-up may return before the other ranks have come; gloo's does not."""
+        """Whether all ranks have come. NCCL's start-up may return before that; gloo's does not."""
         return any(channel.has_connected for channel in self.groups.default)
 
     def nth(self, occasion: str) -> int:
@@ -95,19 +95,19 @@ class Job:
 
     @property
     def is_rank0_silent(self) -> bool:
-        """It has the store and does not answer, as when it is suspended."""
+        """Whether rank 0 has the store and does not answer, as when it is suspended."""
         return bool(self.lost and not self.lost.refused and self.rendezvous.hosted_by_rank_0 and self.rank)
 
     @contextlib.contextmanager
     def slow_store(self, seconds: float) -> Iterator[JobStore]:
-        """On a connection of its own, which waits this long for each answer."""
+        """The store on a connection of its own, which waits this long for each answer."""
         assert self.rendezvous.address
         with contextlib.closing(TcpStore(self.rendezvous.address, seconds)) as client:
             yield self._rejoin(client)
 
     @contextlib.contextmanager
     def tolerating_loss(self) -> Iterator[None]:
-        """A store that has gone is no fault in itself: it goes with rank 0 at the end of a healthy job."""
+        """Suppresses a loss of the store, which goes with rank 0 at the end of a healthy job."""
         try:
             yield
         except StoreLost as error:

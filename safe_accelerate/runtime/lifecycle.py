@@ -17,7 +17,7 @@ from ..store import rendezvous
 from ..store.rendezvous import Rendezvous
 from ..system import signals
 from ..system.clock import wait_until
-from ..system.interpreter import ExitHook
+from ..system.interpreter import ExitHook, listed_threads
 from . import backend_errors, cleanup, events, policy, state, stop, timeouts
 from .job import Job
 from .watchdog_thread import WatchdogThread
@@ -35,6 +35,7 @@ class _Lifecycle:
 def watch_exit() -> None:
     own = state.current[_Lifecycle]
     own.exit_hook = own.exit_hook or ExitHook(_at_exit, _is_child_stopping)
+    own.exit_hook.cover_child()
 
 
 def start_thread() -> WatchdogThread:
@@ -50,14 +51,15 @@ def join(rendezvous: Rendezvous | None) -> Job | None:
     state.current[_Lifecycle].may_adopt = rendezvous is None
     if rendezvous is None or rendezvous.world_size < 2:
         return None
-    state.current.joined_on = threading.get_ident()
+    state.current.joined_on = listed_threads.get(threading.get_ident())
     state.current.job = job = Job(rendezvous)
     start_thread().wake()
+    watch_exit()
     return job
 
 
 def finish_joining(job: Job) -> None:
-    """After gloo's start-up every rank is there. Finish joining now, in case the script then holds the GIL."""
+    """Finishes the handshake after gloo's start-up, when every rank is there: the script may then hold the GIL."""
     job.started = time.monotonic()
     start_thread().wake()
     if any(channel.kind == "gloo" for channel in job.groups.default):
@@ -65,7 +67,7 @@ def finish_joining(job: Job) -> None:
 
 
 def current_job() -> Job | None:
-    """Also adopts a process group that was made before we were imported."""
+    """The job, if any. Also adopts a process group that was made before we were imported."""
     rank = state.current
     if rank.job is None and rank[_Lifecycle].may_adopt and dist.is_available() and dist.is_initialized():
         job = join(rendezvous.of_default_group())
@@ -82,15 +84,15 @@ def refresh_groups(job: Job, given_timeout: timedelta | None = None, made: Any =
 
 
 def _clear_groups(job: Job) -> None:
-    """On this thread, so that a backend's destructor runs where it would without us."""
-    if gone := timeouts.release(job.groups):
+    """Drops the groups on this thread, so that a backend's destructor runs where it would without us."""
+    if gone := timeouts.restore_for_good(job.groups):
         events.GROUPS_CHANGED.emit(job, gone)
 
 
 def prepare_to_leave(error: BaseException | None) -> None:
-    """Before the process group is destroyed, or the process exits."""
+    """Emits the leave event, before the process group is destroyed or the process exits."""
     if (job := state.current.job) and state.current.stop.report is None:
-        backend_errors.explain_before_leaving(job, error)
+        backend_errors.diagnose_before_leaving(job, error)
         events.LEAVE.emit(job, error)
         if state.current.stop.report is None:
             _clear_groups(job)
@@ -111,7 +113,7 @@ def leave() -> None:
 
 
 def survive_stop() -> None:
-    """The script has caught the error, and now ends well or starts afresh."""
+    """Cancels a stop whose error the script has caught, as it ends well or starts afresh."""
     status = state.current.stop
     if status.report is not None and not status.is_final and (running_stop := policy.current_stop()):
         start_thread().submit(running_stop.cancel, wait=3.0)

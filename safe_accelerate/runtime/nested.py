@@ -23,7 +23,7 @@ def is_dataclass(value: Any) -> bool:
 
 
 def children(value: Any) -> dict[Any, Any]:
-    """By index, key or field. dynamo traces this for lists, tuples and dicts."""
+    """A container's values by index, key or field. dynamo traces this for lists, tuples and dicts."""
     if isinstance(value, (tuple, list)):
         return dict(enumerate(value))
     if isinstance(value, (dict, Mapping)):
@@ -34,33 +34,44 @@ def children(value: Any) -> dict[Any, Any]:
     return slots | getattr(value, "__dict__", {})
 
 
-def leaves(value: Any, in_dataclasses: bool = False) -> list[Any]:
-    """In order, and each as often as it occurs."""
-    found: list[Any] = []
-    _collect((value,), found, in_dataclasses, ())
-    return found
-
-
-def _collect(parts: Iterable[Any], found: list[Any], in_dataclasses: bool, outer: tuple[int, ...]) -> None:
-    for part in parts:
-        is_leaf = (kind := type(part)) is Tensor or kind in ATOMS
-        if is_leaf or not (isinstance(part, CONTAINERS) or (in_dataclasses and is_dataclass(part))):
-            found.append(part)
-        elif id(part) not in outer:  # it may hold itself
-            _collect(part if kind is tuple else children(part).values(), found, in_dataclasses, (*outer, id(part)))
+def leaves(value: Any) -> list[Any]:
+    """What accelerate's operations visit: in order, each as often as it occurs, and a dataclass as one."""
+    return _collect((value,), [], {}, as_upstream=True)
 
 
 def tensors_in(value: Any) -> list[Tensor]:
-    return [leaf for leaf in leaves(value, in_dataclasses=True) if isinstance(leaf, Tensor)]
+    """Also those in dataclasses. Each container is entered once, however many others hold it."""
+    return [leaf for leaf in _collect((value,), [], {}, as_upstream=False) if isinstance(leaf, Tensor)]
 
 
-def substitute(value: Any, replace: Callable[[Any], Any], _outer: tuple[int, ...] = ()) -> Any:
+def _collect(parts: Iterable[Any], found: list[Any], entered: dict[int, Any], as_upstream: bool) -> list[Any]:
+    for part in parts:
+        is_leaf = (kind := type(part)) in ATOMS or isinstance(part, Tensor)
+        if is_leaf or not (isinstance(part, CONTAINERS) or (not as_upstream and is_dataclass(part))):
+            found.append(part)
+        elif id(part) not in entered:
+            entered[id(part)] = part
+            _collect(part if kind is tuple else children(part).values(), found, entered, as_upstream)
+            if as_upstream:
+                del entered[id(part)]
+    return found
+
+
+def _plain(original: Any, parts: dict[Any, Any]) -> Any:
+    return parts if isinstance(original, Mapping) else (list if isinstance(original, list) else tuple)(parts.values())
+
+
+def substitute(
+    value: Any, replace: Callable[[Any], Any], rebuild: Any = _plain, _done: dict[int, Any] | None = None
+) -> Any:
     """Replaces each leaf, a dataclass being one. A container in which nothing changes stays the same object."""
     if not isinstance(value, CONTAINERS):
         return replace(value)
-    parts = {} if id(value) in _outer else children(value)
-    replaced = {key: substitute(part, replace, (*_outer, id(value))) for key, part in parts.items()}
-    return value if are_same(parts, replaced) else rebuilt(value, replaced)
+    if id(value) not in (done := {} if _done is None else _done):
+        parts, done[id(value)] = children(value), (value, value)  # it may hold itself, and its id must stay taken
+        replaced = {key: substitute(part, replace, rebuild, done) for key, part in parts.items()}
+        done[id(value)] = value, value if are_same(parts, replaced) else rebuild(value, replaced)
+    return done[id(value)][1]
 
 
 def are_same(parts: dict[Any, Any], others: dict[Any, Any]) -> bool:
@@ -96,7 +107,7 @@ def refill(container: Any, parts: dict[Any, Any]) -> None:
 
 
 def tensors_behind(values: Iterable[Any]) -> list[Tensor]:
-    """Also inside any other object, such as a cache, to a bounded depth and width. It runs none of their methods."""
+    """The tensors inside any object, such as a cache, to a bounded depth and width. It runs no method of theirs."""
     found: list[Tensor] = []
     for _ in range(_DEPTH):
         inner: list[Any] = []

@@ -63,19 +63,19 @@ def announce(report: Report, level: int = logging.WARNING) -> None:
         files.save(report, settings.current.report_dir)
         ending = f"Full report: {report['path']}"
     except OSError as error:
-        signals.let_through(error)
+        signals.reraise_from_handler(error)
         ending = f"The report could not be saved: {error}"
     say(f"{report}\n{ending}", level)
 
 
 def announce_unless_saved(report: Report, launch: str, level: int) -> None:
-    """For ranks that have no store to agree on: the folder decides who prints it, and the rest adopt that report."""
+    """Announces once among ranks with no store: the folder decides who prints, and the rest adopt that report."""
     report["launch"] = launch
     with files.saved_already(settings.current.report_dir, launch) as saved:
         report.update(saved) if saved else announce(report, level)
 
 
-def is_news(topic: str, store: JobStore | None) -> bool:
+def claim_report(topic: str, store: JobStore | None) -> bool:
     """True once in this process, and with a store, once in the whole job."""
     if topic in (reported := state.current[_Decisions].reported):
         return False
@@ -87,7 +87,7 @@ def is_news(topic: str, store: JobStore | None) -> bool:
 
 
 def warn_or_raise_alone(report: Report) -> None:
-    """For a warning that each rank finds by itself."""
+    """Warns, or under STRICT raises, of a fault that each rank finds by itself."""
     level = logging.ERROR if raises_on_warnings() else logging.WARNING
     announce_unless_saved(report, f"alone {launch_from_environment()}", level)
     if raises_on_warnings():
@@ -95,7 +95,7 @@ def warn_or_raise_alone(report: Report) -> None:
 
 
 def raise_in_call(report: Report, is_new: bool) -> None:
-    """For a call that cannot give the right result. Under OBSERVE this returns, and it goes on as upstream would."""
+    """Raises in a call that cannot give the right result. Under OBSERVE it only reports, and returns."""
     if is_new:
         announce(report, logging.ERROR)
     if may_act():
@@ -105,28 +105,37 @@ def raise_in_call(report: Report, is_new: bool) -> None:
 
 
 def raise_on_all_ranks(report: Report, ranks: int) -> NoReturn:
-    """For a fault that all of them know of and that leaves nobody blocked, so the script may catch it."""
+    """Raises a fault that all ranks know of. It leaves nobody blocked, so the script may catch it."""
     state.current[_Decisions].raised_by = ranks
-    stop.stay_while(state.current.job, cleanup.start_callbacks(report))
+    stop.keep_peers_while(state.current.job, cleanup.start_callbacks(report))
     raise SafeAccelerateError(report)
 
 
 def wait_for_ranks_that_raised(report: Report) -> None:
-    """At the exit, if the script has not caught that error."""
+    """Waits at the exit for the other ranks, if the script has not caught that error."""
     cleanup.tell_launcher(report)
     stop.wait_for_the_others(state.current.job, StopRequest(report, state.current[_Decisions].raised_by), keys.RAISED)
 
 
 def raise_if_stopped() -> None:
-    """At the start of a guarded call."""
+    """Raises at the start of a guarded call if the job is being stopped for good."""
     if state.current.stop.report is not None:
         cleanup.wait_for_callbacks()
         if state.current.stop.is_final or cleanup.is_cleanup_thread():
             raise_stop_error()
 
 
+def raise_if_peers_are_lost(needs_no_peer: bool) -> None:
+    """Raises before a step that must not begin unless it can finish: during a stop, or in a failure callback."""
+    is_callback = cleanup.is_cleanup_thread()
+    if is_callback or state.current.stop.is_final or not needs_no_peer:
+        raise_stop_error()
+    if is_callback and (report := state.current.given_to_callbacks):
+        raise SafeAccelerateError(report)
+
+
 def raise_stop_error(cause: BaseException | None = None) -> None:
-    """If the job is being stopped: in a wait of our own, or in place of the backend's error."""
+    """Raises if the job is being stopped: in a wait of our own, or in place of the backend's error."""
     if (report := (status := state.current.stop).report) is None:
         return
     cleanup.wait_for_callbacks()
@@ -144,13 +153,13 @@ def raise_stop_error(cause: BaseException | None = None) -> None:
 
 
 def stop_job(request: StopRequest, rank: RankView, topic: str) -> None:
-    """For a hang; on the watchdog thread. Under OBSERVE it is only reported, once for each `topic`."""
+    """Reports a hang and stops all ranks. Under OBSERVE it only reports, once for each `topic`."""
     job, report, own = rank.job, request.report, state.current[_Decisions]
     if current_stop() or ("hangs" in settings.current.disable and report.kind != "stuck_call"):
         return
     store = job.store if job else None
     if not may_act():
-        if is_news(topic, store):
+        if claim_report(topic, store):
             report["summary"] += " (OBSERVE is on, so the job is left running)"
             _announce_hang(report, job, store)
         state.current.stop.diagnosed.set()
@@ -163,11 +172,11 @@ def stop_job(request: StopRequest, rank: RankView, topic: str) -> None:
         _announce_hang(report, job, store)
         if store:
             _send(request, store)
-    obey(request, rank)
+    stop_this_rank(request, rank)
 
 
 def stop_ranks_that_moved_on(job: Job, report: Report) -> NoReturn:
-    """For a fault that is announced already, and that they have not waited to hear of."""
+    """Stops the job for a fault that is announced already, and that the others have not waited to hear of."""
     with job.tolerating_loss():
         if store := job.store:
             if store.is_first("stop"):
@@ -192,7 +201,7 @@ def _announce_hang(report: Report, job: Job | None, store: JobStore | None) -> N
         background.Task(lambda: announce(report, logging.ERROR)).wait(_PRINT_SECONDS)
 
 
-def obey(request: StopRequest, rank: RankView) -> None:
+def stop_this_rank(request: StopRequest, rank: RankView) -> None:
     """Stops this rank, on the watchdog thread. Returns only if the script may catch the error."""
     if may_act() and not current_stop():
         own = state.current[_Decisions]
@@ -201,7 +210,7 @@ def obey(request: StopRequest, rank: RankView) -> None:
 
 
 def current_stop() -> Stop | None:
-    """That of the current job. It stays, cancelled, after the script has survived it."""
+    """The current job's stop, if any. It stays, cancelled, after the script has survived it."""
     own = state.current[_Decisions]
     if own.stop and own.stop.job is not state.current.job and state.current.stop.report is None:
         own.stop = None

@@ -65,7 +65,7 @@ class Wait:
         return cls(channel, number, op, members, 0.0, *limits, **rest)
 
     def between(self, rank: int, peer: int | None) -> "Wait":
-        """As a send or a recv, which has a channel of its own."""
+        """This wait as a send or a recv, which has a channel of its own."""
         members = self.members if peer is None else runs({rank, peer})
         channel = f"p2p {rank} {self.op} {peer} {self.channel}"
         return replace(self, channel=channel, number=0, members=members, peer=peer)

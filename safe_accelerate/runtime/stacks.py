@@ -60,7 +60,7 @@ def owner(file: str) -> int:
 
 
 def lines(frame: FrameType | None) -> list[Line]:
-    """Innermost first, as everything here is."""
+    """A stack's frames, innermost first, as everything here is."""
     return [Line(each.f_code.co_filename, each.f_lineno or 0, each.f_code.co_name) for each in outwards(frame)]
 
 
@@ -71,7 +71,7 @@ def lines_of_error(error: BaseException) -> list[Line]:
 
 
 def users_lines(stack: Iterable[Line]) -> list[Line]:
-    """A training program may itself be an installed package."""
+    """The lines that are the user's. A training program may itself be an installed package."""
     owned = [(owner(line.file), line) for line in stack]
     return [line for who, line in owned if who == USER] or [line for who, line in owned if who == INSTALLED]
 
@@ -122,7 +122,7 @@ def plain_call_site(frame: FrameType | None, depth: int = 3) -> PlainSite:
 
 
 def site_name(site: Iterable[Line]) -> str:
-    """The same on hosts that keep the script in different folders."""
+    """A call site's name, the same on hosts that keep the script in different folders."""
     return digest([(os.path.basename(line.file), line.number) for line in site])
 
 
@@ -169,7 +169,7 @@ def format_stack(stack: list[Line], whole: bool = False) -> list[str]:
 
 
 def describe_error(error: BaseException | None) -> Raised | None:
-    """None for exceptions that are only control flow."""
+    """An error's text and line. None for exceptions that are only control flow."""
     if not isinstance(error, Exception | KeyboardInterrupt) or isinstance(error, StopIteration):
         return None
     described = traceback.TracebackException(type(error), error, None)
@@ -196,17 +196,17 @@ class ThreadSample:
 
     @functools.cached_property
     def is_in_debugger(self) -> bool:
-        """At a prompt, and not merely started by a debugger, whose `run` stays on the stack."""
+        """Whether it is at a prompt, and not merely started by a debugger, whose `run` stays on the stack."""
         return any(at.function in frames.DEBUGGER_PROMPTS and frames.DEBUGGER_FILE.search(at.file) for at in self.stack)
 
     @property
     def may_wait_for_work(self) -> bool:
-        """`Work.wait` has no frame of its own, so only the caller's source shows it."""
+        """Whether it may be in `Work.wait`, which has no frame, so that only the caller's source shows it."""
         is_plain = self.op is None and owner(self.stack[0].file) != STANDARD
         return is_plain and bool(re.search(r"\bwait\w*\(", as_place(self.stack[0]).source))
 
     def wait(self, groups: Groups, rank: int) -> Wait | None:
-        """All that the stack alone can tell of it."""
+        """Its wait, as far as the stack alone can tell."""
         if (call := self.operation) is None:
             return None
         if call.op == "new_group" and call.timeout:
@@ -226,7 +226,7 @@ class ThreadSample:
 
 
 def scripts_frames(python_backends: Iterable[type] = ()) -> dict[int, FrameType]:
-    """Of the script's threads. A backend written in Python has frames that would hide the operation that called it."""
+    """The frames of the script's threads, less a Python backend's, which would hide the operation."""
     hidden = {getattr(method, "__code__", None) for cls in python_backends for method in vars(cls).values()}
     found = interpreter.current_frames()
     for thread in [threading.get_ident(), *background.running]:
@@ -243,17 +243,17 @@ def stack_of(thread: int) -> list[Line]:
 
 
 def error_being_handled() -> BaseException | None:
-    """By the training thread."""
+    """The error that the training thread is handling, if any."""
     error = interpreter.current_error(state.current.training_thread)
     caught_in = error and error.__traceback__ and error.__traceback__.tb_frame.f_code.co_filename
     return error.__context__ if error and isinstance(caught_in, str) and owner(caught_in) == OURS else error
 
 
 def fatal_error(main: ThreadSample | None) -> BaseException | None:
-    """The script has died of it, and the process lives on only for the sake of another thread."""
+    """The error that the script has died of, while the process lives on for the sake of another thread."""
     return getattr(sys, "last_value", None) if main and is_joining_threads(main.stack) else None
 
 
 def is_joining_threads(stack: list[Line]) -> bool:
-    """As the main thread does once the script has ended."""
+    """Whether it joins the other threads, as the main one does once the script has ended."""
     return any(at.function == frames.JOINING_THREADS and owner(at.file) == STANDARD for at in stack[-1:])

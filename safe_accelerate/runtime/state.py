@@ -43,7 +43,7 @@ class StopStatus:
 
 @dataclass(eq=False)
 class RankState(dict[type, Any]):
-    """Any module may read a field, and only the one that is named above it writes it.
+    """This rank's state. Any module may read a field, and only the one that is named above it writes it.
 
     What a module keeps to itself lies here too: `state.current[SomeClass]` is its instance, made on first use.
     """
@@ -57,14 +57,14 @@ class RankState(dict[type, Any]):
     heartbeats: int = 0  # the watchdog thread's
     # lifecycle.py
     job: "Job | None" = None
-    joined_on: int = 0  # the thread
+    joined_on: threading.Thread | None = None
     is_exiting: bool = False
-    # hooks.py
+    # accelerate_guards.py
     running: dict[int, RunningCall] = field(default_factory=dict)
     saving: set[int] = field(default_factory=set)
     backwards: int = 0
     steps: int = 0
-    # group_hooks.py
+    # c10d_guards.py
     is_capturing: bool = False  # a CUDA graph
     # backend_errors.py
     failed_wait: Wait | None = None  # the backend has raised, and a guard waits for the diagnosis
@@ -83,7 +83,10 @@ class RankState(dict[type, Any]):
 
     @property
     def training_thread(self) -> int:
-        return self.joined_on if self.joined_on in interpreter.listed_threads else threading.main_thread().ident or 0
+        thread = self.joined_on or threading.main_thread()  # the id of one that has ended is used again
+        return (
+            thread if interpreter.listed_threads.get(thread.ident) is thread else threading.main_thread()
+        ).ident or 0
 
     def heartbeat(self) -> None:
         self.heartbeats += 1
@@ -93,7 +96,7 @@ class RankState(dict[type, Any]):
 
     @contextlib.contextmanager
     def patient(self, seconds: float) -> Iterator[None]:
-        """This rank counts as working inside the block, for at most that long."""
+        """Counts this rank as working inside the block, for at most that long."""
         token = object()
         try:
             self.patience[token] = time.monotonic() + seconds

@@ -52,8 +52,8 @@ class RankView(Protocol):
     def refresh(self) -> None: ...
 
 
-def stay_while(job: Job | None, condition: Callable[[], bool]) -> None:
-    """Keep the other ranks from going."""
+def keep_peers_while(job: Job | None, condition: Callable[[], bool]) -> None:
+    """Keeps the other ranks from exiting while this one is busy."""
     next_sign = 0.0
     while condition():
         if time.monotonic() >= next_sign:
@@ -93,7 +93,7 @@ def _pause(seconds: float) -> None:
 
 
 def make_final(if_so: object = True) -> bool:
-    """If there is a stop, the script can no longer survive it. Returns whether that is now so."""
+    """Makes a stop, if there is one, such that the script cannot survive it. Returns whether it is so."""
     status = state.current.stop
     if if_so and status.report is not None:
         status.is_final = True
@@ -129,9 +129,9 @@ class Stop:
             self._was_waiting = bool(self._waits() or (self.job and self.job.uncaught_failure))
             if state.current.callbacks:
                 cleanup.pause_optimizers()
-                stay_while(self.job, self._is_in_a_step)
-                stay_while(self.job, cleanup.start_callbacks(request.report))
-            self._release(request.channels)
+                keep_peers_while(self.job, self._is_in_a_step)
+                keep_peers_while(self.job, cleanup.start_callbacks(request.report))
+            self._end_gloo_waits(request.channels)
             self._count = self._count_on_broken_groups()
             _add(self.job, keys.HEARD)
         status.callbacks_done.set()
@@ -139,7 +139,7 @@ class Stop:
             self._end()
 
     def tick(self) -> None:
-        """While the script may still catch the error."""
+        """Follows the script while it may still catch the error."""
         if self._is_over:
             return
         self._rank.refresh()
@@ -147,15 +147,13 @@ class Stop:
             _add(self.job, keys.STILL_BUSY)
         else:
             self._note_saved()
-        if any(wait.has_user_timeout and wait.blocking for wait in self._rank.waits.values()):
-            self._excused_at = time.monotonic()  # it has gone on with a group that has a timeout of its own
         is_used_again = self._status.errors > 1 or (self._was_waiting and self._count_on_broken_groups() > self._count)
         if self._status.is_final or is_used_again or stacks.fatal_error(self._rank.main) or self._has_idled():
             self._end()
         self.release_the_store()
 
     def release_the_store(self) -> None:
-        """Once the script has destroyed the group and left the error behind, it may want the port again."""
+        """Lets go of the store once the script has destroyed the group and gone on: it may want the port again."""
         if dist.is_initialized() or state.current.is_exiting or stacks.error_being_handled():
             return
         heard, saved = _add(self.job, keys.HEARD, 0), _add(self.job, keys.SAVED, 0)
@@ -163,7 +161,7 @@ class Stop:
             self._store = None
 
     def cancel(self) -> None:
-        """The script has ended well, or is making a new process group."""
+        """Cancels the stop, as the script has ended well or is making a new process group."""
         self._is_over, self._store = True, None
         self._note_saved()
         _add(self.job, keys.STOPPED)
@@ -173,14 +171,16 @@ class Stop:
 
     def _has_idled(self) -> bool:
         rank, limit = self._rank, self._request.limit
-        since = min(self._since_error(), time.monotonic() - self._excused_at)
         has_met_it = self._was_waiting or self._status.errors
         if _add(self.job, keys.STOPPING, 0):
-            limit, since = min(limit, CLEANUP_SECONDS) if has_met_it else 0, self._since_error()
+            limit = min(limit, CLEANUP_SECONDS) if has_met_it else 0
+        elif any(wait.has_user_timeout and wait.blocking for wait in rank.waits.values()):
+            self._excused_at = time.monotonic()  # it has gone on with a group that has a timeout of its own
         elif JOIN in self._waits():
             limit *= _JOIN_RETRIES
         elif not has_met_it and not self._waits():  # upstream would leave this rank alone
             limit = settings.current.timeout or settings.current.longest_wait(limit)
+        since = min(self._since_error(), time.monotonic() - self._excused_at)
         return min(rank.idle, rank.clock.now - self._began_on_clock, since) >= limit and not rank.is_debugging
 
     def _waits(self) -> list[str]:
@@ -194,7 +194,7 @@ class Stop:
     def _count_on_broken_groups(self) -> int:
         return sum(channel.count() for channel in self._gloo_channels(self._request.channels))
 
-    def _release(self, names: Iterable[str]) -> None:
+    def _end_gloo_waits(self, names: Iterable[str]) -> None:
         channels = self._gloo_channels(names)
         if set(channels).intersection(self._gloo_channels(self._waits())):
             self._released_at = time.monotonic()
@@ -232,17 +232,17 @@ class Stop:
         self._status.is_final, began = True, time.monotonic()
         with contained("the stop"):
             _add(self.job, keys.STOPPING)
-            self._release(self._waits())
-            stay_while(self.job, lambda: self._is_saving() or self._is_unwinding(began))
+            self._end_gloo_waits(self._waits())
+            keep_peers_while(self.job, lambda: self._is_saving() or self._is_unwinding(began))
             self._note_saved()
         with contained("the stop"):
             if not state.current.is_exiting and not _is_in_exit_handlers():
-                stay_while(self.job, cleanup.start_exit_handlers(CLEANUP_SECONDS))
+                keep_peers_while(self.job, cleanup.start_exit_handlers(CLEANUP_SECONDS))
             wait_for_the_others(self.job, self._request, keys.STOPPED)
         cleanup.end_process(self._request.report)
 
 
 def _is_in_exit_handlers() -> bool:
-    """The interpreter marks the main thread as ended, then joins the other threads, and then runs them."""
+    """Whether they run: the interpreter has marked the main thread as ended, and joined the others."""
     main = threading.main_thread()
     return not main.is_alive() and not stacks.is_joining_threads(stacks.stack_of(main.ident or 0))

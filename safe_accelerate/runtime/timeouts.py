@@ -25,7 +25,7 @@ _FILLED_IN = (600.0, 1800.0)  # by accelerate and Trainer, where the script gave
 
 @dataclass
 class Timeouts:
-    """What is not kept on each channel."""
+    """The timeouts' state that all process groups share."""
 
     lock: Any = field(default_factory=threading.RLock)
     why_suspended: str | None = None  # for now, every backend has the script's own timeout
@@ -34,7 +34,7 @@ class Timeouts:
 
 @contextlib.contextmanager
 def _locked() -> Iterator[Timeouts]:
-    """A watchdog that has blocked with the lock held must not keep the rank from going on."""
+    """Takes the lock, or goes on without it: a watchdog that has blocked with it must not block the rank."""
     is_held = (own := state.current[Timeouts]).lock.acquire(timeout=_LOCK_SECONDS)
     try:
         yield own
@@ -65,7 +65,7 @@ def update(groups: Groups, channels: Iterable[Channel] | None = None) -> None:
 
 
 def update_store(groups: Groups) -> None:
-    """A new communicator's ranks wait in the store for its first. Scripts use it too, so it is soon given back."""
+    """Extends the store's timeout while a new communicator's ranks may wait there. Scripts use the store too."""
     with _locked() as own:
         unused = [each for each in groups.channels.values() if each.connects_late and not each.count()]
         wanted = int(max((each.extended_to or 0 for each in unused), default=0))
@@ -84,21 +84,21 @@ def update_store(groups: Groups) -> None:
 
 
 def suspend(job: Job | None, why: str | None) -> None:
-    """Give the timeouts back for now, or with None extend them again."""
+    """Restores the script's timeouts for now, or with None extends them again."""
     state.current[Timeouts].why_suspended = why
     if job:
         update(job.groups)
 
 
 def lengthen(groups: Groups, timeout: timedelta | None) -> None:
-    """accelerate ignores the timeout that it is given once a group exists."""
+    """Takes a longer timeout that accelerate was given, and ignores once a group exists."""
     if timeout and timeout.total_seconds() not in _FILLED_IN:
         for channel in groups.default:
             channel.timeout = max(channel.timeout, timeout.total_seconds())
         update(groups)
 
 
-def release(groups: Groups) -> list[Channel]:
+def restore_for_good(groups: Groups) -> list[Channel]:
     """Gives all timeouts back for good, and clears the groups. Returns their channels."""
     with _locked():
         channels = groups.clear()

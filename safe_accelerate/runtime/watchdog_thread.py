@@ -19,7 +19,7 @@ _JOINING_SECONDS = 3.0
 
 
 class WatchdogThread:
-    """`state.current[WatchdogThread]`. `lifecycle.py` starts and ends it."""
+    """The thread and its queue of work. `lifecycle.py` starts and ends it."""
 
     def __init__(self) -> None:
         self.clock = Clock(2.5, counts_as=2.5)
@@ -68,19 +68,21 @@ class WatchdogThread:
     def _run(self, failsafe: Failsafe) -> None:
         def attempt(function: Callable[[], object]) -> None:
             try:
+                signals.postpone_alarm(state.current.patience_left())
                 function()
             except Exception as error:
                 failsafe.note_error()
                 contain(error, "the watchdog")
 
         next_tick, job = time.monotonic(), None
-        while self._failsafe is failsafe:
+        while self._failsafe is failsafe or (self._failsafe is None and not self._tasks.empty()):
             try:
                 task, done = self._tasks.get(timeout=max(next_tick - time.monotonic(), 0))
             except queue.Empty:
                 task = None
             self.clock.tick()
-            if state.current.job is not job or time.monotonic() >= next_tick or _is_in_a_hurry():
+            is_due = state.current.job is not job or time.monotonic() >= next_tick or _is_in_a_hurry()
+            if is_due and self._failsafe is failsafe:
                 job = state.current.job
                 attempt(self._tick)
                 state.current.heartbeat()
@@ -91,8 +93,7 @@ class WatchdogThread:
                 del task
 
     def _emit(self, event: Event[Job | None]) -> None:
-        """An error is not contained as in `emit`, since the failsafe has to hear of it."""
-        signals.postpone_alarm(state.current.patience_left())
+        """Calls the handlers. An error is not contained as in `emit`, since the failsafe has to hear of it."""
         for handler in event.handlers():
             handler(state.current.job)
 

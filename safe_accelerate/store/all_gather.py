@@ -45,14 +45,14 @@ class AllGather:
         return {part: json.loads(text or "") for part, text in zip(parts, texts, strict=True)}
 
     def post(self, result: Any) -> bool:
-        """False if it has been cancelled already."""
+        """Posts the result. False if the all-gather has been cancelled already."""
         return self.store.swap(self.key("result"), None, json.dumps(result)) != _CANCELLED
 
     def cancel(self) -> None:
         self.store.swap(self.key("result"), None, _CANCELLED)
 
     def wait(self, gives_up: Callable[[int], bool]) -> None:
-        """Until there is a result. Cancels it once `gives_up`, which takes the number of members that have come."""
+        """Waits for the result, or cancels once `gives_up`, which takes the number of members that have come."""
 
         def has_ended() -> bool:
             result, arrived = self.store.get_many([self.key("result"), self.key("arrived")])

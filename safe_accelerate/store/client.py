@@ -72,7 +72,7 @@ def _sized(text: str) -> bytes:
 
 
 def _refuse_self_connection(connection: socket.socket) -> None:
-    """With no server yet, the kernel may pick the server's port as ours. We would then keep the server from it."""
+    """Raises if the kernel has picked the absent server's port as ours, which would keep the server from it."""
     if connection.getsockname() == connection.getpeername():
         connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))  # frees the port at once
         connection.close()
@@ -154,7 +154,7 @@ class TorchStore(Store):
         try:
             return getattr(store, method)(*args)
         except RuntimeError as error:
-            signals.let_through(error)
+            signals.reraise_from_handler(error)
             raise StoreLost(str(error)) from error
 
     def set(self, key: str, value: str) -> None:

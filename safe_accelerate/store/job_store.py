@@ -73,7 +73,7 @@ class Handshake:
         self._request = None
 
     def answer_join_requests(self, store: JobStore) -> bool:
-        """Rank 0's part. Says whether more ranks are expected."""
+        """Answers them, on rank 0. Says whether more ranks are expected."""
         if self._rank != 0 or self._all_have_joined:
             return False
         counts = store.client.get_many([keys.JOIN_REQUESTS, store.key(keys.JOINED_COUNT)])

@@ -24,12 +24,12 @@ class Rendezvous(NamedTuple):
 
 
 def can_meet(backend: object) -> bool:
-    """These backends have no peers, or no store to meet them on."""
+    """Whether the backend has peers, and a store to meet them on."""
     return str(backend).lower() not in ("mpi", "fake", "xla")
 
 
 def before_init(init_method: str | None, store: Any, rank: int, world_size: int) -> Rendezvous | None:
-    """None where only `init_process_group` itself can find the store, or will refuse these arguments."""
+    """Works it out beforehand. None where only `init_process_group` can, or will refuse these arguments."""
     if store is not None:
         return _at(store, rank, world_size)
     url = urlparse(init_method or "env://")

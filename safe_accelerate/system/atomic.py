@@ -5,7 +5,7 @@ from pathlib import Path
 
 
 def write_atomically(path: Path, text: str, overwrite: bool = True) -> None:
-    """Without `overwrite`, raises FileExistsError if the file is there or another process is writing it."""
+    """Writes it. Without `overwrite`, raises FileExistsError if it is there or another process is writing it."""
     draft = Path(f"{path}.{os.urandom(4).hex()}.part" if overwrite else f"{path}.part")
     with draft.open("x", encoding="utf-8") as file:
         try:

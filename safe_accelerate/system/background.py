@@ -48,7 +48,7 @@ class Task:
 
 
 def stay_unlisted() -> None:
-    """`threading` lists any thread that asks who it is, as logging does."""
+    """Takes this thread off `threading`'s list, which gains any thread that asks who it is, as logging does."""
     if threading.get_ident() in running:
         interpreter.listed_threads.pop(threading.get_ident(), None)
 

@@ -30,7 +30,7 @@ class Deadline:
         self._progress: object = None
 
     def is_over(self, progress: object = None) -> bool:
-        """It starts again whenever `progress` changes."""
+        """Whether it has run out. It starts again whenever `progress` changes."""
         self._clock.tick()
         if progress != self._progress:
             self._progress, self._clock.now = progress, 0.0

@@ -17,7 +17,7 @@ from typing import Any, cast
 
 _SEMAPHORE_BYTES = 64
 
-listed_threads: dict[int, threading.Thread] = vars(threading)["_active"]
+listed_threads: dict[int | None, threading.Thread] = vars(threading)["_active"]
 run_exit_handlers = atexit._run_exitfuncs
 _is_asked = False
 _FIRST_PID = os.getpid()
@@ -31,7 +31,7 @@ def outwards(frame: FrameType | None) -> Iterator[FrameType]:
 
 
 def python_threads() -> dict[int | None, threading.Thread]:
-    """By id, those that `threading` has started."""
+    """The threads that `threading` has started, by id."""
     return {each.ident: each for each in threading.enumerate() if not isinstance(each, threading._DummyThread)}
 
 
@@ -41,7 +41,7 @@ def _in_one_call(*steps: Callable[[], Any]) -> list[Any]:
 
 
 def _without_collecting(function: Callable[[], Any]) -> Any:
-    """Before Python 3.12, a garbage collection inside these functions deadlocks the interpreter (gh-106883)."""
+    """Calls it with the collector off. Before Python 3.12, a collection in there deadlocks (gh-106883)."""
     if sys.version_info >= (3, 12) or not gc.isenabled():
         return function()
     was_on, _, found, _ = _in_one_call(gc.isenabled, gc.disable, function, gc.enable)
@@ -61,7 +61,7 @@ def current_error(thread: int) -> BaseException | None:
 
 
 def instances_of(kinds: Iterable[object]) -> list[Any]:
-    """No other thread may run while we hold all objects: a tuple that it is building would raise SystemError."""
+    """Finds them with no other thread running: a tuple that one is building would raise SystemError."""
     everything: list[Any] = []
     fill = partial(everything.extend, itertools.chain.from_iterable(itertools.starmap(gc.get_objects, [()])))
     is_wanted = map(set(map(id, kinds)).__contains__, map(id, map(type, everything)))
@@ -99,11 +99,15 @@ class ExitHook:
         self._action, self._is_stopping = action, is_stopping
         self._childs_error: BaseException | None = None
         atexit.register(_AfterOtherHandlers(lambda: action(getattr(sys, "last_value", self._childs_error))))
-        if multiprocessing.parent_process():
-            multiprocessing.util.Finalize(None, self._at_child_exit, exitpriority=-1000)
+        self._finalizer: object = None
+
+    def cover_child(self) -> None:
+        """Hooks the exit of a child of multiprocessing. A spawned one does not know that it is one as it imports."""
+        if multiprocessing.parent_process() and not self._finalizer:
+            self._finalizer = multiprocessing.util.Finalize(None, self._at_child_exit, exitpriority=-1000)
 
     def _at_child_exit(self) -> None:
-        """multiprocessing's children swallow their error. A forked one runs no atexit handler and joins no thread."""
+        """Hooks the exit of multiprocessing's children, which swallow their error and may run no atexit handler."""
         error = sys.exc_info()[1]
         if isinstance(error, SystemExit):  # as torch's spawn turns an error into one
             error = error.__context__ if error.code else None
@@ -116,7 +120,7 @@ class ExitHook:
 
 
 class _AfterOtherHandlers:
-    """atexit drops its references only once every handler has run, and a handler may still use the process group."""
+    """Acts as atexit drops it, which is after every handler, since one may still use the process group."""
 
     def __init__(self, action: Callable[[], None]) -> None:
         self._action, self._pid, self._exiting = action, os.getpid(), False
@@ -130,6 +134,6 @@ class _AfterOtherHandlers:
 
 
 def has_own_exit_handlers() -> bool:
-    """Those of a child that multiprocessing has forked are its parent's, and are never run."""
+    """Whether they will run. Those of a child that multiprocessing has forked are its parent's."""
     is_spawned = "--multiprocessing-fork" in sys.orig_argv and os.getpid() == _FIRST_PID
     return is_spawned or multiprocessing.parent_process() is None

@@ -23,7 +23,7 @@ def boot_id() -> str | None:
 
 @functools.cache
 def pid_namespace() -> str:
-    """Equal for two processes only if process ids mean the same to both. Empty if that cannot be told."""
+    """A name that two processes share only if process ids mean the same to both. Empty if unknown."""
     with contextlib.suppress(OSError):
         return f"{socket.gethostname()} {boot} {os.readlink('/proc/self/ns/pid')}" if (boot := boot_id()) else ""
     return ""

@@ -43,7 +43,7 @@ def _handlers() -> dict[int, Any]:
 
 
 def is_from_a_handler(error: BaseException) -> bool:
-    """A handler runs on top of whatever frame it interrupts, ours too, and is given that frame."""
+    """Whether a signal handler raised it. One runs on top of any frame, ours too, and is given that frame."""
     codes = {getattr(handler, "__code__", None) for handler in _handlers().values()}
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
     return any(inner.f_code in codes or _was_given(inner, outer) for outer, inner in itertools.pairwise(frames))
@@ -56,8 +56,8 @@ def _was_given(callee: FrameType, caller: FrameType) -> bool:
     return any(value is caller for value in values)
 
 
-def let_through(error: BaseException) -> None:
-    """For an `except` clause that can run on the main thread."""
+def reraise_from_handler(error: BaseException) -> None:
+    """Raises a signal handler's error again, in an `except` clause that can run on the main thread."""
     if is_from_a_handler(error):
         raise error
 
@@ -68,7 +68,7 @@ def suppress(*kinds: type[BaseException]) -> Iterator[None]:
     try:
         yield
     except kinds as error:
-        let_through(error)
+        reraise_from_handler(error)
 
 
 @contextlib.contextmanager
@@ -103,12 +103,12 @@ def deferred() -> Iterator[None]:
 
 
 def _run(handler: Any, number: int) -> None:
-    """Not by raising the signal again, which asyncio would count twice."""
+    """Calls the handler directly, and not by raising the signal again, which asyncio would count twice."""
     handler(number, sys._getframe())
 
 
 def _set_handler(number: int, handler: Any) -> None:
-    """In Python alone. The kernel keeps its flags, and any native handler that a library has put in front."""
+    """Sets it in Python alone. The kernel keeps its flags, and any native handler that a library put in front."""
     action = ctypes.create_string_buffer(_SIGACTION_BYTES)
     _sigaction(number, None, action)
     try:
@@ -119,7 +119,7 @@ def _set_handler(number: int, handler: Any) -> None:
 
 @contextlib.contextmanager
 def sigterm_held(drops_it: Callable[[bool], bool]) -> Iterator[None]:
-    """A SIGTERM that has no handler waits for the block's end. `drops_it` takes whether one came."""
+    """Holds a SIGTERM that has no handler until the block's end. `drops_it` takes whether one came."""
     if not _is_main_thread() or signal.getsignal(signal.SIGTERM) != signal.SIG_DFL:
         yield
         return
@@ -136,7 +136,7 @@ def sigterm_held(drops_it: Callable[[bool], bool]) -> Iterator[None]:
 
 @contextlib.contextmanager
 def blocked() -> Iterator[None]:
-    """On this thread."""
+    """Blocks those signals on this thread."""
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, [])
     try:
         signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals() - _FAULTS)
@@ -167,7 +167,7 @@ class _SignalEvent(ctypes.Structure):
 
 @functools.cache
 def _timer(_pid: int) -> tuple[ctypes.CDLL, ctypes.c_void_p] | None:
-    """One for each process, since a fork inherits no timers."""
+    """This process's timer. A fork inherits none."""
     if sys.platform != "linux":
         return None
     library, timer = ctypes.PyDLL("librt.so.1"), ctypes.c_void_p()

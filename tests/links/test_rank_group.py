@@ -4,6 +4,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from torch.distributed import TCPStore
 
+from safe_accelerate import Report, SafeAccelerateError
+from safe_accelerate.links import rank_group
 from safe_accelerate.links.rank_group import RankGroup
 from safe_accelerate.store.all_gather import Cancelled
 from safe_accelerate.store.client import Address, TcpStore
@@ -59,3 +61,9 @@ def test_a_member_that_fails_spares_the_others_their_wait(groups_of):
         raise ZeroDivisionError
     with pytest.raises(Cancelled):
         waiting.gather(None, 3600)
+
+
+def test_the_error_is_raised_though_a_member_never_comes(groups_of, monkeypatch):
+    monkeypatch.setattr(rank_group, "ROUND_SECONDS", 0.05)
+    with pytest.raises(SafeAccelerateError, match="no link"):
+        groups_of([0, 1])[1].raise_together(Report.of("transport_fault", "no link", "", []))

@@ -68,7 +68,7 @@ def waits_involved(job: JobSnapshot, finding: Finding) -> dict[int, Wait]:
 
 
 def make_the_same_call(waits: Iterable[Wait]) -> bool:
-    """On NCCL a barrier is an all-reduce too, so the recorder alone takes it for one of another size."""
+    """Advice for unlike operations. On NCCL the recorder alone takes a barrier for an all-reduce of another size."""
     return len({(wait.cause, wait.op == "barrier") for wait in waits}) == 1
 
 

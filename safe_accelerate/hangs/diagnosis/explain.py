@@ -29,7 +29,7 @@ def explain(job: JobSnapshot, finding: Finding) -> Report:
 
 
 def unlike_tensors(versions: dict[int, Collective], own_rank: int, about: dict[str, Any]) -> Report:
-    """From two ranks alone, for when nobody may be held back to ask the rest."""
+    """A report on unlike tensors from two ranks alone, for when nobody may be held back to ask the rest."""
     states = {rank: f"{each.op} of {each.dtype} {list(each.shape or ())}" for rank, each in versions.items()}
     rows = [Row.of(rank, state, about) if rank == own_rank else Row(rank, state) for rank, state in states.items()]
     ours = versions[own_rank]

@@ -66,7 +66,7 @@ def ranks_disagree(job: JobSnapshot, stalls: list[Stall]) -> Iterator[Finding]:
 
 
 def _unlike_the_rest(versions: dict[int, Collective]) -> list[int]:
-    """A rank of which that aspect is not known takes no side."""
+    """The ranks in the minority. One of which that aspect is not known takes no side."""
     aspect = str(what_differs(versions.values()))
     values = {rank: getattr(version, aspect) for rank, version in versions.items()}
     if {NOT_A_BARRIER, "barrier"} <= set(values.values()):
@@ -92,12 +92,12 @@ def a_rank_has_left(job: JobSnapshot, stalls: list[Stall]) -> Iterator[Finding]:
 
 
 def _only_they_are_missing(job: JobSnapshot, stall: Stall, gone: list[int]) -> bool:
-    """With no store the others cannot be asked, but nobody finishes these operations before all have begun them."""
+    """Whether that follows with no store to ask: nobody finishes these operations before all have begun them."""
     return gone == stall.awaited or (job.store_lost and stall.wait.op in ("barrier", "all_reduce", "all_gather"))
 
 
 def _cannot_be_in_transit(job: JobSnapshot, stall: Stall) -> bool:
-    """A rank may have done its part before it went, and the rest would then finish by itself."""
+    """Whether the missing part will never come. A rank may have done its part before it went."""
     counts = [job.live[rank].count(stall.wait.channel) for rank in stall.awaited if rank in job.live]
     if any((count or 0) >= stall.wait.number > 0 for count in counts):
         return False
@@ -159,7 +159,7 @@ def _idle(job: JobSnapshot, rank: int) -> float:
 
 
 def _without_progress(job: JobSnapshot, linked: list[Stall]) -> float:
-    """An arrival is progress, and so is work by any rank that the wait depends on: the others may need its result."""
+    """Seconds since an arrival, or since work by any rank that the wait depends on."""
     not_waiting_here = [rank for rank in linked[0].waits if job.live[rank].free]
     ranks = {*not_waiting_here, *(rank for stall in linked for rank in stall.awaited)}
     # Once all hosts have queued it, it is only their GPUs that have yet to get there.
@@ -205,7 +205,7 @@ def _blame(job: JobSnapshot, linked: list[Stall], rule: str, reordered: Sequence
 
 
 def _in_different_operations(job: JobSnapshot, linked: list[Stall]) -> bool:
-    """Also for operations that the flight recorder did not describe, or did not number."""
+    """Finds a mismatch, also in operations that the flight recorder did not describe or number."""
     return any(
         stall.absent
         or len({wait.op for wait in stall.waits.values()}) > 1

@@ -109,7 +109,7 @@ class Snapshot:
 
 
 def _known(cls: Any, values: dict[str, Any]) -> dict[str, Any]:
-    """The `status` command may be older than the job that it asks."""
+    """The fields that this version has, since the `status` command may be older than the job."""
     return {name: values[name] for name in cls.__dataclass_fields__.keys() & values.keys()}
 
 

@@ -47,7 +47,7 @@ class Stall:
 
 
 def find_stalls(job: JobSnapshot) -> list[Stall]:
-    """Oldest first on each channel."""
+    """The job's stalls, oldest first on each channel."""
     stalls: dict[tuple[str, int], Stall] = {}
     for rank, snapshot in sorted(job.live.items()):
         for wait in snapshot.waits:
@@ -64,7 +64,7 @@ def find_stalls(job: JobSnapshot) -> list[Stall]:
 
 
 def _answers(job: JobSnapshot, rank: int, stall: Stall) -> bool:
-    """This rank waits in the other half of a send or a recv."""
+    """Whether this rank waits in the other half of a send or a recv."""
     partner, waits = _PARTNER_OP.get(stall.wait.op), job.live[rank].waits if rank in job.live else []
     return partner is not None and any(other.op == partner and other.peer in (None, *stall.waits) for other in waits)
 

@@ -4,7 +4,7 @@ import safe_accelerate  # noqa: F401
 
 from accelerate import Accelerator
 
-EXPECT = {"ends": "error", "ranks": 3, "kind": ["collective_mismatch", "rank_exited"], "suspects": [0]}
+EXPECT = {"ends": "error", "ranks": 3, "kind": ["rank_exited"], "suspects": [1, 2]}
 
 accelerator = Accelerator(cpu=True)
 for step in range(30):

@@ -27,8 +27,8 @@ _HEARTBEAT_SECONDS = 10.0
 _STACKS_REQUEST_LASTS = 8  # later snapshot requests
 
 
-class Watchdog:
-    """That of one job, or of a process outside any. It runs on the watchdog thread alone."""
+class Detector:
+    """Detects stalls on this rank and has them diagnosed. One for each job; it runs on the watchdog thread alone."""
 
     def __init__(self, job: Job | None, clock: Clock) -> None:
         self.job, self._clock = job, clock
@@ -72,7 +72,7 @@ class Watchdog:
         wanted = [keys.STOP_REQUEST, keys.QUESTIONS, keys.STACKS_REQUEST, keys.RANK0_EXIT_SNAPSHOT]
         stop_request, questions, stacks_request, rank0_exit = store.get_many(wanted)
         if stop_request:
-            policy.obey(StopRequest.decode(stop_request), self.sampler)
+            policy.stop_this_rank(StopRequest.decode(stop_request), self.sampler)
         asked = json.loads(questions or "{}")
         if asked or stacks_request:
             self.sampler.pay_attention()
@@ -94,7 +94,7 @@ class Watchdog:
 
     @contextlib.contextmanager
     def _querying_the_gpu(self) -> Iterator[None]:
-        """Should this rank now fall silent, the others know that it is not merely frozen."""
+        """Tells the others of the query, so that they do not take this rank's silence for a freeze."""
 
         def tell(querying: bool) -> None:
             if (job := self.job) and (store := job.store) and not self._exit_snapshot:
@@ -139,7 +139,7 @@ class Watchdog:
         self._report(everyone, self._leader.confirm(store, everyone), store)
 
     def _diagnose_alone(self, job: Job | None) -> None:
-        """With one process, before rank 0 has joined, or once the store is gone."""
+        """Diagnoses without peers: with one process, before rank 0 has joined, or once the store is gone."""
         own = self.sampler.snapshot()
         alone = JobSnapshot(job.world_size if job else 1, {own.rank: own}, formed=bool(job and job.has_formed))
         if job and job.lost:
@@ -167,7 +167,7 @@ class Watchdog:
             policy.stop_job(self._stop_request(job, finding), self.sampler, f"{finding.kind} {waits or calls}")
         is_quiet = "hangs" in settings.current.disable or policy.current_stop()
         for topic, text in () if is_quiet else explain.notices(job):
-            if policy.is_news(topic, store):
+            if policy.claim_report(topic, store):
                 say(text)
 
     def _stop_request(self, job: JobSnapshot, finding: Finding) -> StopRequest:
@@ -185,29 +185,29 @@ class Watchdog:
 
 
 def _ends_in_an_error(stall: Stall, channel: str) -> bool:
-    """We can make a gloo wait raise. A wait in the store raises only at its own timeout, and NCCL aborts."""
+    """Whether we can make the wait raise, as on gloo. The store raises only at its timeout, and NCCL aborts."""
     is_due = bool(stall.error) or stall.seconds >= stall.wait.group_timeout
     return channel.endswith("/gloo") or (is_due and (channel == JOIN or channel.endswith("/new")))
 
 
 class _Current:
-    """Holds the watchdog of the current job."""
+    """Holds the detector of the current job."""
 
-    watchdog: Watchdog | None = None
+    detector: Detector | None = None
 
 
-def _watchdog_of(job: Job | None) -> Watchdog:
-    if (current := state.current[_Current]).watchdog is None or current.watchdog.job is not job:
-        current.watchdog = Watchdog(job, watchdog_thread.current().clock)
-    return current.watchdog
+def _detector_of(job: Job | None) -> Detector:
+    if (current := state.current[_Current]).detector is None or current.detector.job is not job:
+        current.detector = Detector(job, watchdog_thread.current().clock)
+    return current.detector
 
 
 def on_tick(job: Job | None) -> None:
-    _watchdog_of(job).tick()
+    _detector_of(job).tick()
 
 
 def on_check_in(job: Job | None) -> None:
-    _watchdog_of(job).check_in()
+    _detector_of(job).check_in()
 
 
 def on_leave(job: Job, error: BaseException | None) -> None:
@@ -219,7 +219,7 @@ def on_leave(job: Job, error: BaseException | None) -> None:
         channels = [c for c in job.groups.channels.values() if c.extended_to and (c.kind == "gloo" or not has_crashed)]
         answers: list[bool] = []
         if channels:
-            thread.submit(lambda: answers.append(_watchdog_of(job).sampler.has_unfinished(channels, raised)), wait=3.0)
+            thread.submit(lambda: answers.append(_detector_of(job).sampler.has_unfinished(channels, raised)), wait=3.0)
         return any(answers)
 
     has_waited = False
@@ -229,6 +229,6 @@ def on_leave(job: Job, error: BaseException | None) -> None:
     if rank.stop.report is None:
         if job.pending:
             job.store_once_joined()
-        thread.submit(lambda: _watchdog_of(job).publish_exit(raised), wait=3.0)
+        thread.submit(lambda: _detector_of(job).publish_exit(raised), wait=3.0)
     elif has_waited and rank.stop.report.kind != "rank_exited":
         policy.make_stop_final()  # a peer hangs

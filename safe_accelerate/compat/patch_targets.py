@@ -1,4 +1,4 @@
-"""The private functions that `patching/table.py` patches. If one is gone, its guard is off and `status()` says so."""
+"""The private functions that we patch, and their arguments. If one is gone, `status()` says that its guard is off."""
 
 _DDP = "torch.nn.parallel.distributed"
 
@@ -6,9 +6,14 @@ AUTOGRAD_ENGINE = "torch.autograd.graph:_engine_run_backward"
 FAILED_COLLECTIVE = "torch.distributed.c10d_logger:_get_msg_dict"  # called as any collective raises
 DDP_VERIFY_SHAPES = f"{_DDP}:_verify_param_shape_across_processes"
 DDP_SEND_WEIGHTS = f"{_DDP}:_sync_module_states"
+SEND_WEIGHTS_ARGUMENTS = "module", "process_group", "src", "broadcast_buffers"
+WEIGHTS_TO_SKIP = "params_and_buffers_to_ignore"
 DDP_SET_UP = f"{_DDP}:DistributedDataParallel._ddp_init_helper"
 CHECKPOINT = "torch.utils.checkpoint:_CheckpointFrame.__init__"
+CHECKPOINTED_FUNCTION = "recompute_fn"  # its argument
 TRACED_OPERATION = "torch._dynamo.utils:get_fake_value"
+TRACED_NODE, TRACER = "node", "tx"
 SCRIPTED_MODULE = "torch.jit._recursive:infer_concrete_type_builder"
+MODULE_TO_SCRIPT = "nn_module"
 DIFFUSERS_NO_SPLIT = "diffusers.models.modeling_utils:ModelMixin._get_no_split_modules"
 TRANSFORMERS_DEVICE_MAP = "transformers.modeling_utils:_get_device_map"

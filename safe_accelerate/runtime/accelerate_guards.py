@@ -6,10 +6,9 @@ from weakref import WeakKeyDictionary
 
 from .. import settings
 from ..compat import huggingface
-from ..errors import SafeAccelerateError
 from ..patching.call import Call
 from ..system import signals
-from . import backend_errors, cleanup, events, lifecycle, policy, state, timeouts, watchdog_thread
+from . import backend_errors, events, lifecycle, policy, state, timeouts, watchdog_thread
 from .state import RunningCall
 
 
@@ -25,7 +24,7 @@ def timed(call: Call, name: str, limit: float | None, collectives_before: int = 
             signals.arm_alarm(limit)
         return call()
     except RuntimeError as error:
-        backend_errors.explain(error)
+        backend_errors.raise_if_peer_lost(error)
         raise
     finally:
         rank.running.pop(thread, None)
@@ -34,7 +33,7 @@ def timed(call: Call, name: str, limit: float | None, collectives_before: int = 
 
 
 def set_device(call: Call) -> Any:
-    """The last step of PartialState's first construction. Trainer passes its timeout there."""
+    """Emits the launch event at the end of PartialState's first construction, where Trainer passes its timeout."""
     result = call()
     if job := lifecycle.current_job():
         timeouts.lengthen(job.groups, huggingface.timeout_given_to(call.caller()))
@@ -85,18 +84,14 @@ def step(call: Call) -> Any:
 
 
 def save_state(call: Call) -> Any:
-    """With automatic naming accelerate deletes old checkpoints first, and only then waits for the other ranks."""
-    accelerator, is_callback = call.args[0], cleanup.is_cleanup_thread()
-    if accelerator.project_configuration.automatic_checkpoint_naming:
-        if is_callback or state.current.stop.is_final or accelerator.num_processes > 1:
-            policy.raise_stop_error()
-        if is_callback and (report := state.current.given_to_callbacks):
-            raise SafeAccelerateError(report)
+    """Refuses a save that cannot finish: with automatic naming accelerate deletes old checkpoints first."""
+    if (accelerator := call.args[0]).project_configuration.automatic_checkpoint_naming:
+        policy.raise_if_peers_are_lost(needs_no_peer=accelerator.num_processes == 1)
     return save(call)
 
 
 def save(call: Call) -> Any:
-    """It may hold the GIL from start to end, so the other ranks are told of it beforehand."""
+    """Tells the other ranks of a save beforehand, since it may hold the GIL from start to end."""
     saving, thread = state.current.saving, threading.get_ident()
     if thread in saving or lifecycle.current_job() is None:
         return call()

@@ -136,7 +136,7 @@ def _comparison(
         gpu=torch.cuda.get_device_name(shared[first].device) if shared[first].is_cuda else "",
         # torchao, timm and others each have an option with this word in its name.
         rounds_at_random=any("stochastic" in str(name) and value is True for name, value in options.items()),
-        joined=ddp.is_joined(model),
+        joined=ddp.uses_join(model),
         collectives=sum(channel.count() for channel in job.groups.of(model.process_group)),
     )
     # DDP pairs parameters by position, and ranks may name them differently.
@@ -191,7 +191,7 @@ def explain(fingerprints: dict[int, list[list[Any]]], about: About) -> Report | 
 
 
 def _rounding(about: About) -> str | None:
-    """The comparison is bit for bit, so it also sees differences that may well be harmless."""
+    """A harmless reason for the difference, if any: the comparison is bit for bit."""
     if len(gpus := sorted({each.get("gpu", "") for each in about.values()})) > 1:
         cause = f"The ranks run on different GPU models ({', '.join(gpus)}), which may round differently."
         return f"{cause}\nUse one model of GPU to keep the replicas equal, {_OR_IGNORE}"
@@ -216,7 +216,7 @@ def _mistake(about: About) -> str | None:
 
 
 class _InFlight(deque["Checksums"]):
-    """Kept for the training thread to free: freeing pinned memory calls CUDA, which the watchdog must not do."""
+    """Pinned buffers for the training thread to free, since that calls CUDA, which the watchdog must not do."""
 
 
 class Checksums:
@@ -237,7 +237,7 @@ class Checksums:
         in_flight.append(self)
 
     def read(self) -> list[tuple[str, int]] | None:
-        """None until they have arrived. It looks at host memory alone, so any thread may ask."""
+        """The sums, or None until they have arrived. It reads host memory alone, so any thread may ask."""
         if not all(on_host.tolist()[-1] for _, on_host in self._parts):
             return None
         sums = {name: each for names, part in self._parts for name, each in zip(names, part.tolist(), strict=False)}
@@ -246,7 +246,7 @@ class Checksums:
 
 
 def _to_host(sums: torch.Tensor) -> torch.Tensor:
-    """The last element turns to 1 once the others have arrived, since a stream makes its copies in order."""
+    """Starts the copy. A last element turns to 1 once the others have arrived, since a stream copies in order."""
     on_host = torch.zeros(len(sums) + 1, dtype=sums.dtype, device="cpu", pin_memory=sums.is_cuda)
     on_host[:-1].copy_(sums, non_blocking=sums.is_cuda)
     on_host[-1:].copy_(sums.new_ones(1), non_blocking=sums.is_cuda)

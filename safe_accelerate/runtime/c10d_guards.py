@@ -13,7 +13,7 @@ from .. import settings
 from ..compat import c10d, flight_recorder, frames, huggingface
 from ..patching.call import Call
 from ..store import rendezvous
-from . import backend_errors, events, hooks, lifecycle, policy, stacks, state, watchdog_thread
+from . import accelerate_guards, backend_errors, events, lifecycle, policy, stacks, state, watchdog_thread
 from .groups import Channel
 from .job import Job
 from .records import JOIN, Wait
@@ -53,7 +53,7 @@ def _start_up(call: Call, world_size: int) -> Any:
     if limit and c10d.will_use_nccl(backend) and torch.cuda.device_count():
         limit = max(limit, settings.current.connect_limit)
     with state.current.waiting(Wait.of(JOIN, 1, "start-up", [(0, world_size - 1)], timeout, place=stacks.here())):
-        return hooks.timed(call, "start-up", limit, use_alarm=False)
+        return accelerate_guards.timed(call, "start-up", limit, use_alarm=False)
 
 
 def new_group(call: Call) -> Any:
@@ -68,7 +68,7 @@ def split_group(call: Call) -> Any:
 
 
 def _splits_the_default_group(call: Call, parent: Channel) -> bool:
-    """As torch decides it. Ranks outside the new group must then take part too."""
+    """Whether torch will split it, in which case ranks outside the new group must take part too."""
     is_bound = parent.kind == "nccl" and parent.recorder is not None and not parent.connects_late
     is_apart = call.argument("use_local_synchronization") or getattr(call.argument("pg_options"), "lazy_init", False)
     return is_bound and not is_apart and c10d.names_nccl(call.argument("backend") or "nccl")
@@ -105,7 +105,7 @@ def destroy_process_group(call: Call) -> Any:
 
 
 def barrier(call: Call) -> Any:
-    """Every route to `wait_for_everyone` ends here. Each Python call that this makes adds 1% to a barrier's time."""
+    """Follows a barrier, which every `wait_for_everyone` ends in. Each Python call here adds 1% to its time."""
     rank = state.current
     job = rank.job or lifecycle.current_job()
     if job is None or rank.is_capturing:
@@ -131,7 +131,7 @@ def barrier(call: Call) -> Any:
     try:
         result = call()
     except RuntimeError as error:
-        backend_errors.explain(error)
+        backend_errors.raise_if_peer_lost(error)
         raise
     for function in after:
         function()
@@ -139,7 +139,7 @@ def barrier(call: Call) -> Any:
 
 
 def point_to_point(call: Call) -> Any:
-    """Only some ranks make a send, so it has to be kept out of the count by which all of them number collectives."""
+    """Keeps a send, which only some ranks make, out of the count by which all of them number collectives."""
     job, name = state.current.job, call.hook.original.__name__
     if job is None or (name in ("isend", "irecv") and frames.is_send_or_recv(call.caller())):
         return call()
@@ -161,10 +161,10 @@ def point_to_point(call: Call) -> Any:
 
 
 def failed_collective(call: Call) -> Any:
-    """torch calls this as any collective raises, so it sees errors that no other guard does."""
+    """Notes an error that no other guard may see. torch calls this as any collective raises."""
     error = sys.exc_info()[1]
     if error and error.__traceback__ and error.__traceback__.tb_frame is call.caller():  # not one handled further out
-        backend_errors.note(error)
+        backend_errors.note_lost_peer(error)
         backend_errors.note_refused_call(error)
     return call()
 
@@ -187,7 +187,7 @@ def capture_begin(call: Call) -> Any:
 
 
 def capture_end(call: Call) -> Any:
-    """A capture counts a collective that does not run, and a replay runs one that is not counted."""
+    """Stops numbering captured channels: a capture counts what does not run, and a replay runs it uncounted."""
     capture, job = state.current[_Capture], state.current.job
     for channel in _gpu_channels():
         collectives, sends = capture.counts.get(channel.name, (0, 0))
