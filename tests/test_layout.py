@@ -145,7 +145,8 @@ def test_the_check_in_contributing_md_works_as_written(run, tmp_path, rate, susp
 def test_links_in_the_docs_lead_somewhere():
     for page in [*PACKAGE.parent.glob("*.md"), *PACKAGE.parent.glob("docs/**/*.md")]:
         for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
-            assert (target := page.parent / file if file else page).exists(), (page, file)
+            target = page.parent / file if file else page
+            assert target.exists(), (page, file)
             headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE) if anchor else [""]
             assert anchor in [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings], page
 
