@@ -126,11 +126,9 @@ class Dumps:
         """What is known of each channel's operations. `is_quiet`: none has been begun for a while."""
         known = self._still_true()
         if not state.current.is_capturing:  # a dump would spoil the capture
-            claim_report = any(self._is_news(key) for key in stalled) or ((is_quiet or force) and self._is_outdated())
-            if (claim_report or self._is_due_again(now, known, is_quiet, force)) and (
-                force or now >= self._budget.free_at
-            ):
-                self._changed_at = now if claim_report else self._changed_at
+            is_news = any(self._is_news(key) for key in stalled) or ((is_quiet or force) and self._is_outdated())
+            if (is_news or self._is_due_again(now, known, is_quiet, force)) and (force or now >= self._budget.free_at):
+                self._changed_at = now if is_news else self._changed_at
                 self._dump(now)
                 known = self._still_true()
         return known
