@@ -1,22 +1,25 @@
 """The names that users call. Most of the runtime needs torch, so it is imported only once it is in use."""
 
 import contextlib
+import functools
 import inspect
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from datetime import timedelta
 from os import PathLike
-from typing import TypeVar
+from typing import Any, TypeVar, overload
 
 from . import settings
 from .patching.installer import Installer
 from .patching.table import PATCHES
 from .report.schema import Report
 from .runtime import state
+from .runtime.state import OnceCallback
 
 Duration = float | str | timedelta
 Callback = TypeVar("Callback", bound=Callable[..., object])
 
+_MISSING = object()
 _installer = Installer(PATCHES)
 
 
@@ -39,7 +42,7 @@ def uninstall() -> None:
 
 
 def configure(**changes: Duration | bool | Iterable[str] | PathLike[str] | None) -> None:
-    """Override settings: timeout, max_wait, transport, probe_timeout, strict, observe, disable and report_dir.
+    """Override settings: timeout, max_wait, transport, probe_timeout, strict, observe, disable and the rest.
 
     None goes back to the environment's value or the default. A bad value raises ValueError and changes nothing.
     """
@@ -59,6 +62,14 @@ def status() -> dict[str, str]:
         from .hangs.coverage import coverage
 
         states |= coverage()
+    states["failures"] = states["job.launch"]
+    if "failures" in settings.current.disable:
+        states["failures"] = "off: left out by the DISABLE setting"
+    elif state.current.membership:
+        from .failures import monitor
+
+        if why := monitor.why_off():
+            states["failures.monitor"] = f"off: {why}; a kill or a crash may go unreported"
     return states
 
 
@@ -80,11 +91,30 @@ def _check_in(wait: float) -> None:
         watchdog_thread.current().check_in(wait)
 
 
-def on_failure(callback: Callback) -> Callback:
-    """Have `callback(report)` run on this rank before the job is stopped. Works as a decorator."""
+@overload
+def on_failure(callback: Callback, once: bool = False) -> Callback: ...
+@overload
+def on_failure(*, once: bool) -> Callable[[Callback], Callback]: ...
+def on_failure(callback: Any = _MISSING, once: bool = False) -> Any:
+    """Have `callback(report)` run on this rank when the job fails. Works as a decorator.
+
+    With `once`, it runs on only one of the ranks that have registered it.
+    """
+    if callback is _MISSING:
+        return functools.partial(on_failure, once=once)
     if not callable(callback):
         raise TypeError(f"on_failure takes a function, not {callback!r}")
-    state.current.callbacks.append(callback if _takes_an_argument(callback) else lambda _report: callback())
+    function = callback if _takes_an_argument(callback) else lambda _report: callback()
+    if once:
+        line = getattr(getattr(callback, "__code__", None), "co_firstlineno", "")
+        name = f"{getattr(callback, '__qualname__', type(callback).__name__)} {line} "
+        earlier = sum(
+            getattr(each, "name", "").startswith(name) for each in state.current.callbacks if type(each) is OnceCallback
+        )
+        function = OnceCallback(function)
+        function.name = f"{name}{earlier}"
+    state.current.callbacks.append(function)
+    _check_in(wait=0.5)
     return callback
 
 

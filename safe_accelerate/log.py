@@ -4,6 +4,7 @@ import atexit
 import fcntl
 import logging
 import os
+import re
 import select
 import stat
 import sys
@@ -25,10 +26,13 @@ _bugs_logged: set[str] = set()
 _unsaid: list[background.Task] = []
 
 
-def say(text: str, level: int = logging.WARNING, error: BaseException | None = None) -> None:
-    text = "\n".join(printable(line) for line in f"safe_accelerate: {text}".split("\n"))
+def say(
+    text: str, level: int = logging.WARNING, error: BaseException | None = None, on_a_new_line: bool = False
+) -> None:
+    """Logs a message. `on_a_new_line` clears it of a progress bar, which any rank may have left unfinished."""
+    text = "\n".join(printable(line) for line in text.split("\n"))
     is_blocked = any(task.is_running for task in _unsaid)
-    task = background.Task(lambda: _log(text, level, error))
+    task = background.Task(lambda: _log(text, level, error, on_a_new_line))
     if not task.wait(0 if is_blocked else _SECONDS_TO_WAIT):
         _unsaid.append(task)
         atexit.unregister(finish)
@@ -44,9 +48,9 @@ def finish() -> None:
     _unsaid.clear()
 
 
-def _log(text: str, level: int, error: BaseException | None) -> None:
+def _log(text: str, level: int, error: BaseException | None, on_a_new_line: bool) -> None:
     details = (type(error), error, error.__traceback__) if error else None
-    record = logger.makeRecord(logger.name, level, __file__, 0, "%s", (text,), details)
+    record = logger.makeRecord(logger.name, level, __file__, 0, f"{logger.name}: %s", (text,), details)
     background.stay_unlisted()
     whole, handlers = logging.Formatter().format(record), [*logger.handlers, *logging.root.handlers]
     is_logged = logger.isEnabledFor(level) and logger.hasHandlers()
@@ -55,12 +59,15 @@ def _log(text: str, level: int, error: BaseException | None) -> None:
     for stream in [*streams, sys.stderr] if is_printed else streams:
         while not _has_room(stream, len(whole.encode(errors="replace"))):
             time.sleep(0.05)
-    if is_logged:
-        logger.handle(record)
-    if is_printed:
+    is_on_screen = is_logged and not {id(sys.stderr), id(sys.stdout)}.isdisjoint(map(id, streams))
+    if ahead := "\n" * (on_a_new_line and (is_printed or is_on_screen)) + (f"{whole}\n" if is_printed else ""):
         with suppress(AttributeError, OSError, ValueError), _own_stderr() as stderr:  # it may be closed
-            stderr.write(f"{whole}\n")
+            stderr.write(ahead)
             stderr.flush()
+    if is_logged:
+        formats = [getattr(handler.formatter, "_fmt", None) or "" for handler in handlers]
+        record.msg = "%s" if all(re.search(r"[({$]name\b", each) for each in formats) else record.msg
+        logger.handle(record)
 
 
 def _own_stderr() -> AbstractContextManager[TextIO]:

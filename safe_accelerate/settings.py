@@ -1,11 +1,14 @@
 """The settings: `SAFE_ACCELERATE_<NAME>` variables, overridden by `configure()`."""
 
+import contextlib
 import difflib
 import math
 import os
 import re
+import shlex
+import shutil
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
@@ -13,7 +16,7 @@ from typing import Any
 from .log import say
 
 PREFIX = "SAFE_ACCELERATE_"
-FEATURES = ("hangs", "seed", "model", "transport", "device_map", "drift", "data")
+FEATURES = ("hangs", "failures", "seed", "model", "transport", "device_map", "drift", "data")
 TRANSPORTS = ("auto", "native", "gloo-weights", "gloo")
 DEFAULT_MAX_WAIT = 2 * 3600.0
 DEFAULT_PROBE_TIMEOUT = 30.0
@@ -24,6 +27,8 @@ RETRY_FACTOR = 3
 
 _LONGEST_DURATION = 365 * 86400  # far beyond this, timers in torch and the kernel overflow
 _DURATION_PART = r"(\d+\.?\d*|\.\d+)\s*(ms|s(?:ec(?:ond)?s?)?|m(?:in(?:ute)?s?)?|h(?:(?:ou)?rs?)?|d(?:ays?)?)\s*"
+# As Slurm writes one: [days-]hours:minutes:seconds, minutes:seconds, or days-hours[:minutes].
+_SLURM_DURATION = r"(?:(\d+)-(?=\d))?(\d+)(?::(\d+))?(?::(\d+))?"
 _UNIT_SECONDS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86400}
 _ON, _OFF = ("1", "true", "yes", "on", "y", "t"), ("0", "false", "no", "off", "n", "f")
 
@@ -40,6 +45,22 @@ class Settings:
     observe: bool = False
     disable: frozenset[str] = frozenset()
     report_dir: Path = Path("safe_accelerate_reports")
+    on_failure: str | None = None
+
+    def in_words(self) -> dict[str, str]:
+        """Each setting and its value. A command may hold a token, so only its first word is given."""
+        durations = {
+            "TIMEOUT": "each group's own",
+            "MAX_WAIT": "2 h, or TIMEOUT if longer",
+            "PROBE_TIMEOUT": "by job size",
+        }
+        found = {
+            name: f"{given:g} s" if (given := getattr(self, name.lower())) else it for name, it in durations.items()
+        }
+        found |= {"TRANSPORT": self.transport, "DISABLE": ",".join(sorted(self.disable)) or "none"}
+        found |= {name: "on" if getattr(self, name.lower()) else "off" for name in ("STRICT", "OBSERVE")}
+        program, *arguments = (self.on_failure or "none").split()
+        return found | {"REPORT_DIR": str(self.report_dir), "ON_FAILURE": program + " ..." * bool(arguments)}
 
     @property
     def connect_limit(self) -> float:
@@ -65,6 +86,12 @@ def duration(name: str, value: object) -> float:
     if re.fullmatch(f"(?:{_DURATION_PART})+", text):
         parts = re.findall(_DURATION_PART, text)
         seconds = sum(float(number) * _UNIT_SECONDS.get(unit, _UNIT_SECONDS[unit[0]]) for number, unit in parts)
+    elif not text.isdecimal() and (match := re.fullmatch(_SLURM_DURATION, text)):
+        days, *fields = match.groups()
+        units = (3600, 60, 1) if days or fields[2] else (60, 1, 0)
+        seconds = 86400 * int(days or 0) + sum(
+            int(field or 0) * unit for field, unit in zip(fields, units, strict=True)
+        )
     else:
         try:
             seconds = float(text)
@@ -72,7 +99,7 @@ def duration(name: str, value: object) -> float:
             seconds = math.nan
     if not 0 < seconds <= _LONGEST_DURATION:
         raise ValueError(
-            f"{name} takes a duration above zero and up to 365d, such as 90, 90s, 10m or 2h, not {value!r}"
+            f"{name} takes a duration above zero and up to 365d, such as 90, 90s, 10m, 2h or 00:30:00, not {value!r}"
         )
     return seconds
 
@@ -105,11 +132,32 @@ def _folder(name: str, value: object) -> Path:
     return Path(os.path.expanduser(_clean(os.fspath(value))))
 
 
+def _command(name: str, value: object) -> str | None:
+    """For the shell. Quotes round the whole of it go, unless they hold a program's path."""
+    try:
+        words = shlex.split(text := os.fspath(value).strip()) if isinstance(value, str | os.PathLike) else None
+    except ValueError as error:
+        raise ValueError(f"{name} takes a shell command, and this one is not whole: {error}") from None
+    if words is None or "\0" in text:
+        raise ValueError(f"{name} takes a shell command, not {value!r}; for a function, call on_failure()")
+    if shutil.which(text):
+        return shlex.quote(text)
+    is_quoted = len(words) == 1 and text[0] == text[-1] in "'\"" and not shutil.which(words[0])
+    return (words[0].strip() if is_quoted else text) or None
+
+
+def _working_directory() -> Path:
+    with contextlib.suppress(OSError):  # it may have been deleted
+        return Path.cwd()
+    return Path()
+
+
 _PARSERS: dict[str, Callable[[str, object], Any]] = dict.fromkeys(["timeout", "max_wait", "probe_timeout"], duration)
-_PARSERS |= {"transport": _transport, "disable": _features, "report_dir": _folder}
+_PARSERS |= {"transport": _transport, "disable": _features, "report_dir": _folder, "on_failure": _command}
 _PARSERS |= {"strict": _switch, "observe": _switch}
 
 current = Settings()
+_folder_at_import = _working_directory()  # so that a later chdir does not move the reports
 _configured: dict[str, Any] = {}
 _unknown_names_seen: set[str] = set()
 
@@ -136,8 +184,12 @@ def _parse(given: Mapping[str, object], spell: Callable[[str], str]) -> dict[str
 def load(**overrides: object) -> None:
     """Read the environment, and lay these and all earlier overrides on top. A bad value changes nothing."""
     global current
-    variables = {name: _clean(value) for name, value in os.environ.items() if name.startswith(PREFIX)}
+    ours = {name: value for name, value in os.environ.items() if name.startswith(PREFIX)}
+    variables = {name: value if name.upper().endswith("ON_FAILURE") else _clean(value) for name, value in ours.items()}
     from_environment = _parse(variables if switched_on() else {}, lambda name: PREFIX + name.upper())
-    _configured.update(_parse(overrides, str))
+    if folder := (given := _parse(overrides, str)).get("report_dir"):
+        given["report_dir"] = _working_directory() / folder
+    _configured.update(given)
     layers = (*from_environment.items(), *_configured.items())
-    current = Settings(**{name: value for name, value in layers if value is not None})
+    chosen = Settings(**{name: value for name, value in layers if value is not None})
+    current = replace(chosen, report_dir=_folder_at_import / chosen.report_dir)

@@ -21,7 +21,7 @@ PRIVATE = re.compile(r"(?<![\w{])_[a-zA-Z]\w*(?<!__)\b")
 def private_names(tree):
     """Attributes, imports and strings. Those of `self`, and those that the file defines, are ours."""
     ours = {node.name for node in ast.walk(tree) if isinstance(node, ast.FunctionDef | ast.ClassDef)}
-    ours |= {"_replace", "_make", "_asdict", "_fields", "_getframe", "_exit"}  # Python's, and documented
+    ours |= {"_replace", "_make", "_asdict", "_fields", "_getframe", "_exit", "_fmt"}  # Python's
     ours |= {"_like", "_norm", "_Function"}  # endings of public names, and a type variable
     prose = {id(node.value) for node in ast.walk(tree) if isinstance(node, ast.Expr)}
     prose |= {id(part) for node in ast.walk(tree) if isinstance(node, ast.JoinedStr) for part in node.values}
@@ -50,7 +50,10 @@ def test_private_upstream_names_lie_in_compat():
         (r"\.(observe|strict)\b", {"runtime/policy.py"}),
         (r"\bStop\(", {"runtime/policy.py"}),
         (r"os\._exit\(", {"runtime/cleanup.py", "runtime/failsafe.py", "links/probe_child.py"}),
-        (r"\b(signal\.(signal|alarm|raise_signal|pthread_sigmask)|faulthandler\.\w+)\(", {"system/signals.py"}),
+        (
+            r"\b(signal\.(signal|alarm|raise_signal|pthread_sigmask)|faulthandler\.\w+)\(",
+            {"system/signals.py", "system/signal_log.py"},
+        ),
         (r"os\.(replace|rename)\(|draft\.replace\(", {"system/atomic.py"}),
     ],
     ids=["OBSERVE and STRICT", "a stop", "the exit", "signals", "atomic writes"],

@@ -16,10 +16,10 @@ from ..compat.torch_internals import SAME_WIDTH_INTEGER
 from ..patching.call import Call
 from ..report.schema import Report, Row, minority
 from ..report.text import name_ranks, sentence
-from ..runtime import compare, lifecycle, stacks, state
+from ..runtime import compare, lifecycle, stacks, state, user_code
 from ..runtime.compare import About, Comparison
 from ..runtime.job import Job
-from ..runtime.stacks import Line
+from ..runtime.user_code import Line
 from ..system.interpreter import outwards
 
 EARLY_STEPS = (2, 10, 100)
@@ -158,7 +158,9 @@ def _find_the_direct_call(replicas: _Replicas, model: DistributedDataParallel) -
         if id(module) in inside:  # with `model.module.encode(x)`, it first fires inside that method
             callers = list(outwards(sys._getframe(1)))
             methods = [each for each in callers if isinstance(each.f_locals.get("self"), nn.Module)]
-            replica.direct_call_site = tuple(stacks.users_lines(stacks.lines((methods or callers[:1])[-1].f_back))[:1])
+            replica.direct_call_site = tuple(
+                user_code.users_lines(stacks.lines((methods or callers[:1])[-1].f_back))[:1]
+            )
         if id(module) in inside or id(module) == wrapper:
             replicas.remove_hook()
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import re
 from typing import Any
 
 import psutil
@@ -11,6 +10,7 @@ from torch.utils.data import get_worker_info
 from ..report.schema import Report, Row
 from ..runtime import policy, stacks
 from ..runtime.job import Job
+from ..system import processes
 
 _LAUNCHERS = (
     ("RANK", "WORLD_SIZE"),
@@ -18,7 +18,6 @@ _LAUNCHERS = (
     ("PMI_RANK", "PMI_SIZE"),
     ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"),
 )
-_LAUNCHER_COMMAND = re.compile(r"torchrun|torch\.distributed\.|accelerate(\.commands\.| )launch")
 
 
 def on_launch(partial_state: Any, job: Job | None) -> None:
@@ -52,6 +51,6 @@ def _is_a_helper_of_a_rank(rank_variable: str) -> bool:
         for parent in psutil.Process().parents():
             if parent.environ().get(rank_variable) != os.environ[rank_variable]:
                 break
-            if parent.exe() == psutil.Process().exe() and not _LAUNCHER_COMMAND.search(" ".join(parent.cmdline()[:3])):
+            if parent.exe() == psutil.Process().exe() and not processes.is_launcher(parent):
                 return True
     return get_worker_info() is not None

@@ -16,7 +16,7 @@ from ..report.text import digest
 from ..runtime import accelerate_guards, compare, stacks, state
 from ..runtime.compare import About, Comparison
 from ..runtime.job import Job
-from ..runtime.stacks import Line
+from ..runtime.user_code import Line
 
 DEFAULT_LIMIT = 120.0
 _MOST_COMPARISONS = 8  # of one line; a rank that reseeds alone leaves a value in the store each time

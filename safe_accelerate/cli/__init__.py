@@ -1,17 +1,11 @@
 """The `safe-accelerate` command."""
 
 import argparse
-import json
-import sys
 from collections.abc import Sequence
-from pathlib import Path
 
-from .. import __version__, settings
-from ..report import files
-from ..report.schema import Report
-from ..report.text import printable
+from .. import __version__
 from ..system import signals
-from . import doctor, status
+from . import doctor, reports, status
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -22,7 +16,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
             return doctor.main(options.json)
         if options.command == "status":
             return status.main(options.address, options.watch, options.stacks, options.json)
-        return _print_reports(options.paths or [settings.current.report_dir], options.json)
+        return reports.main(options)
     except KeyboardInterrupt:
         return 130
 
@@ -41,30 +35,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     status_parser.add_argument("--watch", action="store_true", help="repeat until the job ends")
     status_parser.add_argument("--stacks", action="store_true", help="add every thread's stack")
-    report_parser = commands.add_parser("report", help="print saved reports, newest first")
-    report_parser.add_argument(
-        "paths", nargs="*", type=Path, metavar="PATH", help="a report or a folder (default: REPORT_DIR)"
-    )
-    for command in (doctor_parser, status_parser, report_parser):
+    reports.add_arguments(commands.add_parser("report", help="print saved reports, newest first"))
+    for command in (doctor_parser, status_parser):
         command.add_argument("--json", action="store_true", help="print JSON")
     return parser
-
-
-def _print_reports(paths: list[Path], as_json: bool) -> int:
-    """Prints saved reports. A bad file is named on stderr and does not hide the good ones."""
-    paths = [path.expanduser() for path in paths]
-    listed = [file for path in paths for file in (sorted(path.rglob("*.json")) if path.is_dir() else [path])]
-    found: list[tuple[float, Path, Report]] = []
-    for file in listed:
-        try:
-            found.append((files.made_at(report := files.load(file), file), file, report))
-        except (ValueError, OSError) as error:
-            print(printable(f"safe-accelerate: cannot read {file}: {error}"), file=sys.stderr)
-    found.sort(key=lambda each: each[0], reverse=True)
-    if as_json:
-        print(json.dumps([report for _, _, report in found], indent=1))
-    elif found:
-        print("\n\n".join(f"{printable(f'== {file} ({report.kind})')}\n{report}" for _, file, report in found))
-    elif not listed:
-        print(printable(f"No reports in {', '.join(map(str, paths))}."))
-    return int(len(found) < len(listed))

@@ -44,12 +44,15 @@ def examine() -> dict[str, Any]:
     versions = {"safe_accelerate": __version__, "python": platform.python_version(), "system": platform.platform()}
     versions |= _installed_versions()
     ours = {name: value for name, value in os.environ.items() if name.startswith(settings.PREFIX.rstrip("_"))}
+    if command := settings.PREFIX + "ON_FAILURE" in ours and settings.current.in_words()["ON_FAILURE"]:
+        ours[settings.PREFIX + "ON_FAILURE"] = command
     free = machine.free_shared_memory()
     found: dict[str, Any] = {
         "schema": SCHEMA,
         "versions": versions | {"cuda": job.get("cuda"), "nccl": job.get("nccl"), "driver": nvidia.version},
         "guards": job.get("guards", {}),
         "settings": {name: _without_home(value) for name, value in (machine.nccl_settings() | ours).items()},
+        "in_force": {name: _without_home(value) for name, value in settings.current.in_words().items()},
         "devices": [{"index": g.number, "name": g.name, "memory_mib": g.memory_mib, "nvlink": g.nvlink} for g in gpus],
         "shared_memory_free_mib": None if free is None else free // 2**20,
         "pairs": [],
@@ -125,10 +128,13 @@ def _lines(found: dict[str, Any]) -> Iterator[str]:
         for gpu in found["devices"]
     ]
     free = found["shared_memory_free_mib"]
+    off = {name: state for name, state in found["guards"].items() if not state.startswith("on")}
     sections = {
         "Versions": columns((name, version or "none") for name, version in found["versions"].items()),
-        "Guards": columns(found["guards"].items()),
-        "Settings": columns(found["settings"].items()),
+        "Guards": columns(off.items())
+        + ([f"  {'the other' if off else 'all'} guards are on"] if found["guards"] else []),
+        "Settings in force": columns(found["in_force"].items()),
+        "Variables": columns(found["settings"].items()),
         "Devices": (columns(devices) or ["  no GPU"]) + ([] if free is None else [f"  /dev/shm has {free:,} MiB free"]),
         "Links": columns(("GPU {} <-> GPU {}".format(*pair["gpus"]), pair["detail"]) for pair in found["pairs"]),
         "Tried": columns((workarounds.format_env(each["settings"]), each["detail"]) for each in found["tried"]),

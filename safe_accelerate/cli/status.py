@@ -11,13 +11,14 @@ from functools import partial
 from typing import Any
 from urllib.parse import urlsplit
 
+from .. import settings
 from ..hangs.diagnosis.explain import describe
 from ..hangs.diagnosis.rules import late_ranks
 from ..hangs.diagnosis.snapshot import JobSnapshot
 from ..hangs.diagnosis.wait_graph import find_stalls
 from ..hangs.leader import read_snapshots
 from ..report.schema import Place
-from ..report.text import columns, name_ranks, name_seconds, printable, shorten
+from ..report.text import columns, name_ranks, name_seconds, printable, shorten, wrapped
 from ..store import keys
 from ..store.client import Address, StoreLost, TcpStore
 from ..store.job_store import JobStore
@@ -106,17 +107,15 @@ def _summarise(job: JobSnapshot) -> dict[str, Any]:
     ranks = []
     for rank in range(job.world_size):
         row, snapshot = describe(job, rank), job.known(rank)
-        entry: dict[str, Any] = {"rank": rank, "host": row.host, "device": row.device, "state": row.state}
-        entry |= row.place._asdict() if row.place else {}
-        if snapshot:
-            entry |= {"pid": snapshot.pid, "step": snapshot.steps or snapshot.backwards}
+        entry = {key: value for key, value in row.as_entry().items() if snapshot or key not in ("pid", "step")}
         if snapshot and rank in job.live and not snapshot.left:
             held = [wait.seconds for wait in snapshot.waits if not snapshot.free]
             seconds = max(held, default=snapshot.call.seconds if snapshot.call else snapshot.seconds_in_place)
             entry |= {"seconds": round(seconds, 1), "waiting_share": round(snapshot.waiting_share, 2)}
             entry |= {"stacks": snapshot.threads} if snapshot.threads else {}
         ranks.append(entry)
-    return {"world_size": job.world_size, "waited_for": _waited_for(job), "ranks": ranks}
+    in_force = next((snapshot.settings for snapshot in job.live.values() if snapshot.settings), {})
+    return {"world_size": job.world_size, "settings": in_force, "waited_for": _waited_for(job), "ranks": ranks}
 
 
 def _waited_for(job: JobSnapshot) -> list[int]:
@@ -135,7 +134,8 @@ def _render(job: dict[str, Any]) -> str:
     for entry in job["ranks"]:
         step = f"step {entry['step']:,}" if "step" in entry else ""
         place = str(Place(entry["file"], entry["line"])) if "file" in entry else ""
-        alike[step, entry["state"], place, shorten(entry.get("source", ""), 60)].append(entry)
+        state = ": ".join(filter(None, [entry.get("phase"), entry["state"]]))
+        alike[step, state, place, shorten(entry.get("source", ""), 60)].append(entry)
     rows = []
     for (step, state, *where), entries in alike.items():
         seconds = [entry["seconds"] for entry in entries if "seconds" in entry]
@@ -146,6 +146,9 @@ def _render(job: dict[str, Any]) -> str:
         lines.append(f"  and {len(rows) - _MOST_ROWS_SHOWN:,} more rows; see --json")
     late = job["waited_for"]
     lines += ["", f"The others mostly wait for {name_ranks(late)}." if late else "No single rank holds the others up."]
+    usual = settings.Settings().in_words()
+    changed = [f"{name} {value}" for name, value in job["settings"].items() if value != usual.get(name)]
+    lines += wrapped(f"Settings: {', '.join(changed)}; the rest are at their defaults.") if changed else []
     return "\n".join(lines + _stacks(job["ranks"]))
 
 

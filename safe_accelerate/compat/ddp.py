@@ -1,8 +1,12 @@
 """What DistributedDataParallel keeps to itself."""
 
 import re
+from collections.abc import Callable
 from types import FrameType
+from typing import Any
 
+import torch
+import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 WRAPPER_PREFIX = re.compile(r"\b(_orig_mod|_checkpoint_wrapped_module)\.")  # in the names of wrapped parameters
@@ -18,6 +22,14 @@ def being_constructed(caller: FrameType) -> DistributedDataParallel | None:
 def sends_buffers_at_start(constructor: FrameType) -> bool:
     variables = constructor.f_locals
     return bool(variables["init_sync_buffers" if "init_sync_buffers" in variables else "broadcast_buffers"])
+
+
+def buffer_broadcasts(argument: Callable[[str], Any]) -> tuple[Any, list[tuple[torch.dtype, tuple[int]]]]:
+    """The group, and the dtype and size of each bucket, from the arguments of DDP's broadcast of its buffers."""
+    tensors, bucket_bytes = argument("tensors"), argument("buffer_size")
+    buckets = dist._compute_bucket_assignment_by_size(tensors, [bucket_bytes])[0] if tensors else []
+    sizes = [(tensors[bucket[0]].dtype, (sum(tensors[index].numel() for index in bucket),)) for bucket in buckets]
+    return argument("self").process_group, sizes
 
 
 def averages_gradients(wrapper: DistributedDataParallel) -> bool:

@@ -20,6 +20,8 @@ SAVING = {"save", "save_state", "save_model", "save_pretrained", "save_file", "_
 CAUSES = {
     "save": ("save_state", "save_model", "load_state", "get_state_dict", "save_pretrained", "state_dict",
              "_save_checkpoint"),
+    "shards": ("get_model_state_dict", "get_optimizer_state_dict", "summon_full_params", "full_tensor"),
+    "generate": ("generate",),
     "loader": ("synchronize_rng_state", "synchronize_rng_states"),
     "dispatch": ("_fetch_batches",),
     "prepare": ("_verify_param_shape_across_processes", "_sync_module_states", "prepare_model"),
@@ -28,6 +30,13 @@ CAUSES = {
     "gather": ("gather_for_metrics", "pad_across_processes", "gather_object", "gather"),
     "barrier": ("wait_for_everyone",),
 }  # fmt: skip
+# What Trainer or a loader is doing. The first match wins here too.
+PHASES = {
+    "evaluate": ("evaluation_loop", "evaluate", "predict", "_evaluate"),
+    "save": ("_save_checkpoint", "_save", "_load_from_checkpoint"),
+    "data": ("get_batch_samples", "_next_data"),
+    "step": ("training_step", "_inner_training_loop"),
+}
 # DDP's functions that make collectives in C++.
 HIDDEN_OPS = {
     "_distributed_broadcast_coalesced": "broadcast",

@@ -10,8 +10,8 @@ import torch
 
 from ..log import say
 from ..report.schema import Place, Report, Row
-from ..runtime import policy, stacks
-from ..runtime.stacks import Line
+from ..runtime import policy, user_code
+from ..runtime.user_code import Line
 from ..system.interpreter import outwards
 from .placement import Placement
 
@@ -92,12 +92,12 @@ def _report(state: Placement, summary: str, advice: str, devices: Iterable[torch
     names = sorted({str(device) for device in devices})
     rank = os.environ.get("RANK", "")
     number = int(rank) if rank.isdecimal() else 0
-    row = Row(number, f"in {state.name}", _place(), socket.gethostname(), ", ".join(names))
+    row = Row(number, f"in {state.name}", _place(), socket.gethostname(), ", ".join(names), os.getpid())
     return Report.of("placement_fault", summary, advice, [row], [row.rank], module=state.path, devices=names)
 
 
 def _place() -> Place | None:
     for frame in outwards(sys._getframe(1)):
         if frame.f_globals.get("__name__", "").partition(".")[0] not in _PLUMBING:
-            return stacks.as_place(Line(frame.f_code.co_filename, frame.f_lineno, ""))
+            return user_code.as_place(Line(frame.f_code.co_filename, frame.f_lineno, ""))
     return None

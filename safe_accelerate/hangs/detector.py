@@ -2,12 +2,15 @@
 
 import contextlib
 import json
+import math
 import time
 from collections.abc import Iterator
 from dataclasses import replace
 
 from .. import settings
 from ..log import say
+from ..report import files
+from ..report.schema import Report
 from ..runtime import policy, stacks, state, timeouts, watchdog_thread
 from ..runtime.job import Job
 from ..runtime.records import JOIN, Raised, StopRequest
@@ -20,10 +23,13 @@ from .diagnosis import explain, rules
 from .diagnosis.rules import Finding
 from .diagnosis.snapshot import JobSnapshot, Snapshot
 from .diagnosis.wait_graph import Stall
+from .launcher import Launcher
 from .leader import Leader, process_states
 from .sampler import RankSampler
 
 _HEARTBEAT_SECONDS = 10.0
+_MONITOR_SECONDS = 3.0  # for a dead rank's monitor to say how it died
+_EXIT_SECONDS = 1.5  # for a rank that has failed to exit, so that it is the launcher's root cause
 _STACKS_REQUEST_LASTS = 8  # later snapshot requests
 
 
@@ -40,6 +46,8 @@ class Detector:
         self._exit_snapshot: Snapshot | None = None
         self._rank0_exit_snapshot: Snapshot | None = None  # where it takes the store with it
         self._finding_alone: object = None
+        self._rank0: Snapshot | None = None  # for when the store goes with its host
+        self._left_at = self._alerted_at = self._noted_at = math.inf
 
     def tick(self) -> None:
         job, sampler = self.job, self.sampler
@@ -50,29 +58,44 @@ class Detector:
             timeouts.update(job.groups)  # the script may have set a new one
         if policy.current_stop():
             return
+        if state.current[Launcher].is_gone and not state.current.is_exiting:
+            with job.tolerating_loss() if job else contextlib.nullcontext():
+                self._stop_orphan()
         if job and (store := job.store):
             with job.tolerating_loss():
                 self._contact_at = self._clock.now
                 self._answer(job, store)
                 if not sampler.is_stalled:
                     self._leader.resign(store)
+                    policy.note_hang_so_far(None, store)
                 elif self._leader.is_due(store, urgent=bool(state.current.failed_wait)):
                     self._lead(job, store)
                 return
         if sampler.is_stalled:
             self._diagnose_alone(job)
+        else:
+            policy.note_hang_so_far(None, None)
+
+    def _stop_orphan(self) -> None:
+        own = self.sampler.snapshot()
+        report = state.current[Launcher].report([explain.describe(JobSnapshot(1, {own.rank: own}), own.rank)])
+        policy.stop_job(StopRequest(report, self.job.world_size if self.job else 1), self.sampler, "launcher")
 
     def _answer(self, job: Job, store: JobStore) -> None:
+        if job.rank and not self._rank0 and (text := store.get(keys.SNAPSHOT.format(0))):
+            self._rank0 = Snapshot.decode(text)
         if (request := store.count(keys.SNAPSHOT_REQUEST)) == self._request:
             last = self._published_at
             if last is None or (job.rendezvous.address and self._clock.now - last > _HEARTBEAT_SECONDS):
                 self._publish(store, self._snapshot(request))
             return
         self._request = request
-        wanted = [keys.STOP_REQUEST, keys.QUESTIONS, keys.STACKS_REQUEST, keys.RANK0_EXIT_SNAPSHOT]
-        stop_request, questions, stacks_request, rank0_exit = store.get_many(wanted)
+        wanted = [keys.STOP_REQUEST, keys.FAILURE, keys.QUESTIONS, keys.STACKS_REQUEST, keys.RANK0_EXIT_SNAPSHOT]
+        stop_request, failure, questions, stacks_request, rank0_exit = store.get_many(wanted)
         if stop_request:
             policy.stop_this_rank(StopRequest.decode(stop_request), self.sampler)
+        if failure:
+            policy.hear_of_failure(Report(json.loads(failure)), store)
         asked = json.loads(questions or "{}")
         if asked or stacks_request:
             self.sampler.pay_attention()
@@ -89,6 +112,7 @@ class Detector:
         return self._exit_snapshot or self.sampler.snapshot(request, with_threads=with_threads)
 
     def _publish(self, store: JobStore, snapshot: Snapshot) -> None:
+        snapshot.row = explain.describe(JobSnapshot(1, {snapshot.rank: snapshot}), snapshot.rank)
         store.set(keys.SNAPSHOT.format(snapshot.rank), snapshot.encode())
         self._published_at, self.sampler.was_saving = self._clock.now, snapshot.saving
 
@@ -145,6 +169,7 @@ class Detector:
         if job and job.lost:
             alone.store_lost, silence = True, self._clock.now - self._contact_at
             alone.silent = {rank: silence for rank in range(job.world_size) if rank != job.rank}
+            alone.store_node = self._rank0 if self._rank0 and job.rank >= self._rank0.local_size else None
             if job.lost.refused and job.rendezvous.hosted_by_rank_0 and job.rank != 0:
                 if self._rank0_exit_snapshot:
                     alone.live[0] = self._rank0_exit_snapshot
@@ -161,7 +186,9 @@ class Detector:
         self._report(alone, finding if self._finding_alone == previous else None, None)
 
     def _report(self, job: JobSnapshot, finding: Finding | None, store: JobStore | None) -> None:
-        if finding:
+        if finding is None:
+            self._note_hang_so_far(job, store)
+        elif not self._awaits_a_better_report(job, finding, store):
             waits = [stall.wait.place for stall in finding.stalls]
             calls = [call.place for rank in finding.suspects if rank in job.live and (call := job.live[rank].call)]
             policy.stop_job(self._stop_request(job, finding), self.sampler, f"{finding.kind} {waits or calls}")
@@ -169,6 +196,32 @@ class Detector:
         for topic, text in () if is_quiet else explain.notices(job):
             if policy.claim_report(topic, store):
                 say(text)
+
+    def _note_hang_so_far(self, job: JobSnapshot, store: JobStore | None) -> None:
+        finding = None if "hangs" in settings.current.disable else rules.hang_so_far(job)
+        if not (finding and state.current.hang_so_far) or self._clock.now - self._noted_at >= _HEARTBEAT_SECONDS:
+            self._noted_at = self._clock.now
+            policy.note_hang_so_far(explain.explain(job, finding) if finding else None, store)
+
+    def _awaits_a_better_report(self, job: JobSnapshot, finding: Finding, store: JobStore | None) -> bool:
+        """Whether to wait for a rank that has failed, or its monitor, which knows more and should exit first."""
+        if finding.kind != "rank_exited" or self.job is None:
+            return False
+        now = self._clock.now
+        self._left_at = min(self._left_at, now)
+        if store is None:
+            is_due = (
+                bool(job.dead and self._rank0 and self._rank0.is_monitored) and now - self._left_at < _MONITOR_SECONDS
+            )
+            return is_due and not files.saved_for(settings.current.report_dir, self.job.launch)
+        monitored = [rank for rank in finding.suspects if rank in job.dead and job.last_seen[rank].is_monitored]
+        failure, is_done, *exits = store.get_many([keys.FAILURE, keys.ALERTS_DONE, *map(keys.EXIT.format, monitored)])
+        job.terminated = {rank for rank, text in zip(monitored, exits, strict=True) if text and json.loads(text)[-1]}
+        if not failure:
+            return None in exits and now - self._left_at < _MONITOR_SECONDS
+        self._alerted_at = min(self._alerted_at, now if is_done else self._left_at + settings.CALLBACK_SECONDS)
+        is_there = not job.dead and not any(stall.error for stall in finding.stalls)
+        return is_there and now - self._alerted_at < _EXIT_SECONDS
 
     def _stop_request(self, job: JobSnapshot, finding: Finding) -> StopRequest:
         known = [seen for rank in range(job.world_size) if rank not in job.dead and (seen := job.known(rank))]

@@ -148,9 +148,9 @@ class Leader:
 
 
 def _origins_needed(job: JobSnapshot, finding: Finding) -> dict[str, int] | None:
-    """The collectives whose stacks to ask for. None if every wait stands at the line that issued it."""
+    """The collectives whose stacks to ask for. None if there is no mismatch, and every wait has its line."""
     channel = finding.stalls[0].wait.channel if finding.stalls else None
     numbers = {str(channel): each.number for each in finding.versions.values()}
     waits = [wait for rank in finding.involved_ranks & job.live.keys() for wait in job.live[rank].waits]
     is_unsure = any(wait.origin_unsure or wait.number != numbers.get(wait.channel, wait.number) for wait in waits)
-    return numbers if is_unsure else None
+    return numbers if is_unsure or numbers else None

@@ -13,11 +13,12 @@ from ..compat import call_log, frames, torch_internals
 from ..compat.call_log import Queued
 from ..compat.recorder_entry import Entry
 from ..patching.call import Call
-from ..runtime import backend_errors, stacks, state
+from ..runtime import backend_errors, stacks, state, user_code
 from ..runtime.groups import Channel, Groups
 from ..runtime.records import Blocking, Wait
-from ..runtime.stacks import Line, ThreadSample
-from .diagnosis.snapshot import NEEDS_EVERY_MEMBER, NOT_A_BARRIER, Collective
+from ..runtime.stacks import ThreadSample
+from ..runtime.user_code import Line
+from .diagnosis.snapshot import NEEDS_EVERY_MEMBER, NOT_A_BARRIER, Collective, Issued
 from .dumps import Dumps, History
 
 _MOST_GUESSES = 64
@@ -41,6 +42,7 @@ class RankWaits:
         self.entries: dict[str, tuple[Channel, dict[int, Entry]]] = {}  # of those
         self.unlocated: dict[str, tuple[Channel, Entry]] = {}  # the waits with no sure line
         self.identities: dict[str, Hashable] = {}  # tell one wait from the next where numbers cannot
+        self.issued: list[Issued] = []  # on the channel of a mismatch
         self.blocked: dict[int, Blocking] = {}  # by thread
         self.issuers: set[int] = set()  # threads that have begun collectives
         self.entered["async p2p"] = int(groups.used_async_p2p)
@@ -166,11 +168,11 @@ class RankWaits:
 
 
 def _could_begin_a_collective(thread: threading.Thread | None, stack: list[Line]) -> bool:
-    if stack[0].function == frames.IDLE_POOL_WORKER and stacks.owner(stack[0].file) == stacks.STANDARD:
+    if stack[0].function == frames.IDLE_POOL_WORKER and user_code.owner(stack[0].file) == user_code.STANDARD:
         return False  # an idle worker of a pool, which only another thread can give work
     if thread is None or not thread.daemon or isinstance(thread, threading.Timer):
         return True
-    return any(stacks.owner(line.file) == stacks.USER or "distributed" in line.file for line in stack)
+    return any(user_code.owner(line.file) == user_code.USER or "distributed" in line.file for line in stack)
 
 
 def _guess_collectives(channel: Channel, wait: Wait, sample: ThreadSample) -> list[Collective]:
@@ -220,20 +222,45 @@ class Origins:
             if channel and name in found.waits and number != found.waits[name].number and number in entries:
                 chosen[name] = channel, entries[number]
         ids = {name: (str(channel.recorder), entry.id) for name, (channel, entry) in chosen.items()}
+        latest = _latest_entries(found, wanted or {})
         self._look_up({
             ids[name]
             for name, (channel, entry) in chosen.items()
             if wanted is not None or (channel.kind == "nccl" and found.waits[name].seconds >= _LONG_WAIT)
             if not entry.is_from_autograd and ids[name] not in self._known
-        })  # fmt: skip
+        } | (latest.keys() - self._known.keys()))  # fmt: skip
         for name, (_, entry) in chosen.items():
             _point_at(found.waits[name], entry, self._known.get(ids[name]))
-        self._known = {key: self._known[key] for key in ids.values() if key in self._known}
+        found.issued = [_issued(entry, self._known.get(key, [])) for key, entry in latest.items()]
+        for name, number in (wanted or {}).items():  # one that is held back is in no recorder
+            if (wait := found.waits.get(name)) and wait.number == number > max(
+                (e.number for e in found.issued), default=0
+            ):
+                found.issued.append(
+                    Issued(number, f"{wait.place} {wait.cause}", wait.op, wait.cause, wait.branches, wait.place)
+                )
+        self._known = {key: self._known[key] for key in [*ids.values(), *latest] if key in self._known}
 
     def _look_up(self, missing: set[tuple[str, int]]) -> None:
         for recorder in {recorder for recorder, _ in missing} if not state.current.is_capturing else ():
             found = self._dumps.origins(recorder, ids := {each for name, each in missing if name == recorder})
             self._known |= {(recorder, each): list(map(Line._make, found.get(each, []))) for each in ids}
+
+
+def _latest_entries(found: RankWaits, wanted: dict[str, int]) -> dict[tuple[str, int], Entry]:
+    """Those up to the collective on which the ranks disagree."""
+    return {
+        (str(channel.recorder), entry.id): entry
+        for name, (channel, entries) in found.entries.items()
+        for number, entry in entries.items()
+        if number <= wanted.get(name, 0)
+    }
+
+
+def _issued(entry: Entry, stack: list[Line]) -> Issued:
+    cause = "backward" if entry.is_from_autograd else stacks.cause_of(stack)
+    place = None if cause == "backward" else user_code.place(stack)
+    return Issued(entry.number, f"{place} {cause}", entry.op, cause, stacks.branches_of(stack), place)
 
 
 def _point_at(wait: Wait, entry: Entry, stack: list[Line] | None) -> None:
@@ -242,7 +269,7 @@ def _point_at(wait: Wait, entry: Entry, stack: list[Line] | None) -> None:
         sites = [site for began, site in list(state.current[_BackwardSites]) if began <= entry.time_ns]
         stack, cause = list(sites[-1]) if sites else [], "backward"
     wait.origin_unsure, wait.op = stack is None, entry.op
-    if stack and stacks.place(stack):
+    if stack and user_code.place(stack):
         wait.cause = cause
         stacks.locate(wait, stack)
     else:

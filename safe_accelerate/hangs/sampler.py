@@ -15,17 +15,20 @@ import torch
 from .. import settings
 from ..log import contained
 from ..patching.call import is_stand_in
-from ..runtime import stacks, state
+from ..runtime import stacks, state, user_code
 from ..runtime.groups import Channel, Groups
 from ..runtime.job import Job
 from ..runtime.records import Blocking, Raised, Wait
-from ..runtime.stacks import Line, ThreadSample
+from ..runtime.stacks import ThreadSample
+from ..runtime.user_code import Line
 from ..runtime.watchdog_thread import TICK_SECONDS
 from ..system import interpreter, processes
 from ..system.clock import Clock
+from . import loader_workers
 from .diagnosis.advice import label
 from .diagnosis.snapshot import NEVER, BarrierSite, LocalCall, Snapshot
 from .dumps import Announcer, Dumps, History, Key
+from .history import Resumed
 from .rank_waits import Origins, RankWaits
 from .thread_sampler import ThreadSampler
 from .work_meter import WorkMeter
@@ -33,6 +36,7 @@ from .work_meter import WorkMeter
 STALL_SECONDS = 0.6
 _MOVING_STALL_SECONDS = 1.5  # for an unfinished collective behind a thread that moves on
 _LOOK_ANYWAY_SECONDS = 5.0  # NCCL's status misses some sends
+_LONE_STALL_SECONDS = 5.0  # outside any collective
 _BUSY_CPU_SHARE = 0.1
 _ATTENTION_SECONDS = 3.0
 _SHARE_TICKS = 120
@@ -59,6 +63,7 @@ class RankSampler:
         self._counts: tuple[int, ...] = ()
         self._counted_at = self._looked_at = 0.0  # the first is when the counts last changed
         self._patient_at = self._asked_at = -math.inf
+        self._stalled_at = math.inf
         self._stalled: list[Key] = []
         self._errors: dict[str, str] = {}
         self._wanted_origins: dict[str, int] | None = None
@@ -97,11 +102,23 @@ class RankSampler:
 
         recorded_wait = main and unfinished and (on_nccl or main.is_in_backward)
         in_a_call = main and (main.op or (self._may_be_waiting(main) and not self.busy))
+        self._note_stall()
         self._waiting.append(bool(recorded_wait or in_a_call))
         self._meter_works = False
         with contained("the work meter"):  # the rank is then not seen to work, and is waited for as upstream would
             self._measure_work()
             self._meter_works = True
+
+    def _note_stall(self) -> None:
+        """Notes since when this rank has made no progress outside any collective, and has not been seen to compute."""
+        rank, main = state.current, self.main
+        after = min(_LONE_STALL_SECONDS, (settings.current.timeout or math.inf) / 5)
+        is_quiet = self._age(self._progress) >= after and (not self.busy or self._age(self._main_stack) >= after)
+        # A process alone may well be a server or a notebook, which idle as a matter of course.
+        is_training = is_quiet and main and (stacks.phase_of(main.stack) or (self.job and user_code.place(main.stack)))
+        is_stalled = is_training and not (self.waits or rank.running or rank.is_exiting)
+        is_stalled = is_stalled and "hangs" not in settings.current.disable
+        self._stalled_at = min(self._stalled_at, self.clock.now) if is_stalled else math.inf
 
     def refresh(self) -> None:
         """Takes a look during a stop, when ticks may not come."""
@@ -224,9 +241,10 @@ class RankSampler:
 
     @property
     def is_stalled(self) -> bool:
-        """Whether this rank waits for a peer, or is in a call that should have returned."""
+        """Whether this rank waits for a peer, is in a call that should have returned, or has long done nothing."""
         is_in_a_long_call = any(self._age(call) >= 1 for call in list(state.current.running.values()))
-        return bool(self.waits) or (is_in_a_long_call and (not self.busy or self._age(self._main_stack) >= 1))
+        is_in_a_stuck_call = is_in_a_long_call and (not self.busy or self._age(self._main_stack) >= 1)
+        return bool(self.waits) or is_in_a_stuck_call or self._stalled_at < math.inf
 
     @property
     def idle(self) -> float:
@@ -269,11 +287,22 @@ class RankSampler:
             call=self._call(),
             raised=None if rank.failed_wait else raised,
             passing_through=label(stacks.cause_of(main_lines), main.op) if main and main.op else "",
-            place=stacks.place(main_lines),
+            place=user_code.place(main_lines),
             seconds_in_place=self._age(self._main_stack),
-            stack=stacks.format_stack(main_lines),
-            backwards=rank.backwards,
-            steps=rank.steps,
+            stack=user_code.format_stack(main_lines),
+            step=rank.step,
+            phase=(phase := stacks.phase_of(main_lines)),
+            worker=loader_workers.waited_for(rank.training_thread) if phase else None,
+            stalled_for=max(self.clock.now - self._stalled_at, 0),
+            stall_limit=settings.current.timeout,
+            swallowed=rank.swallowed,
+            errors_swallowed=rank.errors_swallowed,
+            resumed=dict(rank[Resumed]),
+            signal=stacks.signal_received(),
+            has_callbacks=bool(rank.callbacks),
+            is_monitored=rank.shared_step is not None,
+            local_size=int(size) if (size := os.environ.get("LOCAL_WORLD_SIZE", "")).isdecimal() else 1,
+            settings=settings.current.in_words() if self.job and self.job.rank == 0 else {},
             waiting_share=sum(self._waiting) / max(len(self._waiting), 1),
         )
         if found := self._find_waits({}, 0, leaving=True) if leaving else self.rank_waits:
@@ -284,13 +313,14 @@ class RankSampler:
             issuers = found.possible_issuers(samples)
             snapshot.all_blocked = all(found.blocked.get(thread) == Blocking.CERTAIN for thread in issuers)
             snapshot.all_still = all(self._still_for(thread) >= STALL_SECONDS for thread in issuers)
+            snapshot.issued = found.issued
             snapshot.barriers = [
-                BarrierSite(tuple(stacks.as_place(Line(*line)) for line in site), *counts)
+                BarrierSite(tuple(user_code.as_place(Line(*line)) for line in site), *counts)
                 for site, counts in (list(self.job.barriers.items()) if self.job else ())
             ]
         names = {thread.ident: thread.name for thread in threading.enumerate()} if with_threads else {}
         for thread, sample in samples.items() if with_threads else ():
-            snapshot.threads[names.get(thread, str(thread))] = stacks.format_stack(sample.stack, whole=True)
+            snapshot.threads[names.get(thread, str(thread))] = user_code.format_stack(sample.stack, whole=True)
         return snapshot
 
     def _call(self) -> LocalCall | None:
@@ -300,4 +330,4 @@ class RankSampler:
         # The line that made the call, and not a hook inside it.
         stack = sample.stack if (sample := self._threads.samples.get(thread)) else []
         depth = next((depth for depth, line in enumerate(stack) if is_stand_in(line.file, line.function)), 0)
-        return LocalCall(call.name, self._age(call), call.limit, stacks.place(stack[depth:]))
+        return LocalCall(call.name, self._age(call), call.limit, user_code.place(stack[depth:]))

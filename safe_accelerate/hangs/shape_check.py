@@ -18,7 +18,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..compat import huggingface
+from ..compat import ddp, huggingface
 from ..compat.torch_internals import PLAIN
 from ..log import say
 from ..patching.call import Call
@@ -59,6 +59,26 @@ def broadcast(call: Call) -> Any:
     return _guard(call, "broadcast", call.argument("from_process"))
 
 
+def ddp_buffers(call: Call) -> Any:
+    """Checks DDP's broadcast of buffers on gloo, which aborts if one has grown. On NCCL that hangs, and is seen."""
+    rank = state.current
+    job = rank.job
+    if job is None or not (channel := job.groups.for_device("cuda")) or channel.kind != "gloo" or rank.stop.report:
+        return call()
+    group, buckets = ddp.buffer_broadcasts(call.argument)
+    signature, checker = ("broadcast", None, tuple(buckets)), _checker_of(job)
+    if signature in checker.skippable and time.monotonic() < checker.budget.free_at:
+        return call()
+    is_checkable = buckets and channel in job.groups.of(group) and channel.counts_collectives
+    return checker.call(call, job, channel, signature) if is_checkable else call()
+
+
+def _checker_of(job: Job) -> "ShapeChecker":
+    if state.current[ShapeChecker].job_id is not job.id:
+        state.current[ShapeChecker] = ShapeChecker(job.id)
+    return state.current[ShapeChecker]
+
+
 def _guard(call: Call, op: str, root: int | None) -> Any:
     rank = state.current
     job = rank.job or lifecycle.current_job()
@@ -74,7 +94,7 @@ def _guard(call: Call, op: str, root: int | None) -> Any:
                 return call()
         signature, checker = (op, root, tuple(map(_dtype_and_shape, tensors))), rank[ShapeChecker]
         if checker.job_id is not job.id:
-            checker = rank[ShapeChecker] = ShapeChecker(job.id)
+            checker = _checker_of(job)
         if signature in checker.skippable and time.monotonic() < checker.budget.free_at:
             return call()
         channel = _channel_for(job, tensors)

@@ -10,7 +10,7 @@ import torch
 from .. import settings
 from ..compat import huggingface
 from ..log import logger, say
-from ..report.schema import Place, Row
+from ..report.schema import Row
 from ..report.text import digest
 from ..runtime import policy, stacks, state, watchdog_thread
 from ..runtime.job import Job
@@ -156,10 +156,7 @@ def _gather_topology(ranks: RankGroup, device: str) -> Topology:
         or any(each["has_remote_peers"] for each in members),
         engine=max(each["engine"] for each in members),
     )
-    rows = [
-        Row(member, "not probed again", each["place"] and Place(*each["place"]), each["host"], each["device"] or None)
-        for member, each in enumerate(members)
-    ]
+    rows = [Row.of(member, "not probed again", each) for member, each in enumerate(members)]
     parts = [[each["machine"], each["stack"], each["device"]] for each in members]
     own = [part for part in parts if part[0] == answers[ranks.rank]["machine"]]
     host_key = digest(own if own == parts else [*own, "with other hosts"])
@@ -186,6 +183,7 @@ def _about_this_rank(world_size: int, device: str) -> dict[str, Any]:
         "seconds": probe.step_seconds(world_size),
         "transport": settings.current.transport,
         "place": stacks.here(),
+        "pid": os.getpid(),
     }
 
 

@@ -14,10 +14,13 @@ from pathlib import Path
 from ..system import signals
 from ..system.atomic import write_atomically
 from .schema import SCHEMA, Report
+from .text import digest
 
 LARGEST_REPORT = 32 * 2**20
 _JOB_ID_VARIABLES = ("SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID", "AWS_BATCH_JOB_ID", "JOB_ID")
 _SAME_FINDING_SECONDS = 60
+_NAME = re.compile(r"[a-z_]+-\d{8}-\d{6}\b")
+_START = re.compile(rb'\s*\{\s*"schema": *\d+,\s*"kind"')
 
 
 def save(report: Report, folder: Path) -> None:
@@ -25,6 +28,7 @@ def save(report: Report, folder: Path) -> None:
     moment = datetime.now().astimezone()
     job_id = next(filter(None, map(os.environ.get, _JOB_ID_VARIABLES)), None)
     report.update(time=moment.isoformat(timespec="milliseconds"), job_id=job_id)
+    report.update({"requeues": requeues()} if requeues() else {})
     name = f"{report.kind}-{moment:%Y%m%d-%H%M%S}"
     if job_id:
         name += "-job" + re.sub(r"[^\w.-]", "_", job_id, flags=re.ASCII)[:64]
@@ -37,6 +41,42 @@ def save(report: Report, folder: Path) -> None:
             return
 
 
+def requeues() -> int:
+    """How often Slurm has requeued this job, which keeps its id."""
+    return int(count) if (count := os.environ.get("SLURM_RESTART_COUNT", "")).isdecimal() else 0
+
+
+def short_path(path: str) -> str:
+    """Relative, if it lies below the working directory."""
+    with signals.suppress(OSError, ValueError):
+        return str(Path(path).relative_to(Path.cwd()))
+    return path
+
+
+def is_first(folder: Path, topic: str) -> bool:
+    """True once among the processes that share the folder, and for all of them if it cannot be written."""
+    try:
+        (folder / f".once-{digest(topic)}").touch(exist_ok=False)
+    except OSError as error:
+        return not isinstance(error, FileExistsError)
+    return True
+
+
+def reports_under(folder: Path) -> Iterator[Path]:
+    """The files that are named as a report is, or begin as one. A run's folder holds other JSON too."""
+    for path in sorted(folder.rglob("*.json")):
+        if _NAME.match(path.name):
+            yield path
+        elif path.is_file():
+            with contextlib.suppress(OSError), path.open("rb") as file:
+                if _START.match(file.read(128)):
+                    yield path
+
+
+def saved_for(folder: Path, launch: str) -> Report | None:
+    return next((other for other in _recent(folder) if other.get("launch") == launch), None)
+
+
 @contextlib.contextmanager
 def saved_already(folder: Path, launch: str) -> Iterator[Report | None]:
     """The report that another rank of this launch has just saved, if any. The folder is locked meanwhile."""
@@ -45,14 +85,14 @@ def saved_already(folder: Path, launch: str) -> Iterator[Report | None]:
             folder.mkdir(parents=True, exist_ok=True)
             cleanup.callback(os.close, descriptor := os.open(folder, os.O_RDONLY))
             fcntl.flock(descriptor, fcntl.LOCK_EX)
-        yield next((other for other in _recent(folder) if other.get("launch") == launch), None)
+        yield saved_for(folder, launch)
 
 
 def _recent(folder: Path) -> Iterator[Report]:
     for path in folder.glob("*.json"):
         with signals.suppress(OSError, ValueError):
             if time.time() - path.stat().st_mtime < _SAME_FINDING_SECONDS:
-                yield load(path)
+                yield Report(load(path), path=str(path))
 
 
 def made_at(report: Report, path: Path) -> float:

@@ -1,16 +1,17 @@
 """A finding, in the form in which it is saved, raised and printed."""
 
 import os
-import textwrap
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any, NamedTuple, TypeVar, cast
 
-from .text import columns, name_ranks, printable, shorten
+from . import table
+from .text import WIDTH, printable, shorten, wrapped
 
 T = TypeVar("T")
 SCHEMA = 1
-_MOST_ROWS_SHOWN = 10
+_PREFIX = "safe_accelerate: "
+_FATAL_KINDS = ("collective_mismatch", "model_mismatch", "rank_exited", "rank_late", "rank_frozen", "stuck_call")
 
 
 class Place(NamedTuple):
@@ -32,11 +33,24 @@ class Row(NamedTuple):
     place: Place | None = None
     host: str | None = None
     device: str | None = None
+    pid: int | None = None
+    step: int | None = None
+    phase: str = ""  # of Trainer or a loader: data, step, evaluate or save
+
+    @classmethod
+    def decode(cls, raw: list[Any]) -> "Row":
+        return cls(*raw)._replace(place=raw[2] and Place(*raw[2]))
+
+    def as_entry(self) -> dict[str, Any]:
+        """As it stands in a report's `ranks`."""
+        entry = {name: getattr(self, name) for name in ("rank", "host", "device", "pid", "step", "state")}
+        return entry | ({"phase": self.phase} if self.phase else {}) | (self.place._asdict() if self.place else {})
 
     @classmethod
     def of(cls, rank: int, state: str, about: Mapping[str, Any]) -> "Row":
-        """Makes a row from the host, device and place that the rank has sent."""
-        return cls(rank, state, about["place"] and Place(*about["place"]), about["host"], about["device"])
+        """Makes a row from what `stacks.about_this_rank` has given on that rank."""
+        place = about["place"] and Place(*about["place"])
+        return cls(rank, state, place, about["host"], about["device"] or None, about.get("pid"), about.get("step"))
 
 
 def _key(name: str, kind: Callable[[Any], T]) -> T:
@@ -57,13 +71,13 @@ class Report(dict[str, Any]):
         retryable: bool = False,
         **details: Any,
     ) -> "Report":
-        ranks = [
-            {"rank": row.rank, "host": row.host, "device": row.device, "state": row.state}
-            | (row.place._asdict() if row.place else {})
-            for row in sorted(rows, key=lambda row: row.rank)
-        ]
-        main = {"schema": SCHEMA, "kind": kind, "suspects": sorted(suspects), "summary": summary, "advice": advice}
-        return cls(main, retryable=retryable, ranks=ranks, **details)
+        ranks, suspects = [row.as_entry() for row in sorted(rows, key=lambda row: row.rank)], sorted(suspects)
+        by_rank = {entry["rank"]: entry for entry in ranks}
+        blamed = [by_rank[rank] for rank in suspects if rank in by_rank]
+        steps = (entry["step"] for entry in [*blamed, *ranks] if entry["step"] is not None)
+        main = {"schema": SCHEMA, "kind": kind, "suspects": suspects, "summary": summary, "advice": advice}
+        main |= {"step": next(steps, None), "suspect_hosts": sorted({entry["host"] for entry in blamed} - {None, ""})}
+        return cls(main | {"retryable": retryable, "ranks": ranks} | details)
 
     kind, summary, advice = _key("kind", str), _key("summary", str), _key("advice", str)
     suspects, ranks = _key("suspects", list[int]), _key("ranks", list[dict[str, Any]])
@@ -71,6 +85,27 @@ class Report(dict[str, Any]):
     @property
     def retryable(self) -> bool:
         return bool(self.get("retryable"))
+
+    @property
+    def step(self) -> int | None:
+        return self.get("step")
+
+    @property
+    def suspect_hosts(self) -> list[str]:
+        """Worked out from the rows for a report of version 0.1."""
+        hosts = self.get("suspect_hosts", [entry.get("host") for entry in self.ranks if entry["rank"] in self.suspects])
+        return sorted({host for host in hosts if isinstance(host, str) and host}) if isinstance(hosts, list) else []
+
+    @property
+    def is_fatal(self) -> bool:
+        """Whether it tells of a failure, and is no mere warning. For a report of version 0.1 its kind says so."""
+        is_broken_link = self.kind == "transport_fault" and not self.get("repaired")
+        return bool(self.get("fatal", self.kind in _FATAL_KINDS or is_broken_link))
+
+    @property
+    def id(self) -> str:
+        """The same for every copy of one report."""
+        return f"{self.kind} {self.get('time')} {self.get('launch')}"
 
     def flaw(self) -> str | None:
         """Why an object read from a file is not a report, if it is not."""
@@ -84,29 +119,10 @@ class Report(dict[str, Any]):
         return None if isinstance(self.get("stack", []), list) else "'stack' is not a list"
 
     def __str__(self) -> str:
-        stack = [f"  {printable(str(line))}" for line in self.get("stack", [])]
-        advice = [
-            wrapped
-            for line in self.advice.split("\n")
-            for wrapped in textwrap.wrap(printable(line), 118, break_long_words=False, break_on_hyphens=False)
-        ]
-        blocks = [[printable(self.summary)], self._table(), stack, advice]
+        stack = [shorten(f"  {printable(str(line))}", WIDTH) for line in self.get("stack", [])]
+        summary = wrapped(printable(self.summary), first_column=len(_PREFIX))
+        blocks = [summary, table.lines(self.ranks, self.suspects), stack, wrapped(self.advice)]
         return "\n\n".join("\n".join(block) for block in blocks if block)
-
-    def _table(self) -> list[str]:
-        """Ranks in the same state share a row, and the suspects' rows are the last to be cut."""
-        alike: defaultdict[tuple[str, str, str], list[int]] = defaultdict(list)
-        for entry in self.ranks:
-            state, file, source = (str(entry.get(key, "")) for key in ("state", "file", "source"))
-            place = str(Place(file, entry.get("line", 0))) if file else ""
-            alike[shorten(state, 90), place, shorten(source, 80)].append(entry["rank"])
-        suspects = set(self.suspects)
-        rows = sorted(alike.items(), key=lambda row: suspects.isdisjoint(row[1]))
-        shown = sorted(rows[:_MOST_ROWS_SHOWN], key=lambda row: row[1])
-        lines = columns([(name_ranks(ranks), *cells) for cells, ranks in shown])
-        if hidden := sum(len(ranks) for _, ranks in rows[_MOST_ROWS_SHOWN:]):
-            lines.append(f"  and {hidden:,} more ranks, in the full report")
-        return lines
 
 
 def minority(values: Mapping[int, Hashable]) -> list[int]:

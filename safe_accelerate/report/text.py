@@ -1,9 +1,12 @@
 """Ranks, times and users' text, as a report writes them."""
 
 import hashlib
+import textwrap
 from collections.abc import Iterable
 
+WIDTH = 120
 _MOST_RUNS_SHOWN = 6
+_MOST_HOSTS_SHOWN = 3
 
 
 def printable(text: str) -> str:
@@ -35,6 +38,20 @@ def name_ranks(ranks: Iterable[int]) -> str:
     if hidden := sum(last - first + 1 for first, last in spans[_MOST_RUNS_SHOWN:]):
         text += f" and {hidden:,} more"
     return f"rank {text}" if text.isdigit() else f"ranks {text}"
+
+
+def name_hosts(hosts: Iterable[str | None]) -> str:
+    known = [host for host in dict.fromkeys(hosts) if host]
+    hidden = len(known) - _MOST_HOSTS_SHOWN
+    return " ".join(known[:_MOST_HOSTS_SHOWN]) + (f" and {hidden:,} more hosts" if hidden > 0 else "")
+
+
+def wrapped(text: str, first_column: int = 0) -> list[str]:
+    """Lines that fit the width. A word, such as a path, is never broken."""
+    wrapper = textwrap.TextWrapper(WIDTH - 2, " " * first_column, break_long_words=False, break_on_hyphens=False)
+    return [
+        each.lstrip() if first_column else each for line in text.split("\n") for each in wrapper.wrap(printable(line))
+    ]
 
 
 def name_seconds(seconds: float) -> str:

@@ -8,7 +8,7 @@ from .. import settings
 from ..compat import huggingface
 from ..patching.call import Call
 from ..system import signals
-from . import backend_errors, events, lifecycle, policy, state, timeouts, watchdog_thread
+from . import backend_errors, events, lifecycle, policy, stacks, state, timeouts, watchdog_thread
 from .state import RunningCall
 
 
@@ -25,6 +25,7 @@ def timed(call: Call, name: str, limit: float | None, collectives_before: int = 
         return call()
     except RuntimeError as error:
         backend_errors.raise_if_peer_lost(error)
+        note_error(error)
         raise
     finally:
         rank.running.pop(thread, None)
@@ -32,12 +33,25 @@ def timed(call: Call, name: str, limit: float | None, collectives_before: int = 
             signals.disarm_alarm()
 
 
+def note_error(error: BaseException) -> None:
+    """Remembers an error in a step. If the rank is still there later, the script has swallowed it."""
+    if (raised := stacks.describe_error(error)) and raised != state.current.swallowed:  # two guards may see one error
+        state.current.swallowed = raised
+        state.current.errors_swallowed += 1
+
+
+def note_resume(step: int) -> None:
+    rank = state.current
+    rank.resumed_at = step - (rank.steps or rank.backwards)
+    rank.share_step()
+
+
 def set_device(call: Call) -> Any:
     """Emits the launch event at the end of PartialState's first construction, where Trainer passes its timeout."""
     result = call()
     if job := lifecycle.current_job():
         timeouts.lengthen(job.groups, huggingface.timeout_given_to(call.caller()))
-    lifecycle.watch_exit()
+    lifecycle.launch()
     events.LAUNCH.emit(call.args[0], job)
     return result
 
@@ -64,6 +78,7 @@ def backward(call: Call) -> Any:
     job = rank.job or lifecycle.current_job()
     before = job.groups.training_count() if job else 0
     result = call() if "hangs" in now.disable else timed(call, "backward", now.timeout, before)
+    rank.share_step()
     if job:
         events.BACKWARD.emit(job, job.groups.training_count() > before)
     return result
@@ -78,6 +93,7 @@ def step(call: Call) -> Any:
     if optimizer.gradient_state.sync_gradients and not rank.is_capturing:
         rank[_Steps][optimizer] = number = rank[_Steps].get(optimizer, 0) + 1
         rank.steps = max(rank.steps, number)
+        rank.share_step()
         if rank.job:
             events.STEP.emit(rank.job, optimizer, number)
     return call()

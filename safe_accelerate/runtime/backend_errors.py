@@ -11,7 +11,7 @@ from ..compat import c10d, flight_recorder, frames
 from ..errors import SafeAccelerateError
 from ..report.text import shorten
 from ..system import signals
-from . import cleanup, policy, stacks, state, stop, watchdog_thread
+from . import alerts, policy, stacks, state, stop, user_code, watchdog_thread
 from .groups import Channel, RefusedCall
 from .job import Job
 from .records import Wait
@@ -42,7 +42,7 @@ def diagnose_before_leaving(job: Job, error: BaseException | None) -> None:
 
 def note_refused_call(error: BaseException) -> None:
     """Records a call that the backend has refused after the recorder had listed and numbered it."""
-    if (job := state.current.job) is None or _is_lost_contact(error):
+    if (job := state.current.job) is None or is_lost_contact(error):
         return
     *_, (innermost, _) = traceback.walk_tb(error.__traceback__)
     if (call := frames.operation_in(innermost)) and call.group and call.op != "new_group":
@@ -52,7 +52,7 @@ def note_refused_call(error: BaseException) -> None:
                 channel.stop_numbering("the backend has refused a collective")
 
 
-def _is_lost_contact(error: BaseException) -> bool:
+def is_lost_contact(error: BaseException) -> bool:
     """Whether the backend has lost a peer. Where it was raised says whose error it is, and the text what kind."""
     if not isinstance(error, RuntimeError) or isinstance(error, SafeAccelerateError) or not (at := error.__traceback__):
         return False
@@ -62,13 +62,13 @@ def _is_lost_contact(error: BaseException) -> bool:
     if dis.opname[code.co_code[at.tb_lasti]] == "RAISE_VARARGS" or signals.is_from_a_handler(error):
         return False
     # The script's own code may wait for a collective, but a store that it calls is its own affair.
-    is_in_torch = stacks.owner(code.co_filename) == stacks.FRAMEWORK
+    is_in_torch = user_code.owner(code.co_filename) == user_code.FRAMEWORK
     return bool(c10d.LOST_CONTACT.search(str(error)) or (is_in_torch and c10d.STORE_TIMED_OUT.search(str(error))))
 
 
 def _failed_wait(error: BaseException) -> Wait | None:
     """What this thread was waiting in, if the error is a loss of contact with other ranks and not the script's own."""
-    if (job := state.current.job) is None or not _is_lost_contact(error) or "hangs" in settings.current.disable:
+    if (job := state.current.job) is None or not is_lost_contact(error) or "hangs" in settings.current.disable:
         return None
     if (wait := _wait_behind(job, error)) is None or wait.has_user_timeout:
         return None
@@ -104,7 +104,7 @@ def _await_diagnosis(wait: Wait) -> None:
         rank.failed_wait = wait
         thread.wake()
         rank.stop.diagnosed.wait(_DIAGNOSIS_SECONDS if policy.may_act() else 1.0)
-        cleanup.wait_for_callbacks()
+        alerts.wait_for_callbacks()
         rank.failed_wait = None
         if rank.job:
             rank.job.uncaught_failure = None

@@ -1,28 +1,21 @@
-"""The script's own code that runs when its job fails: `on_failure` callbacks and exit handlers. Then the exit."""
+"""Runs the script's own code on a side thread when its job fails, its exit handlers included. Then the exit."""
 
 import atexit
 import contextlib
-import functools
 import io
-import json
-import logging
 import os
 import sys
 import threading
 import time
 from collections.abc import Callable
-from pathlib import Path
 from typing import NoReturn
 
 import psutil
-from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from .. import log, settings
+from .. import log
 from ..errors import exit_code
 from ..report.schema import Report
-from ..report.text import printable
 from ..system import background, interpreter, signals
-from ..system.atomic import write_atomically
 from . import state
 
 _FILES = (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom)
@@ -33,7 +26,7 @@ def is_cleanup_thread() -> bool:
     return threading.get_ident() in state.current.cleanup_threads
 
 
-def _start(function: Callable[[], object], seconds: float) -> Callable[[], bool]:
+def start(function: Callable[[], object], seconds: float) -> Callable[[], bool]:
     """Runs it on an ordinary thread, whose children take signals. Returns a test of whether to go on waiting."""
 
     def run() -> None:
@@ -52,36 +45,12 @@ def _start(function: Callable[[], object], seconds: float) -> Callable[[], bool]
     return lambda: thread.is_alive() and time.monotonic() < deadline
 
 
-def start_callbacks(report: Report) -> Callable[[], bool]:
-    def run_all() -> None:
-        for callback in list(state.current.callbacks):
-            try:
-                callback(report)
-            except BaseException as error:
-                log.say("an on_failure callback raised", logging.ERROR, error)
-
-    state.current.given_to_callbacks = report
-    return _start(run_all, settings.CALLBACK_SECONDS) if state.current.callbacks else lambda: False
-
-
-def wait_for_callbacks() -> None:
-    """Blocks training until the callbacks are done, since one may save."""
-    if (status := state.current.stop).report is not None and not is_cleanup_thread():
-        status.callbacks_done.wait(2 * settings.CALLBACK_SECONDS)
-
-
-@functools.cache
-def pause_optimizers() -> None:
-    """Blocks every optimizer while callbacks run. The hook stays: torch may be looping over its hooks."""
-    register_optimizer_step_pre_hook(lambda *_: wait_for_callbacks())
-
-
 def start_exit_handlers(seconds: float) -> Callable[[], bool]:
     """Runs the exit handlers for a main thread that cannot get to them."""
     if not interpreter.has_own_exit_handlers():
         return lambda: False
     atexit.register(lambda: is_cleanup_thread() or threading.Event().wait())  # so that they do not run twice
-    is_running = _start(interpreter.run_exit_handlers, seconds)
+    is_running = start(interpreter.run_exit_handlers, seconds)
     return lambda: is_running() and not state.current.is_exiting
 
 
@@ -110,13 +79,3 @@ def flush_files() -> None:
                 file.close()
             elif file.writable():  # flushing what reads a pipe or a socket would wait for its reader's lock
                 file.flush()
-
-
-def tell_launcher(report: Report) -> None:
-    """Writes torchrun's error file, dated a second back: it takes the earliest error as the root cause."""
-    if path := os.environ.get("TORCHELASTIC_ERROR_FILE"):
-        lines = [f"{report.kind}: {report.summary}", *report.advice.split("\n"), *filter(None, [report.get("path")])]
-        text = "\n".join(map(printable, lines))
-        details = {"py_callstack": text, "timestamp": str(int(time.time()) - 1)}
-        with contextlib.suppress(OSError):
-            write_atomically(Path(path), json.dumps({"message": {"message": text, "extraInfo": details}}))

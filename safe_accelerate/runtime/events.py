@@ -49,6 +49,8 @@ STEP: Event[Job, Any, int] = Event("step")  # before it; takes accelerate's opti
 # Before one on the default group. A handler may add to the list what has to be done after it.
 BARRIER: Event[Job, list[Callable[[], None]]] = Event("barrier")
 LEAVE: Event[Job, BaseException | None] = Event("leave")  # before the group is destroyed; takes the script's error
+ERROR: Event[Exception] = Event("error")  # the script has died of it, and no stop is under way
+SHUT_DOWN: Event[[]] = Event("shut_down")  # the process exits, or `uninstall` was called
 
 # On threads of ours.
 TICK: Event[Job | None] = Event("tick")  # four times a second

@@ -16,10 +16,11 @@ from ..store.job_store import Handshake, JobStore
 from ..store.rendezvous import Rendezvous
 from ..system import processes
 from .groups import Groups
-from .records import Wait
+from .records import Membership, Wait
 
 _RETRY_SECONDS = 5.0
 _CLOSING_SECONDS = 2.0
+_MOST_LOCAL_RANKS = 64
 
 
 class Job:
@@ -52,6 +53,15 @@ class Job:
     def launch(self) -> str:
         """An id that is the same on all ranks, and different after a restart."""
         return self._attempt or launch_from_environment()
+
+    @property
+    def membership(self) -> Membership:
+        return Membership(self.rank, self.world_size, self.launch, self.rendezvous.address, self._attempt)
+
+    @property
+    def nearby_ranks(self) -> range:
+        """The ranks that may be on this host."""
+        return range(max(self.rank - _MOST_LOCAL_RANKS, 0), min(self.rank + _MOST_LOCAL_RANKS, self.world_size))
 
     @property
     def has_formed(self) -> bool:

@@ -1,5 +1,6 @@
 """This process as a rank: starting the watchdog thread, joining and leaving a job, and exiting."""
 
+import os
 import sys
 import threading
 import time
@@ -18,8 +19,9 @@ from ..store.rendezvous import Rendezvous
 from ..system import signals
 from ..system.clock import wait_until
 from ..system.interpreter import ExitHook, listed_threads
-from . import backend_errors, cleanup, events, policy, state, stop, timeouts
+from . import alerts, backend_errors, cleanup, events, policy, state, stop, timeouts
 from .job import Job
+from .records import Membership
 from .watchdog_thread import WatchdogThread
 
 
@@ -34,7 +36,7 @@ class _Lifecycle:
 
 def watch_exit() -> None:
     own = state.current[_Lifecycle]
-    own.exit_hook = own.exit_hook or ExitHook(_at_exit, _is_child_stopping)
+    own.exit_hook = own.exit_hook or ExitHook(_at_exit, _on_error, _is_child_stopping)
     own.exit_hook.cover_child()
 
 
@@ -45,6 +47,13 @@ def start_thread() -> WatchdogThread:
                 thread.start()
                 watch_exit()
     return thread
+
+
+def launch() -> None:
+    """Follows this process from here on, even if it is the job's only one."""
+    state.current.last_membership = state.current.last_membership or Membership(0, 1, os.urandom(6).hex())
+    start_thread()
+    watch_exit()
 
 
 def join(rendezvous: Rendezvous | None) -> Job | None:
@@ -104,6 +113,7 @@ def leave() -> None:
         return
     _clear_groups(job)
     if rank.stop.report is None:
+        rank.last_membership = job.membership
         rank.job, rank[_Lifecycle].may_adopt = None, not dist.is_initialized()
         if rank[_Lifecycle].may_adopt:
             flight_recorder.forget_groups()
@@ -128,6 +138,16 @@ def shut_down() -> None:
     leave()
     state.current[_Lifecycle].may_adopt = not state.current.inherited_a_group
     state.current[WatchdogThread].shut_down()
+    events.SHUT_DOWN.emit()
+    state.current.last_membership = None
+
+
+def _on_error(error: BaseException, is_last_chance: bool = False) -> None:
+    """A lost peer is only the result of a failure, which the watchdog gets the chance to find first."""
+    is_ours = isinstance(error, SafeAccelerateError) and error.ends_the_job
+    is_due = is_last_chance == backend_errors.is_lost_contact(error) and state.current.stop.report is None
+    if isinstance(error, Exception) and is_due and not is_ours:
+        events.ERROR.emit(error)
 
 
 def _is_child_stopping(has_raised: bool) -> bool:
@@ -147,8 +167,10 @@ def _at_exit(error: BaseException | None) -> None:
             prepare_to_leave(error)
             cleanup.end_process(error.report)
         prepare_to_leave(error)
+        if error:
+            _on_error(error, is_last_chance=True)
     with contained("the exit hook"):
-        cleanup.wait_for_callbacks()
+        alerts.wait_for_callbacks()
         stop.make_final(error)
         survive_stop()
         while (report := rank.stop.report) is not None:  # the watchdog ends the process, with the other ranks

@@ -6,21 +6,23 @@ itself is out of action, `failsafe.py` and the alarm in `system/signals.py` enfo
 
 import json
 import logging
+import os
 import time
 from contextlib import nullcontext
 from dataclasses import dataclass, field
+from functools import partial
 from typing import NoReturn
 
 from .. import settings
 from ..compat import c10d
 from ..errors import SafeAccelerateError, also_a
 from ..log import say
-from ..report import files
 from ..report.schema import Report
 from ..store import keys
 from ..store.job_store import JobStore
-from ..system import background, signals
-from . import cleanup, events, state, stop
+from ..system import background, interpreter
+from ..system.clock import wait_until
+from . import alerts, cleanup, events, reporting, state, stop
 from .job import Job, launch_from_environment
 from .records import StopRequest
 from .stop import RankView, Stop
@@ -28,6 +30,7 @@ from .stop import RankView, Stop
 _PRINT_SECONDS = 10.0
 _HANDLER_SECONDS = 2.0
 
+announce = reporting.announce
 make_stop_final = stop.make_final  # for a script that has no more code that could catch the error
 
 
@@ -57,24 +60,6 @@ def raises_on_warnings() -> bool:
 # Warning.
 
 
-def announce(report: Report, level: int = logging.WARNING) -> None:
-    """Saves the report, then prints it."""
-    try:
-        files.save(report, settings.current.report_dir)
-        ending = f"Full report: {report['path']}"
-    except OSError as error:
-        signals.reraise_from_handler(error)
-        ending = f"The report could not be saved: {error}"
-    say(f"{report}\n{ending}", level)
-
-
-def announce_unless_saved(report: Report, launch: str, level: int) -> None:
-    """Announces once among ranks with no store: the folder decides who prints, and the rest adopt that report."""
-    report["launch"] = launch
-    with files.saved_already(settings.current.report_dir, launch) as saved:
-        report.update(saved) if saved else announce(report, level)
-
-
 def claim_report(topic: str, store: JobStore | None) -> bool:
     """True once in this process, and with a store, once in the whole job."""
     if topic in (reported := state.current[_Decisions].reported):
@@ -89,7 +74,7 @@ def claim_report(topic: str, store: JobStore | None) -> bool:
 def warn_or_raise_alone(report: Report) -> None:
     """Warns, or under STRICT raises, of a fault that each rank finds by itself."""
     level = logging.ERROR if raises_on_warnings() else logging.WARNING
-    announce_unless_saved(report, f"alone {launch_from_environment()}", level)
+    reporting.announce_unless_saved(report, f"alone {launch_from_environment()}", level)
     if raises_on_warnings():
         raise_on_all_ranks(report, 1)
 
@@ -107,20 +92,21 @@ def raise_in_call(report: Report, is_new: bool) -> None:
 def raise_on_all_ranks(report: Report, ranks: int) -> NoReturn:
     """Raises a fault that all ranks know of. It leaves nobody blocked, so the script may catch it."""
     state.current[_Decisions].raised_by = ranks
-    stop.keep_peers_while(state.current.job, cleanup.start_callbacks(report))
+    job = state.current.job
+    stop.keep_peers_while(job, alerts.start(report, job.store if job else None))
     raise SafeAccelerateError(report)
 
 
 def wait_for_ranks_that_raised(report: Report) -> None:
     """Waits at the exit for the other ranks, if the script has not caught that error."""
-    cleanup.tell_launcher(report)
+    reporting.tell_launcher(report)
     stop.wait_for_the_others(state.current.job, StopRequest(report, state.current[_Decisions].raised_by), keys.RAISED)
 
 
 def raise_if_stopped() -> None:
     """Raises at the start of a guarded call if the job is being stopped for good."""
     if state.current.stop.report is not None:
-        cleanup.wait_for_callbacks()
+        alerts.wait_for_callbacks()
         if state.current.stop.is_final or cleanup.is_cleanup_thread():
             raise_stop_error()
 
@@ -138,15 +124,38 @@ def raise_stop_error(cause: BaseException | None = None) -> None:
     """Raises if the job is being stopped: in a wait of our own, or in place of the backend's error."""
     if (report := (status := state.current.stop).report) is None:
         return
-    cleanup.wait_for_callbacks()
+    alerts.wait_for_callbacks()
     if not cleanup.is_cleanup_thread():
         status.errors, status.error_at = status.errors + 1, time.monotonic()
     text = str(cause or "").partition("\n")[0]
     is_timeout = c10d.TIMED_OUT_BY_US in text or (cause is None and report.kind in ("rank_late", "rank_frozen"))
     if is_timeout:  # scripts look for upstream's words
         text, cause = "" if status.is_final else "Timed out waiting for the other ranks", None
+    if report.kind == "rank_exited":  # the traceback that matters is the other rank's
+        interpreter.print_without_traceback(SafeAccelerateError)
     kind: type = type(cause) if cause else RuntimeError
     raise also_a(kind)(report, text) from cause
+
+
+# Alerting.
+
+
+def alert(report: Report, store: JobStore | None) -> None:
+    """Runs this rank's part of the alert for a failure, and waits for it. Under OBSERVE that is only the command."""
+    is_running = alerts.start(report, store, with_callbacks=may_act())
+    wait_until(lambda: not is_running())
+
+
+def hear_of_failure(report: Report, store: JobStore) -> None:
+    """Starts this rank's callbacks for another's failure. It goes on, since it may yet save or finish alone."""
+    alerts.start(report, store, with_callbacks=may_act())
+
+
+def note_hang_so_far(report: Report | None, store: JobStore | None) -> None:
+    """Keeps the report that is due if the job is ended from outside before its timeout."""
+    if store and bool(report) != bool(state.current.hang_so_far):
+        store.set(keys.HAS_STALLED, "1" * bool(report))
+    state.current.hang_so_far = report
 
 
 # Stopping.
@@ -156,23 +165,38 @@ def stop_job(request: StopRequest, rank: RankView, topic: str) -> None:
     """Reports a hang and stops all ranks. Under OBSERVE it only reports, once for each `topic`."""
     job, report, own = rank.job, request.report, state.current[_Decisions]
     if current_stop() or ("hangs" in settings.current.disable and report.kind != "stuck_call"):
-        return
+        return None
     store = job.store if job else None
     if not may_act():
-        if claim_report(topic, store):
-            report["summary"] += " (OBSERVE is on, so the job is left running)"
-            _announce_hang(report, job, store)
-        state.current.stop.diagnosed.set()
-        return
+        return _observe(report, job, store, topic)
+    failure = None
     with job.tolerating_loss() if job else nullcontext():
+        failure = reporting.shared_failure(store) if store else None
         # The rank that won the right to report may die before it does, so that right runs out.
         own.announce_anyway_at = own.announce_anyway_at or rank.clock.now + 2 * _PRINT_SECONDS
-        if store and not store.is_first("stop") and rank.clock.now < own.announce_anyway_at:
-            return
+        if store and not failure and not reporting.claim_failure(store) and rank.clock.now < own.announce_anyway_at:
+            return None
+    if failure is None:
         _announce_hang(report, job, store)
-        if store:
+    request = request._replace(report=failure or report)
+    if job and store:
+        with job.tolerating_loss():
             _send(request, store)
-    stop_this_rank(request, rank)
+    return stop_this_rank(request, rank)
+
+
+def _observe(report: Report, job: Job | None, store: JobStore | None, topic: str) -> None:
+    """Reports a hang and leaves the job running. One that may yet end by itself is not the job's one failure."""
+    is_proof = report.kind in ("collective_mismatch", "rank_exited")
+    is_new = claim_report(topic, store) and not report.get("interrupted")
+    if is_new and (not (store and is_proof) or reporting.claim_failure(store)):
+        report["summary"] += " (OBSERVE is on, so the job is left running)"
+        _announce_hang(report, job, store)
+        if store and is_proof:
+            reporting.share_failure(store, report)
+        if not store or store.is_first("alert"):
+            alerts.start(report, store, with_callbacks=False)
+    state.current.stop.diagnosed.set()
 
 
 def stop_ranks_that_moved_on(job: Job, report: Report) -> NoReturn:
@@ -180,6 +204,7 @@ def stop_ranks_that_moved_on(job: Job, report: Report) -> NoReturn:
     with job.tolerating_loss():
         if store := job.store:
             if store.is_first("stop"):
+                reporting.claim_failure(store)
                 _send(StopRequest(report, job.world_size), store)
             state.current.stop.diagnosed.wait(30)  # until this rank's watchdog has read it
             raise_stop_error()
@@ -188,17 +213,20 @@ def stop_ranks_that_moved_on(job: Job, report: Report) -> NoReturn:
 
 def _send(request: StopRequest, store: JobStore) -> None:
     store.set(keys.STOP_REQUEST, json.dumps(request))
-    store.add(keys.SNAPSHOT_REQUEST)
+    reporting.share_failure(store, request.report)
 
 
 def _announce_hang(report: Report, job: Job | None, store: JobStore | None) -> None:
+    if report.get("interrupted"):
+        return say(report.summary) if report["interrupted"] == "in part" else None
     amended = Report(report)  # a handler that is stuck must not change the report later
     background.Task(lambda: events.STOPPING.emit(amended)).wait(_HANDLER_SECONDS)
-    report.update(amended, **({"launch": job.launch} if job else {}))  # a silent rank may wake to find the store gone
-    if job and not store:
-        background.Task(lambda: announce_unless_saved(report, job.launch, logging.ERROR)).wait(_PRINT_SECONDS)
-    else:
-        background.Task(lambda: announce(report, logging.ERROR)).wait(_PRINT_SECONDS)
+    report.update(amended, launch=job.launch if job else os.urandom(6).hex(), world_size=job.world_size if job else 1)
+    is_one_of_several = store and not may_act()
+    # A silent rank may wake to find the store gone, so the folder is always asked.
+    save = announce if is_one_of_several else partial(reporting.announce_unless_saved, launch=report["launch"])
+    background.Task(lambda: save(report, level=logging.ERROR)).wait(_PRINT_SECONDS)
+    return None
 
 
 def stop_this_rank(request: StopRequest, rank: RankView) -> None:

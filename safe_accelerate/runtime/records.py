@@ -27,6 +27,17 @@ class Raised(NamedTuple):
 
     text: str
     place: Place | None
+    step: int = 0
+
+
+class Membership(NamedTuple):
+    """A rank's place in its latest job, by which it can reach the others after it has left that, or has died."""
+
+    rank: int
+    world_size: int
+    launch: str  # the same on all ranks, and different after a restart
+    address: tuple[str, int] | None = None  # of the store
+    attempt: str | None = None
 
 
 @dataclass
@@ -47,6 +58,7 @@ class Wait:
     longest: float  # longest wait for a working rank
     blocking: Blocking = Blocking.CERTAIN
     cause: str = ""  # what in the user's terms led to it; one of frames.CAUSES
+    phase: str = ""  # one of frames.PHASES
     place: Place | None = None
     branches: list[str] = field(default_factory=list)  # the conditions that its line stands under
     origin_unsure: bool = False  # it may have been begun elsewhere than at `place`

@@ -1,62 +1,36 @@
-"""Reads stacks as plain data, and tells the user's lines from others. A kept frame would keep tensors alive."""
+"""Reads stacks as plain data, and what they show of a rank. A kept frame would keep tensors alive."""
 
 import functools
 import linecache
 import os
 import re
+import signal
 import socket
 import sys
-import sysconfig
 import threading
 import traceback
 from collections.abc import Iterable, Sequence
-from itertools import takewhile
 from types import FrameType
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
 from .. import settings
-from ..compat import c10d, frames, huggingface
-from ..report.schema import Place
+from ..compat import c10d, data_loader, frames, huggingface
+from ..report.schema import Place, Row
 from ..report.text import digest, runs, shorten
-from ..system import background, interpreter
+from ..system import background, interpreter, signal_log, signals
 from ..system.interpreter import outwards
 from . import state
 from .groups import Groups
 from .records import Raised, Wait
+from .user_code import FRAMEWORK, INSTALLED, OURS, STANDARD, USER, Line, as_place, owner, place, users_lines
 
-OURS, FRAMEWORK, STANDARD, INSTALLED, USER = range(5)
-
-_OUR_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
-_STANDARD_FOLDER = sysconfig.get_path("stdlib") + os.sep
-_FRAMEWORKS = ("torch", "accelerate", "transformers", "diffusers", "peft", "deepspeed", "safetensors", "wrapt")
-_MOST_FRAMES_SHOWN = 10
 _MOST_FRAMES_TO_A_USER, _MOST_FRAMES_BETWEEN_USERS = 256, 24
-
-
-class Line(NamedTuple):
-    """One frame of a stack."""
-
-    file: str
-    number: int
-    function: str
+_ENDING_SECONDS = {signal.SIGINT: 60, signal.SIGTERM: 600}  # for which a script may be winding up after each
 
 
 PlainSite = tuple[tuple[str, int, str], ...]
-
-
-@functools.cache
-def owner(file: str) -> int:
-    if file.startswith(_OUR_FOLDER):
-        return OURS
-    # By folder and not by site-packages, since frameworks are often installed from a checkout.
-    packages = (getattr(sys.modules.get(name), "__file__", None) for name in _FRAMEWORKS)
-    if any(path and path.endswith("__init__.py") and file.startswith(path[: -len("__init__.py")]) for path in packages):
-        return FRAMEWORK
-    if "site-packages" in file or "dist-packages" in file:
-        return INSTALLED
-    return STANDARD if file.startswith((_STANDARD_FOLDER, "<frozen")) else USER
 
 
 def lines(frame: FrameType | None) -> list[Line]:
@@ -68,20 +42,6 @@ def lines_of_error(error: BaseException) -> list[Line]:
     walked = list(traceback.walk_tb(error.__traceback__))
     inner = [Line(frame.f_code.co_filename, number or 0, frame.f_code.co_name) for frame, number in reversed(walked)]
     return inner + (lines(walked[0][0].f_back) if walked else [])
-
-
-def users_lines(stack: Iterable[Line]) -> list[Line]:
-    """The lines that are the user's. A training program may itself be an installed package."""
-    owned = [(owner(line.file), line) for line in stack]
-    return [line for who, line in owned if who == USER] or [line for who, line in owned if who == INSTALLED]
-
-
-def as_place(line: Line) -> Place:
-    return Place(line.file, line.number, shorten(linecache.getline(line.file, line.number).strip(), 200))
-
-
-def place(stack: Iterable[Line]) -> Place | None:
-    return next(map(as_place, users_lines(stack)), None)
 
 
 @functools.lru_cache(maxsize=256)
@@ -140,10 +100,21 @@ def cause_of(stack: Iterable[Line]) -> str:
     return next((cause for cause, names in frames.CAUSES.items() if not functions.isdisjoint(names)), "")
 
 
+def phase_of(stack: Iterable[Line]) -> str:
+    """What Trainer or a loader is doing: one of `frames.PHASES`, or empty."""
+    functions = framework_functions(stack)
+    return next((phase for phase, names in frames.PHASES.items() if not functions.isdisjoint(names)), "")
+
+
+def branches_of(stack: list[Line]) -> list[str]:
+    """The `if` and `else` lines that the user's lines stand under."""
+    return [each for line in users_lines(stack)[:3] for each in _conditions_above(line.file, line.number)]
+
+
 def locate(wait: Wait, stack: list[Line]) -> Wait:
     """Gives a wait the cause, the user's line and the `if` and `else` lines that this stack shows."""
     wait.cause, wait.place = wait.cause or cause_of(stack), place(stack)
-    wait.branches = [each for line in users_lines(stack)[:3] for each in _conditions_above(line.file, line.number)]
+    wait.branches, wait.phase = branches_of(stack), phase_of(stack)
     return wait
 
 
@@ -154,29 +125,38 @@ def device_name() -> str:
 
 def about_this_rank(site: Sequence[Line], **more: Any) -> dict[str, Any]:
     """What `Row.of` needs."""
-    return {"host": socket.gethostname(), "device": device_name(), "place": next(map(as_place, site), None), **more}
+    own = own_row("", next(map(as_place, site), None))
+    return {"host": own.host, "device": own.device, "place": own.place, "pid": own.pid, "step": own.step, **more}
 
 
-def format_stack(stack: list[Line], whole: bool = False) -> list[str]:
-    """Outermost first: the user's frames and, if it is not theirs, the innermost."""
-    inner = list(takewhile(lambda line: owner(line.file) in (OURS, STANDARD), stack))
-    ours = [depth for depth, line in enumerate(inner) if owner(line.file) == OURS]
-    stack = [line for line in stack[max(ours, default=0) :] if owner(line.file) != OURS]
-    if not whole:
-        users = users_lines(stack)[: _MOST_FRAMES_SHOWN - 1]
-        stack = users if stack[:1] == users[:1] else stack[:1] + users
-    return [f"{(at := as_place(line))} in {line.function}   {shorten(at.source, 80)}".rstrip() for line in stack[::-1]]
+def own_row(doing: str, at: Place | None, phase: str = "") -> Row:
+    rank = member.rank if (member := state.current.membership) else 0
+    return Row(rank, doing, at, socket.gethostname(), device_name(), os.getpid(), state.current.step, phase)
+
+
+def signal_received() -> str | None:
+    """The signal by which this rank has lately been told to end, if a handler in Python takes it."""
+    came = [number for number, seconds in _ENDING_SECONDS.items() if signal_log.came_within(number, seconds)]
+    return next((number.name for number in came if number == signal.SIGINT or not signals.has_held_sigterm), None)
+
+
+def text_and_lines(error: BaseException) -> tuple[str, list[Line]]:
+    """An error's type and first line, and its stack. For a loader's worker, its own and not torch's wrapping."""
+    if isinstance(error.__cause__, RuntimeError) and data_loader.is_about_a_worker(error.__cause__):
+        return text_and_lines(error.__cause__)
+    described = traceback.TracebackException(type(error), error, None)
+    described.__notes__ = None
+    text, inner = data_loader.original_error(error) or (list(described.format_exception_only())[-1], [])
+    text = re.sub(r"tensor\(.*", "tensor(...)", text.strip().partition("\n")[0])  # a report holds no tensor values
+    return shorten(text, 200), [*map(Line._make, inner), *lines_of_error(error)]
 
 
 def describe_error(error: BaseException | None) -> Raised | None:
     """An error's text and line. None for exceptions that are only control flow."""
     if not isinstance(error, Exception | KeyboardInterrupt) or isinstance(error, StopIteration):
         return None
-    described = traceback.TracebackException(type(error), error, None)
-    described.__notes__ = None
-    text = list(described.format_exception_only())[-1].strip().partition("\n")[0]
-    text = re.sub(r"tensor\(.*", "tensor(...)", text)  # a report holds no tensor values
-    return Raised(shorten(text, 200), place(lines_of_error(error)))
+    text, stack = text_and_lines(error)
+    return Raised(text, place(stack), state.current.step)
 
 
 class ThreadSample:

@@ -1,6 +1,7 @@
 """This rank's state, in one object that a fork replaces whole. Reach it as `state.current`, and do not keep it."""
 
 import contextlib
+import functools
 import math
 import os
 import sys
@@ -12,7 +13,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from ..report.schema import Report
 from ..system import interpreter
-from .records import Wait
+from .records import Membership, Raised, Wait
 
 T = TypeVar("T")
 
@@ -25,6 +26,12 @@ class RunningCall:
 
     def __init__(self, name: str, limit: float | None, collectives_before: int) -> None:
         self.name, self.limit, self.collectives_before = name, limit, collectives_before
+
+
+class OnceCallback(functools.partial[object]):
+    """A failure callback that one rank runs for the whole job."""
+
+    name = ""  # the same on each rank that has registered it
 
 
 @dataclass(eq=False)
@@ -55,23 +62,31 @@ class RankState(dict[type, Any]):
     patience: dict[object, float] = field(default_factory=dict)  # deadlines on the monotonic clock
     declared_waits: dict[int, Wait] = field(default_factory=dict)  # by thread, like `running` and `saving`
     heartbeats: int = 0  # the watchdog thread's
+    shared_step: "memoryview | None" = None  # where the monitor finds the step once this process has died
     # lifecycle.py
     job: "Job | None" = None
     joined_on: threading.Thread | None = None
+    last_membership: Membership | None = None  # for when there is no job
     is_exiting: bool = False
     # accelerate_guards.py
     running: dict[int, RunningCall] = field(default_factory=dict)
     saving: set[int] = field(default_factory=set)
     backwards: int = 0
     steps: int = 0
+    resumed_at: int = 0  # the step
+    swallowed: Raised | None = None  # the latest error that has passed through a step
+    errors_swallowed: int = 0
     # c10d_guards.py
     is_capturing: bool = False  # a CUDA graph
     # backend_errors.py
     failed_wait: Wait | None = None  # the backend has raised, and a guard waits for the diagnosis
     # stop.py
     stop: StopStatus = field(default_factory=StopStatus)
+    # policy.py
+    hang_so_far: Report | None = None  # to be given if the job is now ended from outside
     # cleanup.py
     cleanup_threads: set[int] = field(default_factory=set)  # that run the script's callbacks or exit handlers for us
+    # alerts.py
     given_to_callbacks: Report | None = None
 
     def __missing__(self, kind: type) -> Any:
@@ -87,6 +102,20 @@ class RankState(dict[type, Any]):
         return (
             thread if interpreter.listed_threads.get(thread.ident) is thread else threading.main_thread()
         ).ident or 0
+
+    @property
+    def membership(self) -> Membership | None:
+        return job.membership if (job := self.job) else self.last_membership
+
+    @property
+    def step(self) -> int:
+        """Optimizer steps so far, or else backward passes."""
+        return self.resumed_at + (self.steps or self.backwards)
+
+    def share_step(self, view: "memoryview | None" = None) -> None:
+        self.shared_step = view = view or self.shared_step
+        if view:
+            view[0] = self.step
 
     def heartbeat(self) -> None:
         self.heartbeats += 1

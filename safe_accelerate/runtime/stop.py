@@ -1,6 +1,7 @@
 """Carries out a stop that `policy.py` has decided on. A launcher kills all ranks if one exits, so all go together."""
 
 import math
+import socket
 import threading
 import time
 from collections.abc import Callable, Iterable
@@ -10,12 +11,12 @@ from typing import NoReturn, Protocol
 import torch.distributed as dist
 
 from .. import settings
-from ..compat import c10d, frames
+from ..compat import c10d
 from ..log import contained
 from ..store import keys
-from ..system import background, signals
-from ..system.clock import Clock
-from . import cleanup, stacks, state
+from ..system import background, processes, signals
+from ..system.clock import Clock, Deadline
+from . import alerts, cleanup, reporting, stacks, state
 from .groups import Channel
 from .job import Job
 from .records import JOIN, StopRequest, Wait
@@ -25,10 +26,10 @@ from .state import StopStatus
 CLEANUP_SECONDS = 10.0  # for `finally` blocks, and again for exit handlers
 _UNWIND_SECONDS = 1.5  # for an error to get that far
 _NOTICE_SECONDS = 0.15  # for a guard to notice the stop
-_STEP_SECONDS = 5.0  # for an optimizer step to end before the callbacks
 _MOST_ERRORS = 5  # more, and the script is swallowing them
 _JOIN_RETRIES = 3  # torch tries to reach the store for up to this many times its timeout
 _SILENT_PEER_SECONDS = 3.0
+_TEARDOWN_SECONDS = 3.0
 _POLL = 0.02
 
 
@@ -124,13 +125,10 @@ class Stop:
         status.report = request.report
         status.diagnosed.set()
         with contained("the stop"):
-            background.Task(lambda: cleanup.tell_launcher(request.report)).wait(1.0)
+            background.Task(lambda: reporting.tell_launcher(request.report, self._is_cause())).wait(1.0)
             self._is_saver |= self._rank.is_saving
             self._was_waiting = bool(self._waits() or (self.job and self.job.uncaught_failure))
-            if state.current.callbacks:
-                cleanup.pause_optimizers()
-                keep_peers_while(self.job, self._is_in_a_step)
-                keep_peers_while(self.job, cleanup.start_callbacks(request.report))
+            keep_peers_while(self.job, alerts.start(request.report, self.job.store if self.job else None))
             self._end_gloo_waits(request.channels)
             self._count = self._count_on_broken_groups()
             _add(self.job, keys.HEARD)
@@ -201,11 +199,10 @@ class Stop:
         for channel in channels:
             background.Task(partial(c10d.end_gloo_waits, channel.backend)).wait(1.0)
 
-    def _is_in_a_step(self) -> bool:
-        stack = stacks.stack_of(state.current.training_thread)
-        is_inside = any(frames.is_optimizer_step(line.file, line.function) for line in stack)
-        is_paused = any(line.function == cleanup.wait_for_callbacks.__name__ for line in stack)
-        return is_inside and not is_paused and time.monotonic() - self._began < _STEP_SECONDS
+    def _is_cause(self) -> bool:
+        """Whether the launcher may name this rank as the root cause. It has to if the suspects cannot speak."""
+        report = self._request.report
+        return report.kind != "rank_exited" or not self.job or self.job.rank in (report.suspects or [self.job.rank])
 
     def _is_saving(self) -> bool:
         self._rank.clock.tick()
@@ -228,6 +225,16 @@ class Stop:
             return time.monotonic() - began < CLEANUP_SECONDS
         return self._since_error() < CLEANUP_SECONDS and stacks.error_being_handled() is not None
 
+    def _let_the_cause_exit(self) -> None:
+        """Waits for a rank on this host that is exiting with its error. The launcher would kill it once we are gone."""
+        report, deadline = self._request.report, Deadline(_TEARDOWN_SECONDS)
+        here = [
+            each for each in report.ranks if each["rank"] in report.suspects and each["host"] == socket.gethostname()
+        ]
+        if not self._is_cause() and _add(self.job, keys.ALERTS_DONE, 0):
+            while any(processes.state_of(each["pid"]) != "gone" for each in here) and not deadline.is_over():
+                _pause(_POLL)
+
     def _end(self) -> NoReturn:
         self._status.is_final, began = True, time.monotonic()
         with contained("the stop"):
@@ -239,6 +246,7 @@ class Stop:
             if not state.current.is_exiting and not _is_in_exit_handlers():
                 keep_peers_while(self.job, cleanup.start_exit_handlers(CLEANUP_SECONDS))
             wait_for_the_others(self.job, self._request, keys.STOPPED)
+            self._let_the_cause_exit()
         cleanup.end_process(self._request.report)
 
 

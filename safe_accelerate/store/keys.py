@@ -12,15 +12,21 @@ ALL_GATHER = "all_gather/{}/{}"  # by topic and part
 TENSORS = "tensors/{}/{}"  # by channel and number: what the first rank to reach a collective will send
 TENSORS_ARE_NEW = "tensors/{}/{}/new"  # counts the ranks that have not sent such tensors before
 
-SNAPSHOT_REQUEST = "snapshot_request"  # the one key that every rank polls; adding to it makes them read the next four
+SNAPSHOT_REQUEST = "snapshot_request"  # the one key that every rank polls; adding to it makes them read the next five
 QUESTIONS = "questions"  # what the leader wants to know besides
 STACKS_REQUEST = "stacks_request"  # the snapshot request for which `status` wants all stacks
 STOP_REQUEST = "stop_request"
+FAILURE = "failure"  # the one report of a job that has failed
 RANK0_EXIT_SNAPSHOT = "rank0_exit_snapshot"  # where the store goes with rank 0
 SNAPSHOT = "snapshot/{}"  # by rank
 QUERYING_GPU = "querying_gpu/{}"  # by rank; set while it asks CUDA something, which may block it
 LEADER = "leader"  # the lease of the rank that collects the snapshots
 MAY_LOSE_STORE = "may_lose_store"  # counts the ranks that have left, or have read rank 0's exit snapshot
+
+# For a job that fails.
+EXIT = "exit/{}"  # by rank: how it ended
+HAS_STALLED = "has_stalled"  # set while the job would be reported as hung, were it ended from outside
+ALERTS_RUNNING, ALERTS_DONE = "alerts_running", "alerts_done"
 
 # Counts of ranks, during a stop.
 HEARD, STOPPING, SAVED, STOPPED, RAISED = "heard", "stopping", "saved", "stopped", "raised"

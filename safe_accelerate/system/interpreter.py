@@ -1,6 +1,7 @@
 """CPython's internals: each thread's frame and error, all objects, whether the main thread runs, and the exit."""
 
 import atexit
+import contextlib
 import ctypes
 import functools
 import gc
@@ -13,13 +14,15 @@ import threading
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from types import FrameType
-from typing import Any, cast
+from typing import Any, NoReturn, cast
 
 _SEMAPHORE_BYTES = 64
 
 listed_threads: dict[int | None, threading.Thread] = vars(threading)["_active"]
 run_exit_handlers = atexit._run_exitfuncs
 _is_asked = False
+_abrupt_exit = os._exit
+_before_abrupt_exit: Callable[[int], None] | None = None
 _FIRST_PID = os.getpid()
 
 
@@ -94,12 +97,28 @@ def main_thread_has_run() -> bool:
 class ExitHook:
     """Calls `action` with the error that the script died of, if any."""
 
-    def __init__(self, action: Callable[[BaseException | None], None], is_stopping: Callable[[bool], bool]) -> None:
-        """`is_stopping` takes whether a child's function has raised, and says if its threads may be cut off."""
-        self._action, self._is_stopping = action, is_stopping
+    def __init__(
+        self,
+        action: Callable[[BaseException | None], None],
+        on_error: Callable[[BaseException], None],
+        is_stopping: Callable[[bool], bool],
+    ) -> None:
+        """`on_error` comes before the script's exit handlers, which may close what a callback needs.
+
+        `is_stopping` takes whether a child's function has raised, and says if its threads may be cut off.
+        """
+        self._action, self._on_error, self._is_stopping, self._pid = action, on_error, is_stopping, os.getpid()
+        with contextlib.suppress(RuntimeError):  # the exit has begun
+            vars(threading)["_register_atexit"](self._before_exit_handlers)
         self._childs_error: BaseException | None = None
         atexit.register(_AfterOtherHandlers(lambda: action(getattr(sys, "last_value", self._childs_error))))
         self._finalizer: object = None
+
+    def _before_exit_handlers(self) -> None:
+        error = getattr(sys, "last_value", None)  # which pytest and notebooks set too, for errors that they have caught
+        has_reached_the_top = error and error.__traceback__ and not error.__traceback__.tb_frame.f_back
+        if error and has_reached_the_top and self._pid == os.getpid() and not hasattr(sys, "ps1"):
+            self._on_error(error)
 
     def cover_child(self) -> None:
         """Hooks the exit of a child of multiprocessing. A spawned one does not know that it is one as it imports."""
@@ -111,6 +130,8 @@ class ExitHook:
         error = sys.exc_info()[1]
         if isinstance(error, SystemExit):  # as torch's spawn turns an error into one
             error = error.__context__ if error.code else None
+        if error:
+            self._on_error(error)
         others = [each for each in threading.enumerate() if not each.daemon and each is not threading.main_thread()]
         is_stopping = self._is_stopping(error is not None)
         if has_own_exit_handlers():
@@ -131,6 +152,44 @@ class _AfterOtherHandlers:
     def __del__(self) -> None:
         if self._exiting:
             self._action()
+
+
+def before_abrupt_exit(action: Callable[[int], None] | None) -> None:
+    """Has `os._exit` call it first. Seen from outside, that exit may look like a kill."""
+    global _before_abrupt_exit
+    _before_abrupt_exit = action
+    if os._exit in (_abrupt_exit, _exit):
+        os._exit = _exit if action else _abrupt_exit
+
+
+@functools.wraps(os._exit)
+def _exit(status: int) -> NoReturn:
+    code = operator.index(status)
+    try:
+        if _before_abrupt_exit:
+            _before_abrupt_exit(code & 0xFF)
+    finally:
+        _abrupt_exit(code)
+
+
+def print_without_traceback(kind: type[BaseException]) -> None:
+    """Has an uncaught error of that class printed as one line."""
+
+    def hook(before: Any, cls: type[BaseException], error: BaseException, traceback: Any) -> None:
+        print(f"{kind.__name__}: {error}", file=sys.stderr) if issubclass(cls, kind) else before(cls, error, traceback)
+
+    if getattr(getattr(sys.excepthook, "func", None), "__code__", None) is not hook.__code__:
+        sys.excepthook = partial(hook, sys.excepthook)
+
+
+def is_interactive() -> bool:
+    """Whether this is a prompt or a notebook's kernel, and not a rank that one has forked."""
+    return multiprocessing.parent_process() is None and (hasattr(sys, "ps1") or "ipykernel" in sys.modules)
+
+
+def is_importing_for_a_parent() -> bool:
+    """Whether a child that multiprocessing has spawned is still importing the script."""
+    return bool(getattr(multiprocessing.current_process(), "_inheriting", False))
 
 
 def has_own_exit_handlers() -> bool:

@@ -1,18 +1,23 @@
 """What the kernel can tell about other processes on this machine: ranks, and jobs."""
 
 import contextlib
-import ctypes
+import fcntl
 import functools
 import glob
 import os
 import re
 import socket
+import struct
 from pathlib import Path
-from typing import BinaryIO
 
 import psutil
 
 from . import signals
+from .memory_file import MemoryFile, held_by
+
+_LAUNCHER_COMMAND = re.compile(r"torchrun|torch\.distributed\.|accelerate(\.commands\.| )launch")
+_PF_EXITING = 4
+_PIDFD_GET_INFO, _PIDFD_INFO_EXIT, _PIDFD_INFO = 0xC040FF0B, 8, struct.Struct("=Q52xi")
 
 
 def boot_id() -> str | None:
@@ -40,23 +45,76 @@ def state_of(pid: int) -> str | None:
     return {psutil.STATUS_ZOMBIE: "gone", psutil.STATUS_DEAD: "gone", psutil.STATUS_TRACING_STOP: "traced"}.get(status)
 
 
-def list_job(host: str, port: int) -> BinaryIO | None:
-    """Lets `find_jobs` see this job: an in-memory file shows in /proc, only to its user, and goes with the process."""
-    with contextlib.suppress(AttributeError, OSError):  # Linux only, and some sandboxes forbid it
-        # conda's Python is built without os.memfd_create.
-        name = f"safe_accelerate {host} {port}".encode()
-        if (descriptor := ctypes.CDLL(None).memfd_create(name, 1)) >= 0:  # closed on exec
-            return os.fdopen(descriptor, "rb", buffering=0)
+def has_ended(process: psutil.Process) -> bool:
+    return not process.is_running() or state_of(process.pid) == "gone"
+
+
+def is_launcher(process: psutil.Process) -> bool:
+    return bool(_LAUNCHER_COMMAND.search(" ".join(process.cmdline()[:3])))
+
+
+def is_exiting(stat: str) -> bool:
+    """From the line in /proc/PID/stat, which is empty once the process has been reaped."""
+    return not stat or bool(int(stat.rpartition(")")[2].split()[6]) & _PF_EXITING)
+
+
+def exit_status(stat: str, pidfd: int | None = None) -> int | None:
+    """As `wait` gives it, of a process that is not our child. Linux keeps it after the reaping only from 6.15."""
+    fields = stat.rpartition(")")[2].split()
+    if len(fields) > 49 and is_exiting(stat) and int(fields[49]):
+        return int(fields[49])
+    with contextlib.suppress(OSError):
+        info = fcntl.ioctl(-1 if pidfd is None else pidfd, _PIDFD_GET_INFO, _PIDFD_INFO.pack(_PIDFD_INFO_EXIT, 0))
+        return int(_PIDFD_INFO.unpack(info)[1]) if _PIDFD_INFO.unpack(info)[0] & _PIDFD_INFO_EXIT else None
+    return None
+
+
+@functools.cache
+def _oom_file() -> Path | None:
+    """Inside a container the cgroup is mounted as the root."""
+    with signals.suppress(OSError):
+        listed = dict(line.split(":", 2)[1:] for line in Path("/proc/self/cgroup").read_text().splitlines())
+        root, name = ("memory", "memory.oom_control") if "memory" in listed else ("", "memory.events")
+        own = Path("/sys/fs/cgroup", root, listed.get(root, "").lstrip("/"))
+        return next((folder / name for folder in [own, *own.parents] if (folder / name).exists()), None)
+    return None
+
+
+def oom_kills() -> int | None:
+    """How many processes of this cgroup the kernel has killed for lack of memory."""
+    with signals.suppress(OSError):
+        if (file := _oom_file()) and (count := re.search(r"^oom_kill (\d+)", file.read_text(), re.MULTILINE)):
+            return int(count[1])
+    return None
+
+
+def is_read_by_this_job(descriptor: int) -> bool:
+    """Whether it leads to this process or a child, such as a `tee`, which may wait for every writer to close it."""
+    target = os.readlink(f"/proc/self/fd/{descriptor}")
+    if not target.startswith(("pipe:", "/dev/pts/")):
+        return False
+    other_end = target if target.startswith("pipe:") else "/dev/ptmx"
+    for process in [psutil.Process(), *psutil.Process().children(recursive=True)]:
+        for link in glob.glob(f"/proc/{process.pid}/fd/*"):
+            with signals.suppress(OSError):
+                if os.readlink(link) == other_end and os.lstat(link).st_mode & 0o400:
+                    return True
+    return False
+
+
+def list_job(host: str, port: int) -> MemoryFile | None:
+    """Lets `find_jobs` see this job."""
+    with signals.suppress(OSError):
+        return MemoryFile(f"safe_accelerate {host} {port}")
     return None
 
 
 def find_jobs() -> list[tuple[str, int]]:
     """The stores of this user's jobs on this host."""
-    found = set()
+    names: set[str] = set()
     for process in glob.glob("/proc/[0-9]*"):
         with contextlib.suppress(OSError):
-            for link in os.scandir(f"{process}/fd") if os.stat(process).st_uid == os.getuid() else ():
-                with contextlib.suppress(OSError):
-                    if match := re.match(r"/memfd:safe_accelerate (\S+) (\d+)", os.readlink(link)):
-                        found.add((match[1], int(match[2])))
-    return sorted(found)
+            if os.stat(process).st_uid == os.getuid():
+                names.update(name for _, name in held_by(os.path.basename(process)))
+    matches = (re.fullmatch(r"safe_accelerate (\S+) (\d+)", name) for name in names)
+    return sorted((match[1], int(match[2])) for match in matches if match)

@@ -1,4 +1,4 @@
-"""The one owner of signals: the script's handlers, which run and raise as they would without us, masks, the alarm."""
+"""With `signal_log.py`, the owner of signals: the script's handlers, which run as without us, masks, the alarm."""
 
 import contextlib
 import ctypes
@@ -32,9 +32,10 @@ _TimerSpec = ctypes.c_long * 4  # an interval and a value, each in seconds and n
 _alarm_lock = threading.Lock()
 _alarm_seconds: float | None = None
 _armed_by = 0
+has_held_sigterm = False  # so one that Python has seen was not for a handler of the script's
 
 
-def _is_main_thread() -> bool:
+def is_main_thread() -> bool:
     return threading.get_ident() == threading.main_thread().ident
 
 
@@ -75,7 +76,7 @@ def suppress(*kinds: type[BaseException]) -> Iterator[None]:
 def deferred() -> Iterator[None]:
     """Handlers run when the block ends, as they do after a blocking call into torch."""
     global _deferring_process
-    if _deferring_process == (process := os.getpid()) or not _is_main_thread():
+    if _deferring_process == (process := os.getpid()) or not is_main_thread():
         yield
         return
     received: dict[int, Any] = {}
@@ -109,21 +110,47 @@ def _run(handler: Any, number: int) -> None:
 
 def _set_handler(number: int, handler: Any) -> None:
     """Sets it in Python alone. The kernel keeps its flags, and any native handler that a library put in front."""
-    action = ctypes.create_string_buffer(_SIGACTION_BYTES)
-    _sigaction(number, None, action)
+    action = native_action(number)
     try:
         _native.signal(number, handler)
     finally:
-        _sigaction(number, action, None)
+        set_native_action(number, action)
+
+
+def native_action(number: int) -> "ctypes.Array[ctypes.c_char]":
+    """The kernel's struct sigaction for that signal."""
+    _sigaction(number, None, action := ctypes.create_string_buffer(_SIGACTION_BYTES))
+    return action
+
+
+def set_native_action(number: int, action: "ctypes.Array[ctypes.c_char]") -> None:
+    _sigaction(number, action, None)
+
+
+def native_handler(number: int) -> int:
+    """Its address, or 0 for the default action."""
+    return ctypes.c_size_t.from_buffer(native_action(number)).value
+
+
+def name_of(number: int) -> str:
+    return next((each.name for each in signal.Signals if each == number), f"signal {number}")
+
+
+def stop_ignoring() -> None:
+    """Swaps each ignored signal for a handler that does nothing, which unlike that a child does not inherit."""
+    for number in _NUMBERS:
+        if _get_handler(number) == signal.SIG_IGN:
+            signal.signal(number, lambda *_: None)
 
 
 @contextlib.contextmanager
 def sigterm_held(drops_it: Callable[[bool], bool]) -> Iterator[None]:
     """Holds a SIGTERM that has no handler until the block's end. `drops_it` takes whether one came."""
-    if not _is_main_thread() or signal.getsignal(signal.SIGTERM) != signal.SIG_DFL:
+    if not is_main_thread() or signal.getsignal(signal.SIGTERM) != signal.SIG_DFL:
         yield
         return
-    received = []
+    global has_held_sigterm
+    received, action, has_held_sigterm = [], native_action(signal.SIGTERM), True
     signal.signal(signal.SIGTERM, lambda *_: received.append(True))
     try:
         yield
@@ -132,6 +159,7 @@ def sigterm_held(drops_it: Callable[[bool], bool]) -> Iterator[None]:
             signal.signal(signal.SIGTERM, signal.SIG_DFL)
             if received:
                 signal.raise_signal(signal.SIGTERM)
+            set_native_action(signal.SIGTERM, action)
 
 
 @contextlib.contextmanager
@@ -220,7 +248,7 @@ def disarm_alarm() -> None:
             _alarm_seconds, handler = None, signal.getsignal(signal.SIGALRM)
             faulthandler.unregister(signal.SIGALRM)
             # A hook inside the call may have set a handler, and unregister has just put the default back.
-            if handler not in (None, signal.SIG_DFL) and _is_main_thread():
+            if handler not in (None, signal.SIG_DFL) and is_main_thread():
                 signal.signal(signal.SIGALRM, handler)
 
 

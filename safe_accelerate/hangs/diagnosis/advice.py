@@ -2,10 +2,12 @@
 
 from collections.abc import Iterable
 
+from ...report import causes
 from ...report.text import name_ranks, sentence
 from ...runtime.records import JOIN, Wait
+from . import evidence
 from .rules import Finding
-from .snapshot import BarrierSite, JobSnapshot, Snapshot
+from .snapshot import JobSnapshot, Snapshot
 from .wait_graph import what_differs
 
 TRANSPORT_CHECKS = (
@@ -13,15 +15,20 @@ TRANSPORT_CHECKS = (
     "the kernel log. A retry, perhaps on other machines, may well succeed."
 )
 _FIND_THE_KERNEL = "Run with CUDA_LAUNCH_BLOCKING=1 to find the kernel, and look for Xid errors in the kernel log."
-_SAME_ORDER = "Every rank must make the same collective calls in the same order."
 _EQUAL_BATCHES = "Prepare the loader, and let no rank skip a batch or leave the loop alone."
 _SLOW_ON_PURPOSE = (
     "If it is meant to sit there, put that block in `with safe_accelerate.patience('1h'):`, or raise "
     "SAFE_ACCELERATE_TIMEOUT."
 )
+_GENERATE = (
+    "With a sharded or wrapped model each token of generate() needs every rank, and some ranks are no longer, or not "
+    "at all, in that call.\nCall it on all ranks with synced_gpus=True, so that one that has finished keeps in step."
+)
 # By `frames.CAUSES`: what a report calls each, and the advice if only some ranks did it.
 _LABELS = {
     "save": "a collective inside a save or load",
+    "shards": "collecting a sharded state dict",
+    "generate": "generate",
     "loader": "broadcast of the loader's RNG state",
     "dispatch": "broadcast of a loader's batch",
     "prepare": "prepare (DDP's start-up)",
@@ -34,6 +41,8 @@ _DONE_ALONE = {
     "save": "{ranks} saved or loaded state alone, and that gathers or waits on every rank.\n"
     "Make the call on all ranks, outside `if accelerator.is_main_process`; it writes from one rank by "
     "itself.",
+    "shards": "{ranks} collected a sharded state dict or tensor alone, and that gathers a shard from every rank.\n"
+    "Collect it on all ranks, and then write it under `if accelerator.is_main_process`.",
     "loader": "{ranks} started a prepared, shuffled DataLoader alone, and starting one needs every rank.\n"
     "Iterate it on all ranks, or leave this loader out of prepare().",
     "dispatch": "{ranks} read from a prepared DataLoader alone, and this one broadcasts each batch to every rank.\n"
@@ -75,27 +84,50 @@ def make_the_same_call(waits: Iterable[Wait]) -> bool:
 def _for_mismatch(job: JobSnapshot, finding: Finding) -> str:
     waits = waits_involved(job, finding)
     involved = [job.live[rank] for rank in waits]
-    if hidden := _hidden_error(involved):
-        return hidden
-    causes = {wait.cause for wait in waits.values()}
+    if known := _from_history(involved):
+        return known
+    made_by = {wait.cause for wait in waits.values()}
     aspect = what_differs(finding.versions.values())
+    if "generate" in made_by:
+        return _GENERATE
+    if "barrier" in made_by and (drifted := evidence.unequal_barriers(involved, before_this_one=True)):
+        return drifted
+    is_one_call = len({wait.place for wait in waits.values()}) == 1 and make_the_same_call(waits.values())
+    if not is_one_call and (shifted := evidence.extra_calls(involved, finding.suspects)):
+        return shifted
     if aspect not in (None, "op") and make_the_same_call(waits.values()):
-        return for_unlike_tensors(str(aspect), causes.pop())
+        return for_unlike_tensors(str(aspect), made_by.pop())
     if len({wait.channel for wait in waits.values()}) > 1 and not any(stall.awaited for stall in finding.stalls):
         return (
             "The ranks queued collectives of different groups in different orders, and a GPU runs a stream in order.\n"
             "Use the groups in the same order on every rank."
         )
-    if "barrier" in causes and (drifted := _unequal_barriers(involved, before_this_one=True)):
-        return drifted
-    sides = {cause: {rank: wait for rank, wait in waits.items() if wait.cause == cause} for cause in sorted(causes)}
+    sides = {cause: {rank: wait for rank, wait in waits.items() if wait.cause == cause} for cause in sorted(made_by)}
     cause = _likeliest_mistake(sides, finding.suspects)
-    if cause not in _DONE_ALONE or len(causes) == 1:
-        return f"The ranks wait in different collectives, so none of them can finish.\n{_SAME_ORDER}"
+    if cause not in _DONE_ALONE or len(made_by) == 1:
+        return f"The ranks wait in different collectives, so none of them can finish.\n{evidence.EQUAL_CALLS}"
+    is_majority = finding.suspects and sides[cause].keys().isdisjoint(finding.suspects)
+    if is_majority and cause in ("backward", "forward"):
+        return _for_leaving_the_step(finding.suspects, waits)
     text = _did_alone(cause, sides[cause])
     if cause in ("forward", "gather", "dispatch") and not _is_on_its_own_branch(cause, sides):
         text += f"\nIf all ranks run this loop, they have unequal batch counts. {_EQUAL_BATCHES}"
     return text
+
+
+def _from_history(involved: list[Snapshot]) -> str | None:
+    return evidence.hidden_error(involved) or evidence.swallowed_error(involved) or evidence.resumed_apart(involved)
+
+
+def _for_leaving_the_step(suspects: list[int], waits: dict[int, Wait]) -> str:
+    """Most ranks train on, so the few that do not are the ones to look at."""
+    wait = next(waits[rank] for rank in [*suspects, *waits] if rank in waits)
+    where = label(wait.cause, wait.op) + (f" at {wait.place}" if wait.place else "")
+    return (
+        f"{sentence(name_ranks(suspects))} went to {where}, while the others began another training step.\n"
+        f"If that line follows the loop, the ranks have unequal batch counts. {_EQUAL_BATCHES} Otherwise, make that "
+        "call on all ranks or on none."
+    )
 
 
 def _is_on_its_own_branch(cause: str, sides: dict[str, dict[int, Wait]]) -> bool:
@@ -125,6 +157,13 @@ def for_unlike_tensors(aspect: str, cause: str) -> str:
             "The ranks passed tensors of different shapes, and gather needs them equal.\n"
             "Pad them first with accelerator.pad_across_processes(tensor, dim=...), or use gather_object()."
         )
+    if cause == "forward":
+        return (
+            "The wrapper sends tensors of different sizes. Under DDP a buffer has changed its size on some ranks, as a "
+            "cache of positions does after a long batch: size it for the longest beforehand, or pass "
+            "broadcast_buffers=False.\nWith a sharded model the ranks ran different modules: give a rank that would "
+            "skip one a dummy input."
+        )
     if cause == "backward":
         return (
             "The ranks are syncing different gradients.\n"
@@ -133,52 +172,28 @@ def for_unlike_tensors(aspect: str, cause: str) -> str:
     return "The ranks passed tensors of different sizes.\nPass the same number of elements on every rank."
 
 
-def _hidden_error(involved: list[Snapshot]) -> str | None:
-    raising = [snapshot for snapshot in involved if snapshot.raised]
-    if not raising or len(raising) == len(involved) or not (raised := raising[0].raised):
-        return None
-    where = f" at {raised.place}" if raised.place else ""
-    return (
-        f"Rank {raising[0].rank} raised {raised.text}{where}, and its clean-up then waited for ranks that are still "
-        "running.\nFix that error, and keep barriers and gathers out of `except` and `finally` blocks."
-    )
-
-
-def _unequal_barriers(involved: list[Snapshot], before_this_one: bool = False) -> str | None:
-    """Names the line at which the ranks' barriers stopped pairing up, which may be long before the hang."""
-    totals = {snapshot.rank: sum(site.calls for site in snapshot.barriers) for snapshot in involved}
-    most, fewest = max(totals.values(), default=0), min(totals.values(), default=0)
-    if most == fewest:
-        return None
-    ahead, behind = (next(s for s in involved if totals[s.rank] == total) for total in (most, fewest))
-    sites = _surplus(ahead.barriers, behind.barriers) or _repeated(ahead.barriers, behind.barriers)
-    if before_this_one and most - fewest == 1:
-        sites = [site for site in sites if site.last < most - 1]
-    if not sites:
-        return None
-    ranks = name_ranks(rank for rank, total in totals.items() if total == most)
-    return (
-        f"{sentence(ranks)} called a barrier that the others did not, at {' or at '.join(map(_site, sites[:3]))}. "
-        "From there on each barrier pairs with the wrong call.\n"
-        "A barrier must not stand on one branch only: have every rank call it equally often."
-    )
-
-
-def _site(site: BarrierSite) -> str:
-    return ", called from ".join(map(str, site.places)) or "an unknown line"
+def exit_cause(job: JobSnapshot, finding: Finding) -> causes.Cause | None:
+    """How the suspects ended. None if their script simply did."""
+    rank = finding.suspects[0]
+    if finding.rule == "node_lost" or (rank not in job.live and rank not in job.dead):
+        return causes.NODE_LOST
+    if (leaver := job.live.get(rank)) is None:
+        return causes.of_signal("SIGTERM or SIGHUP") if rank in job.terminated else causes.GONE
+    if leaver.signal == "SIGINT" or (leaver.raised and leaver.raised.text.startswith("KeyboardInterrupt")):
+        return causes.INTERRUPTED
+    if leaver.signal:
+        return causes.PREEMPTED
+    return causes.of_error(leaver.raised.text) if leaver.raised else None
 
 
 def _for_exit(job: JobSnapshot, finding: Finding) -> str:
     leaver = job.live.get(finding.suspects[0])
     ranks = sentence(name_ranks(finding.suspects))
-    if leaver is None:
-        return (
-            f"{ranks} ended without a word: killed (often for lack of memory), crashed, or through os._exit.\n"
-            "Look at the end of its log and at the kernel log of its host."
-        )
-    if leaver.raised:
-        where = f" at {leaver.raised.place}" if leaver.raised.place else ""
-        return f"Rank {leaver.rank} left with {leaver.raised.text}{where}.\nFix that error; the rest follows from it."
+    if cause_of_exit := exit_cause(job, finding):
+        return cause_of_exit.advice
+    assert leaver
+    if known := _from_history([leaver, *(job.live[rank] for rank in finding.stalls[0].waits)]):
+        return known
     waits = finding.stalls[0].waits
     cause = finding.stalls[0].wait.cause
     leave_together = (
@@ -186,8 +201,10 @@ def _for_exit(job: JobSnapshot, finding: Finding) -> str:
         "Have all ranks leave together: look for a return, break or sys.exit() that only some ranks reach."
     )
     minority_waits = len(waits) <= len(finding.suspects)
+    if cause == "generate":
+        return _GENERATE
     if cause == "barrier" and minority_waits:
-        hint = _unequal_barriers([leaver, *(job.live[rank] for rank in waits)])
+        hint = evidence.unequal_barriers([leaver, *(job.live[rank] for rank in waits)])
     elif cause == "backward" or (cause in _DONE_ALONE and minority_waits):
         hint = _did_alone(cause, waits)
     else:
@@ -222,6 +239,8 @@ def _for_lateness(job: JobSnapshot, finding: Finding) -> str:
             f"The backend's own timeout ran out before {ranks.lower()} came.\n"
             "See the line above; if it is only slow, give the process group a longer timeout."
         )
+    if loading := _for_a_stuck_loader([job.live[rank] for rank in finding.suspects if rank in job.live]):
+        return loading
     if all(rank in job.live and job.live[rank].spinning for rank in finding.suspects):
         return (
             f"{ranks} spins inside one call, as a host does that waits for its GPU, and that GPU shows no work. "
@@ -234,20 +253,40 @@ def _for_lateness(job: JobSnapshot, finding: Finding) -> str:
     )
 
 
+def _for_a_stuck_loader(stalled: list[Snapshot]) -> str | None:
+    if not stalled or not all(each.worker or each.phase == "data" for each in stalled):
+        return None
+    ranks = sentence(name_ranks(each.rank for each in stalled))
+    if (worker := stalled[0].worker) is None:
+        return f"{ranks} got no further in loading a batch, and nothing is being read.\nSee what that line waits for."
+    where = f"stands at {worker.place}" if worker.place else f"has sent no stack; try `py-spy dump --pid {worker.pid}`"
+    return (
+        f"{ranks} got no batch from a loader worker that is doing no work. It {where}.\n"
+        "If it waits there for a lock or a thread, a fork has copied the lock and left the thread behind: pass "
+        "multiprocessing_context='spawn' to the DataLoader. With num_workers=0 the same line runs in the rank itself."
+    )
+
+
 def _for_freeze(job: JobSnapshot, finding: Finding) -> str:
     if job.querying.issuperset(finding.suspects):
         return (
             f"{sentence(name_ranks(finding.suspects))} fell silent while asking CUDA about an unfinished collective, "
             f"so another call there holds the driver's lock and waits for the GPU.\n{_FIND_THE_KERNEL}"
         )
+    seen = job.known(finding.suspects[0])
     return (
         f"{sentence(name_ranks(finding.suspects))} runs no Python at all: its process is stopped, its host is down "
         "or cut off, or a native call holds the GIL.\n"
-        f"Check that host; `py-spy dump --pid PID` shows a native call. {_SLOW_ON_PURPOSE}"
+        f"Check that host; `py-spy dump --pid {seen.pid if seen else 'PID'}` shows a native call."
     )
 
 
 def _for_stuck_call(job: JobSnapshot, finding: Finding) -> str:
+    if finding.rule == "all_stalled":
+        return _for_a_stuck_loader([each for each in job.live.values() if not each.left]) or (
+            "No rank computes, reads or writes, and none waits for another.\n"
+            f"See what the lines above wait for. {_SLOW_ON_PURPOSE}"
+        )
     call = job.live[finding.suspects[0]].call
     if call and call.name == "backward":
         return (
@@ -267,6 +306,10 @@ def _for_stuck_call(job: JobSnapshot, finding: Finding) -> str:
 
 def _for_transport(job: JobSnapshot, finding: Finding) -> str:
     stall = finding.stalls[0]
+    if finding.rule == "store_lost":
+        return (
+            "The job's store has gone too, so a rank or a launcher has most likely died.\nCheck their hosts and logs."
+        )
     if stall.wait.connecting and not stall.error:
         return (
             "Every rank has come, but NCCL has not connected them. If it is only slow, raise "
@@ -278,26 +321,6 @@ def _for_transport(job: JobSnapshot, finding: Finding) -> str:
             f"because an earlier kernel has hung.\n{_FIND_THE_KERNEL}\n{TRANSPORT_CHECKS}"
         )
     return f"The script is not at fault as far as can be seen: the link between the ranks is.\n{TRANSPORT_CHECKS}"
-
-
-def _surplus(ours: list[BarrierSite], theirs: list[BarrierSite]) -> list[BarrierSite]:
-    """The lines that only one rank called barriers from, less those that mirror a line of the other rank.
-
-    A barrier on each branch of an `if` is normal, and shows as two lines with the same number of calls.
-    """
-    our_places, their_places = ({site.places for site in sites} for sites in (ours, theirs))
-    extra = [site for site in ours if site.places not in their_places]
-    for mirror in (site for site in theirs if site.places not in our_places):
-        if twins := [site for site in extra if abs(site.calls - mirror.calls) <= (mirror.calls > 1)]:
-            extra.remove(min(twins, key=lambda site: (abs(site.calls - mirror.calls), abs(site.first - mirror.first))))
-    return sorted(extra, key=lambda site: site.first)
-
-
-def _repeated(ours: list[BarrierSite], theirs: list[BarrierSite]) -> list[BarrierSite]:
-    """The lines that both ranks called barriers from, and one more often, largest difference first."""
-    their_calls = {site.places: site.calls for site in theirs}
-    more = [site for site in ours if site.calls > their_calls.get(site.places, site.calls)]
-    return sorted(more, key=lambda site: (their_calls[site.places] - site.calls, site.first))
 
 
 def label(cause: str, op: str) -> str:

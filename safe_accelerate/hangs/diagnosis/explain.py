@@ -1,15 +1,17 @@
 """Turns a finding into a report, and a long wait into a notice."""
 
 import math
+from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
+from ...report import causes, table
 from ...report.schema import Report, Row
-from ...report.text import name_ranks, name_seconds
+from ...report.text import name_hosts, name_ranks, name_seconds
 from ...runtime.records import Wait
 from ...settings import NOTICE_AFTER
-from .advice import advise, for_unlike_tensors, label, make_the_same_call, waits_involved
-from .rules import Finding, late_ranks
+from .advice import advise, exit_cause, for_unlike_tensors, label, make_the_same_call, waits_involved
+from .rules import Finding, late_ranks, seconds_all_stalled
 from .snapshot import Collective, JobSnapshot, Snapshot
 from .wait_graph import by_rank, chain, find_stalls, what_differs
 
@@ -19,13 +21,42 @@ def explain(job: JobSnapshot, finding: Finding) -> Report:
     with_tensors = what_differs(finding.versions.values()) not in (None, "op") and make_the_same_call(shown.values())
     versions = finding.versions if with_tensors else {}
     rows = [describe(job, rank, shown.get(rank), versions.get(rank)) for rank in range(job.world_size)]
+    rows = _tell_apart(rows, finding.versions)
     details: dict[str, object] = {}
+    if finding.versions:
+        details["collective"] = next(iter(finding.versions.values())).number
+    if interrupted := _interruption(job, finding):
+        details["interrupted"] = interrupted
+    if job.store_node and not finding.suspects:
+        details["suspect_hosts"] = [job.store_node.host]
     if stack := _stack(job, finding):
         details["stack"] = stack
     if error := next(filter(None, (stall.error for stall in finding.stalls)), None):
         details["backend_error"] = error
     advice, retryable = advise(job, finding), _retryable(job, finding)
-    return Report.of(finding.kind, _summary(job, finding), advice, rows, finding.suspects, retryable, **details)
+    return Report.of(finding.kind, _summary(job, finding, rows), advice, rows, finding.suspects, retryable, **details)
+
+
+def _tell_apart(rows: list[Row], versions: dict[int, Collective]) -> list[Row]:
+    """Adds the operation to rows that would read the same, though it differs."""
+    ops = defaultdict[str, set[str | None]](set)
+    for rank, version in versions.items():
+        ops[rows[rank].state].add(version.op)
+    return [
+        row._replace(state=f"{row.state}: {versions[row.rank].op}")
+        if row.rank in versions and versions[row.rank].op and len(ops[row.state] - {None}) > 1
+        else row
+        for row in rows
+    ]
+
+
+def _interruption(job: JobSnapshot, finding: Finding) -> str | None:
+    """Whether the job was told to end, "wholly" or "in part", which is no failure."""
+    cause = exit_cause(job, finding) if finding.kind == "rank_exited" else None
+    involved = [job.live[rank] for rank in finding.involved_ranks if rank in job.live]
+    if involved and all(each.signal for each in involved) and job.dead <= job.terminated:
+        return "wholly"
+    return "in part" if cause is causes.INTERRUPTED else None
 
 
 def unlike_tensors(versions: dict[int, Collective], own_rank: int, about: dict[str, Any]) -> Report:
@@ -34,15 +65,20 @@ def unlike_tensors(versions: dict[int, Collective], own_rank: int, about: dict[s
     rows = [Row.of(rank, state, about) if rank == own_rank else Row(rank, state) for rank, state in states.items()]
     ours = versions[own_rank]
     advice = for_unlike_tensors(str(what_differs(versions.values())), "gather" if ours.op == "all_gather" else "")
-    return Report.of("collective_mismatch", f"ranks disagree on collective {ours.number:,}", advice, rows)
+    return Report.of(
+        "collective_mismatch", f"ranks pass different tensors to {ours.op}", advice, rows, collective=ours.number
+    )
 
 
 def describe(job: JobSnapshot, rank: int, wait: Wait | None = None, version: Collective | None = None) -> Row:
     snapshot = job.known(rank)
     if snapshot is None:
         state = "process is gone" if rank in job.dead else "not known" if job.store_lost else "not heard from"
-        return Row(rank, state)
-    place = snapshot.place
+        is_on_lost_node = job.store_node and rank < job.store_node.local_size
+        return (
+            Row(rank, "no answer", host=job.store_node.host) if job.store_node and is_on_lost_node else Row(rank, state)
+        )
+    place, phase = snapshot.place, snapshot.phase
     wait = wait or next(iter(snapshot.waits), None)
     if rank in job.dead:
         state, place = "process is gone", None
@@ -50,19 +86,21 @@ def describe(job: JobSnapshot, rank: int, wait: Wait | None = None, version: Col
         state = "no answer from its GPU driver" if rank in job.querying else "no answer"
         state += "; last seen at" if place else ""
     elif snapshot.left or snapshot.crashed:
-        state = f"left with {snapshot.raised.text}" if snapshot.raised else "has left"
+        state = causes.of_error(snapshot.raised.text).state if snapshot.raised else "has left"
         place = snapshot.raised.place if snapshot.raised else place
     elif wait and (not snapshot.free or wait.place):
-        state, place = label(wait.cause, wait.op), wait.place or place
+        state, place, phase = label(wait.cause, wait.op), wait.place or place, wait.phase
         if version and version.shape is not None:
             state += f" of {version.dtype} {list(version.shape)}"
     elif snapshot.call:
         state, place = f"in {snapshot.call.name}", snapshot.call.place or place
+    elif snapshot.worker:
+        state = f"waiting for loader worker {snapshot.worker.number}"
     elif snapshot.passing_through:
         state = snapshot.passing_through
     else:
         state = "in a debugger" if snapshot.debugging else "saving" if snapshot.saving else _effort(snapshot)
-    return Row(rank, state, place, snapshot.host, snapshot.device)
+    return Row(rank, state, place, snapshot.host, snapshot.device, snapshot.pid, snapshot.step, phase)
 
 
 def _effort(snapshot: Snapshot) -> str:
@@ -71,44 +109,73 @@ def _effort(snapshot: Snapshot) -> str:
     return "working" if snapshot.busy or snapshot.patient or 0 < snapshot.idle < 1 else "not working"
 
 
-def _summary(job: JobSnapshot, finding: Finding) -> str:
-    suspects = name_ranks(finding.suspects)
+def _summary(job: JobSnapshot, finding: Finding, rows: list[Row]) -> str:
+    blamed = [rows[rank] for rank in finding.suspects]
+    hosts = name_hosts(row.host for row in blamed)
+    suspects = name_ranks(finding.suspects) + (f" ({hosts})" if hosts else "")
+    step = next((row.step for row in [*blamed, *rows] if row.step is not None), None)
+    at_step = "" if step is None else f" at step {step:,}"
+    if finding.rule == "all_stalled":
+        return f"no rank has worked for {name_seconds(seconds_all_stalled(job))}{at_step}{_stands_at(job, rows[0])}"
     if finding.kind == "stuck_call":
         call = job.live[finding.suspects[0]].call
         assert call
-        return f"{call.name} has not returned after {name_seconds(call.seconds)} on {suspects}"
+        return f"{call.name} has not returned after {name_seconds(call.seconds)} on {suspects}{at_step}"
+    if finding.kind == "rank_exited" and (cause := exit_cause(job, finding)):
+        return causes.summary(blamed, cause, with_line=blamed[0].rank in job.live)
     stall = finding.stalls[0]
     waited, where = name_seconds(stall.seconds), label(stall.wait.cause, stall.wait.op)
     found_after = name_seconds(min(each.since_last_arrival for each in finding.stalls))
-    if finding.rule == "disagree":
-        number = next(iter(finding.versions.values())).number
-        return f"ranks disagree on collective {number:,} (deadlock found after {found_after})"
-    if finding.rule == "ring":
-        return f"ranks wait for each other (deadlock found after {found_after})"
+    if finding.rule in ("disagree", "ring"):
+        what = "ranks disagree" if finding.rule == "disagree" else "ranks wait for each other"
+        return f"{what}{at_step}{_sides(rows, finding)} (deadlock found after {found_after})"
     if finding.rule == "store_lost":
-        return f"no progress in {where} after {waited}, and the job's store is gone"
+        return f"no progress in {where} after {waited}{at_step}, and the job's store is gone"
     if finding.rule == "broken":
-        return f"the connection between ranks broke in {where}, though no rank has left"
+        return f"the connection between ranks broke in {where}{at_step}, though no rank has left"
     return {
-        "collective_mismatch": f"ranks wait in different collectives, with no progress for {found_after}",
-        "rank_exited": f"{suspects} left, and {name_ranks(stall.waits)} cannot finish {where} alone",
-        "rank_late": f"{suspects} did not reach {where} within {waited}",
-        "rank_frozen": f"{suspects} stopped responding, and the others waited {waited} in {where}",
-        "transport_fault": f"every rank is in {where}, and it has not finished after {found_after}",
+        "collective_mismatch": f"ranks wait in different collectives{at_step}, with no progress for {found_after}",
+        "rank_exited": f"{suspects} left{at_step}, and {name_ranks(stall.waits)} cannot finish {where} alone",
+        "rank_late": f"{suspects} did not reach {where} within {waited}{at_step}{_stands_at(job, *blamed[:1])}",
+        "rank_frozen": f"{suspects} stopped responding{at_step}, and the others waited {waited} in {where}",
+        "transport_fault": f"every rank is in {where}{at_step}, and it has not finished after {found_after}",
     }[finding.kind]
+
+
+def _sides(rows: list[Row], finding: Finding) -> str:
+    """Who is in what, if that is short."""
+    sides = defaultdict[str, list[int]](list)
+    for rank in sorted(finding.waits.keys() | finding.versions.keys()):
+        sides[rows[rank].state].append(rank)
+    return (
+        ": " + ", ".join(f"{name_ranks(ranks)} in {state}" for state, ranks in sides.items()) if len(sides) == 2 else ""
+    )
+
+
+def _stands_at(job: JobSnapshot, row: Row | None = None) -> str:
+    if row is None or (snapshot := job.live.get(row.rank)) is None:
+        return ""
+    if snapshot.worker:
+        return ": a loader worker is stuck" + (f" at {snapshot.worker.place}" if snapshot.worker.place else "")
+    return f", {row.place}" if row.place else ""
 
 
 def _stack(job: JobSnapshot, finding: Finding) -> list[str]:
     """The first suspect's stack, where one line does not tell the whole story."""
-    snapshot = next((job.live[rank] for rank in finding.suspects or finding.involved_ranks if rank in job.live), None)
-    if snapshot is None or job.is_gone(snapshot.rank) or len(snapshot.stack) < (2 if snapshot.free else 3):
+    ranks = finding.suspects or finding.involved_ranks or job.live
+    if (snapshot := next((job.live[rank] for rank in ranks if rank in job.live), None)) is None:
+        return []
+    if worker := snapshot.worker:
+        title = f"Loader worker {worker.number} of rank {snapshot.rank} (pid {worker.pid}), innermost call last:"
+        return [title, *(f"  {line}" for line in worker.stack)] if worker.stack else []
+    if job.is_gone(snapshot.rank) or len(snapshot.stack) < (2 if snapshot.free else 3):
         return []
     return [f"Rank {snapshot.rank}, innermost call last:", *(f"  {line}" for line in snapshot.stack)]
 
 
 def _retryable(job: JobSnapshot, finding: Finding) -> bool:
     if finding.kind == "rank_exited":
-        return any(rank not in job.live for rank in finding.suspects)  # killed or crashed
+        return bool((cause := exit_cause(job, finding)) and cause.retryable)
     return finding.kind != "collective_mismatch"
 
 
@@ -134,6 +201,12 @@ def notices(job: JobSnapshot) -> Iterator[tuple[str, str]]:
                 f"{call.place} {call.name} {_doublings(call.seconds)}",
                 f"{text} without working{_inner_calls(snapshot)}",
             )
+    if (seconds := seconds_all_stalled(job)) >= NOTICE_AFTER:
+        rows = [describe(job, rank) for rank in sorted(job.live)]
+        lines = table.lines([row.as_entry() for row in rows], ())
+        lines += [f"  {line}" for line in _stack(job, Finding("stuck_call", "all_stalled", []))]
+        text = f"no rank has worked for {name_seconds(seconds)}, and none waits for another"
+        yield f"{rows[0].place} stalled {_doublings(seconds)}", "\n".join([text, *lines])
 
 
 def _inner_calls(snapshot: Snapshot) -> str:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from ...report.schema import minority
 from ...runtime.records import JOIN, Blocking, Wait
+from ...settings import NOTICE_AFTER
 from . import wait_graph
 from .snapshot import NOT_A_BARRIER, Collective, JobSnapshot, Snapshot
 from .wait_graph import Stall, what_differs
@@ -14,6 +15,7 @@ LATECOMER_GRACE = 1.5  # ranks that arrive this much later still count towards w
 SILENCE_AFTER_AN_ERROR = 1.5
 SILENCE_AFTER_AN_NCCL_ERROR = 3.0  # which may come long after the wait began, while a dead peer still seems alive
 UNGUARDED_GRACE = 2.0
+HUNG_SO_FAR = 5.0  # a job that is ended from outside after so long a wait for an idle rank was not healthy
 
 
 @dataclass
@@ -54,7 +56,14 @@ def diagnose(job: JobSnapshot) -> Finding | None:
     if job.traced or any(snapshot.debugging for snapshot in job.live.values()):
         return None  # ending any rank would make the launcher end the one being debugged
     stalls = wait_graph.find_stalls(job)
-    rules = (ranks_disagree, a_rank_has_left, ranks_wait_in_a_ring, a_call_is_stuck, a_wait_is_overdue)
+    rules = (
+        ranks_disagree,
+        a_rank_has_left,
+        ranks_wait_in_a_ring,
+        a_call_is_stuck,
+        a_wait_is_overdue,
+        all_ranks_are_stalled,
+    )
     return next((finding for rule in rules for finding in rule(job, stalls)), None)
 
 
@@ -143,6 +152,38 @@ def a_wait_is_overdue(job: JobSnapshot, stalls: list[Stall]) -> Iterator[Finding
             yield _blame(job, linked, "max_wait")
 
 
+def all_ranks_are_stalled(job: JobSnapshot, stalls: list[Stall]) -> Iterator[Finding]:
+    """Nobody waits for anybody, so only a TIMEOUT of our own limits this."""
+    limits = [snapshot.stall_limit or math.inf for snapshot in job.live.values()]
+    if limits and seconds_all_stalled(job) >= max(limits):
+        yield Finding("stuck_call", "all_stalled", sorted(job.live) if len(job.live) == 1 else [])
+
+
+def seconds_all_stalled(job: JobSnapshot) -> float:
+    """For how long every rank that has not left has neither worked, nor waited for another."""
+    present = [snapshot for snapshot in job.live.values() if not snapshot.left]
+    if len(job.live) < job.world_size or any(each.debugging or each.signal for each in present):
+        return 0
+    return min((min(each.stalled_for, _idle(job, each.rank)) for each in present), default=0)
+
+
+def hang_so_far(job: JobSnapshot) -> Finding | None:
+    """What would be found if the timeout ran out now, once the job has been idle for a while."""
+    stalls = [stall for stall in wait_graph.find_stalls(job) if not stall.has_user_timeout]
+    if job.traced or any(snapshot.debugging for snapshot in job.live.values()):
+        return None
+    for stall in stalls:
+        linked = wait_graph.chain(stall, wait_graph.by_rank(stalls))
+        is_known = any(not job.is_unheard(rank) for each in linked for rank in each.awaited)
+        if _without_progress(job, linked) >= (HUNG_SO_FAR if is_known else NOTICE_AFTER):
+            return _blame(job, linked, "idle")
+    if stuck := [
+        r for r, each in job.live.items() if each.call and min(each.call.seconds, _idle(job, r)) >= NOTICE_AFTER
+    ]:
+        return Finding("stuck_call", "stuck", sorted(stuck))
+    return Finding("stuck_call", "all_stalled", []) if seconds_all_stalled(job) >= NOTICE_AFTER else None
+
+
 def _time_for_a_death_to_show(stall: Stall) -> float:
     return SILENCE_AFTER_AN_NCCL_ERROR if stall.wait.is_on_gpu else SILENCE_AFTER_AN_ERROR + 0.5
 
@@ -186,6 +227,8 @@ def _blame(job: JobSnapshot, linked: list[Stall], rule: str, reordered: Sequence
     late = late_ranks(job, linked)
     if gone := [rank for rank in late if job.is_gone(rank)]:
         return Finding("rank_exited", "left", gone, linked)
+    if job.store_lost and job.store_node and rule == "broken":
+        return Finding("rank_exited", "node_lost", list(range(job.store_node.local_size)), linked)
     if job.store_lost:
         return Finding("transport_fault" if rule == "broken" else "rank_late", "store_lost", [], linked)
     if rule == "broken":

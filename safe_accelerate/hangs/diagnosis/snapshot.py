@@ -5,7 +5,7 @@ import math
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from ...report.schema import Place
+from ...report.schema import Place, Row
 from ...runtime.records import Raised, Wait
 
 NOT_A_BARRIER = "not a barrier"  # all that is known of most operations when the flight recorder is off
@@ -40,6 +40,26 @@ class BarrierSite(NamedTuple):
     calls: int
     first: int  # how many barriers came before its first use
     last: int
+
+
+class Issued(NamedTuple):
+    """One of a rank's latest collectives, and the line that began it."""
+
+    number: int
+    site: str  # equal on ranks that began it from the same lines
+    op: str
+    cause: str
+    branches: list[str]
+    place: Place | None
+
+
+class LoaderWorker(NamedTuple):
+    """The worker that owes a rank its next batch."""
+
+    number: int
+    pid: int
+    place: Place | None
+    stack: list[str]
 
 
 class LocalCall(NamedTuple):
@@ -83,8 +103,21 @@ class Snapshot:
     seconds_in_place: float = 0.0
     stack: list[str] = field(default_factory=list)
     barriers: list[BarrierSite] = field(default_factory=list)
-    backwards: int = 0
-    steps: int = 0
+    issued: list[Issued] = field(default_factory=list)  # on request
+    step: int = 0
+    phase: str = ""
+    worker: LoaderWorker | None = None
+    stalled_for: float = 0.0  # seconds for which it has seemed stalled outside any collective
+    stall_limit: float | None = None
+    swallowed: Raised | None = None
+    errors_swallowed: int = 0
+    resumed: dict[str, str] = field(default_factory=dict)
+    signal: str | None = None  # by which it has been told to end
+    has_callbacks: bool = False
+    is_monitored: bool = False
+    local_size: int = 1  # the ranks that its launcher has started
+    settings: dict[str, str] = field(default_factory=dict)  # on rank 0
+    row: Row | None = None  # for a rank that has failed, which reads no more than a few of these fields
     waiting_share: float = 0.0
     process_states: dict[str, str] = field(default_factory=dict)  # silent ranks on its machine: "gone" or "traced"
     threads: dict[str, list[str]] = field(default_factory=dict)  # all stacks, on request
@@ -102,7 +135,11 @@ class Snapshot:
         snapshot.waits = [Wait(**_known(Wait, wait | {"place": _place(wait["place"])})) for wait in raw.waits]
         snapshot.collectives = {name: list(map(Collective.decode, each)) for name, each in raw.collectives.items()}
         snapshot.call = raw.call and LocalCall(raw.call[0], raw.call[1], raw.call[2], _place(raw.call[3]))
-        snapshot.raised = raw.raised and Raised(raw.raised[0], _place(raw.raised[1]))
+        snapshot.raised, snapshot.swallowed = (
+            e and Raised(e[0], _place(e[1]), *e[2:]) for e in (raw.raised, raw.swallowed)
+        )
+        snapshot.worker = raw.worker and LoaderWorker(*raw.worker)._replace(place=_place(raw.worker[2]))
+        snapshot.issued = [Issued(*each)._replace(place=_place(each[-1])) for each in raw.issued]
         snapshot.place = _place(raw.place)
         snapshot.barriers = [BarrierSite(tuple(map(Place._make, places)), *counts) for places, *counts in raw.barriers]
         return snapshot
@@ -128,6 +165,8 @@ class JobSnapshot:
     dead: set[int] = field(default_factory=set)  # silent ranks whose process is gone
     traced: set[int] = field(default_factory=set)  # silent ranks held by a debugger
     querying: set[int] = field(default_factory=set)  # silent ranks whose watchdog is blocked in CUDA
+    terminated: set[int] = field(default_factory=set)  # dead ranks that a SIGTERM or a SIGHUP has ended
+    store_node: Snapshot | None = None  # once the store is lost: rank 0's, if that is under another launcher
     formed: bool = True  # every rank has joined the process group, whether or not it imported us
     store_lost: bool = False  # so silence says nothing about a rank
 

@@ -1,0 +1,81 @@
+"""Reports the error that a rank's script has died of. Its traceback and its exit code stay upstream's."""
+
+import contextlib
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from ..errors import SafeAccelerateError
+from ..report import causes
+from ..report.schema import Report
+from ..runtime import backend_errors, policy, reporting, stacks, state, user_code
+from ..system import signals
+from . import exits, monitor
+from .exits import Exit, Peers
+
+_LAUNCHERS_ERRORS = ("ProcessRaisedException", "ProcessExitedException", "ChildFailedError")
+
+
+@dataclass
+class _Reported:
+    """Whether this rank has dealt with its error."""
+
+    is_done: bool = False
+
+
+def on_error(error: Exception) -> None:
+    own, member = state.current[_Reported], state.current.membership
+    if own.is_done or member is None or stacks.signal_received() == "SIGINT" or _is_from_ranks(error):
+        return None
+    own.is_done = True
+    monitor.note_reported()
+    ending, job = _describe(error), state.current.job
+    # The launcher ends this rank as soon as another has exited.
+    peers = Peers(member, job.store if job else None)
+    with signals.deferred(), signals.sigterm_held(lambda _: False), contextlib.closing(peers):
+        if report := _report_behind(error) or (job and ending.is_secondary and monitor.wait_for_a_cause(job)):
+            return policy.alert(report, peers.store)
+        peers.publish(ending)
+        if is_reporter := peers.claim():
+            request = peers.share(report := exits.explain(member.world_size, *peers.collect(ending)))
+        else:
+            peers.publish(ending)
+            report = peers.wait_for_report() or _without_store(peers, ending)
+        if not report.get("interrupted"):
+            reporting.tell_launcher(report, is_cause=member.rank in (report.suspects or [member.rank]))
+        policy.alert(report, peers.store)
+        return peers.wait_for_alerts(request) if is_reporter else peers.wait_until_alerts_are_done()
+
+
+def _without_store(peers: Peers, ending: Exit) -> Report:
+    """This rank's own report, or the one that another on this host has saved by then."""
+    time.sleep(exits.COLLECT_SECONDS + 0.25)
+    peers.share(report := exits.explain(peers.member.world_size, {ending.row.rank: ending}, {}))
+    return report
+
+
+def _with_causes(error: BaseException | None) -> Iterator[BaseException]:
+    for _ in range(10):  # they may form a ring
+        if error:
+            yield error
+            error = error.__cause__
+
+
+def _report_behind(error: Exception) -> Report | None:
+    """That of an error of ours, which the script may have wrapped in one of its own."""
+    return next((each.report for each in _with_causes(error) if isinstance(each, SafeAccelerateError)), None)
+
+
+def _is_from_ranks(error: Exception) -> bool:
+    """Whether this process has only launched the ranks, which have reported for themselves."""
+    return any(type(each).__name__ in _LAUNCHERS_ERRORS for each in _with_causes(error))
+
+
+def _describe(error: Exception) -> Exit:
+    text, stack = stacks.text_and_lines(error)
+    was_terminated = stacks.signal_received() == "SIGTERM"
+    cause = causes.of_error(text, monitor.was_memory_short())
+    if is_secondary := was_terminated or backend_errors.is_lost_contact(error):
+        cause = (causes.PREEMPTED if was_terminated else causes.LOST_CONTACT)._replace(detail=text)
+    row = stacks.own_row(cause.state, user_code.place(stack), stacks.phase_of(stack))
+    return Exit(row, cause, user_code.format_stack(stack), time.time(), True, is_secondary, was_terminated)

@@ -1,0 +1,158 @@
+"""The first rank to fail collects how the others ended, and makes the job's report. It needs no torch."""
+
+import contextlib
+import json
+import logging
+import socket
+import time
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from .. import settings
+from ..report import causes
+from ..report.causes import Cause
+from ..report.schema import Report, Row, minority
+from ..runtime import reporting
+from ..runtime.records import Membership
+from ..store import keys
+from ..store.client import Address, StoreLost, TcpStore
+from ..store.job_store import JobStore
+from ..system.clock import Deadline, wait_until
+
+COLLECT_SECONDS = 0.5
+_HEARING_SECONDS = 0.75
+_REPORT_SECONDS = 5.0
+
+
+class Exit(NamedTuple):
+    """How one rank ended."""
+
+    row: Row
+    cause: Cause | None  # None if it was told to end
+    stack: list[str]
+    time: float
+    is_line_exact: bool = True
+    is_secondary: bool = False  # it may only follow from another rank's end
+    was_terminated: bool = False  # it has been told to end
+
+    @classmethod
+    def decode(cls, text: str | bytes) -> "Exit":
+        row, cause, *rest = json.loads(text)
+        return cls(Row.decode(row), cause and Cause(*cause), *rest)
+
+
+class Peers:
+    """A rank's ways to the others once it has ended: the store if that still answers, and a socket on this host."""
+
+    def __init__(self, member: Membership, store: JobStore | None = None) -> None:
+        """`store` is for a job whose store has no address."""
+        self.member, self.store = member, None if member.address else store
+        self._name, self._socket = (
+            f"\0safe_accelerate {member.launch}",
+            socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM),
+        )
+        self._socket.setblocking(False)
+        with contextlib.suppress(StoreLost):
+            if member.address and member.attempt:
+                store = JobStore(TcpStore(Address(*member.address), 1.0), member.attempt, member.world_size)
+                self.store = store if store.get(keys.JOINED.format(member.rank)) else None
+
+    def close(self) -> None:
+        self._socket.close()
+        if self.store and self.member.address:
+            self.store.client.close()
+
+    def ask(self, request: Callable[[JobStore], Any], otherwise: Any = None) -> Any:
+        with contextlib.suppress(StoreLost):
+            if self.store:
+                return request(self.store)
+        return otherwise
+
+    def publish(self, own: Exit) -> bool:
+        """Returns whether a rank on this host is collecting, and has got it."""
+        self.ask(lambda store: store.set(keys.EXIT.format(own.row.rank), json.dumps(own)))
+        with contextlib.suppress(OSError):
+            return bool(self._socket.sendto(json.dumps(own).encode(), self._name))
+        return False
+
+    def claim(self) -> bool:
+        """Whether this rank is to make the report. With no store each host decides, and then the folder."""
+        if not self.ask(reporting.claim_failure, otherwise=True):
+            return False
+        try:
+            self._socket.bind(self._name)
+        except OSError:
+            return self.store is not None
+        return True
+
+    def collect(self, own: Exit) -> tuple[dict[int, Exit], dict[int, dict[str, Any]]]:
+        """The exits, and the snapshots of the other ranks. A launcher ends those at once, and the store with them."""
+        ranks, exits, snapshots = range(self.member.world_size), {own.row.rank: own}, dict[int, Any]()
+        request, deadline = self.ask(lambda store: store.add(keys.SNAPSHOT_REQUEST), 0), Deadline(COLLECT_SECONDS)
+        while len(exits) < len(ranks) and not deadline.is_over():
+            time.sleep(0.05)
+            with contextlib.suppress(OSError, ValueError, TypeError):
+                while True:
+                    exits.setdefault((each := Exit.decode(self._socket.recv(2**16))).row.rank, each)
+            exits |= {rank: Exit.decode(text) for rank, text in self._read(keys.EXIT).items()}
+            snapshots |= {rank: json.loads(text) for rank, text in self._read(keys.SNAPSHOT).items()}
+            waiting = {rank for rank, each in snapshots.items() if each["request"] >= request and each["waits"]}
+            if len(waiting | exits.keys()) == len(ranks):  # a rank that does not wait may be about to fail as well
+                break
+        return exits, snapshots
+
+    def _read(self, key: str) -> dict[int, str]:
+        texts = self.ask(lambda store: store.get_many(map(key.format, range(store.world_size))), [])
+        return {rank: text for rank, text in enumerate(texts) if text}
+
+    def share(self, report: Report) -> int:
+        """Announces it, and tells the other ranks. Returns the snapshot request by which they hear."""
+        report["world_size"] = self.member.world_size
+        if not report.get("interrupted"):
+            reporting.announce_unless_saved(report, self.member.launch, logging.ERROR)
+        return int(self.ask(lambda store: reporting.share_failure(store, report), 0))
+
+    def wait_for_report(self) -> Report | None:
+        """The one that another rank is making."""
+        wait_until(lambda: self.ask(reporting.shared_failure, otherwise=True), _REPORT_SECONDS)
+        found: Report | None = self.ask(reporting.shared_failure)
+        return found
+
+    def wait_for_alerts(self, request: int) -> None:
+        """Waits until the ranks that have callbacks have heard of the failure, and all alerts are done."""
+
+        def all_have_heard() -> bool:
+            snapshots = map(json.loads, self._read(keys.SNAPSHOT).values())
+            return not any(
+                each["has_callbacks"] and each["request"] < request and not each["left"] for each in snapshots
+            )
+
+        wait_until(all_have_heard, _HEARING_SECONDS, self.member.world_size**2)
+        wait_until(lambda: not self.ask(lambda store: store.count(keys.ALERTS_RUNNING)), settings.CALLBACK_SECONDS)
+        self.ask(lambda store: store.add(keys.ALERTS_DONE))
+
+    def wait_until_alerts_are_done(self) -> None:
+        wait_until(lambda: self.ask(lambda store: store.count(keys.ALERTS_DONE), True), settings.CALLBACK_SECONDS + 2)
+
+
+def explain(world_size: int, exits: dict[int, Exit], snapshots: dict[int, dict[str, Any]]) -> Report:
+    """Blames the first rank to fail, and those that failed in the same way."""
+    failed = sorted((each for each in exits.values() if each.cause), key=lambda each: (each.is_secondary, each.time))
+    first, cause = failed[0], failed[0].cause
+    assert cause
+    alike = [each.row for each in failed if each.cause and each.cause[:2] == cause[:2]]
+    rows = {rank: Row(rank, "not heard from") for rank in range(world_size)}
+    rows |= {rank: Row.decode(each["row"]) for rank, each in snapshots.items()}
+    rows |= {rank: each.row for rank, each in exits.items()}
+    suspects = [row.rank for row in alike if len(alike) < world_size or world_size == 1]
+    if cause.kind == "collective_mismatch":  # a rank that aborts may well be right
+        suspects = minority({rank: row.place for rank, row in rows.items() if row.place})
+    summary = causes.summary(alike, cause, first.is_line_exact)
+    report = Report.of(cause.kind, summary, cause.advice, rows.values(), suspects, cause.retryable, step=first.row.step)
+    if len(first.stack) > 1:
+        report["stack"] = [f"Rank {first.row.rank}, innermost call last:", *(f"  {line}" for line in first.stack)]
+    told = {rank for rank, each in snapshots.items() if each["signal"]}
+    told |= {rank for rank, each in exits.items() if each.was_terminated}
+    if first.was_terminated and told >= snapshots.keys() | exits.keys():  # the job as a whole was told to end
+        report["interrupted"] = "wholly"
+    return report

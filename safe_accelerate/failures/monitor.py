@@ -1,0 +1,257 @@
+"""Leaves a shell beside this rank, blocked on a socket. If the rank goes without a word, it starts `post_mortem.py`.
+
+The shell costs next to nothing. It is not the rank's child, so the script's own `wait` does not see it.
+"""
+
+import contextlib
+import fcntl
+import json
+import mmap
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+from collections import deque
+from typing import Any
+
+from .. import settings
+from ..report.schema import Report
+from ..runtime import alerts, policy, reporting, stacks, state, user_code
+from ..runtime.job import Job
+from ..runtime.user_code import Folders
+from ..store import keys
+from ..system import background, interpreter, processes, signal_log, signals
+from ..system.clock import wait_until
+from ..system.memory_file import MemoryFile
+
+# A dead process's exit status is in /proc only until its parent has reaped it, so the shell reads that at once.
+_SHELL = """\
+trap '' HUP INT TERM USR1 USR2 PIPE
+pid=$1; shift; exec 9<&0
+{
+  read -r first; [ "$first" = bye ] && exit
+  { read -r stat <"/proc/$pid/stat"; echo >&0; } 2>/dev/null
+  exec "$@" "$first" "$stat"
+} <&9 9<&- &
+"""
+_POST_MORTEM = """\
+import sys
+*sys.path[:], descriptors, first, stat = sys.argv[1:]
+from safe_accelerate.failures.post_mortem import main
+main(descriptors, first, stat)
+"""
+_PACKAGES = os.path.dirname(os.path.dirname(os.path.dirname(__file__)))
+_UPDATE_SECONDS = 1.0
+_MEMORY_SAMPLES = 10  # a kill for lack of memory counts if it came within that many updates
+_FAILURE_SECONDS = 3.0  # for a dead peer's monitor to speak
+
+_open: list[socket.socket] = []
+
+
+class Monitor:
+    """This rank's end of the socket, and what it keeps in memory for the time after its death."""
+
+    def __init__(self) -> None:
+        self.why_off: str | None = None
+        self.is_reported = False
+        self.oom_kills: deque[int | None] = deque(maxlen=_MEMORY_SAMPLES)
+        self._socket: socket.socket | None = None
+        self._file: MemoryFile | None = None
+        self._known: dict[str, Any] = {}
+        self._updated_at = 0.0
+        self._is_listening = self._is_holding = False
+
+    def start(self) -> None:
+        if self._socket or self.why_off:
+            return
+        self.oom_kills.append(processes.oom_kills())
+        signal_log.note_handled_signals()
+        if not (why_off := _why_not_here()):
+            try:
+                self._start()
+            except (OSError, subprocess.SubprocessError) as error:
+                signals.reraise_from_handler(error)
+                why_off = f"it could not be started ({error})"
+        self.why_off = why_off
+
+    def _start(self) -> None:
+        with contextlib.ExitStack() as passed:
+            self._file, step = MemoryFile("safe_accelerate_rank"), MemoryFile("safe_accelerate_step")
+            passed.callback(step.close)
+            os.ftruncate(step.descriptor, 8)
+            state.current.share_step(memoryview(mmap.mmap(step.descriptor, 8)).cast("q"))
+            ours, theirs = socket.socketpair()
+            passed.enter_context(theirs)
+            kept = [self._file.descriptor, step.descriptor]
+            with signals.suppress(AttributeError, OSError):
+                kept.append(os.pidfd_open(os.getpid()))
+                passed.callback(os.close, kept[-1])
+            kept = [fcntl.fcntl(each, fcntl.F_DUPFD_CLOEXEC, 10) for each in kept]  # the shell has a use for 9
+            for each in kept:
+                passed.callback(os.close, each)
+            python = [
+                sys.executable,
+                "-S",
+                "-c",
+                _POST_MORTEM,
+                _PACKAGES,
+                *map(str, sys.path),
+                " ".join(map(str, kept)),
+            ]
+            env = {name: value for name, value in os.environ.items() if not name.startswith(settings.PREFIX)}
+            output = [subprocess.DEVNULL if processes.is_read_by_this_job(each) else None for each in (1, 2)]
+            shell = ["/bin/sh", "-c", _SHELL, "safe_accelerate monitor", str(os.getpid()), *python]
+            options: dict[str, Any] = {"pass_fds": kept, "env": env, "start_new_session": True}
+            subprocess.run(shell, stdin=theirs.fileno(), stdout=output[0], stderr=output[1], check=True, **options)
+        self._socket = ours
+        _open[:] = [ours]
+        signal_log.start(ours.fileno())
+        interpreter.before_abrupt_exit(self._on_abrupt_exit)
+        self.update(in_full=True)
+
+    def update(self, in_full: bool = False) -> None:
+        """Writes what the post-mortem has to know."""
+        rank, now, file = state.current, time.monotonic(), self._file
+        if in_full or now - self._updated_at >= _UPDATE_SECONDS:
+            self._updated_at = now
+            self.oom_kills.append(processes.oom_kills())
+            stack = stacks.stack_of(rank.training_thread)
+            row = stacks.own_row("", user_code.place(stack), stacks.phase_of(stack))
+            ours = {name: value for name, value in os.environ.items() if name.startswith(settings.PREFIX)}
+            self._known = {"row": row, "folders": Folders.here(), "oom_kills": self.oom_kills[0], "env": ours}
+        if not (file and self._socket):
+            return
+        if rank.callbacks and rank.job and policy.may_act() and not self._is_listening:
+            self._is_listening = True
+            if background.Task(self._listen, is_loop=True).is_running:
+                signal_log.hold_sigterm()
+        kinds = {channel.kind for channel in list(rank.job.groups.channels.values())} if rank.job else set()
+        changing = {
+            "member": rank.membership,
+            "report_dir": str(settings.current.report_dir),
+            "on_failure": settings.current.on_failure,
+            "is_on_gloo": kinds == {"gloo"},
+            "signal": stacks.signal_received(),
+            "is_sigterm_logged": signal_log.is_logged(signal.SIGTERM),
+            "holds_sigterm": signal_log.is_holding(),
+            "is_holding": self._is_holding,
+            "is_reported": self.is_reported or rank.stop.report is not None,
+            "hang": rank.hang_so_far,
+        }
+        with contextlib.suppress(ValueError):  # it has just been closed
+            file.write(json.dumps(self._known | changing))
+
+    def _listen(self) -> None:
+        """A launcher ends all ranks when one has died. Their callbacks have to run before that."""
+        try:
+            with contextlib.suppress(OSError):
+                is_terminated = bool(self._socket and self._socket.recv(1))
+                if is_terminated and (job := state.current.job):
+                    self._alert_if_failed(job)
+        finally:
+            was_sent = signal_log.is_holding() and not signals.native_handler(signal.SIGTERM)
+            signal_log.stop()  # if the shell has been killed, nobody would send the second SIGTERM
+            if was_sent:
+                os.kill(os.getpid(), signal.SIGTERM)
+
+    def _alert_if_failed(self, job: Job) -> None:
+        self._is_holding = True
+        self.update()
+        with job.tolerating_loss():
+            if (report := wait_for_a_cause(job)) and (store := job.store):
+                policy.hear_of_failure(report, store)
+        wait_until(lambda: not alerts.are_running())
+
+    def _on_abrupt_exit(self, code: int) -> None:
+        if self is state.current[Monitor]:  # and not a forked child's
+            self.update()
+            self.close("bye" if self.is_reported or state.current.stop.report else f"exit {code}")
+
+    def close(self, last_word: str | None = "bye") -> None:
+        (ours, file), self._socket, self._file = (self._socket, self._file), None, None
+        signal_log.stop()
+        with contextlib.suppress(OSError):
+            if ours and last_word:
+                ours.sendall(f"{last_word}\n".encode(), socket.MSG_NOSIGNAL)
+        for each in (ours, file):
+            if each:
+                each.close()
+
+
+def _why_not_here() -> str | None:
+    if sys.platform != "linux":
+        return "it needs Linux"
+    if os.getpid() == 1:
+        return "this process is its container's first, which nothing outlives"
+    if interpreter.is_interactive() or "RAY_RAYLET_PID" in os.environ:
+        return "notebooks, prompts and Ray's workers are killed as a matter of course"
+    handler = signal.getsignal(signal.SIGCHLD)
+    if callable(handler) and not getattr(handler, "__module__", "").startswith("torch."):
+        return "the script's SIGCHLD handler would notice its start"
+    return None
+
+
+def _dead_peers(job: Job) -> list[int]:
+    """The ranks on this host that the launcher has reaped, and that had not left."""
+    texts = job.store.get_many(map(keys.SNAPSHOT.format, job.nearby_ranks)) if job.store else []
+    here = [each for each in map(json.loads, filter(None, texts)) if each["machine"] == processes.pid_namespace()]
+    return [each["rank"] for each in here if not each["left"] and not os.path.exists(f"/proc/{each['pid']}")]
+
+
+def _may_yet_fail(job: Job) -> bool:
+    """Whether a hang or a peer's death may yet be reported."""
+    if (store := job.store) is None:
+        return False
+    endings = store.get_many(map(keys.EXIT.format, _dead_peers(job)))
+    return bool(store.get(keys.HAS_STALLED)) or any(text is None or json.loads(text)[1] for text in endings)
+
+
+def wait_for_a_cause(job: Job) -> Report | None:
+    """The report of a failure that may be why this rank is ending. It waits only where there is a sign of one."""
+    with job.tolerating_loss():
+        if store := job.store:
+            wait_until(lambda: store.get(keys.FAILURE) or not _may_yet_fail(job), _FAILURE_SECONDS)
+            return reporting.shared_failure(store)
+    return None
+
+
+def start(*_event: object) -> None:
+    if state.current.membership and not state.current.is_exiting and not interpreter.is_importing_for_a_parent():
+        state.current[Monitor].start()
+
+
+def on_tick(_job: Job | None) -> None:
+    if (monitor := state.current[Monitor]).oom_kills:
+        monitor.update()
+
+
+def on_shut_down() -> None:
+    state.current.pop(Monitor, Monitor()).close()
+    signal_log.forget_handled_signals()
+    interpreter.before_abrupt_exit(None)
+
+
+def why_off() -> str | None:
+    return state.current[Monitor].why_off
+
+
+def _close_after_fork() -> None:
+    """A child that held the socket open would hide its parent's death."""
+    for each in _open:
+        each.close()
+    _open.clear()
+
+
+def note_reported() -> None:
+    state.current[Monitor].is_reported = True
+    state.current[Monitor].update()
+
+
+def was_memory_short() -> bool:
+    samples = state.current[Monitor].oom_kills
+    return bool(samples) and processes.oom_kills() != samples[0]
+
+
+os.register_at_fork(after_in_child=_close_after_fork)

@@ -1,0 +1,139 @@
+"""Runs in the monitor's process once its rank has died or had a signal: finds out how, and reports a failure."""
+
+import contextlib
+import json
+import os
+import re
+import select
+import signal
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+from .. import settings
+from ..report import causes
+from ..report.causes import Cause
+from ..report.schema import Report, Row
+from ..runtime import reporting, user_code
+from ..runtime.records import Membership
+from ..runtime.user_code import Folders, Line
+from ..system import processes, signals
+from ..system.clock import wait_until
+from ..system.memory_file import MemoryFile
+from . import exits
+from .exits import Exit, Peers
+
+_CRASH = re.compile(r"Fatal Python error: (.*)")
+_SIGNALS = {
+    "Segmentation fault": "SIGSEGV",
+    "Aborted": "SIGABRT",
+    "Bus error": "SIGBUS",
+    "Illegal instruction": "SIGILL",
+}
+_FRAME = re.compile(r'File "(.*)", line (\d+) in (.*)')
+_IN_A_COLLECTIVE = re.compile(r"torch/(distributed/|nn/parallel/|autograd/)")
+_TOLD_TO_END = ("SIGTERM", "SIGHUP", "SIGINT")
+_HOLD_SECONDS = 1.0
+
+
+def main(descriptors: str, first_line: str, stat: str) -> None:
+    signals.stop_ignoring()  # the ON_FAILURE command would inherit that
+    state_file, step_file, *pidfd = map(int, descriptors.split())
+    if not (text := MemoryFile.read(state_file)) or (known := json.loads(text))["is_reported"]:
+        return _end_if_held(state_file)
+    os.environ.update(known["env"])
+    settings.current = settings.Settings(report_dir=Path(known["report_dir"]), on_failure=known["on_failure"])
+    row, member = Row.decode(known["row"]), Membership(*known["member"])
+    row = row._replace(step=int.from_bytes(os.pread(step_file, 8, 0), sys.byteorder))
+    if not first_line and not processes.is_exiting(stat):
+        return None  # it has called exec, or closed all its descriptors
+    log = first_line + "\n" + _read_for(0.05)
+    status = processes.exit_status(stat, *pidfd)
+    with contextlib.closing(Peers(member)) as peers:
+        report = _publish(peers, _describe(row, known, log, status), known)
+        request = peers.share(report) if report else 0
+        if report and reporting.has_command_for(report):
+            reporting.run_command(report)
+        if report:
+            peers.wait_for_alerts(request)
+    return _end_if_held(state_file)
+
+
+def _publish(peers: Peers, own: Exit, known: dict[str, Any]) -> Report | None:
+    """Returns the job's report, if this process is to make it."""
+    if own.cause and peers.claim():
+        peers.publish(own)
+        return exits.explain(peers.member.world_size, *peers.collect(own))
+    if known["hang"] and own.was_terminated and peers.claim():
+        peers.publish(own)
+        report = Report(known["hang"])
+        report["summary"] += ", and then the job was ended from outside"
+        return report
+    # The monitor of a rank that has failed starts at about the same time as this one.
+    wait_until(lambda: peers.publish(own), exits.COLLECT_SECONDS * (peers.member.world_size > 1))
+    return None
+
+
+def _read_for(seconds: float) -> str:
+    """The rest of the log. A rank that holds its SIGTERM back has not closed that."""
+    data = b""
+    with contextlib.suppress(OSError):
+        while select.select([0], [], [], seconds)[0] and (more := os.read(0, 65536)):
+            data += more
+    return data.decode(errors="replace")
+
+
+def _describe(row: Row, known: dict[str, Any], log: str, status: int | None) -> Exit:
+    folders, stack = Folders(*known["folders"]), _stack_in(log)
+    cause = _cause(known, log, status, stack)
+    is_told = cause is None and not log.startswith("exit ")
+    place, state = (
+        user_code.place(stack, folders),
+        cause.state if cause else "ended from outside" if is_told else "has left",
+    )
+    row = row._replace(state=state if place or not row.place else f"{state}; last seen at", place=place or row.place)
+    return Exit(row, cause, user_code.format_stack(stack, folders=folders), time.time(), bool(place), False, is_told)
+
+
+def _cause(known: dict[str, Any], log: str, status: int | None, stack: list[Line]) -> Cause | None:
+    """None if it was told to end, if it ended well, or if that cannot be ruled out."""
+    if abrupt := re.match(r"exit (-?\d+)", log):
+        return causes.of_exit_code(int(abrupt[1])) if int(abrupt[1]) and not known["signal"] else None
+    if crash := _CRASH.match(log):
+        name: str | None = _SIGNALS.get(crash[1], "SIGFPE")
+    elif log.strip() or known["signal"] or (status is None and not known["is_sigterm_logged"]):
+        return None
+    elif status is not None and not os.WIFSIGNALED(status):
+        return causes.of_exit_code(os.WEXITSTATUS(status)) if status else None
+    else:
+        name = None if status is None else signals.name_of(os.WTERMSIG(status))
+    # gloo checks sizes on a thread of its own, where an exception aborts the process.
+    is_in_gloo = known["is_on_gloo"] and "Current thread" not in log
+    if name == "SIGABRT" and is_in_gloo and (not crash or any(_IN_A_COLLECTIVE.search(line.file) for line in stack)):
+        return causes.UNLIKE_SIZES
+    return None if name in _TOLD_TO_END else causes.of_signal(name, processes.oom_kills() != known["oom_kills"])
+
+
+def _stack_in(log: str) -> list[Line]:
+    """From faulthandler's text: that of the thread that crashed, or else of the main one, which comes last."""
+    threads = re.split(r"\n\n(?=Thread |Current thread )", log.partition("\nExtension modules")[0])
+    chosen = next((each for each in threads if each.startswith("Current") and _CRASH.match(log)), threads[-1])
+    unescaped = chosen.encode("ascii", "backslashreplace").decode("unicode_escape", "replace")
+    return [Line(file, int(number), function) for file, number, function in _FRAME.findall(unescaped)]
+
+
+def _end_if_held(state_file: int) -> None:
+    """A rank that holds its SIGTERM back ends itself, unless a native call has its GIL."""
+
+    def known() -> Any:
+        return json.loads(MemoryFile.read(state_file) or "null")
+
+    def has_ended() -> bool:
+        return bool(select.select([0], [], [], 0)[0]) and not _read_for(0)
+
+    if not (now := known()) or not now["holds_sigterm"] or wait_until(has_ended, _HOLD_SECONDS):
+        return
+    if not wait_until(has_ended, (settings.CALLBACK_SECONDS + 5) * known()["is_holding"]):
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(Row.decode(now["row"]).pid or os.getpid(), signal.SIGTERM)

@@ -1,0 +1,134 @@
+"""Advice that rests on what the ranks did before a mismatch. Each function gives None where its evidence is missing."""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Sequence
+
+from ...report.text import name_ranks, sentence
+from .snapshot import BarrierSite, Issued, Snapshot
+
+_MOST_EXTRA_CALLS = 8
+EQUAL_CALLS = "Every rank must make the same collective calls in the same order."
+
+
+def hidden_error(involved: list[Snapshot]) -> str | None:
+    raising = [snapshot for snapshot in involved if snapshot.raised]
+    if not raising or len(raising) == len(involved) or not (raised := raising[0].raised):
+        return None
+    where = f" at {raised.place}" if raised.place else ""
+    return (
+        f"Rank {raising[0].rank} raised {raised.text}{where}, and its clean-up then waited for ranks that are still "
+        "running.\nFix that error, and keep barriers and gathers out of `except` and `finally` blocks."
+    )
+
+
+def unequal_barriers(involved: list[Snapshot], before_this_one: bool = False) -> str | None:
+    """Names the line at which the ranks' barriers stopped pairing up, which may be long before the hang."""
+    totals = {snapshot.rank: sum(site.calls for site in snapshot.barriers) for snapshot in involved}
+    most, fewest = max(totals.values(), default=0), min(totals.values(), default=0)
+    if most == fewest:
+        return None
+    ahead, behind = (next(s for s in involved if totals[s.rank] == total) for total in (most, fewest))
+    sites = _surplus(ahead.barriers, behind.barriers) or _repeated(ahead.barriers, behind.barriers)
+    if before_this_one and most - fewest == 1:
+        sites = [site for site in sites if site.last < most - 1]
+    if not sites:
+        return None
+    ranks = name_ranks(rank for rank, total in totals.items() if total == most)
+    return (
+        f"{sentence(ranks)} called a barrier that the others did not, at {' or at '.join(map(_site, sites[:3]))}. "
+        "From there on each barrier pairs with the wrong call.\n"
+        "A barrier must not stand on one branch only: have every rank call it equally often."
+    )
+
+
+def _site(site: BarrierSite) -> str:
+    return ", called from ".join(map(str, site.places)) or "an unknown line"
+
+
+def _surplus(ours: list[BarrierSite], theirs: list[BarrierSite]) -> list[BarrierSite]:
+    """The lines that only one rank called barriers from, less those that mirror a line of the other rank.
+
+    A barrier on each branch of an `if` is normal, and shows as two lines with the same number of calls.
+    """
+    our_places, their_places = ({site.places for site in sites} for sites in (ours, theirs))
+    extra = [site for site in ours if site.places not in their_places]
+    for mirror in (site for site in theirs if site.places not in our_places):
+        if twins := [site for site in extra if abs(site.calls - mirror.calls) <= (mirror.calls > 1)]:
+            extra.remove(min(twins, key=lambda site: (abs(site.calls - mirror.calls), abs(site.first - mirror.first))))
+    return sorted(extra, key=lambda site: site.first)
+
+
+def _repeated(ours: list[BarrierSite], theirs: list[BarrierSite]) -> list[BarrierSite]:
+    """The lines that both ranks called barriers from, and one more often, largest difference first."""
+    their_calls = {site.places: site.calls for site in theirs}
+    more = [site for site in ours if site.calls > their_calls.get(site.places, site.calls)]
+    return sorted(more, key=lambda site: (their_calls[site.places] - site.calls, site.first))
+
+
+def swallowed_error(involved: list[Snapshot]) -> str | None:
+    """An error that some ranks caught, and so left a step half done."""
+    least = min((snapshot.errors_swallowed for snapshot in involved), default=0)
+    ranks = [each for each in involved if each.errors_swallowed > least and each.swallowed]
+    if not ranks or not (error := ranks[0].swallowed):
+        return None
+    where = f" at {error.place}" if error.place else ""
+    return (
+        f"{sentence(name_ranks(each.rank for each in ranks))} caught {error.text}{where} in step {error.step:,} and "
+        "went on. The others met no such error, so they made collectives that it skipped.\n"
+        "A rank cannot skip a batch or shrink its batch size alone, as `except` or auto_find_batch_size would have it. "
+        "Remove the cause, or let the error end the job."
+    )
+
+
+def resumed_apart(involved: list[Snapshot]) -> str | None:
+    by_origin: defaultdict[str, list[int]] = defaultdict(list)
+    for snapshot in involved:
+        by_origin[", ".join(snapshot.resumed.values())].append(snapshot.rank)
+    if len(by_origin) < 2:
+        return None
+    sides = [f"{name_ranks(ranks)} {origin or 'did not resume'}" for origin, ranks in by_origin.items()]
+    return (
+        f"The ranks did not resume alike: {'; '.join(sides[:4])}.\n"
+        "Choose the checkpoint on one rank and broadcast its name, and see that every host can read it."
+    )
+
+
+def extra_calls(involved: list[Snapshot], suspects: Sequence[int]) -> str | None:
+    """The line at which collectives stopped pairing up. Like ones pair whatever their line, so it may lie far back."""
+    sides: defaultdict[tuple[tuple[int, str], ...], list[Snapshot]] = defaultdict(list)
+    numbers = set.intersection(*({each.number for each in snapshot.issued} for snapshot in involved))
+    for snapshot in involved:
+        sides[tuple((each.number, each.site) for each in snapshot.issued if each.number in numbers)].append(snapshot)
+    ordered = sorted(sides.values(), key=lambda side: side[0].rank not in suspects)
+    for ahead, behind in itertools.permutations(ordered[:3], 2):
+        ours, theirs = ([each for each in side[0].issued if each.number in numbers] for side in (ahead, behind))
+        if text := _explain_shift(name_ranks(each.rank for each in ahead), ours, theirs):
+            return text
+    return None
+
+
+def _explain_shift(ranks: str, ours: list[Issued], theirs: list[Issued]) -> str | None:
+    """If `ours` is `theirs` with some calls put in."""
+    mine, other = ([each.site for each in side] for side in (ours, theirs))
+    for at, extra in itertools.product(range(1, len(mine)), range(1, _MOST_EXTRA_CALLS + 1)):
+        rest = mine[at + extra :]
+        if mine[at] == other[at] or mine[at - 1] != other[at - 1] or rest != other[at : at + len(rest)]:
+            continue
+        call = ours[at]
+        if call.cause in ("backward", "forward", "generate") or call.place is None:
+            return None  # a step more, which the ranks' own lines show better
+        if set(mine[at : at + extra]) == {mine[at - 1]} and set(theirs[at].branches) <= set(call.branches):
+            name = "gather" if call.cause == "gather" else call.op
+            return (
+                f"{sentence(ranks)} called {name} at {call.place} more often than the others, who went on to "
+                f"{theirs[at].place or 'other work'}. So that loop's length depends on each rank's own data, such as "
+                "the keys of a dict or the number of batches.\nLoop over the same things on every rank, or collect "
+                "them in one call with gather_object()."
+            )
+        if len(rest) > 1:
+            return (
+                f"{sentence(ranks)} made a collective at {call.place} that the others did not. From there on each "
+                f"pairs with the wrong call, so results since then are wrong too.\n{EQUAL_CALLS}"
+            )
+    return None

@@ -1,0 +1,111 @@
+"""Saves and prints a report once for the job, and runs the ON_FAILURE command. It needs no torch."""
+
+import contextlib
+import json
+import logging
+import os
+import signal
+import subprocess
+import tempfile
+import time
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import psutil
+
+from .. import settings
+from ..log import say
+from ..report import files
+from ..report.schema import Report
+from ..report.text import printable, shorten
+from ..store import keys
+from ..store.job_store import JobStore
+from ..system import signals
+from ..system.atomic import write_atomically
+from . import state
+
+
+@dataclass
+class _Announced:
+    """The reports that this process has saved, and whose command it has yet to run."""
+
+    reports: set[str] = field(default_factory=set)
+
+
+def announce(report: Report, level: int = logging.WARNING) -> None:
+    """Saves the report, then prints it. At the level of an error it is one that ends a job."""
+    report["fatal"] = level >= logging.ERROR
+    try:
+        files.save(report, settings.current.report_dir)
+        ending = f"Full report: {files.short_path(report['path'])}"
+    except OSError as error:
+        signals.reraise_from_handler(error)
+        ending = f"The report could not be saved: {error}"
+    state.current[_Announced].reports.add(report.id)
+    say(f"{report}\n{ending}", level, on_a_new_line=True)
+
+
+def announce_unless_saved(report: Report, launch: str, level: int) -> None:
+    """Announces once among ranks with no store: the folder decides who prints, and the rest adopt that report."""
+    report["launch"] = launch
+    with files.saved_already(settings.current.report_dir, launch) as saved:
+        if saved:
+            report.clear()
+            report.update(saved)
+        else:
+            announce(report, level)
+
+
+def claim_failure(store: JobStore) -> bool:
+    """True for the one process that is to report this job's failure."""
+    return store.is_first("failure")
+
+
+def share_failure(store: JobStore, report: Report) -> int:
+    """Tells all ranks of it. Returns the snapshot request by which they hear."""
+    store.set(keys.FAILURE, json.dumps(report))
+    return store.add(keys.SNAPSHOT_REQUEST)
+
+
+def shared_failure(store: JobStore) -> Report | None:
+    return Report(json.loads(text)) if (text := store.get(keys.FAILURE)) else None
+
+
+def has_command_for(report: Report) -> bool:
+    """True once, in the process that has announced the report."""
+    is_ours = report.id in (announced := state.current[_Announced].reports)
+    announced.discard(report.id)
+    return is_ours and bool(settings.current.on_failure)
+
+
+def run_command(report: Report) -> None:
+    """Runs ON_FAILURE with the report on its stdin. At the callbacks' limit it is killed, with all that it started."""
+    command = ["/bin/sh", "-c", str(settings.current.on_failure)]
+    with contextlib.suppress(psutil.Error):
+        if any(parent.cmdline() == command for parent in psutil.Process().parents()):
+            return  # the command itself has failed, and would start itself for ever
+    try:
+        # Unlike a pipe this cannot fill. A full disk may be the very cause of the failure.
+        with tempfile.TemporaryFile(dir="/dev/shm" if os.access("/dev/shm", os.W_OK) else None) as text:
+            text.write(json.dumps(report).encode() + b"\n")
+            text.seek(0)
+            child = subprocess.Popen(command, stdin=text, start_new_session=True)
+        problem = (code := child.wait(settings.CALLBACK_SECONDS - 1)) and f"exited with {code}"
+    except subprocess.TimeoutExpired:
+        os.killpg(child.pid, signal.SIGKILL)
+        problem = f"did not end within {settings.CALLBACK_SECONDS:g} s, and was killed"
+    except OSError as error:
+        problem = f"could not be started ({error})"
+    if problem:  # its text may hold a token
+        say(f"the ON_FAILURE command {shorten(command[2].split()[0], 60)} {problem}", logging.ERROR)
+
+
+def tell_launcher(report: Report, is_cause: bool = True) -> None:
+    """Writes torchrun's error file. It takes the earliest, in whole seconds, for the root cause."""
+    if path := os.environ.get("TORCHELASTIC_ERROR_FILE"):
+        lines = [f"{report.kind}: {report.summary}", *report.advice.split("\n"), *filter(None, [report.get("path")])]
+        text = "\n".join(map(printable, lines))
+        details = {"py_callstack": text, "timestamp": str(int(time.time()) + (-1 if is_cause else 2))}
+        with contextlib.suppress(OSError):
+            message = json.dumps({"message": {"message": text, "extraInfo": details}})
+            write_atomically(Path(path), message, overwrite=False)  # torch's `record` may have written the traceback

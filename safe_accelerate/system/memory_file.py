@@ -1,0 +1,46 @@
+"""Files in memory. One shows in /proc, only to its user, and goes with the last process that holds it."""
+
+import contextlib
+import ctypes
+import os
+from collections.abc import Iterator
+
+
+class MemoryFile:
+    """Holds one text. Raises OSError off Linux, and in sandboxes that forbid such files."""
+
+    def __init__(self, name: str) -> None:
+        create = getattr(ctypes.CDLL(None), "memfd_create", lambda *_: -1)  # conda's Python lacks os.memfd_create
+        if (descriptor := create(name.encode(), 1)) < 0:  # closed on exec
+            raise OSError("this system has no files in memory")
+        self._file, self._text = os.fdopen(descriptor, "r+b", buffering=0), ""
+        self.descriptor: int = descriptor
+
+    def write(self, text: str) -> None:
+        if text != self._text:
+            os.pwrite(self._file.fileno(), text.encode() + b"\0", 0)
+            self._text = text
+
+    def close(self) -> None:
+        self._file.close()
+
+    @staticmethod
+    def read(descriptor: int) -> str:
+        return os.pread(descriptor, os.fstat(descriptor).st_size, 0).partition(b"\0")[0].decode()
+
+    @staticmethod
+    def read_from(pid: int, name: str) -> str:
+        """The text of another process's file of that name. Empty if it has none."""
+        for path in (path for path, each in held_by(pid) if each == name):
+            with open(path, "rb") as file:
+                return MemoryFile.read(file.fileno())
+        return ""
+
+
+def held_by(pid: int | str) -> Iterator[tuple[str, str]]:
+    """The path and the name of each such file that a process holds."""
+    with contextlib.suppress(OSError), os.scandir(f"/proc/{pid}/fd") as links:
+        for link in links:
+            with contextlib.suppress(OSError):
+                if (target := os.readlink(link)).startswith("/memfd:"):
+                    yield link.path, target.removeprefix("/memfd:").removesuffix(" (deleted)")

@@ -1,0 +1,111 @@
+"""Has the kernel's signals written to a descriptor, by native code that needs no GIL, and then act as they would.
+
+Python's own view of the handlers does not change, and a script that sets one simply takes that signal over.
+"""
+
+import contextlib
+import ctypes
+import faulthandler
+import os
+import signal
+import time
+
+from . import signals
+
+ENDING = (signal.SIGTERM, signal.SIGHUP)
+_CRASHES = (signal.SIGSEGV, signal.SIGBUS, signal.SIGFPE, signal.SIGILL, signal.SIGABRT)
+_FLAGS_AT, _SA_RESETHAND = 136, 0x80000000  # in Linux's struct sigaction
+
+
+class _Log:
+    """This process's part. faulthandler cannot say whose file it has, so ours is pointed elsewhere and never closed."""
+
+    descriptor: int | None = None
+    registered: dict[int, int] = {}  # noqa: RUF012  (by signal, faulthandler's native handler)
+    wakeup: tuple[int, int] | None = None
+    handled: dict[int, float] = {}  # noqa: RUF012  (when each signal last came for a handler in Python)
+    is_holding = False
+
+
+def start(descriptor: int) -> None:
+    """Logs the stack at a crash, a SIGTERM or a SIGHUP, for each that nobody else handles."""
+    is_first = _Log.descriptor is None
+    if _Log.descriptor is None:
+        _Log.descriptor = os.dup(descriptor)
+    os.dup2(descriptor, _Log.descriptor, inheritable=False)
+    if is_first and not faulthandler.is_enabled() and not any(map(signals.native_handler, _CRASHES)):
+        faulthandler.enable(_Log.descriptor, all_threads=True)
+    for number in ENDING:
+        if not signals.native_handler(number):
+            faulthandler.register(number, _Log.descriptor, all_threads=False, chain=True)
+            _Log.registered[number] = signals.native_handler(number)
+
+
+def is_logged(number: int) -> bool:
+    return _Log.registered.get(number) == signals.native_handler(number)
+
+
+def hold_sigterm() -> None:
+    """The first SIGTERM is now only logged. Whoever reads the log has to send a second, which ends the process."""
+    if _Log.descriptor is not None and is_logged(signal.SIGTERM) and not _Log.is_holding:
+        _Log.is_holding = True
+        # Otherwise nothing would be logged if a thread without Python took the signal.
+        faulthandler.register(signal.SIGTERM, _Log.descriptor, all_threads=True, chain=False)
+        action = signals.native_action(signal.SIGTERM)
+        ctypes.c_uint32.from_buffer(action, _FLAGS_AT).value |= _SA_RESETHAND
+        signals.set_native_action(signal.SIGTERM, action)
+
+
+def is_holding() -> bool:
+    return _Log.is_holding
+
+
+def stop() -> None:
+    for number in list(_Log.registered):
+        theirs = None if is_logged(number) else signals.native_action(number)
+        del _Log.registered[number]
+        faulthandler.unregister(number)
+        if theirs:
+            signals.set_native_action(number, theirs)
+    if _Log.descriptor is not None:
+        with contextlib.suppress(OSError), open(os.devnull, "wb") as nowhere:
+            os.dup2(nowhere.fileno(), _Log.descriptor, inheritable=False)
+    _Log.is_holding = False
+
+
+def note_handled_signals() -> None:
+    """From now on `came_within` knows of signals that have a Python handler, even while that has yet to run."""
+    if _Log.wakeup is None and signals.is_main_thread():
+        reading, writing = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        if (theirs := signal.set_wakeup_fd(writing, warn_on_full_buffer=False)) == -1:
+            _Log.wakeup = reading, writing
+        else:  # an event loop's
+            signal.set_wakeup_fd(theirs)
+            os.close(reading)
+            os.close(writing)
+
+
+def came_within(number: int, seconds: float) -> bool:
+    with contextlib.suppress(OSError):
+        if _Log.wakeup:
+            _Log.handled |= dict.fromkeys(os.read(_Log.wakeup[0], 65536), time.monotonic())
+    return number in _Log.handled and time.monotonic() - _Log.handled[number] < seconds
+
+
+def forget_handled_signals() -> None:
+    if _Log.wakeup and signals.is_main_thread():
+        (reading, writing), _Log.wakeup = _Log.wakeup, None
+        if (theirs := signal.set_wakeup_fd(-1)) != writing:
+            with contextlib.suppress(OSError, ValueError):  # it may have been closed
+                signal.set_wakeup_fd(theirs)
+        os.close(reading)
+        os.close(writing)
+    _Log.handled = {}
+
+
+def _reset_after_fork() -> None:
+    stop()
+    forget_handled_signals()
+
+
+os.register_at_fork(after_in_child=_reset_after_fork)
