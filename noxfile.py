@@ -118,13 +118,20 @@ def deepspeed(session):
     )
 
 
+@nox.session
+def slurm(session):
+    """Run examples/train.sbatch on a Slurm of one node. It needs Debian's slurmctld, slurmd, slurm-client and munge."""
+    install(session, "test")
+    session.run("pytest", "-q", "-m", "slurm", "tests/slurm", *session.posargs)
+
+
 @nox.session(tags=["matrix"])
 @nox.parametrize("python,torch,accelerate", MATRIX)
 def matrix(session, torch, accelerate):
     """The tests on other versions. Those that need diffusers or transformers skip."""
     session.install("--upgrade", torch, accelerate, "hypothesis", "pytest", "pytest-timeout", "pytest-xdist")
     session.install("-e", ".")
-    session.run("pytest", "-q", "-n", "4", "-m", "not gpu", *session.posargs)
+    session.run("pytest", "-q", "-n", "4", "-m", "not gpu and not slurm", *session.posargs)
 
 
 @nox.session(tags=["matrix"])

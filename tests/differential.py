@@ -62,7 +62,7 @@ def observe(forker, plan, upstream):
         for path in sorted(path for path in folder.rglob("*") if path.is_file()):
             name, text = str(path.relative_to(folder)), path.read_bytes().decode(errors="backslashreplace")
             if plan["exit"] == REPORTED:
-                text = re.sub(r"(?s)safe_accelerate[: ].*?(Full report: \S+|Dummy-\d+)\n", "", text)
+                text = re.sub(r"(?sm)(^\n)?safe_accelerate[: ].*?(Full report: \S+|Dummy-\d+)\n", "", text)
             if plan["exit"] != REPORTED or not name.startswith("safe_accelerate_reports"):
                 lines += [f"{name}: {line}" for line in text.replace(scratch, "").split("\n")]
     return lines

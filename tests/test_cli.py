@@ -138,11 +138,53 @@ def test_reports_come_newest_first_and_control_characters_stay_text(tmp_path):
 )
 def test_a_bad_file_gets_a_clear_error_and_hides_no_good_one(tmp_path, content, error):
     (tmp_path / "good.json").write_bytes(STORED.read_bytes())
-    (tmp_path / "bad.json").write_bytes(content or b"")
+    (tmp_path / "rank_late-20261225-143821.json").write_bytes(content or b"")
     if content is None:
-        os.truncate(tmp_path / "bad.json", files.LARGEST_REPORT + 1)
+        os.truncate(tmp_path / "rank_late-20261225-143821.json", files.LARGEST_REPORT + 1)
     done = cli("report", tmp_path)
     assert done.returncode == 1
     assert error in done.stderr
-    assert "bad.json" in done.stderr
+    assert "rank_late-20261225-143821.json" in done.stderr
     assert "ranks disagree" in done.stdout
+
+
+def saved(folder, kind, minute, **more):
+    report = json.loads(STORED.read_text()) | {
+        "kind": kind,
+        "summary": kind,
+        "time": f"2026-12-25T10:{minute:02}:00+00:00",
+    }
+    (folder / f"{kind}-20261225-10{minute:02}00.json").write_text(json.dumps(report | more))
+
+
+@pytest.mark.parametrize(
+    ("job", "env", "code", "shown"),
+    [
+        ("7", {}, 75, "rank_late"),
+        (" 8", {}, 70, "collective_mismatch"),
+        ("9", {}, 0, "No reports of job 9"),
+        ("7", {"SLURM_JOB_ID": "7", "SLURM_RESTART_COUNT": "1"}, 0, "No reports of job 7"),
+    ],
+)
+def test_the_exit_code_is_that_of_the_jobs_last_failure(tmp_path, monkeypatch, job, env, code, shown):
+    saved(tmp_path, "rank_late", 1, job_id="7", retryable=True)
+    saved(tmp_path, "seed_mismatch", 2, job_id="7")
+    saved(tmp_path, "collective_mismatch", 3, job_id="8", retryable=False)
+    (tmp_path / "config.json").write_text('{"model_type": "gpt2"}')
+    for name, value in env.items():
+        monkeypatch.setenv(name, value)
+    done = cli("report", tmp_path, "--last", "--job", job, "--exit-code")
+    assert (done.returncode, done.stderr, done.stdout.count("==")) == (code, "", bool(code))
+    assert shown in done.stdout
+
+
+def test_a_short_list_and_the_suspect_hosts(tmp_path):
+    saved(tmp_path, "rank_late", 1, suspect_hosts=["node2", "node1"])
+    saved(tmp_path, "seed_mismatch", 2)
+    assert [line.split()[-1] for line in cli("report", tmp_path, "--list").stdout.splitlines()] == [
+        "seed_mismatch",
+        "rank_late",
+    ]
+    assert cli("report", tmp_path, "--last", "--hosts").stdout == "node1,node2\n"
+    assert cli("report", STORED, "--hosts").stdout.strip() == json.loads(STORED.read_text())["ranks"][0]["host"]
+    assert "empty" in cli("report", "--job", "").stderr

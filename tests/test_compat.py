@@ -32,7 +32,8 @@ FILES = {  # where upstream defines or uses each name; read as text, since impor
     "pdb.py": "interaction()",
     "pydevd.py": "do_wait_suspend() _do_wait_suspend()",
     "safetensors/torch.py": "save_file()",
-    "threading.py": "_shutdown()",
+    "threading.py": "_shutdown() _register_atexit()",
+    "multiprocessing/spawn.py": "_inheriting",
     "torch/_dynamo/convert_frame.py": "FRAME_COUNTER",
     "torch/_dynamo/decorators.py": "_dynamo_marked_constant",
     "torch/_dynamo/eval_frame.py": "_orig_mod _torchdynamo_orig_callable",
@@ -52,20 +53,29 @@ FILES = {  # where upstream defines or uses each name; read as text, since impor
     "torch/distributed/algorithms/ddp_comm_hooks/powerSGD_hook.py": "",
     C10D: "_new_process_group_helper(global_ranks_in_group,backend,group_name,timeout) send(tensor,dst,group) "
     "recv(tensor,src,group) monitored_barrier(timeout) all_reduce(tensor,group) default_pg_nccl_timeout",
+    "torch/distributed/checkpoint/state_dict.py": "get_model_state_dict() get_optimizer_state_dict()",
+    "torch/distributed/fsdp/fully_sharded_data_parallel.py": "summon_full_params()",
+    "torch/distributed/tensor/_api.py": "full_tensor()",
     "torch/distributed/utils.py": "_verify_param_shape_across_processes(process_group) "
     "_sync_module_states(module,process_group,src,broadcast_buffers,params_and_buffers_to_ignore) "
     "_sync_params_and_buffers(process_group)",
     MODULE: "state_dict() _apply() _call_impl() _compiled_call_impl _modules _parameters _buffers _forward_hooks "
     "_forward_pre_hooks _forward_hooks_with_kwargs _forward_hooks_always_called _non_persistent_buffers_set",
-    DDP: "_pre_forward() _sync_buffers() _distributed_broadcast_coalesced() _comm_hooks _join_config "
+    DDP: "_pre_forward() _sync_buffers() _distributed_broadcast_coalesced(tensors,buffer_size) "
+    " _comm_hooks _join_config "
     "parameters_to_ignore "
     "__init__(broadcast_buffers)",
     "torch/jit/_recursive.py": "infer_concrete_type_builder(nn_module)",
     "torch/optim/optimizer.py": "wrapper()",
     "torch/serialization.py": "save()",
+    "torch/utils/data/_utils/worker.py": "_worker_loop()",
+    "torch/utils/data/dataloader.py": "_next_data() _task_info _rcvd_idx _workers",
     "torch/utils/checkpoint.py": "__init__(recompute_fn) forward(run_function)",
     "torch/utils/_device.py": "",
-    "transformers/trainer.py": "_save_checkpoint()",
+    "transformers/trainer.py": "_save_checkpoint() _save() _load_from_checkpoint() get_batch_samples() training_step() "
+    "_inner_training_loop() evaluation_loop() evaluate() predict() _evaluate() "
+    "_load_optimizer_and_scheduler(checkpoint)",
+    "transformers/generation/utils.py": "generate(synced_gpus)",
 }
 NATIVE = """
     torch._C:_len_torch_function_stack torch._C:_get_function_stack_at torch._C:_pop_torch_function_stack
@@ -74,6 +84,7 @@ NATIVE = """
     torch:Tensor._version torch:_foreach_add_ torch:_fused_adam_ torch:_batch_norm_impl_index
     torch.distributed.distributed_c10d:_world.pg_group_ranks torch.distributed.distributed_c10d:_get_default_store
     torch.distributed:ProcessGroup._get_backend torch.distributed:ProcessGroup._device_types
+    torch.distributed:_compute_bucket_assignment_by_size
     torch.distributed:ProcessGroupGloo._get_sequence_number_for_group
 """.split()  # noqa: SIM905
 FROM_2_8 = [
@@ -120,6 +131,8 @@ def test_a_renamed_function_or_argument_is_noticed():
 
 @pytest.mark.parametrize("target", TARGETS)
 def test_patched_functions(target):
+    if target == patch_targets.FSDP_ALL_GATHER and torch.__version__ < "2.9":
+        pytest.skip("too old")
     module, _, attribute = target.partition(":")
     source, *classes, function = source_of(module.replace(".", "/") + ".py"), *attribute.split(".")
     is_imported = module == "torch.nn.parallel.distributed" and not classes  # where the patch has to go
@@ -176,7 +189,9 @@ def test_the_fields_of_gloos_recorder(run):
 
 def test_every_private_name_in_compat_is_tested_here():
     used = {name for file, tree in TREES.items() if file.startswith("compat/") for name in private_names(tree)}
-    used |= {*frames.SAVING, *frames.HIDDEN_OPS, *frames.DEBUGGER_PROMPTS}.union(*frames.CAUSES.values())
+    used |= {*frames.SAVING, *frames.HIDDEN_OPS, *frames.DEBUGGER_PROMPTS}.union(
+        *frames.CAUSES.values(), *frames.PHASES.values()
+    )
     listed = [*FILES, *FILES.values(), *NATIVE, *FROM_2_8, *ON_CUDA, *TARGETS, ON_OBJECTS, ONLY_IN_SOME_RELEASES]
     words = set(re.findall(r"\w+", " ".join(listed)))
     affixes = {"_foreach_", "_fused_", "_json"}

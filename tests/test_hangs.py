@@ -238,7 +238,7 @@ def test_a_rank_that_leaves_is_named_and_the_backends_error_is_kept(run, store, 
             a.reduce(torch.ones(1))  # culprit
     """, ranks=3, store=store)  # fmt: skip
     outcome.assert_stopped("rank_exited", [0])
-    assert says in outcome.report["advice"]
+    assert says in outcome.report["summary"] + outcome.report["advice"]
     assert outcome.codes[1:] == [code, code]
     if "SIGKILL" in leave:
         assert "direct cause" in outcome.output

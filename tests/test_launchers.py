@@ -4,8 +4,10 @@ import json
 import os
 import re
 import shutil
+import signal
 import subprocess
 import sys
+import textwrap
 import uuid
 from pathlib import Path
 
@@ -29,8 +31,50 @@ def test_torchrun_shows_the_report_as_the_root_cause(script):
     outcome = finish(path, [*TORCHRUN, *LOCAL, "--nproc-per-node=2", path])
     outcome.assert_stopped("collective_mismatch")
     root_cause = outcome.output.partition("Root Cause")[2]
-    assert "ranks disagree on collective" in root_cause
+    assert "ranks disagree at step" in root_cause
     assert re.search(r"exitcode\s*: 70", root_cause)
+
+
+def test_the_rank_that_raised_stays_torchruns_root_cause(script):
+    path = script("a = start(); a.wait_for_everyone(); 1 / (1 - rank); a.wait_for_everyone()  # culprit")
+    outcome = finish(path, [*TORCHRUN, *LOCAL, "--nproc-per-node=2", path])
+    outcome.assert_stopped("rank_exited", [1])
+    assert re.search(r"rank\s*: 1 .*\n\s*exitcode\s*: 1 ", outcome.output.partition("Root Cause")[2]), outcome.output
+    assert "safe_accelerate/" not in outcome.output
+
+
+def test_ranks_and_their_workers_end_when_torchrun_has_gone(script):
+    path = script("""
+        a = start()
+        for batch in torch.utils.data.DataLoader(range(10**6), num_workers=1):
+            batch or print("running")
+            time.sleep(0.1)
+            a.wait_for_everyone()
+    """)
+    (job := launch([[*TORCHRUN, *LOCAL, "--nproc-per-node=2", path]], path.parent)).wait_for("running", 2, seconds=150)
+    os.kill(job.pids[0], signal.SIGKILL)
+    job.wait_until_gone(seconds=30)
+    (outcome := job.finish()).assert_stopped("rank_exited", [])
+    assert "the launcher (torchrun" in outcome.report["summary"] and outcome.report["retryable"]
+
+
+@pytest.mark.parametrize("name", ["train.sh", "torchrun"])
+def test_only_torchrun_is_a_launcher_whose_end_ends_a_rank(tmp_path, name):
+    (tmp_path / "rank.py").write_text(textwrap.dedent("""
+        import os, time
+        from safe_accelerate.hangs.launcher import Launcher
+        launcher, parent = Launcher(), os.getppid()
+        open("up", "w").close()
+        while os.getppid() == parent:
+            time.sleep(0.1)
+        print("gone:", launcher.is_gone)
+    """))  # fmt: skip
+    (tmp_path / name).write_text(
+        f"TORCHELASTIC_RUN_ID=1 {sys.executable} rank.py &\nuntil [ -e up ]; do sleep 0.1; done"
+    )
+    job = launch([["sh", name]], tmp_path)
+    job.wait_until_gone(seconds=60)
+    assert job.finish().output == f"gone: {name == 'torchrun'}\n"
 
 
 @needs_recorder

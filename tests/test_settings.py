@@ -51,7 +51,7 @@ def test_a_bad_value_names_the_setting_and_changes_nothing(monkeypatch, name, ty
     with pytest.raises(ValueError, match=f"{name} takes .*{accepts}"):
         safe_accelerate.configure(max_wait=5, **{name: typed})
     settings.load()
-    assert settings.current == settings.Settings()
+    assert settings.current == settings.Settings(report_dir=settings.current.report_dir)
     monkeypatch.setenv(f"SAFE_ACCELERATE_{name.upper()}", str(typed))
     with pytest.raises(ValueError, match=f"SAFE_ACCELERATE_{name.upper()} takes"):
         settings.load()
@@ -78,3 +78,31 @@ def test_bad_arguments_to_the_other_names():
         pass
     with pytest.raises(TypeError, match="takes a function"):
         safe_accelerate.on_failure("upload")
+
+
+@pytest.mark.parametrize(
+    ("typed", "seconds"),
+    [("00:30:00", 1800), ("30:15", 1815), ("1-12", 129_600), ("1-02:03", 93_780), ("1-0:0:5", 86_405)],
+)
+def test_durations_as_slurm_writes_them(typed, seconds):
+    assert settings.duration("TIMEOUT", typed) == seconds
+
+
+@pytest.mark.parametrize(
+    ("typed", "command"),
+    [
+        ('curl -d @- "$URL"', 'curl -d @- "$URL"'),
+        ('"curl -d @- x" \r\n', "curl -d @- x"),
+        ("'cat' >> 'a b'", "'cat' >> 'a b'"),
+        ('""', None),
+    ],
+)
+def test_a_command_keeps_its_own_quotes(typed, command):
+    assert settings._command("ON_FAILURE", typed) == command
+
+
+def test_a_command_that_is_not_one_is_refused_and_its_arguments_are_never_shown():
+    for value, says in [(print, "call on_failure"), ("echo 'a", "not whole")]:
+        with pytest.raises(ValueError, match=says):
+            settings._command("ON_FAILURE", value)
+    assert settings.Settings(on_failure="curl https://hook/token").in_words()["ON_FAILURE"] == "curl ..."

@@ -24,12 +24,11 @@ def sends_buffers_at_start(constructor: FrameType) -> bool:
     return bool(variables["init_sync_buffers" if "init_sync_buffers" in variables else "broadcast_buffers"])
 
 
-def buffer_broadcasts(argument: Callable[[str], Any]) -> tuple[Any, list[tuple[torch.dtype, tuple[int]]]]:
-    """The group, and the dtype and size of each bucket, from the arguments of DDP's broadcast of its buffers."""
+def buffer_buckets(argument: Callable[[str], Any]) -> list[tuple[torch.dtype, tuple[int]]]:
+    """The dtype and size of each bucket, from the arguments of DDP's broadcast of its buffers."""
     tensors, bucket_bytes = argument("tensors"), argument("buffer_size")
     buckets = dist._compute_bucket_assignment_by_size(tensors, [bucket_bytes])[0] if tensors else []
-    sizes = [(tensors[bucket[0]].dtype, (sum(tensors[index].numel() for index in bucket),)) for bucket in buckets]
-    return argument("self").process_group, sizes
+    return [(tensors[bucket[0]].dtype, (sum(tensors[index].numel() for index in bucket),)) for bucket in buckets]
 
 
 def averages_gradients(wrapper: DistributedDataParallel) -> bool:

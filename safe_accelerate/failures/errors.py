@@ -8,10 +8,11 @@ from dataclasses import dataclass
 from ..errors import SafeAccelerateError
 from ..report import causes
 from ..report.schema import Report
-from ..runtime import backend_errors, policy, reporting, stacks, state, user_code
+from ..runtime import backend_errors, policy, reporting, stacks, state, user_code, watchdog_thread
+from ..runtime.records import Exit
 from ..system import signals
 from . import exits, monitor
-from .exits import Exit, Peers
+from .exits import Peers
 
 _LAUNCHERS_ERRORS = ("ProcessRaisedException", "ProcessExitedException", "ChildFailedError")
 
@@ -31,9 +32,12 @@ def on_error(error: Exception) -> None:
     monitor.note_reported()
     ending, job = _describe(error), state.current.job
     # The launcher ends this rank as soon as another has exited.
-    peers = Peers(member, job.store if job else None)
+    peers = Peers(member, job.store if job and watchdog_thread.current().is_working else None)
     with signals.deferred(), signals.sigterm_held(lambda _: False), contextlib.closing(peers):
-        if report := _report_behind(error) or (job and ending.is_secondary and monitor.wait_for_a_cause(job)):
+        report = _report_behind(error)
+        if not report and job and peers.store and ending.is_secondary:
+            report = monitor.wait_for_a_cause(peers.store, job.nearby_ranks)
+        if report:
             return policy.alert(report, peers.store)
         peers.publish(ending)
         if is_reporter := peers.claim():

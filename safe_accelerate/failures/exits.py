@@ -6,39 +6,23 @@ import logging
 import socket
 import time
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any
 
 from .. import settings
 from ..report import causes
-from ..report.causes import Cause
 from ..report.schema import Report, Row, minority
 from ..runtime import reporting
-from ..runtime.records import Membership
+from ..runtime.records import Exit, Membership
 from ..store import keys
 from ..store.client import Address, StoreLost, TcpStore
 from ..store.job_store import JobStore
+from ..system import background
 from ..system.clock import Deadline, wait_until
 
 COLLECT_SECONDS = 0.5
 _HEARING_SECONDS = 0.75
 _REPORT_SECONDS = 5.0
-
-
-class Exit(NamedTuple):
-    """How one rank ended."""
-
-    row: Row
-    cause: Cause | None  # None if it was told to end
-    stack: list[str]
-    time: float
-    is_line_exact: bool = True
-    is_secondary: bool = False  # it may only follow from another rank's end
-    was_terminated: bool = False  # it has been told to end
-
-    @classmethod
-    def decode(cls, text: str | bytes) -> "Exit":
-        row, cause, *rest = json.loads(text)
-        return cls(Row.decode(row), cause and Cause(*cause), *rest)
 
 
 class Peers:
@@ -47,10 +31,7 @@ class Peers:
     def __init__(self, member: Membership, store: JobStore | None = None) -> None:
         """`store` is for a job whose store has no address."""
         self.member, self.store = member, None if member.address else store
-        self._name, self._socket = (
-            f"\0safe_accelerate {member.launch}",
-            socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM),
-        )
+        self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
         self._socket.setblocking(False)
         with contextlib.suppress(StoreLost):
             if member.address and member.attempt:
@@ -71,16 +52,14 @@ class Peers:
     def publish(self, own: Exit) -> bool:
         """Returns whether a rank on this host is collecting, and has got it."""
         self.ask(lambda store: store.set(keys.EXIT.format(own.row.rank), json.dumps(own)))
-        with contextlib.suppress(OSError):
-            return bool(self._socket.sendto(json.dumps(own).encode(), self._name))
-        return False
+        return reporting.send_to_collector(self.member.launch, own)
 
     def claim(self) -> bool:
         """Whether this rank is to make the report. With no store each host decides, and then the folder."""
         if not self.ask(reporting.claim_failure, otherwise=True):
             return False
         try:
-            self._socket.bind(self._name)
+            self._socket.bind(reporting.collector_address(self.member.launch))
         except OSError:
             return self.store is not None
         return True
@@ -109,7 +88,8 @@ class Peers:
         """Announces it, and tells the other ranks. Returns the snapshot request by which they hear."""
         report["world_size"] = self.member.world_size
         if not report.get("interrupted"):
-            reporting.announce_unless_saved(report, self.member.launch, logging.ERROR)
+            save = partial(reporting.announce_unless_saved, report, self.member.launch, logging.ERROR)
+            background.Task(save).wait(reporting.PRINT_SECONDS)
         return int(self.ask(lambda store: reporting.share_failure(store, report), 0))
 
     def wait_for_report(self) -> Report | None:
@@ -149,6 +129,11 @@ def explain(world_size: int, exits: dict[int, Exit], snapshots: dict[int, dict[s
         suspects = minority({rank: row.place for rank, row in rows.items() if row.place})
     summary = causes.summary(alike, cause, first.is_line_exact)
     report = Report.of(cause.kind, summary, cause.advice, rows.values(), suspects, cause.retryable, step=first.row.step)
+    errors = [each.backend_error for each in exits.values()]
+    if error := next(
+        filter(None, errors + [wait["error"] for each in snapshots.values() for wait in each["waits"]]), None
+    ):
+        report["backend_error"] = error
     if len(first.stack) > 1:
         report["stack"] = [f"Rank {first.row.rank}, innermost call last:", *(f"  {line}" for line in first.stack)]
     told = {rank for rank, each in snapshots.items() if each["signal"]}

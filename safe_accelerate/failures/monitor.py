@@ -20,8 +20,11 @@ from .. import settings
 from ..report.schema import Report
 from ..runtime import alerts, policy, reporting, stacks, state, user_code
 from ..runtime.job import Job
+from ..runtime.records import Exit
 from ..runtime.user_code import Folders
 from ..store import keys
+from ..store.client import StoreLost
+from ..store.job_store import JobStore
 from ..system import background, interpreter, processes, signal_log, signals
 from ..system.clock import wait_until
 from ..system.memory_file import MemoryFile
@@ -159,15 +162,14 @@ class Monitor:
     def _alert_if_failed(self, job: Job) -> None:
         self._is_holding = True
         self.update()
-        with job.tolerating_loss():
-            if (report := wait_for_a_cause(job)) and (store := job.store):
-                policy.hear_of_failure(report, store)
+        if (store := job.store) and (report := wait_for_a_cause(store, job.nearby_ranks)):
+            policy.hear_of_failure(report, store)
         wait_until(lambda: not alerts.are_running())
 
     def _on_abrupt_exit(self, code: int) -> None:
         if self is state.current[Monitor]:  # and not a forked child's
-            self.update()
-            self.close("bye" if self.is_reported or state.current.stop.report else f"exit {code}")
+            is_known = self.is_reported or state.current.is_ending or state.current.stop.report
+            self.close("bye" if is_known else f"exit {code}")
 
     def close(self, last_word: str | None = "bye") -> None:
         (ours, file), self._socket, self._file = (self._socket, self._file), None, None
@@ -193,33 +195,36 @@ def _why_not_here() -> str | None:
     return None
 
 
-def _dead_peers(job: Job) -> list[int]:
+def _dead_peers(store: JobStore, ranks: range) -> list[int]:
     """The ranks on this host that the launcher has reaped, and that had not left."""
-    texts = job.store.get_many(map(keys.SNAPSHOT.format, job.nearby_ranks)) if job.store else []
-    here = [each for each in map(json.loads, filter(None, texts)) if each["machine"] == processes.pid_namespace()]
+    snapshots = map(json.loads, filter(None, store.get_many(map(keys.SNAPSHOT.format, ranks))))
+    here = [each for each in snapshots if each["machine"] == processes.pid_namespace()]
     return [each["rank"] for each in here if not each["left"] and not os.path.exists(f"/proc/{each['pid']}")]
 
 
-def _may_yet_fail(job: Job) -> bool:
-    """Whether a hang or a peer's death may yet be reported."""
-    if (store := job.store) is None:
-        return False
-    endings = store.get_many(map(keys.EXIT.format, _dead_peers(job)))
-    return bool(store.get(keys.HAS_STALLED)) or any(text is None or json.loads(text)[1] for text in endings)
+def wait_for_a_cause(store: JobStore, nearby_ranks: range) -> Report | None:
+    """The report of a failure that may be why this rank is ending. It waits only for a hang or a peer's death."""
 
+    def is_settled() -> bool:
+        failure, has_stalled = store.get_many([keys.FAILURE, keys.HAS_STALLED])
+        endings = store.get_many(map(keys.EXIT.format, _dead_peers(store, nearby_ranks)))
+        return bool(failure) or not (has_stalled or any(text is None or Exit.decode(text).cause for text in endings))
 
-def wait_for_a_cause(job: Job) -> Report | None:
-    """The report of a failure that may be why this rank is ending. It waits only where there is a sign of one."""
-    with job.tolerating_loss():
-        if store := job.store:
-            wait_until(lambda: store.get(keys.FAILURE) or not _may_yet_fail(job), _FAILURE_SECONDS)
-            return reporting.shared_failure(store)
+    with contextlib.suppress(StoreLost):
+        wait_until(is_settled, _FAILURE_SECONDS)
+        return reporting.shared_failure(store)
     return None
 
 
 def start(*_event: object) -> None:
     if state.current.membership and not state.current.is_exiting and not interpreter.is_importing_for_a_parent():
         state.current[Monitor].start()
+
+
+def on_launch(*_event: object) -> None:
+    start()
+    if (monitor := state.current[Monitor]).oom_kills:
+        monitor.update(in_full=True)  # the device and the store are known by now
 
 
 def on_tick(_job: Job | None) -> None:

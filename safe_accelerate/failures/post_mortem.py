@@ -16,13 +16,13 @@ from ..report import causes
 from ..report.causes import Cause
 from ..report.schema import Report, Row
 from ..runtime import reporting, user_code
-from ..runtime.records import Membership
+from ..runtime.records import Exit, Membership
 from ..runtime.user_code import Folders, Line
 from ..system import processes, signals
 from ..system.clock import wait_until
 from ..system.memory_file import MemoryFile
 from . import exits
-from .exits import Exit, Peers
+from .exits import Peers
 
 _CRASH = re.compile(r"Fatal Python error: (.*)")
 _SIGNALS = {

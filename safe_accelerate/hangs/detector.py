@@ -11,9 +11,9 @@ from .. import settings
 from ..log import say
 from ..report import files
 from ..report.schema import Report
-from ..runtime import policy, stacks, state, timeouts, watchdog_thread
+from ..runtime import policy, reporting, stacks, state, timeouts, watchdog_thread
 from ..runtime.job import Job
-from ..runtime.records import JOIN, Raised, StopRequest
+from ..runtime.records import JOIN, Exit, Raised, StopRequest
 from ..runtime.watchdog_thread import TICK_SECONDS
 from ..store import keys
 from ..store.all_gather import AllGather
@@ -209,14 +209,17 @@ class Detector:
             return False
         now = self._clock.now
         self._left_at = min(self._left_at, now)
+        # The dead ranks have a monitor if this one has.
+        monitored = sorted(job.dead.intersection(finding.suspects)) if state.current.shared_step else []
         if store is None:
-            is_due = (
-                bool(job.dead and self._rank0 and self._rank0.is_monitored) and now - self._left_at < _MONITOR_SECONDS
-            )
+            own = Exit(explain.describe(job, self.job.rank), None, [], 0, backend_error=finding.stalls[0].error)
+            reporting.send_to_collector(self.job.launch, own)
+            is_due = bool(monitored) and now - self._left_at < _MONITOR_SECONDS
             return is_due and not files.saved_for(settings.current.report_dir, self.job.launch)
-        monitored = [rank for rank in finding.suspects if rank in job.dead and job.last_seen[rank].is_monitored]
         failure, is_done, *exits = store.get_many([keys.FAILURE, keys.ALERTS_DONE, *map(keys.EXIT.format, monitored)])
-        job.terminated = {rank for rank, text in zip(monitored, exits, strict=True) if text and json.loads(text)[-1]}
+        job.terminated = {
+            rank for rank, text in zip(monitored, exits, strict=True) if text and Exit.decode(text).was_terminated
+        }
         if not failure:
             return None in exits and now - self._left_at < _MONITOR_SECONDS
         self._alerted_at = min(self._alerted_at, now if is_done else self._left_at + settings.CALLBACK_SECONDS)

@@ -300,7 +300,6 @@ class RankSampler:
             resumed=dict(rank[Resumed]),
             signal=stacks.signal_received(),
             has_callbacks=bool(rank.callbacks),
-            is_monitored=rank.shared_step is not None,
             local_size=int(size) if (size := os.environ.get("LOCAL_WORLD_SIZE", "")).isdecimal() else 1,
             settings=settings.current.in_words() if self.job and self.job.rank == 0 else {},
             waiting_share=sum(self._waiting) / max(len(self._waiting), 1),

@@ -1,4 +1,4 @@
-"""Checks shapes and dtypes before `gather`, `reduce` and `broadcast` enter the backend, which would abort or garble.
+"""Checks shapes and dtypes before collectives of accelerate, DDP and FSDP2 enter a backend that would abort or garble.
 
 The first rank to reach a collective posts what it is about to send, and later ranks compare. One that differs holds
 back until the watchdog has confirmed it. A known signature waits for nobody, so its check can be skipped.
@@ -18,7 +18,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..compat import ddp, huggingface
+from ..compat import ddp, huggingface, patch_targets
 from ..compat.torch_internals import PLAIN
 from ..log import say
 from ..patching.call import Call
@@ -44,7 +44,7 @@ _DIAGNOSIS_SECONDS = 12.0
 _WAKING_SECONDS = 10.0
 _dtype_and_shape = operator.attrgetter("dtype", "shape")
 
-Signature = tuple[str, int | None, tuple[Any, ...]]  # the operation, its root, and each tensor's dtype and shape
+Signature = tuple[Any, ...]  # the operation, its root, each tensor's dtype and shape, and whatever else tells it apart
 
 
 def gather(call: Call) -> Any:
@@ -60,17 +60,37 @@ def broadcast(call: Call) -> Any:
 
 
 def ddp_buffers(call: Call) -> Any:
-    """Checks DDP's broadcast of buffers on gloo, which aborts if one has grown. On NCCL that hangs, and is seen."""
-    rank = state.current
-    job = rank.job
-    if job is None or not (channel := job.groups.for_device("cuda")) or channel.kind != "gloo" or rank.stop.report:
+    """Checks DDP's broadcast of buffers, one of which may have grown on some ranks."""
+    if not (on_gloo := _whole_job_on_gloo(call.args[0].process_group)):
         return call()
-    group, buckets = ddp.buffer_broadcasts(call.argument)
-    signature, checker = ("broadcast", None, tuple(buckets)), _checker_of(job)
-    if signature in checker.skippable and time.monotonic() < checker.budget.free_at:
+    return _check_hidden(call, *on_gloo, ("broadcast", None, tuple(ddp.buffer_buckets(call.argument))))
+
+
+def fsdp_all_gather(call: Call) -> Any:
+    """Checks FSDP2's gather of a module's shards. Some ranks may have skipped that module."""
+    shard, group = map(call.argument, patch_targets.FSDP_SHARD_AND_GROUP)
+    if not (on_gloo := _whole_job_on_gloo(group)):
         return call()
-    is_checkable = buckets and channel in job.groups.of(group) and channel.counts_collectives
-    return checker.call(call, job, channel, signature) if is_checkable else call()
+    checker = _checker_of(on_gloo[0])
+    before, checker.last_shard = checker.last_shard, _dtype_and_shape(shard)
+    # Each size is a known one, so it is a new order that has to count as a new signature.
+    return _check_hidden(call, *on_gloo, ("all_gather", None, (checker.last_shard,), before))
+
+
+def _whole_job_on_gloo(group: Any) -> tuple[Job, Channel] | None:
+    """On NCCL unlike sizes hang, and the flight recorder shows them. gloo would abort."""
+    job = state.current.job
+    match job.groups.of(group) if job and state.current.stop.report is None else []:
+        case [channel] if job and channel.kind == "gloo" and channel.counts_collectives:
+            return (job, channel) if channel.members == job.groups.default[0].members else None
+    return None
+
+
+def _check_hidden(call: Call, job: Job, channel: Channel, signature: Signature) -> Any:
+    checker = _checker_of(job)
+    if not signature[2] or (signature in checker.skippable and time.monotonic() < checker.budget.free_at):
+        return call()
+    return checker.call(call, job, channel, signature)
 
 
 def _checker_of(job: Job) -> "ShapeChecker":
@@ -124,6 +144,7 @@ class ShapeChecker:
         self.skippable: set[Signature] = set()  # the flight recorder would show these, should they hang
         self.budget = TimeBudget(share=0.005, saved_up=0.003, longest_pause=2.0)
         self.why_off: str | None = None
+        self.last_shard: object = None
         self._seen: set[Signature] = set()
         self._keys: deque[str] = deque()
         self._calls = 0
@@ -132,7 +153,7 @@ class ShapeChecker:
 
     def call(self, call: Call, job: Job, channel: Channel, signature: Signature) -> Any:
         began, thread, planned = time.monotonic(), threading.get_ident(), state.current[Planned]
-        is_new, (op, root, tensors) = self._note(signature, channel), signature
+        is_new, (op, root, tensors, *_) = self._note(signature, channel), signature
         ours = [
             Collective(number, op, str(dtype).removeprefix("torch."), tuple(shape) or (1,), op == "all_gather", root)
             for number, (dtype, shape) in enumerate(tensors, channel.number() + 1)

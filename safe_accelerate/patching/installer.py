@@ -112,7 +112,8 @@ class Installer:
         """Undoes all of a guard's patches, since it works whole or not at all."""
         self._left_out[patch.guard] = reason
         self._undo([other for other in self._applied if other.guard == patch.guard])
-        say(f"the {patch.guard} guard is off: {reason}")
+        if not patch.is_minor:
+            say(f"the {patch.guard} guard is off: {reason}")
 
     def _swaps(self, patches: Iterable[Patch]) -> list[tuple[object, object]]:
         """Each patched function, as opposed to a method, with its stand-in."""

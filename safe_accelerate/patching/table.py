@@ -11,11 +11,12 @@ from ..compat import patch_targets
 class Patch:
     """A wrapper on one upstream function."""
 
-    def __init__(self, guard: str, target: str, wrapper: str, versions: str) -> None:
+    def __init__(self, guard: str, target: str, wrapper: str, versions: str, is_minor: bool = False) -> None:
         self.guard = guard  # its patches go on and off together; the part before a dot is its name in DISABLE
         self.target = target  # module:attribute
         self.wrapper = wrapper  # module:function inside this package; takes a `Call`
         self.versions = versions  # of the package that holds the target
+        self.is_minor = is_minor  # only `status()` says so if it is left out
         self.module, _, self.attribute = target.partition(":")
         self.feature, self.package = guard.partition(".")[0], self.module.partition(".")[0]
 
@@ -64,6 +65,7 @@ PATCHES: tuple[Patch, ...] = (
     Patch("hangs.operations", f"{OPERATIONS}:reduce", "hangs.shape_check:reduce", ACCELERATE),
     Patch("hangs.operations", f"{OPERATIONS}:broadcast", "hangs.shape_check:broadcast", ACCELERATE),
     Patch("hangs.buffers", patch_targets.DDP_SEND_BUFFERS, "hangs.shape_check:ddp_buffers", TORCH),
+    Patch("hangs.fsdp", patch_targets.FSDP_ALL_GATHER, "hangs.shape_check:fsdp_all_gather", ">=2.9,<3", is_minor=True),
     Patch("hangs.workers", patch_targets.LOADER_WORKER, "hangs.loader_workers:worker_loop", TORCH),
     Patch("hangs.history", "accelerate.utils.memory:should_reduce_batch_size", "hangs.history:should_reduce_batch_size", ACCELERATE),
     Patch("hangs.history", f"{ACCELERATOR}.load_state", "hangs.history:load_state", ACCELERATE),
@@ -110,7 +112,7 @@ SUBSCRIPTIONS: tuple[Subscription, ...] = (
     Subscription("job", "groups_changed", "hangs.nccl_hooks:on_groups_changed"),
     # Failures. While a monitor runs, `os._exit` is wrapped too.
     Subscription("failures", "error", "failures.errors:on_error"),
-    Subscription("failures", "launch", "failures.monitor:start"),
+    Subscription("failures", "launch", "failures.monitor:on_launch"),
     Subscription("failures", "groups_changed", "failures.monitor:start"),
     Subscription("job", "tick", "failures.monitor:on_tick"),
     Subscription("job", "check_in", "failures.monitor:on_tick"),

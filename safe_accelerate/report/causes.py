@@ -45,7 +45,7 @@ _ERRORS = {
         True,
     ),
     r"DefaultCPUAllocator|^MemoryError|Cannot allocate memory": ("ran out of host memory", _LESS_HOST_MEMORY, False),
-    r"(CUDA|HIP|XPU|MPS)\b.*out of memory|^(\w+\.)*OutOfMemoryError|_STATUS_ALLOC_FAILED": (
+    r"(CUDA|HIP|XPU|MPS)\b.*out of memory|^(\w+\.)*OutOfMemoryError|STATUS_ALLOC_FAILED": (
         "ran out of GPU memory",
         "Use a smaller batch with gradient accumulation, gradient checkpointing, or a sharded model.",
         False,

@@ -20,7 +20,7 @@ LARGEST_REPORT = 32 * 2**20
 _JOB_ID_VARIABLES = ("SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID", "AWS_BATCH_JOB_ID", "JOB_ID")
 _SAME_FINDING_SECONDS = 60
 _NAME = re.compile(r"[a-z_]+-\d{8}-\d{6}\b")
-_START = re.compile(rb'\s*\{\s*"schema": *\d+,\s*"kind"')
+_LARGEST_RENAMED = 2**20
 
 
 def save(report: Report, folder: Path) -> None:
@@ -63,14 +63,19 @@ def is_first(folder: Path, topic: str) -> bool:
 
 
 def reports_under(folder: Path) -> Iterator[Path]:
-    """The files that are named as a report is, or begin as one. A run's folder holds other JSON too."""
+    """The files that are named as a report is, or have its keys. A run's folder holds other JSON too."""
     for path in sorted(folder.rglob("*.json")):
         if _NAME.match(path.name):
             yield path
-        elif path.is_file():
-            with contextlib.suppress(OSError), path.open("rb") as file:
-                if _START.match(file.read(128)):
+        else:
+            with contextlib.suppress(OSError):
+                if path.is_file() and path.stat().st_size <= _LARGEST_RENAMED and _has_a_reports_keys(path):
                     yield path
+
+
+def _has_a_reports_keys(path: Path) -> bool:
+    text = path.read_bytes()
+    return b'"schema"' in text and b'"kind"' in text and b'"suspects"' in text
 
 
 def saved_for(folder: Path, launch: str) -> Report | None:

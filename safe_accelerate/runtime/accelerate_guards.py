@@ -77,7 +77,11 @@ def backward(call: Call) -> Any:
     rank.backwards += 1
     job = rank.job or lifecycle.current_job()
     before = job.groups.training_count() if job else 0
-    result = call() if "hangs" in now.disable else timed(call, "backward", now.timeout, before)
+    try:
+        rank.is_in_backward = True
+        result = call() if "hangs" in now.disable else timed(call, "backward", now.timeout, before)
+    finally:
+        rank.is_in_backward = False
     rank.share_step()
     if job:
         events.BACKWARD.emit(job, job.groups.training_count() > before)

@@ -56,6 +56,7 @@ def start_exit_handlers(seconds: float) -> Callable[[], bool]:
 
 def end_process(report: Report) -> NoReturn:
     """Exits at once. A raise would not do: a pending collective blocks teardown, and retry loops swallow it."""
+    state.current.is_ending = True
     try:
         log.finish()
         background.Task(flush_files).wait(1.0)

@@ -27,7 +27,6 @@ from .job import Job, launch_from_environment
 from .records import StopRequest
 from .stop import RankView, Stop
 
-_PRINT_SECONDS = 10.0
 _HANDLER_SECONDS = 2.0
 
 announce = reporting.announce
@@ -131,7 +130,7 @@ def raise_stop_error(cause: BaseException | None = None) -> None:
     is_timeout = c10d.TIMED_OUT_BY_US in text or (cause is None and report.kind in ("rank_late", "rank_frozen"))
     if is_timeout:  # scripts look for upstream's words
         text, cause = "" if status.is_final else "Timed out waiting for the other ranks", None
-    if report.kind == "rank_exited":  # the traceback that matters is the other rank's
+    if any(row["state"].startswith("raised") for row in report.ranks):  # that rank's traceback is the one to read
         interpreter.print_without_traceback(SafeAccelerateError)
     kind: type = type(cause) if cause else RuntimeError
     raise also_a(kind)(report, text) from cause
@@ -173,7 +172,7 @@ def stop_job(request: StopRequest, rank: RankView, topic: str) -> None:
     with job.tolerating_loss() if job else nullcontext():
         failure = reporting.shared_failure(store) if store else None
         # The rank that won the right to report may die before it does, so that right runs out.
-        own.announce_anyway_at = own.announce_anyway_at or rank.clock.now + 2 * _PRINT_SECONDS
+        own.announce_anyway_at = own.announce_anyway_at or rank.clock.now + 2 * reporting.PRINT_SECONDS
         if store and not failure and not reporting.claim_failure(store) and rank.clock.now < own.announce_anyway_at:
             return None
     if failure is None:
@@ -225,7 +224,7 @@ def _announce_hang(report: Report, job: Job | None, store: JobStore | None) -> N
     is_one_of_several = store and not may_act()
     # A silent rank may wake to find the store gone, so the folder is always asked.
     save = announce if is_one_of_several else partial(reporting.announce_unless_saved, launch=report["launch"])
-    background.Task(lambda: save(report, level=logging.ERROR)).wait(_PRINT_SECONDS)
+    background.Task(lambda: save(report, level=logging.ERROR)).wait(reporting.PRINT_SECONDS)
     return None
 
 

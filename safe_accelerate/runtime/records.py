@@ -7,7 +7,8 @@ from enum import IntEnum
 from typing import Any, NamedTuple
 
 from .. import settings
-from ..report.schema import Place, Report
+from ..report.causes import Cause
+from ..report.schema import Place, Report, Row
 from ..report.text import runs
 
 JOIN = "join"  # the channel on which ranks wait for each other to start
@@ -38,6 +39,24 @@ class Membership(NamedTuple):
     launch: str  # the same on all ranks, and different after a restart
     address: tuple[str, int] | None = None  # of the store
     attempt: str | None = None
+
+
+class Exit(NamedTuple):
+    """How one rank ended."""
+
+    row: Row
+    cause: Cause | None  # None if it has not failed
+    stack: list[str]
+    time: float
+    is_line_exact: bool = True
+    is_secondary: bool = False  # it may only follow from another rank's end
+    was_terminated: bool = False  # it has been told to end
+    backend_error: str | None = None
+
+    @classmethod
+    def decode(cls, text: str | bytes) -> "Exit":
+        row, cause, *rest = json.loads(text)
+        return cls(Row.decode(row), cause and Cause(*cause), *rest)
 
 
 @dataclass

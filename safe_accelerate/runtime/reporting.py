@@ -5,6 +5,7 @@ import json
 import logging
 import os
 import signal
+import socket
 import subprocess
 import tempfile
 import time
@@ -23,6 +24,9 @@ from ..store.job_store import JobStore
 from ..system import signals
 from ..system.atomic import write_atomically
 from . import state
+from .records import Exit
+
+PRINT_SECONDS = 10.0  # a disk or a pipe may block
 
 
 @dataclass
@@ -69,6 +73,18 @@ def share_failure(store: JobStore, report: Report) -> int:
 
 def shared_failure(store: JobStore) -> Report | None:
     return Report(json.loads(text)) if (text := store.get(keys.FAILURE)) else None
+
+
+def collector_address(launch: str) -> str:
+    """Of the socket on which the rank that reports a failure hears from others on its host. It has no file."""
+    return f"\0safe_accelerate {launch}"
+
+
+def send_to_collector(launch: str, ending: Exit) -> bool:
+    """Returns whether there is one, and it has got it."""
+    with signals.suppress(OSError), socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as sender:
+        return bool(sender.sendto(json.dumps(ending).encode(), socket.MSG_DONTWAIT, collector_address(launch)))
+    return False
 
 
 def has_command_for(report: Report) -> bool:

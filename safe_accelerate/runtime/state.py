@@ -72,6 +72,7 @@ class RankState(dict[type, Any]):
     running: dict[int, RunningCall] = field(default_factory=dict)
     saving: set[int] = field(default_factory=set)
     backwards: int = 0
+    is_in_backward: bool = False
     steps: int = 0
     resumed_at: int = 0  # the step
     swallowed: Raised | None = None  # the latest error that has passed through a step
@@ -86,6 +87,7 @@ class RankState(dict[type, Any]):
     hang_so_far: Report | None = None  # to be given if the job is now ended from outside
     # cleanup.py
     cleanup_threads: set[int] = field(default_factory=set)  # that run the script's callbacks or exit handlers for us
+    is_ending: bool = False  # with the exit code of a report
     # alerts.py
     given_to_callbacks: Report | None = None
 
@@ -109,8 +111,8 @@ class RankState(dict[type, Any]):
 
     @property
     def step(self) -> int:
-        """Optimizer steps so far, or else backward passes."""
-        return self.resumed_at + (self.steps or self.backwards)
+        """Optimizer steps so far, or else backward passes that have ended."""
+        return self.resumed_at + (self.steps or self.backwards - self.is_in_backward)
 
     def share_step(self, view: "memoryview | None" = None) -> None:
         self.shared_step = view = view or self.shared_step

@@ -33,7 +33,7 @@ _LABELS = {
     "dispatch": "broadcast of a loader's batch",
     "prepare": "prepare (DDP's start-up)",
     "backward": "backward (gradient sync)",
-    "forward": "forward through the DDP or FSDP wrapper",
+    "forward": "forward (DDP or FSDP sync)",
     "gather": "gather",
     "barrier": "wait_for_everyone",
 }

@@ -122,9 +122,9 @@ def _explain_shift(ranks: str, ours: list[Issued], theirs: list[Issued]) -> str 
             name = "gather" if call.cause == "gather" else call.op
             return (
                 f"{sentence(ranks)} called {name} at {call.place} more often than the others, who went on to "
-                f"{theirs[at].place or 'other work'}. So that loop's length depends on each rank's own data, such as "
-                "the keys of a dict or the number of batches.\nLoop over the same things on every rank, or collect "
-                "them in one call with gather_object()."
+                f"{theirs[at].place or theirs[at].cause or 'other work'}.\n"
+                "So that loop's length depends on each rank's own data, such as the keys of a dict or the number of "
+                "batches. Loop over the same things on every rank, or collect them in one call with gather_object()."
             )
         if len(rest) > 1:
             return (

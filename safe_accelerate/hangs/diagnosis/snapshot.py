@@ -114,7 +114,6 @@ class Snapshot:
     resumed: dict[str, str] = field(default_factory=dict)
     signal: str | None = None  # by which it has been told to end
     has_callbacks: bool = False
-    is_monitored: bool = False
     local_size: int = 1  # the ranks that its launcher has started
     settings: dict[str, str] = field(default_factory=dict)  # on rank 0
     row: Row | None = None  # for a rank that has failed, which reads no more than a few of these fields

@@ -1,0 +1,81 @@
+"""Jobs that die on NCCL, where the peers of a dead rank get no error."""
+
+import pytest
+from harness.failures import ALERT, CALLBACKS, DEATHS, assert_death_is_named, assert_one_report_and_alert
+
+pytestmark = pytest.mark.gpu
+
+
+@pytest.mark.parametrize("store", ["torchrun", "launcher"])
+@pytest.mark.parametrize("death", ["error", "ecc", "kill", "crash"])
+def test_a_rank_dies(job, death, store):
+    source = f"if rank == 1:\n    {DEATHS[death][0]}\nstep()\n"
+    assert_death_is_named(job(source, first=CALLBACKS, env=ALERT, store=store), death, 1, 3, 3)
+
+
+def test_all_ranks_run_out_of_memory(job):
+    outcome = job(DEATHS["gpu memory"][0] + "  # culprit\n", first=CALLBACKS, env=ALERT)
+    assert "ran out of GPU memory at step 3" in assert_one_report_and_alert(outcome)["summary"]
+    assert outcome.codes == [1, 1, 1] and outcome.output.count("once:") == 1
+
+
+LOADER = """
+class Samples(torch.utils.data.Dataset):
+    def __len__(self):
+        return 30
+    def __getitem__(self, index):
+        if index == 10:
+            {}  # culprit
+        return index
+for batch in a.prepare(torch.utils.data.DataLoader(Samples(), num_workers=1)):
+    step()
+"""
+
+
+@pytest.mark.parametrize(
+    ("line", "kind", "says"),
+    [
+        ("raise OSError('truncated')", "rank_exited", "OSError: truncated"),
+        ("threading.Event().wait()", "rank_late", "a loader worker is stuck"),
+    ],
+    ids=["raises", "is stuck"],
+)
+def test_a_loader_worker(job, line, kind, says):
+    outcome = job(LOADER.format(line), env=ALERT, TIMEOUT=6 if kind == "rank_late" else 60)
+    assert says in assert_one_report_and_alert(outcome, kind, [1])["summary"]
+
+
+@pytest.mark.parametrize(
+    ("source", "says"),
+    [
+        ("""
+        for name in range(2 + (rank == 1)):
+            a.gather(ones(1))  # culprit
+        a.gather(ones(1))
+        a.gather(ones(1))
+        step()
+        """, "more often than the others"),
+        ("""
+        def overflow(_):
+            raise torch.OutOfMemoryError("CUDA out of memory")
+        def failing(batch):
+            (output := model(batch)).register_hook(overflow)
+            return output
+        for number in range(3):
+            try:
+                step(failing if (number, rank) == (1, 1) else model)
+            except torch.OutOfMemoryError:
+                pass
+        """, "Rank 1 caught torch.OutOfMemoryError"),
+        ("""
+        if rank == 1:
+            model.module.register_buffer("positions", ones(9))
+        step()
+        """, "a buffer has changed its size"),
+    ],
+    ids=["a metric more", "a swallowed error", "a buffer that grows"],
+)  # fmt: skip
+def test_advice(job, source, says):
+    outcome = job(source)
+    outcome.assert_stopped("collective_mismatch", [1])
+    assert says in outcome.report["advice"], outcome.output

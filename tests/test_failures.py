@@ -1,0 +1,348 @@
+"""A job that dies, with no hang, leaves one true report and one alert."""
+
+import os
+import signal
+import socket
+import time
+import uuid
+from pathlib import Path
+
+import psutil
+import pytest
+from harness.failures import ALERT, CALLBACKS, DEATHS, alerts, assert_death_is_named, assert_one_report_and_alert
+
+from safe_accelerate.failures import post_mortem
+from safe_accelerate.report import causes
+from safe_accelerate.system import processes
+
+LOOP = """
+a = start()
+model = a.prepare(torch.nn.Linear(2, 2))
+for step in range(9):
+    if step == 5:
+        print("FAULT NOW")
+        {}
+    a.backward(model(torch.ones(2)).sum())
+a.end_training()
+"""
+LOADER = """
+class Samples(torch.utils.data.Dataset):
+    def __len__(self):
+        return 40
+    def __getitem__(self, index):
+        if index == 21:
+            {}
+        return torch.ones(2)
+a = start()
+model, loader = a.prepare(torch.nn.Linear(2, 2), torch.utils.data.DataLoader(Samples(), num_workers=1))
+for batch in loader:
+    a.backward(model(batch).sum())
+"""
+
+
+def dying(death, rank, others="pass"):
+    mark = "  # culprit" * (death not in ("kill", "abrupt exit"))
+    return LOOP.format(f"if rank == {rank}:\n            {DEATHS[death][0]}{mark}\n        {others}")
+
+
+@pytest.mark.parametrize("death", DEATHS)
+def test_one_process(run, death):
+    assert_death_is_named(run(CALLBACKS + dying(death, 0), ranks=1, env=ALERT), death, 0, 5, 1)
+
+
+@pytest.mark.parametrize("others", ["pass", "time.sleep(60)"], ids=["waiting", "busy"])
+@pytest.mark.parametrize("death", ["error", "ecc", "kill", "crash"])
+def test_one_rank_of_several_whose_launcher_ends_the_rest(run, death, others):
+    outcome = run(CALLBACKS + dying(death, 1, others), ranks=3, env=ALERT, store="torchrun")
+    assert_death_is_named(outcome, death, 1, 5, 3)
+    assert outcome.seconds_after_fault < 30
+
+
+@pytest.mark.parametrize("death", ["gpu memory", "kill"])
+def test_the_rank_that_hosts_the_store(run, death):
+    outcome = run(CALLBACKS + dying(death, 0), ranks=3, env=ALERT, store="rank 0")
+    assert_death_is_named(outcome, death, 0, 5, 3)
+    assert outcome.codes[1:] == [75 if death == "kill" else 70] * 2
+
+
+@pytest.mark.parametrize("death", ["gpu memory", "kill"])
+def test_all_ranks_at_once(run, death):
+    outcome = run(CALLBACKS + LOOP.format(DEATHS[death][0]), ranks=3, env=ALERT)
+    report = assert_one_report_and_alert(outcome)
+    assert DEATHS[death][1].removeprefix("was") in report["summary"] and outcome.codes == [DEATHS[death][3]] * 3
+    assert outcome.output.count("once:") == (death != "kill")
+
+
+@pytest.mark.upstream
+@pytest.mark.parametrize("death", DEATHS)
+def test_upstream_gives_the_same_exit_code(run, death):
+    assert run(dying(death, 0), ranks=1, upstream=True).codes == [DEATHS[death][3]]
+
+
+def test_a_rank_that_needs_no_peer_finishes_after_anothers_error(run):
+    outcome = run("""
+        a = start()
+        a.wait_for_everyone()
+        if rank == 1:
+            1 / 0  # culprit
+        work(3)
+        print("saved alone")
+    """, env=ALERT)  # fmt: skip
+    assert_one_report_and_alert(outcome, suspects=[1])
+    assert outcome.codes == [0, 1] and "saved alone" in outcome.output
+
+
+def test_callbacks_come_before_exit_handlers_and_after_the_group_has_gone(run):
+    outcome = run("""
+        import atexit
+        a = start()
+        atexit.register(print, "tracker closed", rank)
+        safe_accelerate.on_failure(lambda: print("alerted", rank))
+        a.end_training()
+        if rank == 0:
+            1 / 0  # culprit
+    """, env=ALERT, store="rank 0")  # fmt: skip
+    assert_one_report_and_alert(outcome, suspects=[0])
+    assert outcome.output.index("alerted 0") < outcome.output.index("tracker closed 0")
+
+
+def test_a_workers_own_error_and_line_are_named_and_only_one_traceback_is_printed(run):
+    outcome = run(LOADER.format("raise KeyError('label')  # culprit"), env=ALERT)
+    report = assert_one_report_and_alert(outcome, suspects=[1])
+    assert report["summary"].endswith("KeyError: 'label'") and report["ranks"][1]["phase"] == "data"
+    assert "[rank0]: Traceback" not in outcome.output and outcome.codes == [70, 1]
+
+
+def test_a_killed_worker_is_worth_a_retry(run):
+    report = assert_one_report_and_alert(run(LOADER.format(DEATHS["kill"][0]), env=ALERT), suspects=[1])
+    assert "lost a loader worker" in report["summary"] and "memory" not in report["summary"] and report["retryable"]
+
+
+def test_unlike_sizes_that_make_gloo_abort_are_a_bug_in_the_script(run):
+    outcome = run("""
+        a = start()
+        a.wait_for_everyone()
+        dist.broadcast(torch.ones(64 if rank == 0 else 8), 0)  # culprit
+        a.wait_for_everyone()
+    """, env=ALERT)  # fmt: skip
+    report = assert_one_report_and_alert(outcome, "collective_mismatch")
+    assert not report["retryable"] and outcome.codes == [70, -6]
+
+
+@pytest.fixture
+def small_cgroup():
+    own = processes._oom_file()
+    folder = Path(own.parent if own else "/nowhere", f"test-{uuid.uuid4().hex}")
+    try:
+        folder.mkdir()
+    except OSError:
+        pytest.skip("needs a memory cgroup that it may write to")
+    limit = next((each for each in ("memory.limit_in_bytes", "memory.max") if (folder / each).exists()), None)
+    try:
+        if limit is None or psutil.swap_memory().total:
+            pytest.skip("needs the memory controller, and no swap")
+        (folder / limit).write_text(str(2**28))
+        yield folder
+    finally:
+        folder.rmdir()
+
+
+def test_host_memory_is_named_on_the_kernels_evidence(run, small_cgroup):
+    source = f"open({str(small_cgroup / 'cgroup.procs')!r}, 'w').write(str(os.getpid()))"
+    outcome = run(source + LOOP.format("b'1' * 2**30"), ranks=1, env=ALERT)
+    assert "was killed for lack of host memory at step 5" in assert_one_report_and_alert(outcome)["summary"]
+
+
+@pytest.mark.parametrize("leave", ["sys.exit(4)", "os._exit(0)", "os.execv('/bin/sleep', ['sleep', '1'])"])
+def test_leaving_on_purpose_is_no_failure(run, leave):
+    outcome = run(CALLBACKS + LOOP.format(leave), ranks=1, env=ALERT)
+    assert (outcome.output, outcome.reports, outcome.leftovers) == ("FAULT NOW\n", [], [])
+
+
+SIGNALLED = """
+{}
+a = start()
+print("running")
+while True:
+    time.sleep(0.02 * rank)
+    a.wait_for_everyone()
+"""
+
+
+@pytest.mark.parametrize(
+    ("number", "first"),
+    [
+        (signal.SIGINT, CALLBACKS),
+        (signal.SIGTERM, ""),
+        (signal.SIGHUP, ""),
+        (signal.SIGTERM, CALLBACKS),
+        (signal.SIGTERM, CALLBACKS + "signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))"),
+        (signal.SIGTERM, CALLBACKS + "signal.signal(signal.SIGTERM, lambda *_: 1 / 0)"),
+    ],
+    ids=["Ctrl-C", "SIGTERM", "SIGHUP", "callbacks", "a handler that exits", "a handler that raises"],
+)
+def test_a_healthy_job_that_is_told_to_end_alerts_nobody(start, number, first):
+    (job := start(SIGNALLED.format(first), env=ALERT)).wait_for("running", 2)
+    time.sleep(0.5)
+    job.send(signal.SIGSTOP)  # so that no rank can see another go before it has its own signal
+    job.send(number)
+    job.send(signal.SIGCONT)
+    outcome = job.finish()
+    assert not outcome.hung and not (outcome.reports or alerts(outcome) or outcome.leftovers), outcome.output
+    assert "once:" not in outcome.output and "each on" not in outcome.output
+    assert outcome.codes == [-number] * 2 or number == signal.SIGINT or "signal.signal" in first
+
+
+def test_sigterm_ends_a_rank_with_callbacks_even_while_a_native_call_has_the_gil(start):
+    job = start(
+        CALLBACKS + "a = start(); time.sleep(0.6); print('running')\nwhile True: ctypes.PyDLL(None).system(b'sleep 60')"
+    )
+    job.wait_for("running", 2)
+    time.sleep(0.5)
+    for pid in job.pids:
+        os.kill(pid, signal.SIGTERM)
+    assert job.finish(seconds=30, ignoring=[2]).codes == [-15, -15]
+
+
+def test_a_rank_that_alone_is_preempted_is_worth_a_retry(run):
+    handler = "signal.signal(signal.SIGTERM, lambda *_: sys.exit())"
+    outcome = run(handler + LOOP.format("rank and os.kill(os.getpid(), signal.SIGTERM)"), env=ALERT)
+    assert "left after SIGTERM" in assert_one_report_and_alert(outcome, suspects=[1])["summary"]
+    assert outcome.codes == [75, 0]
+
+
+def test_ctrl_c_on_one_rank_ends_the_others_and_alerts_nobody(run):
+    outcome = run(CALLBACKS + LOOP.format("rank and os.kill(os.getpid(), signal.SIGINT)"), env=ALERT)
+    assert not outcome.hung and not outcome.reports and not alerts(outcome) and "once:" not in outcome.output
+    assert "rank 1" in outcome.output and "was interrupted" in outcome.output
+
+
+@pytest.mark.parametrize(("number", "first"), [(signal.SIGHUP, ""), (signal.SIGTERM, CALLBACKS)], ids=["HUP", "TERM"])
+def test_a_hung_job_that_is_ended_before_its_timeout_gets_its_report(start, number, first):
+    job = start(first + LOOP.format("rank and threading.Event().wait()  # culprit"), env=ALERT)
+    job.wait_for("FAULT NOW", 2)
+    deadline = time.monotonic() + 60
+    prefix = f"safe_accelerate/{job.store.get('safe_accelerate/job').decode().split(chr(34))[1]}/"
+    while not job.store.check([prefix + "has_stalled"]) and time.monotonic() < deadline:
+        time.sleep(0.1)
+    time.sleep(1)
+    job.send(number)
+    outcome = job.finish()
+    assert "ended from outside" in assert_one_report_and_alert(outcome, "rank_late", [1])["summary"]
+    outcome.assert_names_culprits(job.script)
+    assert outcome.output.count("once:") == bool(first)
+
+
+def test_a_lost_node_is_named_and_the_link_is_not_blamed(start):
+    first = "import socket; socket.gethostname = lambda: f'node{rank // 2}'"
+    job = start(SIGNALLED.format(first), ranks=4, env=ALERT | {"LOCAL_WORLD_SIZE": "2"})
+    job.wait_for("running", 4)
+    time.sleep(1.5)
+    for process in job._processes():
+        if process.environ().get("RANK") in ("0", "1"):  # their monitors
+            process.kill()
+    job.store = None
+    for pid in job.pids[:2]:
+        os.kill(pid, signal.SIGKILL)
+    report = assert_one_report_and_alert(outcome := job.finish(), suspects=[0, 1])
+    assert report["suspect_hosts"] == ["node0"] and "node is lost" in report["summary"]
+    assert outcome.codes[2:] == [75, 75] and "IOMMU" not in outcome.output
+
+
+@pytest.mark.parametrize("fault", ["1 / 0", "a.gather(torch.ones(1))"])
+def test_under_observe_the_command_runs_and_callbacks_do_not(start, fault):
+    job = start(
+        CALLBACKS + LOOP.format(f"rank and {fault}"), env={"SAFE_ACCELERATE_ON_FAILURE": "echo paged"}, OBSERVE=1
+    )
+    job.wait_for("paged")
+    outcome = job.finish(after_fault=1) if "gather" in fault else job.finish()
+    assert outcome.output.count("paged") == len(outcome.reports) == 1 and "once:" not in outcome.output
+
+
+def test_a_hang_and_an_error_of_ours_alert_once(run):
+    for fault, kind in [
+        ("rank and a.gather(torch.ones(1))", "collective_mismatch"),
+        ("a.prepare(torch.nn.Linear(2, 2 + rank))", "model_mismatch"),
+    ]:
+        assert_one_report_and_alert(outcome := run(CALLBACKS + LOOP.format(fault), env=ALERT), kind)
+        assert (outcome.output.count("once:"), outcome.output.count("each on")) == (1, 2)
+
+
+@pytest.mark.parametrize(("command", "says"), [("exit 9", "exited with 9"), ("sleep 600 | cat", "was killed")])
+def test_a_command_that_fails_or_hangs_is_named_and_does_not_outlast_the_limit(run, command, says):
+    source = "safe_accelerate.settings.CALLBACK_SECONDS = 3" + LOOP.format("rank and a.gather(torch.ones(1))")
+    outcome = run(source, ON_FAILURE=command)
+    outcome.assert_stopped("collective_mismatch")
+    assert says in outcome.output and outcome.codes == [70, 70]
+
+
+def test_the_reports_text_never_reaches_the_shell(run):
+    outcome = run(LOOP.format("raise ValueError('$(touch hit) `touch hit` \\x1b[2J')"), ranks=1, env=ALERT)
+    assert "$(touch hit)" in assert_one_report_and_alert(outcome)["summary"]
+    assert not (outcome.folder / "hit").exists() and "\x1b" not in outcome.output.partition("safe_accelerate: ")[2]
+
+
+def test_the_script_cannot_notice_the_monitor(run):
+    run("""
+        tee = subprocess.Popen(["cat"], stdin=subprocess.PIPE)
+        kept, _ = os.dup(1), os.dup2(tee.stdin.fileno(), 1)
+        a = start()
+        assert safe_accelerate.status()["failures"] == "on" and "failures.monitor" not in safe_accelerate.status()
+        os.dup2(kept, 1)
+        tee.communicate(timeout=30)
+        assert signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
+        if (child := os.fork()) == 0:
+            os.kill(os.getpid(), signal.SIGKILL)
+        assert os.wait() == (child, 9)
+        try:
+            sys.exit(f"there is another child: {os.wait()}")
+        except ChildProcessError:
+            a.end_training()
+    """, env=ALERT).assert_healthy()  # fmt: skip
+
+
+def test_failures_can_be_disabled(run):
+    outcome = run(LOOP.format("1 / 0"), ranks=1, env=ALERT, DISABLE="failures")
+    assert (outcome.codes, outcome.reports, alerts(outcome)) == ([1], [], [])
+
+
+@pytest.mark.parametrize(
+    ("log", "status", "changes", "what"),
+    [
+        ("", None, {}, "was killed"),
+        ("", None, {"is_sigterm_logged": False}, None),
+        ("", 9, {"is_sigterm_logged": False}, "was killed by SIGKILL"),
+        ("", 9, {"signal": "SIGTERM"}, None),
+        ("", 15, {}, None),
+        ("Stack (most recent call first):", None, {}, None),
+        ("Fatal Python error: Bus error", None, {}, "crashed with SIGBUS"),
+        ("", 6, {"is_on_gloo": False}, "crashed with SIGABRT"),
+        ("", 2 << 8, {}, "exited abruptly with code 2"),
+    ],
+)
+def test_what_is_said_where_the_exit_status_has_been_lost(log, status, changes, what):
+    known = {"signal": None, "is_sigterm_logged": True, "is_on_gloo": True, "oom_kills": processes.oom_kills()}
+    cause = post_mortem._cause(known | changes, log, status, [])
+    assert (cause and cause.what) == what
+
+
+@pytest.mark.parametrize(
+    ("text", "what", "retryable"),
+    [
+        ("torch.AcceleratorError: CUDA error: out of memory", "ran out of GPU memory", False),
+        ("RuntimeError: [enforce fail] DefaultCPUAllocator: can't allocate memory", "ran out of host memory", False),
+        ("RuntimeError: CUDA error: uncorrectable NVLink error detected", "met a GPU hardware error", True),
+        ("RuntimeError: CUDA error: device-side assert triggered", "had a kernel fail", False),
+        ("RuntimeError: DataLoader worker (pid 7) is killed by signal: Bus error.", "lost a loader worker to a", False),
+        ("OSError: [Errno 116] Stale file handle: 'a'", "met a storage error", True),
+        ("ValueError: the ECC error column is out of memory order", "failed", False),
+    ],
+)
+def test_causes(text, what, retryable):
+    assert causes.of_error(text).what.startswith(what) and causes.of_error(text).retryable == retryable
+
+
+def test_reports_stay_where_they_were_at_the_import(run):
+    outcome = run("os.mkdir('inner'); os.chdir('inner')" + LOOP.format("1 / 0"), ranks=1)
+    assert len(list((outcome.folder / "safe_accelerate_reports").glob("*.json"))) == 1
+    assert socket.gethostname() in outcome.report["summary"]
