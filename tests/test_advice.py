@@ -86,7 +86,7 @@ class Samples(torch.utils.data.Dataset):
     def __len__(self):
         return 40
     def __getitem__(self, index):
-        if index > 8 and {}:
+        if index > 9 and {}:
             threading.Event().wait()  # culprit
         return torch.ones(2)
 a = start()
@@ -110,7 +110,8 @@ def test_advice(run, name):
 @pytest.mark.parametrize(
     ("source", "says"),
     [
-        ("for step in range(150):\n    x = torch.ones(8)\n    x = x if step == 140 and rank == 1 else tower(x)  # culprit\n"
+        ("for step in range(150):\n    x = torch.ones(8)\n"
+         "    x = x if step == 140 and rank == 1 else tower(x)  # culprit\n"
          "    a.backward(decoder(x).sum())", "ran different modules"),
         ("rank == 1 and tower.weight.full_tensor()  # culprit\na.wait_for_everyone()", "sharded state dict"),
     ],

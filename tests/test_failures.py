@@ -3,6 +3,7 @@
 import os
 import signal
 import socket
+import textwrap
 import time
 import uuid
 from pathlib import Path
@@ -153,7 +154,15 @@ def test_host_memory_is_named_on_the_kernels_evidence(run, small_cgroup):
     assert "was killed for lack of host memory at step 5" in assert_one_report_and_alert(outcome)["summary"]
 
 
-@pytest.mark.parametrize("leave", ["sys.exit(4)", "os._exit(0)", "os.execv('/bin/sleep', ['sleep', '1'])"])
+@pytest.mark.parametrize(
+    "leave",
+    [
+        "sys.exit(4)",
+        "os._exit(0)",
+        "os.execv('/bin/sleep', ['sleep', '1'])",
+        "signal.signal(15, lambda *_: os._exit(143)); os.kill(os.getpid(), 15)",
+    ],
+)
 def test_leaving_on_purpose_is_no_failure(run, leave):
     outcome = run(CALLBACKS + LOOP.format(leave), ranks=1, env=ALERT)
     assert (outcome.output, outcome.reports, outcome.leftovers) == ("FAULT NOW\n", [], [])
@@ -219,6 +228,7 @@ def test_ctrl_c_on_one_rank_ends_the_others_and_alerts_nobody(run):
 
 @pytest.mark.parametrize(("number", "first"), [(signal.SIGHUP, ""), (signal.SIGTERM, CALLBACKS)], ids=["HUP", "TERM"])
 def test_a_hung_job_that_is_ended_before_its_timeout_gets_its_report(start, number, first):
+    first += "\nfrom safe_accelerate.hangs.diagnosis import rules; rules.HUNG_SO_FAR = 2"
     job = start(first + LOOP.format("rank and threading.Event().wait()  # culprit"), env=ALERT)
     job.wait_for("FAULT NOW", 2)
     deadline = time.monotonic() + 60
@@ -230,7 +240,7 @@ def test_a_hung_job_that_is_ended_before_its_timeout_gets_its_report(start, numb
     outcome = job.finish()
     assert "ended from outside" in assert_one_report_and_alert(outcome, "rank_late", [1])["summary"]
     outcome.assert_names_culprits(job.script)
-    assert outcome.output.count("once:") == bool(first)
+    assert outcome.output.count("once:") == (number == signal.SIGTERM)
 
 
 def test_a_lost_node_is_named_and_the_link_is_not_blamed(start):
@@ -301,6 +311,42 @@ def test_the_script_cannot_notice_the_monitor(run):
     """, env=ALERT).assert_healthy()  # fmt: skip
 
 
+def test_children_that_are_terminated_at_once_are_not_taken_for_the_rank(run):
+    run(CALLBACKS + textwrap.dedent("""
+        import multiprocessing
+        a = start()
+        for _ in range(10):
+            (child := multiprocessing.get_context("fork").Process(target=time.sleep, args=[60])).start()
+            child.terminate()
+            child.join(20)
+            assert child.exitcode == -15
+        time.sleep(1.5)
+        a.wait_for_everyone()
+        a.end_training()
+    """), env=ALERT).assert_healthy()  # fmt: skip
+
+
+@pytest.mark.parametrize(("ending", "reports"), [("raise", 1), ("sys.exit(2)", 0)])
+def test_a_rank_that_torch_has_forked(run, ending, reports):
+    outcome = run(f"""
+        def train(_):
+            a = start()
+            try:
+                1 / 0
+            except ZeroDivisionError:
+                {ending}
+        torch.multiprocessing.start_processes(train, start_method="fork")
+    """, ranks=1, env=ALERT)  # fmt: skip
+    assert len(outcome.reports) == len(alerts(outcome)) == reports and outcome.codes == [1]
+
+
+def test_an_error_some_steps_after_a_signal_that_the_script_has_survived_is_reported(run):
+    source = "signal.signal(signal.SIGINT, print)" + LOOP.replace(
+        "range(9):", "range(9):\n    step or (os.kill(os.getpid(), 2), time.sleep(1))"
+    )
+    assert_one_report_and_alert(run(source.format("1 / 0"), ranks=1, env=ALERT))
+
+
 def test_failures_can_be_disabled(run):
     outcome = run(LOOP.format("1 / 0"), ranks=1, env=ALERT, DISABLE="failures")
     assert (outcome.codes, outcome.reports, alerts(outcome)) == ([1], [], [])
@@ -316,12 +362,13 @@ def test_failures_can_be_disabled(run):
         ("", 15, {}, None),
         ("Stack (most recent call first):", None, {}, None),
         ("Fatal Python error: Bus error", None, {}, "crashed with SIGBUS"),
-        ("", 6, {"is_on_gloo": False}, "crashed with SIGABRT"),
+        ("", 6, {}, "crashed with SIGABRT"),
+        ("", 6, {"backends": ["nccl"]}, "was aborted by a native thread"),
         ("", 2 << 8, {}, "exited abruptly with code 2"),
     ],
 )
 def test_what_is_said_where_the_exit_status_has_been_lost(log, status, changes, what):
-    known = {"signal": None, "is_sigterm_logged": True, "is_on_gloo": True, "oom_kills": processes.oom_kills()}
+    known = {"signal": None, "is_sigterm_logged": True, "backends": ["gloo"], "oom_kills": processes.oom_kills()}
     cause = post_mortem._cause(known | changes, log, status, [])
     assert (cause and cause.what) == what
 

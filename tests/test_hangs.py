@@ -241,7 +241,7 @@ def test_a_rank_that_leaves_is_named_and_the_backends_error_is_kept(run, store, 
     assert says in outcome.report["summary"] + outcome.report["advice"]
     assert outcome.codes[1:] == [code, code]
     if "SIGKILL" in leave:
-        assert "direct cause" in outcome.output
+        assert re.search(r"SafeAccelerateError: rank_exited: .*gloo", outcome.output)
         assert "gloo" in outcome.report["backend_error"]
 
 

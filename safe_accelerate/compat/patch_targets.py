@@ -12,6 +12,7 @@ DDP_SET_UP = f"{_DDP}:DistributedDataParallel._ddp_init_helper"
 DDP_SEND_BUFFERS = f"{_DDP}:DistributedDataParallel._distributed_broadcast_coalesced"
 FSDP_ALL_GATHER = "torch.distributed.fsdp._fully_shard._fsdp_collectives:DefaultAllGather.__call__"
 FSDP_SHARD_AND_GROUP = "input_tensor", "group"
+SPAWNED_RANK, SPAWNED_FUNCTION = "torch.multiprocessing.spawn:_wrap", "fn"
 LOADER_WORKER = "torch.utils.data._utils.worker:_worker_loop"
 CHECKPOINT = "torch.utils.checkpoint:_CheckpointFrame.__init__"
 CHECKPOINTED_FUNCTION = "recompute_fn"  # its argument

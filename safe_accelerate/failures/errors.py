@@ -14,6 +14,7 @@ from ..system import signals
 from . import exits, monitor
 from .exits import Peers
 
+_STEPS_TO_WIND_UP = 3  # a script that takes more after a signal has gone on, and its error is a new matter
 _LAUNCHERS_ERRORS = ("ProcessRaisedException", "ProcessExitedException", "ChildFailedError")
 
 
@@ -26,7 +27,7 @@ class _Reported:
 
 def on_error(error: Exception) -> None:
     own, member = state.current[_Reported], state.current.membership
-    if own.is_done or member is None or stacks.signal_received() == "SIGINT" or _is_from_ranks(error):
+    if own.is_done or member is None or _is_interrupted(error) or _is_from_ranks(error):
         return None
     own.is_done = True
     monitor.note_reported()
@@ -70,6 +71,11 @@ def _report_behind(error: Exception) -> Report | None:
     return next((each.report for each in _with_causes(error) if isinstance(each, SafeAccelerateError)), None)
 
 
+def _is_interrupted(error: Exception) -> bool:
+    is_handling = any(isinstance(each.__context__, KeyboardInterrupt) for each in _with_causes(error))
+    return is_handling or stacks.signal_received(_STEPS_TO_WIND_UP) == "SIGINT"
+
+
 def _is_from_ranks(error: Exception) -> bool:
     """Whether this process has only launched the ranks, which have reported for themselves."""
     return any(type(each).__name__ in _LAUNCHERS_ERRORS for each in _with_causes(error))
@@ -77,7 +83,7 @@ def _is_from_ranks(error: Exception) -> bool:
 
 def _describe(error: Exception) -> Exit:
     text, stack = stacks.text_and_lines(error)
-    was_terminated = stacks.signal_received() == "SIGTERM"
+    was_terminated = stacks.signal_received(_STEPS_TO_WIND_UP) == "SIGTERM"
     cause = causes.of_error(text, monitor.was_memory_short())
     if is_secondary := was_terminated or backend_errors.is_lost_contact(error):
         cause = (causes.PREEMPTED if was_terminated else causes.LOST_CONTACT)._replace(detail=text)

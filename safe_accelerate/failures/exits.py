@@ -112,7 +112,16 @@ class Peers:
         self.ask(lambda store: store.add(keys.ALERTS_DONE))
 
     def wait_until_alerts_are_done(self) -> None:
-        wait_until(lambda: self.ask(lambda store: store.count(keys.ALERTS_DONE), True), settings.CALLBACK_SECONDS + 2)
+        """Waits for the reporter's word, which may never come, and so only while there is a sign of an alert."""
+        quiet, signs = Deadline(2 * _HEARING_SECONDS), 0
+
+        def is_over() -> bool:
+            nonlocal signs
+            done, running = self.ask(lambda store: store.get_many([keys.ALERTS_DONE, keys.ALERTS_RUNNING]), (True, 0))
+            signs += int(running or 0)
+            return bool(done) or quiet.is_over(progress=signs)
+
+        wait_until(is_over, settings.CALLBACK_SECONDS)
 
 
 def explain(world_size: int, exits: dict[int, Exit], snapshots: dict[int, dict[str, Any]]) -> Report:

@@ -135,7 +135,7 @@ class Monitor:
             "member": rank.membership,
             "report_dir": str(settings.current.report_dir),
             "on_failure": settings.current.on_failure,
-            "is_on_gloo": kinds == {"gloo"},
+            "backends": sorted(kinds),
             "signal": stacks.signal_received(),
             "is_sigterm_logged": signal_log.is_logged(signal.SIGTERM),
             "holds_sigterm": signal_log.is_holding(),
@@ -169,7 +169,7 @@ class Monitor:
     def _on_abrupt_exit(self, code: int) -> None:
         if self is state.current[Monitor]:  # and not a forked child's
             is_known = self.is_reported or state.current.is_ending or state.current.stop.report
-            self.close("bye" if is_known else f"exit {code}")
+            self.close("bye" if is_known else stacks.signal_received() or f"exit {code}")
 
     def close(self, last_word: str | None = "bye") -> None:
         (ours, file), self._socket, self._file = (self._socket, self._file), None, None

@@ -45,7 +45,8 @@ def main(descriptors: str, first_line: str, stat: str) -> None:
     os.environ.update(known["env"])
     settings.current = settings.Settings(report_dir=Path(known["report_dir"]), on_failure=known["on_failure"])
     row, member = Row.decode(known["row"]), Membership(*known["member"])
-    row = row._replace(step=int.from_bytes(os.pread(step_file, 8, 0), sys.byteorder))
+    if (step := int.from_bytes(os.pread(step_file, 8, 0), sys.byteorder)) != row.step:
+        row = row._replace(step=step, place=None, phase="")  # it has moved on since it was last seen
     if not first_line and not processes.is_exiting(stat):
         return None  # it has called exec, or closed all its descriptors
     log = first_line + "\n" + _read_for(0.05)
@@ -109,9 +110,11 @@ def _cause(known: dict[str, Any], log: str, status: int | None, stack: list[Line
     else:
         name = None if status is None else signals.name_of(os.WTERMSIG(status))
     # gloo checks sizes on a thread of its own, where an exception aborts the process.
-    is_in_gloo = known["is_on_gloo"] and "Current thread" not in log
-    if name == "SIGABRT" and is_in_gloo and (not crash or any(_IN_A_COLLECTIVE.search(line.file) for line in stack)):
-        return causes.UNLIKE_SIZES
+    if name == "SIGABRT" and "Current thread" not in log:
+        if known["backends"] == ["gloo"] and any(_IN_A_COLLECTIVE.search(line.file) for line in stack):
+            return causes.UNLIKE_SIZES
+        if "nccl" in known["backends"]:
+            return causes.ABORTED_ON_NCCL
     return None if name in _TOLD_TO_END else causes.of_signal(name, processes.oom_kills() != known["oom_kills"])
 
 

@@ -79,6 +79,8 @@ class Detector:
     def _stop_orphan(self) -> None:
         own = self.sampler.snapshot()
         report = state.current[Launcher].report([explain.describe(JobSnapshot(1, {own.rank: own}), own.rank)])
+        if own.signal:  # it is winding up already, and the launcher has not waited
+            return
         policy.stop_job(StopRequest(report, self.job.world_size if self.job else 1), self.sampler, "launcher")
 
     def _answer(self, job: Job, store: JobStore) -> None:

@@ -36,6 +36,6 @@ def _find() -> psutil.Process | None:
         for parent in psutil.Process().parents():
             if "TORCHELASTIC_RUN_ID" not in parent.environ():
                 return parent if processes.is_launcher(parent) else None
-            if parent.exe() == psutil.Process().exe():
+            if os.path.basename(parent.exe()).startswith("python"):
                 break
     return None

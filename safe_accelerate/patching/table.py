@@ -52,6 +52,7 @@ PATCHES: tuple[Patch, ...] = (
     Patch("job", f"{C10D}:monitored_barrier", "runtime.c10d_guards:point_to_point", TORCH),
     Patch("job", "torch.cuda.graphs:CUDAGraph.capture_begin", "runtime.c10d_guards:capture_begin", TORCH),
     Patch("job", "torch.cuda.graphs:CUDAGraph.capture_end", "runtime.c10d_guards:capture_end", TORCH),
+    Patch("job.spawn", patch_targets.SPAWNED_RANK, "runtime.c10d_guards:spawned_rank", TORCH),
     Patch("job.split_group", f"{C10D}:split_group", "runtime.c10d_guards:split_group", TORCH),
     Patch("job.backward", f"{ACCELERATOR}.backward", "runtime.accelerate_guards:backward", ACCELERATE),
     Patch("job.backward", "accelerate.optimizer:AcceleratedOptimizer.step", "runtime.accelerate_guards:step", ACCELERATE),

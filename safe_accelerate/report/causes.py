@@ -42,7 +42,7 @@ _ERRORS = {
     r"DataLoader worker \(pid": (
         "lost a loader worker",
         "The worker crashed or exited. Run with num_workers=0 to see on which sample and line.",
-        True,
+        False,
     ),
     r"DefaultCPUAllocator|^MemoryError|Cannot allocate memory": ("ran out of host memory", _LESS_HOST_MEMORY, False),
     r"(CUDA|HIP|XPU|MPS)\b.*out of memory|^(\w+\.)*OutOfMemoryError|STATUS_ALLOC_FAILED": (
@@ -91,7 +91,7 @@ def of_signal(name: str | None, was_memory_short: bool = False) -> Cause:
     """With no name, all that is known is that it did not exit by itself."""
     if name in _CRASHES:
         advice = "Native code has crashed: an extension, a driver or torch itself. Look at the end of its log."
-        return Cause(f"crashed with {name}", "crashed", advice, True)
+        return Cause(f"crashed with {name}", "crashed", advice, name == "SIGBUS")  # as from a failed disk or memory
     if was_memory_short and name in (None, "SIGKILL"):
         advice = f"The kernel's counter for the job's cgroup shows that kill.\n{_LESS_HOST_MEMORY}"
         return Cause("was killed for lack of host memory", "was killed", advice, True)
@@ -126,6 +126,12 @@ NODE_LOST = Cause(
 )
 LOST_CONTACT = Cause(
     "lost contact with other ranks", "lost contact", "Look at the other ranks' logs and at the network.", True
+)
+ABORTED_ON_NCCL = Cause(
+    "was aborted by a native thread",
+    "aborted",
+    "torch's NCCL watchdog does that after a timeout or an error of the link. Its reason is at the end of the log.",
+    True,
 )
 UNLIKE_SIZES = Cause(
     "aborted inside a gloo collective",

@@ -4,15 +4,17 @@ import sys
 import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack, nullcontext
+from functools import partial
 from typing import Any, cast
 
 import torch
 import torch.distributed as dist
 
 from .. import settings
-from ..compat import c10d, flight_recorder, frames, huggingface
+from ..compat import c10d, flight_recorder, frames, huggingface, patch_targets
 from ..patching.call import Call
 from ..store import rendezvous
+from ..system import interpreter
 from . import accelerate_guards, backend_errors, events, lifecycle, policy, stacks, state, watchdog_thread
 from .groups import Channel
 from .job import Job
@@ -45,6 +47,13 @@ def init_process_group(call: Call) -> Any:
         job.made_by_accelerate = huggingface.is_in_partial_state(call.caller())
         lifecycle.finish_joining(job)
     return result
+
+
+def spawned_rank(call: Call) -> Any:
+    """Notes the error of a rank that `mp.spawn` or `notebook_launcher` has started."""
+    function = call.argument(patch_targets.SPAWNED_FUNCTION)
+    call.replace_argument(patch_targets.SPAWNED_FUNCTION, partial(interpreter.noting_its_error, function))
+    return call()
 
 
 def _start_up(call: Call, world_size: int) -> Any:

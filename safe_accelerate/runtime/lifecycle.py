@@ -36,7 +36,7 @@ class _Lifecycle:
 
 def watch_exit() -> None:
     own = state.current[_Lifecycle]
-    own.exit_hook = own.exit_hook or ExitHook(_at_exit, _on_error, _is_child_stopping)
+    own.exit_hook = own.exit_hook or ExitHook(_at_exit, _on_error, _is_child_stopping, events.SHUT_DOWN.emit)
     own.exit_hook.cover_child()
 
 

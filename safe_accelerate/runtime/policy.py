@@ -130,7 +130,8 @@ def raise_stop_error(cause: BaseException | None = None) -> None:
     is_timeout = c10d.TIMED_OUT_BY_US in text or (cause is None and report.kind in ("rank_late", "rank_frozen"))
     if is_timeout:  # scripts look for upstream's words
         text, cause = "" if status.is_final else "Timed out waiting for the other ranks", None
-    if any(row["state"].startswith("raised") for row in report.ranks):  # that rank's traceback is the one to read
+    has_raised = any(row["state"].startswith("raised") for row in report.ranks)
+    if report.kind == "rank_exited" and (has_raised or report.retryable):  # this rank's stack would only mislead
         interpreter.print_without_traceback(SafeAccelerateError)
     kind: type = type(cause) if cause else RuntimeError
     raise also_a(kind)(report, text) from cause

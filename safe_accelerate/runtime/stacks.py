@@ -2,12 +2,14 @@
 
 import functools
 import linecache
+import math
 import os
 import re
 import signal
 import socket
 import sys
 import threading
+import time
 import traceback
 from collections.abc import Iterable, Sequence
 from types import FrameType
@@ -134,10 +136,19 @@ def own_row(doing: str, at: Place | None, phase: str = "") -> Row:
     return Row(rank, doing, at, socket.gethostname(), device_name(), os.getpid(), state.current.step, phase)
 
 
-def signal_received() -> str | None:
+class _StepsAtSignals(dict[float, int]):
+    """The step at which each signal came, by its time."""
+
+
+def signal_received(within_steps: float = math.inf) -> str | None:
     """The signal by which this rank has lately been told to end, if a handler in Python takes it."""
-    came = [number for number, seconds in _ENDING_SECONDS.items() if signal_log.came_within(number, seconds)]
-    return next((number.name for number in came if number == signal.SIGINT or not signals.has_held_sigterm), None)
+    for number, seconds in _ENDING_SECONDS.items():
+        if (at := signal_log.came_at(number)) is None or (number == signal.SIGTERM and signals.has_held_sigterm):
+            continue
+        steps = state.current.step - state.current[_StepsAtSignals].setdefault(at, state.current.step)
+        if time.monotonic() - at < seconds and steps <= within_steps:
+            return number.name
+    return None
 
 
 def text_and_lines(error: BaseException) -> tuple[str, list[Line]]:

@@ -11,6 +11,7 @@ import operator
 import os
 import sys
 import threading
+import traceback
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from types import FrameType
@@ -21,6 +22,7 @@ _SEMAPHORE_BYTES = 64
 listed_threads: dict[int | None, threading.Thread] = vars(threading)["_active"]
 run_exit_handlers = atexit._run_exitfuncs
 _is_asked = False
+_rank_function_errors: dict[int, BaseException] = {}  # by process
 _abrupt_exit = os._exit
 _before_abrupt_exit: Callable[[int], None] | None = None
 _FIRST_PID = os.getpid()
@@ -102,12 +104,15 @@ class ExitHook:
         action: Callable[[BaseException | None], None],
         on_error: Callable[[BaseException], None],
         is_stopping: Callable[[bool], bool],
+        on_leaving: Callable[[], None],
     ) -> None:
         """`on_error` comes before the script's exit handlers, which may close what a callback needs.
 
-        `is_stopping` takes whether a child's function has raised, and says if its threads may be cut off.
+        `is_stopping` takes whether a child's function has raised, and says if its threads may be cut off. If not,
+        `on_leaving` stands in for `action`.
         """
         self._action, self._on_error, self._is_stopping, self._pid = action, on_error, is_stopping, os.getpid()
+        self._on_leaving = on_leaving
         with contextlib.suppress(RuntimeError):  # the exit has begun
             vars(threading)["_register_atexit"](self._before_exit_handlers)
         self._childs_error: BaseException | None = None
@@ -127,9 +132,10 @@ class ExitHook:
 
     def _at_child_exit(self) -> None:
         """Hooks the exit of multiprocessing's children, which swallow their error and may run no atexit handler."""
-        error = sys.exc_info()[1]
-        if isinstance(error, SystemExit):  # as torch's spawn turns an error into one
-            error = error.__context__ if error.code else None
+        error = _rank_function_errors.get(os.getpid()) or sys.exc_info()[1]
+        if isinstance(error, SystemExit):  # torch's spawn turns an error into one
+            is_wrapped = traceback.extract_tb(error.__traceback__)[-1].filename.endswith("multiprocessing/spawn.py")
+            error = error.__context__ if is_wrapped else None
         if error:
             self._on_error(error)
         others = [each for each in threading.enumerate() if not each.daemon and each is not threading.main_thread()]
@@ -138,6 +144,8 @@ class ExitHook:
             self._childs_error = error
         elif not others or is_stopping:
             self._action(error)
+        else:
+            self._on_leaving()
 
 
 class _AfterOtherHandlers:
@@ -154,6 +162,15 @@ class _AfterOtherHandlers:
             self._action()
 
 
+def noting_its_error(function: Callable[..., Any], *args: Any) -> Any:
+    """Runs a child's function. From Python 3.13, multiprocessing has dropped the error before its exit hooks run."""
+    try:
+        return function(*args)
+    except Exception as error:
+        _rank_function_errors[os.getpid()] = error
+        raise
+
+
 def before_abrupt_exit(action: Callable[[int], None] | None) -> None:
     """Has `os._exit` call it first. Seen from outside, that exit may look like a kill."""
     global _before_abrupt_exit
@@ -162,7 +179,7 @@ def before_abrupt_exit(action: Callable[[int], None] | None) -> None:
         os._exit = _exit if action else _abrupt_exit
 
 
-@functools.wraps(os._exit)
+@functools.wraps(os._exit, assigned=["__doc__"])
 def _exit(status: int) -> NoReturn:
     code = operator.index(status)
     try:
@@ -175,8 +192,8 @@ def _exit(status: int) -> NoReturn:
 def print_without_traceback(kind: type[BaseException]) -> None:
     """Has an uncaught error of that class printed as one line."""
 
-    def hook(before: Any, cls: type[BaseException], error: BaseException, traceback: Any) -> None:
-        print(f"{kind.__name__}: {error}", file=sys.stderr) if issubclass(cls, kind) else before(cls, error, traceback)
+    def hook(before: Any, cls: type[BaseException], error: BaseException, frames: Any) -> None:
+        print(f"{kind.__name__}: {error}", file=sys.stderr) if issubclass(cls, kind) else before(cls, error, frames)
 
     if getattr(getattr(sys.excepthook, "func", None), "__code__", None) is not hook.__code__:
         sys.excepthook = partial(hook, sys.excepthook)

@@ -8,7 +8,9 @@ import ctypes
 import faulthandler
 import os
 import signal
+import threading
 import time
+from typing import Any, ClassVar
 
 from . import signals
 
@@ -21,9 +23,10 @@ class _Log:
     """This process's part. faulthandler cannot say whose file it has, so ours is pointed elsewhere and never closed."""
 
     descriptor: int | None = None
-    registered: dict[int, int] = {}  # noqa: RUF012  (by signal, faulthandler's native handler)
+    registered: ClassVar[dict[int, int]] = {}  # by signal, faulthandler's native handler
     wakeup: tuple[int, int] | None = None
-    handled: dict[int, float] = {}  # noqa: RUF012  (when each signal last came for a handler in Python)
+    handled: ClassVar[dict[int, float]] = {}  # when each signal last came for a handler in Python
+    masks: ClassVar[dict[int, Any]] = {}  # of the threads that are forking
     is_holding = False
 
 
@@ -74,7 +77,7 @@ def stop() -> None:
 
 
 def note_handled_signals() -> None:
-    """From now on `came_within` knows of signals that have a Python handler, even while that has yet to run."""
+    """From now on `came_at` knows of signals that have a Python handler, even while that has yet to run."""
     if _Log.wakeup is None and signals.is_main_thread():
         reading, writing = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         if (theirs := signal.set_wakeup_fd(writing, warn_on_full_buffer=False)) == -1:
@@ -85,11 +88,11 @@ def note_handled_signals() -> None:
             os.close(writing)
 
 
-def came_within(number: int, seconds: float) -> bool:
+def came_at(number: int) -> float | None:
     with contextlib.suppress(OSError):
         if _Log.wakeup:
             _Log.handled |= dict.fromkeys(os.read(_Log.wakeup[0], 65536), time.monotonic())
-    return number in _Log.handled and time.monotonic() - _Log.handled[number] < seconds
+    return _Log.handled.get(number)
 
 
 def forget_handled_signals() -> None:
@@ -103,9 +106,23 @@ def forget_handled_signals() -> None:
     _Log.handled = {}
 
 
-def _reset_after_fork() -> None:
-    stop()
-    forget_handled_signals()
+def _before_fork() -> None:
+    """A child that is terminated at once must not write to its parent's log."""
+    if _Log.registered:
+        _Log.masks[threading.get_ident()] = signal.pthread_sigmask(signal.SIG_BLOCK, ENDING)
 
 
-os.register_at_fork(after_in_child=_reset_after_fork)
+def _restore_mask() -> None:
+    if (mask := _Log.masks.pop(threading.get_ident(), None)) is not None:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+
+def _reset_in_child() -> None:
+    try:
+        stop()
+        forget_handled_signals()
+    finally:
+        _restore_mask()
+
+
+os.register_at_fork(before=_before_fork, after_in_parent=_restore_mask, after_in_child=_reset_in_child)

@@ -10,13 +10,6 @@ a = Accelerator(kwargs_handlers=[InitProcessGroupKwargs(timeout=timedelta(second
 assert type(dist.group.WORLD._get_backend(a.device)).__name__ == BACKEND
 size, ones = a.num_processes, lambda *shape: torch.ones(shape, device=a.device)
 SECOND = 10**9  # of torch.cuda._sleep's cycles, about
-def work(seconds):  # at a third of a core, which leaves the rest to other tests
-    until = time.monotonic() + seconds
-    while time.monotonic() < until:
-        used = time.thread_time()
-        while time.thread_time() < used + 0.03:
-            sorted(map(str, range(2000)))
-        time.sleep(0.06)
 """
 TRAIN = """
 set_seed(0)

@@ -10,7 +10,7 @@ DEATHS = {
     "gpu memory": ("raise torch.OutOfMemoryError('CUDA out of memory.')", "ran out of GPU memory", False, 1),
     "ecc": ("raise RuntimeError('CUDA error: uncorrectable ECC error')", "GPU hardware error", True, 1),
     "kill": ("os.kill(os.getpid(), signal.SIGKILL)", "was killed", True, -9),
-    "crash": ("ctypes.string_at(0)", "crashed with SIGSEGV", True, -11),
+    "crash": ("ctypes.string_at(0)", "crashed with SIGSEGV", False, -11),
     "abrupt exit": ("os._exit(3)", "exited abruptly with code 3", True, 3),
 }
 CALLBACKS = """

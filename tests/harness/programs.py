@@ -19,10 +19,13 @@ rank = int(os.environ.get("RANK", 0))
 def start(timeout=None, **options):
     handlers = [InitProcessGroupKwargs(backend="gloo", timeout=timedelta(seconds=timeout))] if timeout else []
     return Accelerator(cpu=True, kwargs_handlers=handlers, **options)
-def work(seconds):
+def work(seconds):  # at a third of a core, which leaves the rest to other tests
     until = time.monotonic() + seconds
     while time.monotonic() < until:
-        sorted(str(number) for number in range(2000))
+        used = time.thread_time()
+        while time.thread_time() < used + 0.03:
+            sorted(map(str, range(2000)))
+        time.sleep(0.06)
 """
 LANGUAGE_MODEL = """
         import hashlib, transformers

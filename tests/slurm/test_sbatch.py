@@ -108,11 +108,11 @@ class Submitted:
         return self["JobState"], self["ExitCode"], int(self["Restarts"])
 
     def wait_for_the_requeue_and_let_it_run(self):
-        wait_until(lambda: (self["ExcNodeList"] == HOST and "held" not in self["Reason"]) or self["JobState"] == "FAILED")
+        wait_until(lambda: self["ExcNodeList"] == HOST or self["JobState"] == "FAILED")
+        wait_until(lambda: "held" not in self["Reason"].lower())
         assert (self["ExcNodeList"], self["Restarts"]) == (HOST, "1"), self.output
         # There is no other node to go to.
-        self.slurm("scontrol", "update", f"JobId={self.id}", "ExcNodeList=", "StartTime=now")
-        self.slurm("scontrol", "release", self.id)
+        self.slurm("scontrol", "update", f"JobId={self.id}", "ExcNodeList=")
 
     @property
     def output(self):

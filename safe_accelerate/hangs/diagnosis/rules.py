@@ -15,7 +15,7 @@ LATECOMER_GRACE = 1.5  # ranks that arrive this much later still count towards w
 SILENCE_AFTER_AN_ERROR = 1.5
 SILENCE_AFTER_AN_NCCL_ERROR = 3.0  # which may come long after the wait began, while a dead peer still seems alive
 UNGUARDED_GRACE = 2.0
-HUNG_SO_FAR = 5.0  # a job that is ended from outside after so long a wait for an idle rank was not healthy
+HUNG_SO_FAR = 10.0  # a job that is ended from outside after so long a wait for an idle rank was not healthy
 
 
 @dataclass
