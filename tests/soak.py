@@ -15,6 +15,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from harness import Forker
+from harness.failures import ALERT, alerts
 from harness.gpus import GpuForker, nccl_backends, selecting
 
 JOB = Path(__file__).with_name("soak_job.py")
@@ -26,9 +27,18 @@ FAULTS = {
     "exit": "rank_exited",
     "raise": "rank_exited",
     "kill": "rank_exited",
+    "gpu memory": "rank_exited",
+    "ecc": "rank_exited",
+    "crash": "rank_exited",
+    "abrupt exit": "rank_exited",
+    "worker raises": "rank_exited",
+    "worker killed": "rank_exited",
+    "all raise": "rank_exited",
+    "all killed": "rank_exited",
     "freeze": "rank_frozen",
     "idle": "rank_late",
 }
+WORTH_A_RETRY = {"kill", "ecc", "abrupt exit", "worker killed", "all killed", "freeze", "idle", "hung kernel"}
 GPU_FAULTS = {"hung kernel": "rank_late"}
 
 
@@ -36,7 +46,7 @@ def make_plan(seed, faulty, backend):
     on_gpus = backend != "gloo"
     draw = random.Random(f"{seed} {faulty}")
     ranks, operations = draw.choice([2, 2, 3, 3, 4]), draw.choices(OPERATIONS, k=draw.randint(3, 12))
-    store = draw.choices(["launcher", "rank 0", "lost"], [9, 9, 2])[0]
+    store = draw.choices(["launcher", "torchrun", "rank 0", "lost"], [4, 6, 8, 2])[0]
     events = [
         [draw.randrange(len(operations)), draw.randrange(ranks), event, round(draw.uniform(0.1, 3), 1)]
         for event in draw.choices(
@@ -56,7 +66,7 @@ def make_plan(seed, faulty, backend):
         fault = draw.choice([*FAULTS, *list(GPU_FAULTS) * on_gpus])
         step, rank = draw.randrange(len(operations)), draw.randrange(ranks)
         operations[step] = "gather" if fault == "shape" else draw.choice(["barrier", "reduce", "train", "async"])
-        events.append([step, rank, fault, 0])
+        events += [[step, each, fault, 0] for each in (range(ranks) if fault.startswith("all ") else [rank])]
         plan["fault"] = [fault, rank]
     return plan
 
@@ -68,15 +78,31 @@ def complaint(plan, outcome):
     if outcome.leftovers:
         return "leftover process"
     if "fault" not in plan:
-        return "false stop" if any(outcome.codes) else "not quiet" if "safe_accelerate" in outcome.output else None
+        return (
+            "false stop"
+            if any(outcome.codes)
+            else "not quiet"
+            if "safe_accelerate" in outcome.output or alerts(outcome)
+            else None
+        )
     fault, rank = plan["fault"]
     if not any(outcome.codes):
         return "unnoticed"
     # With no store the ranks cannot compare notes, so the job must end, and blame nobody else.
     if plan["store"] == "lost" or (plan["store"] == "rank 0" and (fault, rank) == ("freeze", 0)):
-        return "wrong suspect" if any(report["suspects"] not in ([], [rank]) for report in outcome.reports) else None
+        is_wrong = any(report["suspects"] not in ([], [rank]) for report in outcome.reports)
+        return "wrong suspect" if is_wrong and not fault.startswith("all ") else None
     if len(outcome.reports) != 1:
         return f"{len(outcome.reports)} reports"
+    if len(alerts(outcome)) != 1:
+        return f"{len(alerts(outcome))} alerts"
+    if (callbacks := outcome.output.count("called once")) != (fault != "all killed"):
+        # A rank that lags may outlive the others' kill.
+        return None if fault == "all killed" and callbacks == 1 else f"{callbacks} callbacks"
+    if outcome.report["retryable"] != (fault in WORTH_A_RETRY):
+        return "wrong retry"
+    if fault.startswith("all "):
+        return None
     kind = (FAULTS | GPU_FAULTS)[fault]
     tie = plan["ranks"] == 2 and kind == "collective_mismatch"
     # A verdict does not wait for a delayed rank, so those that have come may be tied.
@@ -89,8 +115,8 @@ def complaint(plan, outcome):
 def run_plan(forker, plan):
     with tempfile.TemporaryDirectory() as scratch:
         (folder := Path(scratch, "job")).mkdir()
-        store = "rank 0" if plan["store"] == "rank 0" else "launcher"
-        env = {"SAFE_ACCELERATE_TIMEOUT": TIMEOUT}
+        store = "launcher" if plan["store"] == "lost" else plan["store"]
+        env = {"SAFE_ACCELERATE_TIMEOUT": TIMEOUT} | ALERT
         if plan["backend"] != "gloo":
             env |= selecting(plan["backend"]) | {"SAFE_ACCELERATE_TRANSPORT": "native"}
         job = forker.start(JOB, folder, plan["ranks"], env, [json.dumps(plan)], store=store)

@@ -1,6 +1,6 @@
 """One rank of a random job. Its plan, made by soak.py, is the first argument."""
 
-import safe_accelerate  # noqa: F401
+import safe_accelerate
 
 import ctypes
 import json
@@ -14,6 +14,7 @@ import torch.distributed as dist
 from accelerate import Accelerator
 
 plan = json.loads(sys.argv[1])
+safe_accelerate.on_failure(lambda: print("called once"), once=True)
 accelerator = Accelerator(cpu=plan["backend"] == "gloo")
 rank, size = accelerator.process_index, accelerator.num_processes
 model = torch.nn.Linear(4, 4)
@@ -48,8 +49,16 @@ def gpu_work(seconds):
         value.add_(1)
 
 
-def fail(_seconds):
-    raise ValueError("planted")
+def fail(error):
+    raise error
+
+
+def kill(_=None):
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def in_a_worker(function):
+    list(torch.utils.data.DataLoader([0], num_workers=1, collate_fn=function))
 
 
 OPERATIONS = {
@@ -74,8 +83,16 @@ EVENTS = {
     "extra": lambda _: accelerator.gather(ones(1)),
     "shape": lambda _: accelerator.gather(ones(4)),
     "exit": lambda _: sys.exit(),
-    "raise": fail,
-    "kill": lambda _: os.kill(os.getpid(), signal.SIGKILL),
+    "raise": lambda _: fail(ValueError("planted")),
+    "all raise": lambda _: fail(ValueError("planted")),
+    "gpu memory": lambda _: fail(torch.OutOfMemoryError("CUDA out of memory")),
+    "ecc": lambda _: fail(RuntimeError("CUDA error: uncorrectable ECC error encountered")),
+    "kill": kill,
+    "all killed": kill,
+    "crash": lambda _: ctypes.string_at(0),
+    "abrupt exit": lambda _: os._exit(3),
+    "worker raises": lambda _: in_a_worker(lambda _: fail(OSError("planted"))),
+    "worker killed": lambda _: in_a_worker(kill),
     "freeze": lambda _: os.kill(os.getpid(), signal.SIGSTOP),
     "idle": lambda _: time.sleep(3600),
 }

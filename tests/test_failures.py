@@ -51,8 +51,9 @@ def test_one_process(run, death):
     assert_death_is_named(run(CALLBACKS + dying(death, 0), ranks=1, env=ALERT), death, 0, 5, 1)
 
 
-@pytest.mark.parametrize("others", ["pass", "time.sleep(60)"], ids=["waiting", "busy"])
-@pytest.mark.parametrize("death", ["error", "ecc", "kill", "crash"])
+@pytest.mark.parametrize(
+    ("death", "others"), [("error", "pass"), ("ecc", "time.sleep(60)"), ("kill", "time.sleep(60)"), ("crash", "pass")]
+)
 def test_one_rank_of_several_whose_launcher_ends_the_rest(run, death, others):
     outcome = run(CALLBACKS + dying(death, 1, others), ranks=3, env=ALERT, store="torchrun")
     assert_death_is_named(outcome, death, 1, 5, 3)
