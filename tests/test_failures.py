@@ -391,6 +391,6 @@ def test_causes(text, what, retryable):
 
 
 def test_reports_stay_where_they_were_at_the_import(run):
-    outcome = run("os.mkdir('inner'); os.chdir('inner')" + LOOP.format("1 / 0"), ranks=1)
+    outcome = run("os.mkdir('inner'); os.chdir('inner')" + LOOP.format("1 / 0"), ranks=1, fresh=True)
     assert len(list((outcome.folder / "safe_accelerate_reports").glob("*.json"))) == 1
     assert socket.gethostname() in outcome.report["summary"]

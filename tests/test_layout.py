@@ -117,7 +117,7 @@ def test_a_bug_in_one_subscriber_keeps_neither_the_next_nor_the_job_from_going_o
         a = start()
         a.prepare(torch.nn.Linear(2, 2))
         a.end_training()
-    """)
+    """, fresh=True)  # fmt: skip
     (outcome := job.finish(with_bugs=True)).assert_finished()
     assert (
         outcome.output.count("heard on 0") + outcome.output.count("heard on 1")
@@ -140,7 +140,7 @@ def test_the_check_in_contributing_md_works_as_written(run, tmp_path, rate, susp
         optimizer.step()
         a.wait_for_everyone()
         a.end_training()
-    """, ranks=3)  # fmt: skip
+    """, ranks=3, fresh=True)  # fmt: skip
     outcome.assert_finished()
     assert [report["suspects"] for report in outcome.reports] == ([suspects] if suspects else [])
 
@@ -181,4 +181,4 @@ def test_the_watchdog_thread_imports_nothing_that_a_fork_could_find_half_done(ru
         time.sleep(2 * rank)
         a.wait_for_everyone()
         a.end_training()
-    """).assert_healthy()
+    """, fresh=True).assert_healthy()  # fmt: skip

@@ -108,9 +108,9 @@ class Monitor:
             shell = ["/bin/sh", "-c", _SHELL, "safe_accelerate monitor", str(os.getpid()), *python]
             options: dict[str, Any] = {"pass_fds": kept, "env": env, "start_new_session": True}
             subprocess.run(shell, stdin=theirs.fileno(), stdout=output[0], stderr=output[1], check=True, **options)
-        self._socket = ours
         _open[:] = [ours]
         signal_log.start(ours.fileno())
+        self._socket = ours  # last, since the watchdog thread takes it as the sign that all is in place
         interpreter.before_abrupt_exit(self._on_abrupt_exit)
         self.update(in_full=True)
 

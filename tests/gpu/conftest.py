@@ -34,7 +34,7 @@ dist.destroy_process_group()
 
 @pytest.fixture(scope="session")
 def forker():
-    forker = GpuForker()
+    forker = GpuForker(["safe_accelerate"])
     yield forker
     forker.close()
 
