@@ -79,7 +79,9 @@ EVENTS = {
     "sync": lambda _: ones(1).item(),
     "hung kernel": lambda _: kernel(3600) or ones(1).item(),
     "gil": lambda seconds: ctypes.PyDLL(None).usleep(int(seconds * 1e6)),
-    "pause": lambda seconds: os.system(f"kill -STOP {os.getpid()}; sleep {seconds}; kill -CONT {os.getpid()}"),
+    "pause": lambda seconds: os.system(
+        f"trap '' TERM; kill -STOP {os.getpid()}; sleep {seconds}; kill -CONT {os.getpid()}"
+    ),
     "extra": lambda _: accelerator.gather(ones(1)),
     "shape": lambda _: accelerator.gather(ones(4)),
     "exit": lambda _: sys.exit(),

@@ -78,6 +78,8 @@ class Peers:
             waiting = {rank for rank, each in snapshots.items() if each["request"] >= request and each["waits"]}
             if len(waiting | exits.keys()) == len(ranks):  # a rank that does not wait may be about to fail as well
                 break
+        for each in (each for each in snapshots.values() if each["request"] < request and not each["left"]):
+            each["row"] = Row.decode(each["row"])._replace(state="no answer", place=None, step=None, phase="")
         return exits, snapshots
 
     def _read(self, key: str) -> dict[int, str]:

@@ -80,9 +80,10 @@ def _run_callbacks(report: Report, store: JobStore | None) -> None:
 
 
 def _is_first(topic: str, report: Report, store: JobStore | None) -> bool:
+    """Asks the folder too, since another rank may have lost the store and asked only that."""
     with contextlib.suppress(StoreLost):
-        if store:
-            return store.is_first(topic)
+        if store and not store.is_first(topic):
+            return False
     return report.get("world_size") == 1 or files.is_first(settings.current.report_dir, topic)
 
 

@@ -188,7 +188,7 @@ def test_a_captured_send_is_no_wait(job):
     torch.cuda.synchronize()
     time.sleep({SHORT + 6})
     """
-    job(source, ranks=2, TIMEOUT=SHORT).assert_healthy()
+    job(source, ranks=2, timeout=SHORT).assert_healthy()
 
 
 @simulated
