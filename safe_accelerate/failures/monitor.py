@@ -48,7 +48,7 @@ main(descriptors, first, stat)
 _PACKAGES = os.path.dirname(os.path.dirname(os.path.dirname(__file__)))
 _UPDATE_SECONDS = 1.0
 _MEMORY_SAMPLES = 10  # a kill for lack of memory counts if it came within that many updates
-_FAILURE_SECONDS = 3.0  # for a dead peer's monitor to speak
+_FAILURE_SECONDS = 8.0  # for a dead peer's monitor to speak, on a host that may be short of memory
 
 _open: list[socket.socket] = []
 

@@ -28,7 +28,7 @@ from .leader import Leader, process_states
 from .sampler import RankSampler
 
 _HEARTBEAT_SECONDS = 10.0
-_MONITOR_SECONDS = 3.0  # for a dead rank's monitor to say how it died
+_MONITOR_SECONDS = 5.0  # for a dead rank's monitor to say how it died
 _EXIT_SECONDS = 1.5  # for a rank that has failed to exit, so that it is the launcher's root cause
 _STACKS_REQUEST_LASTS = 8  # later snapshot requests
 

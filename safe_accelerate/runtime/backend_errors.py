@@ -17,7 +17,7 @@ from .job import Job
 from .records import Wait
 from .stacks import ThreadSample
 
-_DIAGNOSIS_SECONDS = 6.0
+_DIAGNOSIS_SECONDS = 8.0
 
 
 def raise_if_peer_lost(error: BaseException) -> None:
