@@ -83,7 +83,7 @@ def bench_nccl(session):
 
 @nox.session
 def soak(session):
-    """Run 1,000 healthy and 1,000 faulty random jobs under load."""
+    """Run 1,000 healthy and 1,000 faulty random jobs under load, and kill 200 in a save."""
     install(session, "test")
     session.run("python", "tests/soak.py", *session.posargs)
 
@@ -93,6 +93,13 @@ def soak_nccl(session):
     """Run 200 healthy and 200 faulty random jobs on each NCCL backend, on simulated GPUs."""
     install(session, "test", torch=CUDA_TORCH["2.14"])
     simulate(session, "tests/soak.py", "--jobs=200", "--nccl", *session.posargs)
+
+
+@nox.session
+def kill_points(session):
+    """Kill each rank at every file event of a save, with and without the import, and restart the job."""
+    install(session, "test")
+    session.run("python", "tests/kill_points.py", *session.posargs)
 
 
 @nox.session
@@ -113,9 +120,7 @@ def injection(session):
 def deepspeed(session):
     """Train under DeepSpeed on CPU ranks. It compiles an extension, so it needs a C++ compiler."""
     install(session, "test", "deepspeed")
-    session.run(
-        "pytest", "-q", "tests/test_downstream.py", "-k", "DeepSpeed", "--timeout=900", env={"JOB_DEADLINE": "300"}
-    )
+    session.run("pytest", "-q", "-k", "DeepSpeed", "--timeout=900", env={"JOB_DEADLINE": "300"})
 
 
 @nox.session

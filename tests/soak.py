@@ -3,6 +3,7 @@
 import argparse
 import collections
 import contextlib
+import functools
 import json
 import os
 import random
@@ -14,6 +15,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import kill_points
 from harness import Forker
 from harness.failures import ALERT, alerts
 from harness.gpus import GpuForker, nccl_backends, selecting
@@ -39,6 +41,7 @@ FAULTS = {
     "idle": "rank_late",
 }
 WORTH_A_RETRY = {"kill", "ecc", "abrupt exit", "worker killed", "all killed", "freeze", "idle", "hung kernel"}
+SORTS = ["healthy", "faulty", "save"]  # of the last, a fifth as many
 GPU_FAULTS = {"hung kernel": "rank_late"}
 
 
@@ -136,19 +139,49 @@ def run_plan(forker, plan):
         return complaint(plan, outcome), f"{outcome.codes}\n{without_cpp_frames}"
 
 
+@functools.cache
+def sweep_of(forker, style, backend, ranks):
+    return kill_points.Sweep(forker, style, backend=backend, ranks=ranks)
+
+
+def kill_in_a_save(forker, seed, backend):
+    """A random rank dies at a random file event, while others may be late. The restart must give the same bits."""
+    draw = random.Random(f"{seed} save")
+    style, ranks = draw.choice(["numbered", "latest"]), draw.choice([2, 2, 3, 4])
+    try:
+        sweep = sweep_of(forker, style, backend, ranks)
+        plan = {
+            "store": draw.choice(["launcher", "torchrun", "rank 0"]),
+            "delays": {draw.randrange(ranks): draw.random()},
+        }
+        result, output = sweep.kill_at(point := draw.choice(sweep.points), **plan)
+    except AssertionError as error:
+        return "internal error", str(error)
+    return None if result in ("ok", "not reached") else result, f"{style} {ranks} {point} {plan}\n{output}"
+
+
+def run_case(forker, seed, sort, backend):
+    if sort == "save":
+        return kill_in_a_save(forker, seed, backend)
+    problem, output = run_plan(forker, plan := make_plan(seed, sort == "faulty", backend))
+    return problem, f"{plan}\n{output}"
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--jobs", type=int, default=1000, help="of each sort, on each backend")
+    parser.add_argument("--sorts", nargs="+", choices=SORTS, default=SORTS)
     parser.add_argument("--first-seed", type=int, default=0)
     parser.add_argument("--parallel", type=int, default=6 * os.cpu_count())
     parser.add_argument("--nccl", nargs="*", choices=nccl_backends(), help="in place of gloo; by default, each in turn")
     options = parser.parse_args()
     backends = ["gloo"] if options.nccl is None else options.nccl or nccl_backends()
     cases = [
-        (seed, faulty, backend)
+        (seed, sort, backend)
         for backend in backends
         for seed in range(options.first_seed, options.first_seed + options.jobs)
-        for faulty in (False, True)
+        for sort in options.sorts
+        if sort != "save" or seed % 5 == 0
     ]
     # The jobs themselves keep the cores busy; these take up whatever they leave.
     burners = [
@@ -158,11 +191,11 @@ def main():
     tally, began = collections.Counter(), time.monotonic()
     try:
         with ThreadPoolExecutor(options.parallel) as pool:
-            results = pool.map(lambda case: run_plan(forker, make_plan(*case)), cases)
+            results = pool.map(lambda case: run_case(forker, *case), cases)
             for done, (case, (problem, output)) in enumerate(zip(cases, results, strict=True), 1):
                 tally[problem or "ok"] += 1
                 if problem:
-                    print(f"\n== seed {case[0]}: {problem}\n{make_plan(*case)}\n{output}", flush=True)
+                    print(f"\n== seed {case[0]}: {problem}\n{output}", flush=True)
                 if done % 50 == 0 or done == len(cases):
                     print(f"{done}/{len(cases)} after {time.monotonic() - began:.0f} s: {dict(tally)}", flush=True)
     finally:

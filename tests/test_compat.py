@@ -18,7 +18,7 @@ C10D, DDP = "torch/distributed/distributed_c10d.py", "torch/nn/parallel/distribu
 OPERATIONS, MODULE = "accelerate/utils/operations.py", "torch/nn/modules/module.py"
 FILES = {  # where upstream defines or uses each name; read as text, since importing them all takes long
     "accelerate/accelerator.py": "save_state() load_state() save_model() get_state_dict() prepare_model() backward() "
-    "gather_for_metrics() parallelism_config init_handler",
+    "gather_for_metrics() parallelism_config init_handler _models _optimizers _schedulers _dataloaders",
     "accelerate/big_modeling.py": "add_warning()",
     "accelerate/data_loader.py": "_fetch_batches()",
     "accelerate/hooks.py": "_hf_hook _old_forward pre_forward() tied_params_map tied_params_names "
@@ -31,7 +31,7 @@ FILES = {  # where upstream defines or uses each name; read as text, since impor
     "diffusers/models/modeling_utils.py": "_no_split_modules save_pretrained()",
     "pdb.py": "interaction()",
     "pydevd.py": "do_wait_suspend() _do_wait_suspend()",
-    "safetensors/torch.py": "save_file()",
+    "safetensors/torch.py": "save_file() serialize_file",
     "threading.py": "_shutdown() _register_atexit()",
     "multiprocessing/spawn.py": "_inheriting",
     "torch/_dynamo/convert_frame.py": "FRAME_COUNTER",
@@ -68,14 +68,17 @@ FILES = {  # where upstream defines or uses each name; read as text, since impor
     "torch/jit/_recursive.py": "infer_concrete_type_builder(nn_module)",
     "torch/multiprocessing/spawn.py": "_wrap(fn)",
     "torch/optim/optimizer.py": "wrapper()",
-    "torch/serialization.py": "save()",
+    "torch/serialization.py": "save() _open_zipfile_writer(name_or_buffer)",
     "torch/utils/data/_utils/worker.py": "_worker_loop()",
     "torch/utils/data/dataloader.py": "_next_data() _task_info _rcvd_idx _workers",
     "torch/utils/checkpoint.py": "__init__(recompute_fn) forward(run_function)",
     "torch/utils/_device.py": "",
     "transformers/trainer.py": "_save_checkpoint() _save() _load_from_checkpoint() get_batch_samples() training_step() "
     "_inner_training_loop() evaluation_loop() evaluate() predict() _evaluate() "
-    "_load_optimizer_and_scheduler(checkpoint)",
+    "_load_optimizer_and_scheduler(checkpoint) _save_checkpoint(trial) _get_output_dir(trial) _push_from_checkpoint() "
+    "_load_from_checkpoint(resume_from_checkpoint) train(resume_from_checkpoint) _load_rng_state() load_from_json "
+    "deepspeed_load_checkpoint",
+    "transformers/modeling_utils.py": "_tp_size distributed_config save_pretrained(is_main_process)",
     "transformers/generation/utils.py": "generate(synced_gpus)",
 }
 NATIVE = """

@@ -27,3 +27,25 @@ def has_parallelism_config(frame: FrameType) -> bool:
     """Whether it is an Accelerator's constructor that was given one."""
     is_accelerator = frame.f_globals.get("__name__") == "accelerate.accelerator"
     return is_accelerator and bool(frame.f_locals.get("parallelism_config"))
+
+
+def world_size() -> int:
+    dist = sys.modules["torch.distributed"]
+    return dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
+
+
+def prepared(accelerator: Any, kind: str) -> list[Any]:
+    """Its models, optimizers, schedulers or dataloaders."""
+    return cast(list[Any], getattr(accelerator, f"_{kind}"))
+
+
+def saves_before_returning(accelerator: Any) -> bool:
+    """False for backends that we do not know, and for DeepSpeed's engines that write in the background."""
+    engines = {type(it).__name__ for it in (getattr(m, "checkpoint_engine", 0) for m in accelerator._models) if it}
+    is_known = accelerator.distributed_type.startswith(("NO", "MULTI", "FSDP", "DEEPSPEED"))
+    return bool(is_known and engines <= {"TorchCheckpointEngine"} and "smdistributed" not in sys.modules)
+
+
+def is_sharded_by_transformers(model: Any) -> bool:
+    """Whether its `save_pretrained` has collectives."""
+    return bool(getattr(model, "_tp_size", None) or getattr(getattr(model, "config", None), "distributed_config", None))

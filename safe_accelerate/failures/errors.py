@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from ..errors import SafeAccelerateError
 from ..report import causes
 from ..report.schema import Report
-from ..runtime import backend_errors, policy, reporting, stacks, state, user_code, watchdog_thread
+from ..runtime import backend_errors, explained, policy, reporting, stacks, state, user_code, watchdog_thread
 from ..runtime.records import Exit
 from ..system import signals
 from . import exits, monitor
@@ -84,7 +84,7 @@ def _is_from_ranks(error: Exception) -> bool:
 def _describe(error: Exception) -> Exit:
     text, stack = stacks.text_and_lines(error)
     was_terminated = stacks.signal_received(_STEPS_TO_WIND_UP) == "SIGTERM"
-    cause = causes.of_error(text, monitor.was_memory_short())
+    cause = explained.cause_of(_with_causes(error)) or causes.of_error(text, monitor.was_memory_short())
     if is_secondary := was_terminated or backend_errors.is_lost_contact(error):
         cause = (causes.PREEMPTED if was_terminated else causes.LOST_CONTACT)._replace(detail=text)
     row = stacks.own_row(cause.state, user_code.place(stack), stacks.phase_of(stack))

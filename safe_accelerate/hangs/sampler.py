@@ -28,7 +28,6 @@ from . import loader_workers
 from .diagnosis.advice import label
 from .diagnosis.snapshot import NEVER, BarrierSite, LocalCall, Snapshot
 from .dumps import Announcer, Dumps, History, Key
-from .history import Resumed
 from .rank_waits import Origins, RankWaits
 from .thread_sampler import ThreadSampler
 from .work_meter import WorkMeter
@@ -297,7 +296,7 @@ class RankSampler:
             stall_limit=settings.current.timeout,
             swallowed=rank.swallowed,
             errors_swallowed=rank.errors_swallowed,
-            resumed=dict(rank[Resumed]),
+            resumed=dict(rank.resumed),
             signal=stacks.signal_received(),
             has_callbacks=bool(rank.callbacks),
             local_size=int(size) if (size := os.environ.get("LOCAL_WORLD_SIZE", "")).isdecimal() else 1,

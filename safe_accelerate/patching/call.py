@@ -47,6 +47,10 @@ class Call:
             raise
         return self.result
 
+    @property
+    def is_made(self) -> bool:
+        return self.result is not _NOT_RUN
+
     def argument(self, name: str) -> Any:
         """An argument however it was passed, else its default, else None."""
         position, default = self.hook.parameters.get(name, _NO_PARAMETER)

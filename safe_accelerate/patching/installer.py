@@ -34,6 +34,7 @@ class Installer:
     def __init__(self, patches: Sequence[Patch]) -> None:
         self._patches = patches
         self._wanted: set[str] = set()
+        self._disabled: set[str] = set()
         self._why_unwanted = "not installed"
         self._applied: dict[Patch, AppliedPatch] = {}
         self._left_out: dict[str, str] = {}
@@ -48,7 +49,8 @@ class Installer:
     def install(self, disabled: Iterable[str]) -> None:
         """Make the patches in force match the table, less the disabled features."""
         with self._lock:
-            self._wanted = {patch.guard for patch in self._patches if patch.feature not in disabled}
+            self._disabled = {"", *disabled}
+            self._wanted = {each.guard for each in self._patches if {each.feature, each.also} - self._disabled}
             self._why_unwanted = "left out by the DISABLE setting"
             self._undo([patch for patch in self._applied if patch.guard not in self._wanted])
             names = {name for patch in self._patches for name in (patch.package, patch.module)} - self._awaited
@@ -67,7 +69,7 @@ class Installer:
     def status(self) -> dict[str, str]:
         states: dict[str, str] = {}
         for patch in self._patches:
-            if patch.guard not in self._wanted:
+            if patch.guard not in self._wanted or patch.feature in self._disabled:
                 states[patch.guard] = f"off: {self._why_unwanted}"
             elif patch.guard in self._left_out:
                 states[patch.guard] = f"off: {self._left_out[patch.guard]}"

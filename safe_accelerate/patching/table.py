@@ -11,12 +11,15 @@ from ..compat import patch_targets
 class Patch:
     """A wrapper on one upstream function."""
 
-    def __init__(self, guard: str, target: str, wrapper: str, versions: str, is_minor: bool = False) -> None:
+    def __init__(
+        self, guard: str, target: str, wrapper: str, versions: str, is_minor: bool = False, also: str = ""
+    ) -> None:
         self.guard = guard  # its patches go on and off together; the part before a dot is its name in DISABLE
         self.target = target  # module:attribute
         self.wrapper = wrapper  # module:function inside this package; takes a `Call`
         self.versions = versions  # of the package that holds the target
         self.is_minor = is_minor  # only `status()` says so if it is left out
+        self.also = also  # a second feature that needs it
         self.module, _, self.attribute = target.partition(":")
         self.feature, self.package = guard.partition(".")[0], self.module.partition(".")[0]
 
@@ -32,6 +35,7 @@ class Subscription(NamedTuple):
 TORCH = ">=2.5,<3"
 ACCELERATE = ">=0.32.1,<2"
 TRANSFORMERS = ">=4.40,<6"
+PEFT = ">=0.10,<1"
 DIFFUSERS = ">=0.30,<2"
 
 C10D = "torch.distributed.distributed_c10d"
@@ -68,15 +72,22 @@ PATCHES: tuple[Patch, ...] = (
     Patch("hangs.buffers", patch_targets.DDP_SEND_BUFFERS, "hangs.shape_check:ddp_buffers", TORCH),
     Patch("hangs.fsdp", patch_targets.FSDP_ALL_GATHER, "hangs.shape_check:fsdp_all_gather", ">=2.9,<3", is_minor=True),
     Patch("hangs.workers", patch_targets.LOADER_WORKER, "hangs.loader_workers:worker_loop", TORCH),
-    Patch("hangs.history", "accelerate.utils.memory:should_reduce_batch_size", "hangs.history:should_reduce_batch_size", ACCELERATE),
-    Patch("hangs.history", f"{ACCELERATOR}.load_state", "hangs.history:load_state", ACCELERATE),
-    Patch("hangs.history", "accelerate.data_loader:skip_first_batches", "hangs.history:skip_first_batches", ACCELERATE),
-    Patch("hangs.trainer", patch_targets.TRAINER_RESUMES, "hangs.history:load_trainer_state", TRANSFORMERS),
-    Patch("hangs.saving", "accelerate.utils.other:save", "runtime.accelerate_guards:save", ACCELERATE),
-    Patch("hangs.saving", f"{ACCELERATOR}.save_state", "runtime.accelerate_guards:save_state", ACCELERATE),
-    Patch("hangs.saving", f"{ACCELERATOR}.save_model", "runtime.accelerate_guards:save", ACCELERATE),
-    Patch("hangs.transformers", "transformers.modeling_utils:PreTrainedModel.save_pretrained", "runtime.accelerate_guards:save", TRANSFORMERS),
-    Patch("hangs.diffusers", "diffusers.models.modeling_utils:ModelMixin.save_pretrained", "runtime.accelerate_guards:save", DIFFUSERS),
+    Patch("hangs.history", "accelerate.utils.memory:should_reduce_batch_size", "runtime.accelerate_guards:should_reduce_batch_size", ACCELERATE, also="checkpoints"),
+    Patch("hangs.history", f"{ACCELERATOR}.load_state", "runtime.accelerate_guards:load_state", ACCELERATE, also="checkpoints"),
+    Patch("hangs.history", "accelerate.data_loader:skip_first_batches", "runtime.accelerate_guards:skip_first_batches", ACCELERATE, also="checkpoints"),
+    Patch("hangs.trainer", patch_targets.TRAINER_RESUMES, "runtime.accelerate_guards:load_trainer_state", TRANSFORMERS, also="checkpoints"),
+    Patch("hangs.saving", "accelerate.utils.other:save", "runtime.accelerate_guards:save", ACCELERATE, also="checkpoints"),
+    Patch("hangs.saving", f"{ACCELERATOR}.save_state", "runtime.accelerate_guards:save_state", ACCELERATE, also="checkpoints"),
+    Patch("hangs.saving", f"{ACCELERATOR}.save_model", "runtime.accelerate_guards:save", ACCELERATE, also="checkpoints"),
+    Patch("hangs.transformers", "transformers.modeling_utils:PreTrainedModel.save_pretrained", "runtime.accelerate_guards:save", TRANSFORMERS, also="checkpoints"),
+    Patch("hangs.diffusers", "diffusers.models.modeling_utils:ModelMixin.save_pretrained", "runtime.accelerate_guards:save", DIFFUSERS, also="checkpoints"),
+    # Checkpoints. While a save runs, `checkpoints/writers.py` wraps `open` and the native writers too.
+    Patch("checkpoints", "torch.utils.data.sampler:RandomSampler.__iter__", "checkpoints.order:shuffle", TORCH),
+    Patch("checkpoints", "torch.utils.data.sampler:SubsetRandomSampler.__iter__", "checkpoints.order:shuffle", TORCH),
+    Patch("checkpoints", "torch.utils.data.sampler:WeightedRandomSampler.__iter__", "checkpoints.order:shuffle", TORCH),
+    Patch("checkpoints.trainer", patch_targets.TRAINER_SAVES, "runtime.accelerate_guards:save", TRANSFORMERS),
+    Patch("checkpoints.trainer", patch_targets.TRAINER_LOADS_WEIGHTS, "checkpoints.loading:load_trainer_weights", TRANSFORMERS),
+    Patch("checkpoints.peft", "peft.peft_model:PeftModel.save_pretrained", "runtime.accelerate_guards:save", PEFT),
     # Checks.
     Patch("seed", "accelerate.utils.random:set_seed", "checks.seeds:set_seed", ACCELERATE),
     Patch("seed.transformers", "transformers.trainer_utils:set_seed", "checks.seeds:set_seed", TRANSFORMERS),
@@ -101,7 +112,7 @@ PATCHES: tuple[Patch, ...] = (
     Patch("device_map.compile", patch_targets.TRACED_OPERATION, "device_map.torch_hooks:traced_operation", TORCH),
     Patch("device_map.script", patch_targets.SCRIPTED_MODULE, "device_map.torch_hooks:script", TORCH),
     Patch("device_map.diffusers", patch_targets.DIFFUSERS_NO_SPLIT, "device_map.install:diffusers_no_split_modules", DIFFUSERS),
-    Patch("device_map.peft", "peft.peft_model:PeftModel.__init__", "device_map.install:peft_model", ">=0.10,<1"),
+    Patch("device_map.peft", "peft.peft_model:PeftModel.__init__", "device_map.install:peft_model", PEFT),
     Patch("device_map.transformers", patch_targets.TRANSFORMERS_DEVICE_MAP, "device_map.install:transformers_device_map", ">=4.52,<6"),
 )
 
@@ -111,6 +122,12 @@ SUBSCRIPTIONS: tuple[Subscription, ...] = (
     Subscription("job", "check_in", "hangs.detector:on_check_in"),
     Subscription("job", "leave", "hangs.detector:on_leave"),
     Subscription("job", "groups_changed", "hangs.nccl_hooks:on_groups_changed"),
+    # Checkpoints.
+    Subscription("checkpoints", "save", "checkpoints.guards:on_save"),
+    Subscription("checkpoints", "load", "checkpoints.loading:on_load"),
+    Subscription("checkpoints", "trainer_resume", "checkpoints.loading:on_trainer_resume"),
+    Subscription("checkpoints", "skip", "checkpoints.order:on_skip"),
+    Subscription("checkpoints", "error", "checkpoints.loading:on_error"),
     # Failures. While a monitor runs, `os._exit` is wrapped too.
     Subscription("failures", "error", "failures.errors:on_error"),
     Subscription("failures", "launch", "failures.monitor:on_launch"),

@@ -1,14 +1,17 @@
 """The guards on accelerate's calls. They count this rank's progress, and emit the events that features subscribe to."""
 
+import json
+import os
 import threading
+from pathlib import Path
 from typing import Any
 from weakref import WeakKeyDictionary
 
 from .. import settings
-from ..compat import huggingface
+from ..compat import checkpoint_files, huggingface, patch_targets
 from ..patching.call import Call
 from ..system import signals
-from . import backend_errors, events, lifecycle, policy, stacks, state, timeouts, watchdog_thread
+from . import backend_errors, events, explained, lifecycle, policy, stacks, state, timeouts, watchdog_thread
 from .state import RunningCall
 
 
@@ -40,12 +43,6 @@ def note_error(error: BaseException) -> None:
         state.current.errors_swallowed += 1
 
 
-def note_resume(step: int) -> None:
-    rank = state.current
-    rank.resumed_at = step - (rank.steps or rank.backwards)
-    rank.share_step()
-
-
 def set_device(call: Call) -> Any:
     """Emits the launch event at the end of PartialState's first construction, where Trainer passes its timeout."""
     result = call()
@@ -74,6 +71,8 @@ def backward(call: Call) -> Any:
     if rank.is_capturing:
         return call()
     policy.raise_if_stopped()
+    if rank.explained:
+        explained.warn_of_caught()
     rank.backwards += 1
     job = rank.job or lifecycle.current_job()
     before = job.groups.training_count() if job else 0
@@ -104,7 +103,7 @@ def step(call: Call) -> Any:
 
 
 def save_state(call: Call) -> Any:
-    """Refuses a save that cannot finish: with automatic naming accelerate deletes old checkpoints first."""
+    """Refuses a save that cannot finish: automatic naming has a barrier, and its checkpoint replaces an older one."""
     if (accelerator := call.args[0]).project_configuration.automatic_checkpoint_naming:
         policy.raise_if_peers_are_lost(needs_no_peer=accelerator.num_processes == 1)
     return save(call)
@@ -114,11 +113,44 @@ def save(call: Call) -> Any:
     """Tells the other ranks of a save beforehand, since it may hold the GIL from start to end."""
     saving, thread = state.current.saving, threading.get_ident()
     if thread in saving or lifecycle.current_job() is None:
-        return call()
+        return events.SAVE.make_call(call)
     saving.add(thread)
     try:
         watchdog_thread.current().check_in()
-        return call()
+        return events.SAVE.make_call(call)
     finally:
         saving.discard(thread)
         watchdog_thread.current().check_in(wait=0)
+
+
+def load_state(call: Call) -> Any:
+    result = events.LOAD.make_call(call)
+    if folder := call.argument("input_dir"):
+        state.current.resumed["state"] = f"loaded {os.path.basename(os.path.normpath(folder))}"
+    return result
+
+
+def skip_first_batches(call: Call) -> Any:
+    if batches := call.argument("num_batches"):
+        state.current.resumed["batches"] = f"skipped {batches:,} batches"
+        events.SKIP.emit(call.argument("dataloader"), batches)
+    return call()
+
+
+def load_trainer_state(call: Call) -> Any:
+    if folder := call.argument(patch_targets.TRAINER_CHECKPOINT):
+        rank = state.current
+        with signals.suppress(OSError, ValueError, KeyError):  # Trainer then starts from step 0 too, or fails
+            step = int(json.loads(Path(folder, checkpoint_files.TRAINER_STATE).read_bytes())["global_step"])
+            rank.resumed["state"] = f"resumed at step {step:,}"
+            rank.resumed_at = step - (rank.steps or rank.backwards)
+            rank.share_step()
+        events.TRAINER_RESUME.emit(call.args[0], Path(folder))
+    return call()
+
+
+def should_reduce_batch_size(call: Call) -> Any:
+    """`auto_find_batch_size` asks this of each error, and swallows those for which it is true."""
+    if result := call():
+        note_error(call.argument("exception"))
+    return result

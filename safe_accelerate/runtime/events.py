@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Callable
 from contextlib import ExitStack
+from pathlib import Path
 from typing import Any, Generic, ParamSpec
 
 from .. import settings
@@ -37,6 +38,12 @@ class Event(Generic[P]):
                 except Exception as error:
                     contain(error, handler)
 
+    def make_call(self: "Event[Call]", call: Call) -> Any:
+        """Lets a handler make the call in its own way. Its errors are a guard's errors."""
+        for handler in self.handlers():
+            handler(call)
+        return call.result if call.is_made else call()
+
 
 # On the thread that makes the call. A job is None with one process.
 # Before `init_process_group`, whose arguments a handler may change. The stack is closed when it returns.
@@ -48,6 +55,10 @@ BACKWARD: Event[Job, bool] = Event("backward")  # after it; takes whether it syn
 STEP: Event[Job, Any, int] = Event("step")  # before it; takes accelerate's optimizer and its step, from 1
 # Before one on the default group. A handler may add to the list what has to be done after it.
 BARRIER: Event[Job, list[Callable[[], None]]] = Event("barrier")
+SAVE: Event[Call] = Event("save")  # in place of a call that saves, if the handler makes it
+LOAD: Event[Call] = Event("load")  # likewise for `load_state`
+TRAINER_RESUME: Event[Any, Path] = Event("trainer_resume")  # before Trainer loads its optimizer from that folder
+SKIP: Event[Any, int] = Event("skip")  # before `skip_first_batches`; takes the loader and the number
 LEAVE: Event[Job, BaseException | None] = Event("leave")  # before the group is destroyed; takes the script's error
 ERROR: Event[Exception] = Event("error")  # the script has died of it, and no stop is under way
 SHUT_DOWN: Event[[]] = Event("shut_down")  # the process exits, or `uninstall` was called

@@ -19,7 +19,7 @@ from ..store.rendezvous import Rendezvous
 from ..system import signals
 from ..system.clock import wait_until
 from ..system.interpreter import ExitHook, listed_threads
-from . import alerts, backend_errors, cleanup, events, policy, state, stop, timeouts
+from . import alerts, backend_errors, cleanup, events, explained, policy, state, stop, timeouts
 from .job import Job
 from .records import Membership
 from .watchdog_thread import WatchdogThread
@@ -132,6 +132,7 @@ def survive_stop() -> None:
 
 
 def shut_down() -> None:
+    explained.warn_of_caught()
     survive_stop()
     for channel in state.current.job.groups.channels.values() if state.current.job else ():
         channel.stop_recording("uninstall() was called")

@@ -84,6 +84,7 @@ class Wait:
     peer: int | None = None  # of a send or a recv
     has_user_timeout: bool = False  # the script gave it a timeout, and may catch that
     all_gather: str | None = None  # the topic of a wait of our own, which we can cancel
+    is_for_a_save: bool = False  # that wait is cancelled only if it holds up the awaited rank
     error: str | None = None  # the backend gave up on it
     connecting: float = 0.0  # if NCCL is making its communicator: how long that may take once all ranks have come
     issued: int = 0  # when the host began it, on this rank's own clock

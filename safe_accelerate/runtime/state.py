@@ -7,11 +7,12 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from ..report.schema import Report
+from ..report.causes import Cause
+from ..report.schema import Report, Row
 from ..system import interpreter
 from .records import Membership, Raised, Wait
 
@@ -75,6 +76,7 @@ class RankState(dict[type, Any]):
     is_in_backward: bool = False
     steps: int = 0
     resumed_at: int = 0  # the step
+    resumed: dict[str, str] = field(default_factory=dict)  # in words, by the call that tells of it
     swallowed: Raised | None = None  # the latest error that has passed through a step
     errors_swallowed: int = 0
     # c10d_guards.py
@@ -88,6 +90,8 @@ class RankState(dict[type, Any]):
     # cleanup.py
     cleanup_threads: set[int] = field(default_factory=set)  # that run the script's callbacks or exit handlers for us
     is_ending: bool = False  # with the exit code of a report
+    # explained.py
+    explained: dict[Hashable, tuple[Cause, Row | None]] = field(default_factory=dict)
     # alerts.py
     given_to_callbacks: Report | None = None
 

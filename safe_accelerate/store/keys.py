@@ -9,6 +9,7 @@ JOINED = "joined/{}"  # by rank
 JOINED_COUNT = "joined"
 ONCE = "once/{}"  # by topic; the rank that counts to 1 reports it
 ALL_GATHER = "all_gather/{}/{}"  # by topic and part
+SAVE = "save/{}/{}"  # by the checkpoint's name, and part
 TENSORS = "tensors/{}/{}"  # by channel and number: what the first rank to reach a collective will send
 TENSORS_ARE_NEW = "tensors/{}/{}/new"  # counts the ranks that have not sent such tensors before
 

@@ -128,3 +128,27 @@ def assert_passes_as_upstream(forker, tmp_path, name, env):
         pytest.skip(f"it fails here without us: {alone.output.splitlines()[-1][:100]}")
     outcome.assert_finished()
     assert not outcome.reports, outcome.output
+
+
+SHARDED_SAVES = """\
+        a.project_configuration.set_directories("out")
+        a.project_configuration.automatic_checkpoint_naming, a.project_configuration.total_limit = True, 1
+        a.save_state()
+        a.save_state()
+        a.load_state()
+        a.project_configuration.automatic_checkpoint_naming = False
+        for _ in range(2):
+            a.save_state("out/latest")
+        a.load_state("out/latest")
+        a.project_configuration.automatic_checkpoint_naming = True
+        a.register_save_state_pre_hook(lambda *_: rank == int(os.environ["VICTIM"]) and os.kill(os.getpid(), 9))
+        a.save_state()
+"""
+
+
+def assert_sharded_saves(outcome, victim):
+    outcome.assert_stopped("rank_exited", [victim])
+    out = outcome.folder / "out"
+    assert [each.name for each in (out / "checkpoints").iterdir()] == ["checkpoint_1"]
+    kept, latest = ({each.name for each in it.rglob("*")} for it in (out / "checkpoints/checkpoint_1", out / "latest"))
+    assert kept == latest and len(kept) > 5

@@ -1,0 +1,190 @@
+"""One save, from the staging folder to the deletion of older checkpoints."""
+
+import atexit
+import contextlib
+import threading
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import Any
+
+from ..compat import checkpoint_files
+from ..errors import SafeAccelerateError
+from ..log import say
+from ..patching.call import Call
+from ..runtime import lifecycle, policy, reporting, state
+from ..system import atomic, signals
+from ..system.clock import wait_until
+from . import debris, faults, merge
+from .savers import Alone, RankEnded, Together, Verdict
+from .staging import Destination, Staging
+from .writers import Writers
+
+_REPORT_SECONDS = 3.0
+Redirect = Callable[[Staging], AbstractContextManager[object]]  # makes the call write to the staging folder
+
+
+class _Running(list[tuple[Staging, Writers]]):
+    """The saves that are being written."""
+
+
+class _InBackground(set[object]):
+    """The functions that have been seen to leave a thread behind, which may go on writing."""
+
+
+def inside_running_save(path: Any) -> Any:
+    """The path to use if it belongs to a save that is under way, else None."""
+    for staging, writers in state.current[_Running]:
+        if Path(moved := writers.in_staging(path)).absolute().is_relative_to(staging.folder):
+            return moved
+    return None
+
+
+def say_once(text: str) -> None:
+    job = state.current.job
+    with job.tolerating_loss() if job else contextlib.nullcontext():
+        if policy.claim_report("saving in place", job.store if job else None):
+            say(text)
+
+
+def in_place(call: Call, path: Path, why: str | None = None) -> None:
+    """Saves as upstream does."""
+    if why:
+        say_once(f"{path} is saved in place, so a kill during a save can leave it torn: {why}")
+    try:
+        call()
+    except Exception as error:
+        faults.explain_failed_save(error, path, [], is_kept=False)
+        raise
+
+
+def save(call: Call, destination: Destination, redirect: Redirect, ranks: int = 1, all_call: bool = False) -> bool:
+    """Makes the call. `ranks` may take part in it. Returns whether this rank's files are in place."""
+    name = destination.path.absolute().name
+    savers: Alone | None = Alone(folder_name := debris.new_name(name, destination.prefix))
+    if call.hook.original in state.current[_InBackground] or not policy.may_act():
+        savers = None
+    elif ranks > 1:
+        with signals.deferred():
+            savers = (job := lifecycle.current_job()) and Together.join(job, name, folder_name, all_call)
+    if savers is None:
+        in_place(call, destination.path)
+        return True
+    try:
+        return _Save(call, Staging(destination, savers.folder_name), savers).run(redirect)
+    except OSError as error:
+        call.error = error  # a failed commit is a failed save, and no bug of ours
+        raise
+
+
+class _Save:
+    """This rank's part in one save."""
+
+    def __init__(self, call: Call, staging: Staging, savers: Alone) -> None:
+        self._call, self._staging, self._savers, self._writers = call, staging, savers, Writers(staging)
+        self._deleted: list[Path] = []
+
+    def run(self, redirect: Redirect) -> bool:
+        staging, savers, threads = self._staging, self._savers, set(threading.enumerate())
+        try:
+            staging.open()
+            if staging.why_in_place:
+                in_place(self._call, staging.destination.path, staging.why_in_place)
+            else:
+                self._write(redirect)
+        except BaseException as error:
+            savers.fail()
+            self._explain(error)
+            self._drop()
+            raise
+        with signals.deferred():
+            is_in_place = self._finish()
+        if is_in_place and any(not each.daemon for each in set(threading.enumerate()) - threads):
+            self._keep_staged_path()
+        return is_in_place
+
+    def _write(self, redirect: Redirect) -> None:
+        running, own = state.current[_Running], (self._staging, self._writers)
+        try:
+            running.append(own)
+            with redirect(self._staging), self._writers.wrapped():
+                self._call()
+        finally:
+            running.remove(own)
+        self._deleted = self._staging.deleted()
+        for path in set(self._writers.written):  # only this host can flush what it has written
+            atomic.flush(path)
+
+    def _finish(self) -> bool:
+        staging, savers = self._staging, self._savers
+        try:
+            verdict = savers.finish_writing()
+        except RankEnded:
+            savers.fail()
+            if not staging.why_in_place:
+                self._raise_for_ended_rank()
+            return True
+        if verdict is Verdict.FAILED:
+            self._drop()
+        elif verdict is Verdict.UNKNOWN and not staging.why_in_place:
+            staging.copy_into_place()
+        elif verdict in (Verdict.WHOLE, Verdict.SHORT):
+            self._commit(may_delete=verdict is Verdict.WHOLE)
+        return verdict not in (Verdict.FAILED, Verdict.LEAVE)
+
+    def _commit(self, may_delete: bool) -> None:
+        staging, savers = self._staging, self._savers
+        try:
+            if savers.lacks_main and all(map(checkpoint_files.is_rng_state, merge.names_under(staging.folder))):
+                debris.remove(staging.root)  # in a failing job it would become the newest checkpoint
+            staging.commit()
+        except OSError as error:
+            savers.fail()
+            savers.finish_committing()
+            self._explain(error)
+            raise
+        if savers.finish_committing():
+            staging.delete(self._deleted if may_delete else [])
+        elif staging.folder.exists() and not staging.target.exists():
+            self._raise_for_ended_rank()
+
+    def _drop(self) -> None:
+        if self._savers.have_all_stopped_writing():
+            debris.remove(self._staging.root)
+
+    def _explain(self, error: BaseException) -> None:
+        if isinstance(error, Exception) and not self._staging.why_in_place:
+            as_given = self._writers.as_given
+            if isinstance(error, OSError) and isinstance(error.filename, str):
+                error.filename = as_given(error.filename)
+            if any(isinstance(each, str) and each != as_given(each) for each in error.args):
+                error.args = tuple(as_given(each) if isinstance(each, str) else each for each in error.args)
+            faults.explain_failed_save(error, self._staging.destination.path, self._writers.written, is_kept=True)
+
+    def _raise_for_ended_rank(self) -> None:
+        """The script must not take this save for done, and delete the one before."""
+        job, failure = state.current.job, None
+
+        def is_reported() -> bool:
+            nonlocal failure
+            policy.raise_stop_error()
+            with job.tolerating_loss() if job else contextlib.nullcontext():
+                failure = job and job.store and reporting.shared_failure(job.store)
+            return bool(failure) and not policy.may_stop_hangs()
+
+        wait_until(is_reported, _REPORT_SECONDS)
+        error = self._call.error = RuntimeError(f"another rank has ended, so {self._staging.given.name} is not saved")
+        if failure:
+            raise error from SafeAccelerateError(failure)
+        self._explain(error)
+        raise error
+
+    def _keep_staged_path(self) -> None:
+        """A thread may still be writing to it. Later saves are made in place."""
+        staging = self._staging
+        state.current[_InBackground].add(self._call.hook.original)
+        with signals.suppress(OSError):
+            staging.parent.mkdir(parents=True, exist_ok=True)
+            staging.folder.symlink_to(staging.target)
+            atexit.register(debris.remove, staging.root)
+        say_once("checkpoints are saved in place from now on: the save has started a thread that outlives it")

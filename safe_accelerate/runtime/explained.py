@@ -1,0 +1,47 @@
+"""Upstream's errors for which a feature knows the cause. One that ends the job gets it in the job's one report."""
+
+import contextlib
+import logging
+from collections.abc import Hashable, Iterable
+
+from ..report import causes
+from ..report.causes import Cause
+from ..report.schema import Report, Row
+from . import policy, reporting, stacks, state, user_code
+from .job import launch_from_environment
+
+
+def _key(error: BaseException) -> Hashable:
+    return id(error), type(error), repr(error.args)  # holding the error would keep the script's tensors alive
+
+
+def explain(error: Exception, cause: Cause, warn_if_caught: bool) -> None:
+    row = stacks.own_row(cause.state, stacks.here() or user_code.place(stacks.lines_of_error(error)))
+    state.current.explained[_key(error)] = cause, row if warn_if_caught else None
+
+
+def cause_of(errors: Iterable[BaseException]) -> Cause | None:
+    """That of the first which has one. It then gives no warning."""
+    return next((found[0] for each in errors if (found := state.current.explained.pop(_key(each), None))), None)
+
+
+def warn_of_caught() -> None:
+    """Warns of them, now that the script has gone on."""
+    while state.current.explained:
+        _, (cause, row) = state.current.explained.popitem()
+        if row:
+            warn(cause.kind, causes.summary([row], cause), cause.advice, row)
+
+
+def warn(kind: str, summary: str, advice: str, row: Row, suspects: list[int] | None = None) -> None:
+    """Warns, once in the job for each advice, of what any rank may find. `suspects` defaults to this rank."""
+    job, report = (
+        state.current.job,
+        Report.of(kind, summary, advice, [row], [row.rank] if suspects is None else suspects),
+    )
+    with job.tolerating_loss() if job else contextlib.nullcontext():
+        if policy.claim_report(advice, store := job.store if job else None):
+            if store or not (member := state.current.membership) or member.world_size == 1:
+                return policy.announce(report)
+            reporting.announce_unless_saved(report, f"caught {launch_from_environment()}", logging.WARNING)
+    return None

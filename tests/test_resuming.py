@@ -1,0 +1,126 @@
+"""Loads: the numbering goes on, lost state is warned of, and a torn checkpoint is named."""
+
+import textwrap
+
+import pytest
+from test_checkpoints import TRAIN, names
+
+
+@pytest.fixture
+def resume(forker, script):
+    """Runs one script and then another in the same folder, and returns how the second ended."""
+
+    def resume(first, second, ranks=(2, 2), saved_by_upstream=False, upstream=False):
+        folder = (path := script(first, TRAIN)).parent
+        forker.start(path, folder, ranks[0], upstream=saved_by_upstream).finish().assert_healthy()
+        path.write_text(TRAIN + textwrap.dedent(second))
+        outcome = forker.start(path, folder, ranks[1], upstream=upstream).finish()
+        if not upstream:
+            outcome.assert_names_culprits(path)
+        return outcome
+
+    return resume
+
+
+SAVE = "begin(limit=2)\nfor _ in range(3):\n    a.save_state()\nend()"
+LOAD = "begin(limit=2)\n{}\na.wait_for_everyone()\na.load_state()  # culprit\nstep()\nend()"
+NEWEST = "out/checkpoints/checkpoint_2"
+
+
+@pytest.mark.parametrize("saved_by_upstream", [False, True])
+def test_numbering_goes_on_after_a_load(resume, saved_by_upstream):
+    outcome = resume(SAVE, "begin(limit=2)\na.load_state()\na.save_state()\nend()", saved_by_upstream=saved_by_upstream)
+    outcome.assert_healthy()
+    assert names(outcome.folder / "out/checkpoints") == ["checkpoint_2", "checkpoint_3"]
+
+
+def test_ours_load_without_us(resume):
+    check = "\nassert int(optimizer.state_dict()['state'][0]['step']) == 2"
+    resume(SAVE, LOAD.format("") + check, upstream=True).assert_finished()
+
+
+@pytest.mark.parametrize(
+    ("damage", "ranks", "saved_by_upstream", "words"),
+    [
+        (f"rank and os.remove('{NEWEST}/random_states_1.pkl')", (2, 2), False, "random_states_1.pkl is missing"),
+        (f"rank and os.truncate('{NEWEST}/random_states_1.pkl', 99)", (2, 2), False, "_1.pkl is cut short"),
+        ("", (1, 2), False, "a job of 1 rank, and this one has 2"),
+        ("", (2, 1), True, "a job of 2 ranks, and this one has 1"),
+        ("", (2, 3), True, "a job of 2 ranks, and this one has 3"),
+    ],
+)
+def test_lost_state_is_warned_of_once(resume, damage, ranks, saved_by_upstream, words):
+    outcome = resume(SAVE, LOAD.format(damage), ranks, saved_by_upstream)
+    outcome.assert_finished()
+    assert outcome.report["kind"] == "checkpoint_fault" and words in outcome.report["summary"]
+
+
+def test_a_load_for_inference_is_quiet(resume):
+    resume(SAVE, f"a = start()\na.prepare(torch.nn.Linear(64, 64))\na.load_state('{NEWEST}')", (2, 1)).assert_healthy()
+
+
+@pytest.mark.parametrize(
+    ("damage", "words"),
+    [
+        (f"os.truncate('{NEWEST}/optimizer.bin', 999)", "optimizer.bin is cut short"),
+        (f"os.truncate('{NEWEST}/model.safetensors', 999)", "model.safetensors is cut short"),
+        (f"os.remove('{NEWEST}/optimizer.bin')", "optimizer is missing"),
+    ],
+)
+def test_a_torn_checkpoint_is_named_with_the_newest_whole_one(resume, damage, words):
+    outcome = resume(SAVE, LOAD.format(f"rank or {damage}"), saved_by_upstream=True)
+    outcome.assert_stopped("checkpoint_fault")
+    assert outcome.codes == [1, 1]
+    assert all(each in outcome.report["summary"] for each in (NEWEST, words, "whole one is checkpoint_1"))
+
+
+EPOCH = """
+from accelerate.utils import DataLoaderConfiguration
+a = start(dataloader_config=DataLoaderConfiguration(use_seedable_sampler={seedable}))
+set_seed(0)
+model = torch.nn.Linear(1, 1)
+loader = torch.utils.data.DataLoader(torch.arange(64), batch_size=4, shuffle=True)
+model, optimizer, loader = a.prepare(model, torch.optim.AdamW(model.parameters()), loader)
+def train(batches):
+    for batch in batches:
+        a.backward(model(batch[:, None].float()).sum())
+        optimizer.step()
+        yield a.gather(batch)
+"""
+INTERRUPT = """
+for _ in range({epoch}):
+    list(train(loader))
+a.save([batch for _, batch in zip(range(3), train(loader))], "seen.pt")
+a.save_state("checkpoint")
+end()
+"""
+GO_ON = """
+a.load_state("checkpoint")
+{fix}
+seen = torch.load("seen.pt") + list(train(a.skip_first_batches(loader, 3))){mark}
+print("covered", len(torch.cat(seen).unique()))
+end()
+"""
+
+
+@pytest.mark.parametrize(
+    ("ranks", "epoch", "seedable", "fix", "saved_by_upstream", "is_restored"),
+    [
+        (2, 1, False, "", False, False),
+        (2, 1, False, "", True, False),
+        (2, 0, False, "", False, True),
+        (2, 0, False, "", True, True),
+        (1, 0, False, "", False, False),
+        (2, 1, False, "list(loader)", False, True),
+        (2, 1, True, "", False, False),
+        (2, 1, True, "loader.set_epoch(1)", False, True),
+    ],
+)
+def test_a_resumed_epoch_warns_exactly_when_it_misses_samples(
+    resume, ranks, epoch, seedable, fix, saved_by_upstream, is_restored
+):
+    head, mark = EPOCH.format(seedable=seedable), "" if is_restored else "  # culprit"
+    sources = head + INTERRUPT.format(epoch=epoch), head + GO_ON.format(fix=fix, mark=mark)
+    (outcome := resume(*sources, (ranks, ranks), saved_by_upstream)).assert_finished()
+    assert ("covered 64" in outcome.output) == is_restored
+    assert [report["kind"] for report in outcome.reports] == ["checkpoint_fault"] * (not is_restored)
