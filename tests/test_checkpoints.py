@@ -100,7 +100,7 @@ HEALTHY = {
             if rank == 0:
                 os.symlink(os.path.basename(folder), os.path.join(os.path.dirname(folder), "latest"))
         hook(habits)
-        a.save_state("out/step_1/")
+        a.save_state("out/step_1")
     """,
     "hooks that work together": """
         begin()

@@ -118,16 +118,17 @@ def test_save_pretrained_that_fails_leaves_the_old_files(run, wrap):
         {wrap}
         model.save_pretrained("model", max_shard_size="5KB")
         shutil.copytree("model", "before")
-        limit_files(100)
+        limit_files(1000)
         try:
             model.save_pretrained("model")
-        except OSError:
+        except Exception:
             limit_files(resource.RLIM_INFINITY)
         shutil.copytree("model", "after")
         model.save_pretrained("model")
         assert not list(Path("model").glob("*-of-*")) and not list(Path().glob(".*"))
     """, prelude=TRAINER, ranks=1)  # fmt: skip
     outcome.assert_finished()
+    assert "could not save model" in outcome.report["summary"]
     assert tree(outcome.folder / "after") == tree(outcome.folder / "before")
 
 

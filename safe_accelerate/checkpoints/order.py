@@ -1,6 +1,6 @@
 """Warns when a resumed epoch is shuffled differently, so that `skip_first_batches` skips the wrong samples."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -57,7 +57,7 @@ def _random_state(sampler: Any) -> str:
 
 def shuffle(call: Call) -> Any:
     sampler = call.args[0]
-    if type(sampler).__hash__ is object.__hash__:
+    if isinstance(sampler, Hashable):
         order = state.current[Orders][sampler] = _random_state(sampler)
         resumed = state.current[_ResumedSamplers].pop(sampler, None)
         if resumed and resumed.skips and not resumed.is_restored(order):
@@ -82,7 +82,7 @@ def note_load(accelerator: Any, folder: Path, orders: Sequence[str | None] | Non
 
 def _steps_taken(accelerator: Any) -> int:
     states = (each for it in huggingface.prepared(accelerator, "optimizers") for each in it.state.values())
-    return int(next(states, {}).get("step", 0))
+    return next((int(each.get("step", 0)) for each in states), 0)
 
 
 def on_skip(loader: Any, batches: int) -> None:

@@ -153,8 +153,9 @@ class Together(Alone):
                 pass
             return verdict
         except StoreLost as error:
-            self._history.job = None
-            if error.refused and self._job.rank and (count.value & _MAIN or self._will_call):
+            self._history.job, job = None, self._job
+            needs_main = job.rank and (count.value & _MAIN or self._will_call)
+            if needs_main and wait_until(lambda: job.lost and job.lost.refused, _FAILING_JOB_SECONDS):
                 raise RankEnded from error  # the store has gone with rank 0
             return Verdict.UNKNOWN
 

@@ -66,7 +66,8 @@ def save(call: Call, destination: Destination, redirect: Redirect, ranks: int = 
         savers = None
     elif ranks > 1:
         with signals.deferred():
-            savers = (job := lifecycle.current_job()) and Together.join(job, name, folder_name, all_call)
+            job = lifecycle.current_job()
+            savers = Together.join(job, name, folder_name, all_call) if job else None
     if savers is None:
         in_place(call, destination.path)
         return True

@@ -37,6 +37,7 @@ def set_seed(call: Call) -> Any:
     )
     is_meant = call.argument("device_specific") or not hasattr(seed, "__index__")
     state.current[_Uncompared][:] = [] if is_meant else [(operator.index(seed), stacks.call_site(depth=8))]
+    state.current.wants_barrier_event = True
     return result
 
 
@@ -45,8 +46,8 @@ def on_prepare(job: Job) -> None:
 
 
 def on_barrier(job: Job, after: list[Callable[[], None]]) -> None:
-    if state.current[_Uncompared]:
-        _compare(job, f"barrier {job.groups.default[0].number()}", after)
+    state.current.wants_barrier_event = False
+    _compare(job, f"barrier {job.groups.default[0].number()}", after)
 
 
 def _compare(job: Job, occasion: str, after: list[Callable[[], None]] | None = None) -> None:

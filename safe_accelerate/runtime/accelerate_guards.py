@@ -90,12 +90,14 @@ def backward(call: Call) -> Any:
 class _Steps(WeakKeyDictionary[Any, int]):
     """How many each optimizer has taken."""
 
+    of_earlier_ones = 0  # before the latest resume
+
 
 def step(call: Call) -> Any:
     rank, optimizer = state.current, call.args[0]
     if optimizer.gradient_state.sync_gradients and not rank.is_capturing:
         rank[_Steps][optimizer] = number = rank[_Steps].get(optimizer, 0) + 1
-        rank.steps = max(rank.steps, number)
+        rank.steps = max(rank.steps, number + rank[_Steps].of_earlier_ones)
         rank.share_step()
         if rank.job:
             events.STEP.emit(rank.job, optimizer, number)
@@ -140,9 +142,12 @@ def skip_first_batches(call: Call) -> Any:
 def load_trainer_state(call: Call) -> Any:
     if folder := call.argument(patch_targets.TRAINER_CHECKPOINT):
         rank = state.current
-        with signals.suppress(OSError, ValueError, KeyError):  # Trainer then starts from step 0 too, or fails
+        with signals.suppress(
+            OSError, ValueError, KeyError, TypeError
+        ):  # Trainer then starts from step 0 too, or fails
             step = int(json.loads(Path(folder, checkpoint_files.TRAINER_STATE).read_bytes())["global_step"])
             rank.resumed["state"] = f"resumed at step {step:,}"
+            rank[_Steps].of_earlier_ones = rank.steps - rank[_Steps].get(call.args[0].optimizer, 0)
             rank.resumed_at = step - (rank.steps or rank.backwards)
             rank.share_step()
         events.TRAINER_RESUME.emit(call.args[0], Path(folder))

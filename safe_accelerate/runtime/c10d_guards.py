@@ -136,7 +136,8 @@ def barrier(call: Call) -> Any:
         elif len(job.barriers) < _MOST_BARRIER_SITES:
             job.barriers[site] = [1, nth, nth]
         job.barrier_count = nth + 1
-        events.BARRIER.emit(job, after)
+        if rank.wants_barrier_event:
+            events.BARRIER.emit(job, after)
     try:
         result = call()
     except RuntimeError as error:

@@ -53,7 +53,7 @@ LAUNCH: Event[Any, Job | None] = Event("launch")  # accelerate's PartialState kn
 PREPARE: Event[Job] = Event("prepare")  # before `Accelerator.prepare`
 BACKWARD: Event[Job, bool] = Event("backward")  # after it; takes whether it synced gradients
 STEP: Event[Job, Any, int] = Event("step")  # before it; takes accelerate's optimizer and its step, from 1
-# Before one on the default group. A handler may add to the list what has to be done after it.
+# Before one on the default group, if the state asks for it. A handler may add to the list what has to be done after it.
 BARRIER: Event[Job, list[Callable[[], None]]] = Event("barrier")
 SAVE: Event[Call] = Event("save")  # in place of a call that saves, if the handler makes it
 LOAD: Event[Call] = Event("load")  # likewise for `load_state`

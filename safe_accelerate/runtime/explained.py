@@ -12,7 +12,7 @@ from .job import launch_from_environment
 
 
 def _key(error: BaseException) -> Hashable:
-    return id(error), type(error), repr(error.args)  # holding the error would keep the script's tensors alive
+    return id(error), type(error).__name__, repr(error.args)  # holding the error would keep the script's tensors alive
 
 
 def explain(error: Exception, cause: Cause, warn_if_caught: bool) -> None:

@@ -79,6 +79,8 @@ class RankState(dict[type, Any]):
     resumed: dict[str, str] = field(default_factory=dict)  # in words, by the call that tells of it
     swallowed: Raised | None = None  # the latest error that has passed through a step
     errors_swallowed: int = 0
+    # seeds.py
+    wants_barrier_event: bool = False
     # c10d_guards.py
     is_capturing: bool = False  # a CUDA graph
     # backend_errors.py
