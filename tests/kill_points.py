@@ -45,6 +45,13 @@ class Sweep:
             again = self.run(folder)
             return self._judge(killed, again), f"{killed.output}\n-- restart\n{again.output}"
 
+    def kill_surely_at(self, point):
+        """The first rank to come sets the staging folder up, and the last to finish commits it."""
+        for delays in ({}, {point[0]: 0.3}, {1 - point[0]: 0.3}, {}):
+            if (found := self.kill_at(point, delays=delays))[0] != "not reached":
+                break
+        return found
+
     def _judge(self, killed, again):
         if killed.hung or again.hung:
             return "hung"
@@ -72,7 +79,7 @@ def main():
     for style, arm in ((style, arm) for style in options.styles for arm in options.arms):
         sweep, tally = Sweep(forker, style, arm == "upstream", options.backend), collections.Counter()
         with ThreadPoolExecutor(3 * os.cpu_count()) as pool:
-            for point, (result, output) in zip(sweep.points, pool.map(sweep.kill_at, sweep.points), strict=True):
+            for point, (result, output) in zip(sweep.points, pool.map(sweep.kill_surely_at, sweep.points), strict=True):
                 tally[result] += 1
                 if arm == "ours" and result not in ("ok", "not reached"):
                     has_failed = True
