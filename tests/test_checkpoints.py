@@ -97,10 +97,56 @@ HEALTHY = {
         def habits(folder):
             torch.save(torch.ones(1), f"out/step_1/ema{rank}.pt")
             Path(f"out/step_1/step{rank}.txt").write_text("1")
+            os.makedirs(f"out/step_1/code{rank}")
+            shutil.copy2("train.py", f"out/step_1/code{rank}")
             if rank == 0:
                 os.symlink(os.path.basename(folder), os.path.join(os.path.dirname(folder), "latest"))
+                shutil.copy("train.py", Path(folder).parent / "copy.tmp")
+                os.replace(Path(folder).parent / "copy.tmp", Path(folder).parent / "copy")
+                (Path(folder).parent.parent / "above").touch()
         hook(habits)
         a.save_state("out/step_1")
+    """,
+    "a folder that is moved away while another rank has begun": """
+        begin()
+        def after_the_move(folder):
+            while not os.path.exists("out/previous"):
+                time.sleep(0.1)
+            os.makedirs(folder, exist_ok=True)
+        a.save_state("out/latest")
+        step()
+        if rank == 0:
+            time.sleep(0.3)
+            os.rename("out/latest", "out/previous")
+        else:
+            hook(after_the_move)
+        a.save_state("out/latest")
+    """,
+    "files that their owner changes and then deletes or replaces during the save": """
+        begin()
+        def owner(_):
+            if rank == 0:
+                for name in ("journal", "log"):
+                    with open(f"out/{name}", "a") as file:
+                        file.write("more")
+                os.remove("out/journal")
+                os.rename("out/log", "out/log.1")
+                Path("out/log").write_text("new")
+        os.makedirs("out", exist_ok=True)
+        for name in ("journal", "log"):
+            Path("out", name).touch()
+        a.wait_for_everyone()
+        hook(owner)
+        a.save_state("out")
+    """,
+    "odd paths": """
+        begin()
+        if rank == 0:
+            os.makedirs("scratch/run")
+            os.symlink("scratch/run", "link")
+        a.wait_for_everyone()
+        for path in ("link/../best", "./out//ü 100%s/", "x" * 255, "~/a") * 2:
+            a.save_state(path)
     """,
     "hooks that work together": """
         begin()
@@ -260,6 +306,48 @@ def test_a_late_rank_is_waited_for(job, late):
     """)
     outcome.assert_stopped("rank_exited", [late])
     assert not list(outcome.folder.glob("out/checkpoint*"))
+
+
+def test_a_rank_that_came_too_late_once_still_waits_for_the_main_one(job):
+    outcome = job("""
+        begin()
+        for number in (1, 2):
+            while (rank, number) == (1, 1) and not os.path.exists("out/checkpoint-1"):
+                time.sleep(0.1)
+            if (rank, number) == (0, 2):
+                time.sleep(0.5)
+                hook(kill)
+            a.save_state(f"out/checkpoint-{number}")
+            step()
+    """)
+    outcome.assert_stopped("rank_exited", [0])
+    assert [names(each) for each in outcome.folder.glob("out/checkpoint*")] == [STATE]
+
+
+def test_a_save_whose_staging_folder_is_deleted_raises_and_deletes_nothing(job):
+    outcome = job("""
+        begin(limit=1)
+        a.save_state()
+        hook(lambda folder: (shutil.rmtree(Path(folder).parents[2]), os.makedirs(folder)))
+        a.save_state()  # culprit
+    """, ranks=1)  # fmt: skip
+    outcome.assert_stopped("checkpoint_fault")
+    assert names(outcome.folder / "out/checkpoints") == ["checkpoint_0"]
+
+
+def test_a_handler_can_save_and_exit_during_a_save_of_the_same_name(job):
+    outcome = job("""
+        begin()
+        def handler(*_):
+            signal.signal(signal.SIGUSR1, signal.SIG_IGN)
+            a.save_state("out/latest")
+            sys.exit()
+        signal.signal(signal.SIGUSR1, handler)
+        hook(lambda _: signal.raise_signal(signal.SIGUSR1))
+        a.save_state("out/latest")
+    """, ranks=1)  # fmt: skip
+    outcome.assert_healthy()
+    assert names(outcome.folder / "out") == ["latest"] and names(outcome.folder / "out/latest") == STATE[:3]
 
 
 def test_a_rank_that_hangs_in_a_save_ends_the_job_at_the_scripts_timeout(job):

@@ -116,3 +116,5 @@ def test_only_the_debris_of_ended_saves_is_cleared(tmp_path, monkeypatch):
 def test_a_large_folder_is_not_linked_file_by_file(tmp_path):
     write(tmp_path / "out", {"model": ""} | {f"images/{number}": "" for number in range(50)})
     assert merge.link_files(tmp_path / "out", tmp_path / "staged", 20).keys() == {"model", "images"}
+    write(tmp_path / "out/images", {"model": ""})
+    assert merge.link_files(tmp_path / "out/images", tmp_path / "again", 20).keys() == {"model"}

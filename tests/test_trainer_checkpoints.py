@@ -101,7 +101,7 @@ def test_a_torn_checkpoint_is_named(run, damage):
 def test_a_failure_after_a_resume_has_the_true_step_and_phase(run):
     outcome = run("""
         make(max_steps=2).train()
-        trainer = make(eval_strategy="steps", eval_steps=3)
+        trainer = make(eval_strategy="steps", eval_steps=3, max_steps=3)
         trainer.compute_metrics = lambda _: 1 / 0  # culprit
         trainer.train(resume_from_checkpoint=True)
     """, prelude=TRAINER, ranks=1)  # fmt: skip

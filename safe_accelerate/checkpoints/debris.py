@@ -23,8 +23,8 @@ def new_name(saved_as: str, prefix: str = ".") -> str:
     return f"{prefix}unfinished-save-{_host()}-{os.getpid()}-{_launch()}-{digest(saved_as)[:8]}-{os.urandom(4).hex()}"
 
 
-def clear(folder: Path, saved_as: str) -> None:
-    """Finishes the commits that had begun, and deletes the rest. A running save is left alone."""
+def clear(folder: Path, saved_as: str | None = None) -> None:
+    """Finishes the commits that had begun, and deletes the rest. A running save is left alone. A load gives no name."""
     with signals.suppress(OSError):
         for name in os.listdir(folder):
             if (owner := _NAME.fullmatch(name)) and not (folder / name).is_symlink():
@@ -49,12 +49,12 @@ def _launch() -> str:
     return digest(member.launch if (member := state.current.membership) else launch_from_environment())[:8]
 
 
-def _is_abandoned(root: Path, saved_as: str, host: str, pid: str, launch: str, checkpoint: str) -> bool:
+def _is_abandoned(root: Path, saved_as: str | None, host: str, pid: str, launch: str, checkpoint: str) -> bool:
     if host == _host() and processes.state_of(int(pid)) == "gone":
         return True
     age = time.time() - max(each.lstat().st_ctime for each in (root, *map(root.joinpath, merge.names_under(root))))
     if host == _host() or launch == _launch():
         return age > 24 * _ANY_SAVE_SECONDS  # the process id has been used again
-    if checkpoint != digest(saved_as)[:8]:
-        return age > _ANY_SAVE_SECONDS
-    return age > (_JOURNAL_SECONDS if (root / JOURNAL).exists() else _SAME_SAVE_SECONDS)
+    if (root / JOURNAL).exists():  # finishing it beside its owner would do no harm
+        return age > _JOURNAL_SECONDS
+    return age > (_SAME_SAVE_SECONDS if checkpoint == digest(saved_as)[:8] else _ANY_SAVE_SECONDS)

@@ -13,8 +13,6 @@ from . import record, saving
 from .staging import Destination, Staging
 from .writers import replaced
 
-_MOST_LINKS_FOR_A_MODEL = 256  # it is often saved into the folder that holds all checkpoints and logs
-
 
 def on_save(call: Call) -> None:
     name = call.hook.original.__name__
@@ -25,7 +23,7 @@ def on_save(call: Call) -> None:
         return _save_numbered(call)
     if not isinstance(path := call.argument(argument), str | os.PathLike) or not os.fspath(path):
         return None
-    if moved := saving.inside_running_save(path):
+    if moved := saving.inside_running_save(path, is_checkpoint=name == "save_state"):
         return call.replace_argument(argument, moved)
     handler = {"save_state": _save_state, "save": _save_file}.get(name, _save_model)
     return handler(call, Path(path), partial(_with_argument, call, argument))
@@ -50,9 +48,11 @@ def _save_file(call: Call, path: Path, redirect: saving.Redirect) -> None:
 def _save_model(call: Call, path: Path, redirect: saving.Redirect) -> None:
     """Each rank commits its own files, unless the model is sharded."""
     is_sharded = call.argument("distributed_checkpoint") or huggingface.is_sharded_by_transformers(call.args[0])
-    if (is_sharded or call.argument("is_main_process") is not False) and path.is_dir() and any(path.iterdir()):
+    is_writer = is_sharded or call.argument("is_main_process") is not False
+    # The files must be in place before an upload, which may fail.
+    if is_writer and not call.argument("push_to_hub") and path.is_dir() and os.listdir(path):
         ranks = huggingface.world_size() if is_sharded else 1
-        saving.save(call, Destination(path, most_links=_MOST_LINKS_FOR_A_MODEL), redirect, ranks, all_call=True)
+        saving.save(call, Destination(path, is_model=True), redirect, ranks, all_call=True)
     else:
         saving.in_place(call, path)
 
@@ -70,6 +70,8 @@ def _save_state(call: Call, path: Path, redirect: saving.Redirect, destination: 
 
     all_call = destination is not None or accelerator.distributed_type in ("FSDP", "DEEPSPEED")
     saving.save(call, destination or Destination(path), recording, accelerator.num_processes, all_call)
+    if not record.read(path):  # it was saved in place
+        record.write(path, accelerator)
     call.result = path if isinstance(call.result, Path) else call.result
     return None
 
@@ -116,7 +118,7 @@ def _save_trainer(call: Call) -> None:
     trainer, pushes = call.args[0], list[Callable[[], object]]()
     run_dir = getattr(trainer, patch_targets.TRAINER_RUN_DIR)(trial=call.argument("trial"))
     path = Path(run_dir, f"checkpoint-{trainer.state.global_step}")
-    if not huggingface.saves_before_returning(trainer.accelerator) or saving.inside_running_save(path):
+    if not huggingface.saves_before_returning(trainer.accelerator):
         return saving.in_place(call, path)
 
     @contextlib.contextmanager

@@ -30,7 +30,7 @@ def _recover(folder: Path) -> None:
     if policy.may_act():
         real = folder.resolve()
         for home in (real, real.parent, *real.parents[1:2]):
-            debris.clear(home, folder.absolute().name)
+            debris.clear(home)
 
 
 def on_load(call: Call) -> None:
@@ -70,7 +70,8 @@ def on_trainer_resume(trainer: Any, folder: Path) -> None:
     if missing and not trainer.is_deepspeed_enabled:
         return _warn(f"{folder} has no {' and no '.join(missing)} file", _NO_OPTIMIZER, suspects=[])
     own = files.TRAINER_RNG_STATE.format(f"_{trainer.args.process_index}" if size > 1 else "")
-    return _check_ranks(folder, own, size, 1 if (folder / files.TRAINER_RNG_STATE.format("")).exists() else None)
+    is_from_one = not (folder / own).exists() and (folder / files.TRAINER_RNG_STATE.format("")).exists()
+    return _check_ranks(folder, own, size, 1 if is_from_one else None)
 
 
 def _check_ranks(folder: Path, own: str, size: int, saved_by: int | None) -> None:

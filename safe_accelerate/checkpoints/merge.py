@@ -7,6 +7,7 @@ and a journal lets the next load or save finish that.
 import errno
 import json
 import os
+import re
 import shutil
 import stat
 from collections import deque
@@ -17,6 +18,8 @@ from ..system import atomic, signals
 
 # Each name under a folder, with the inode and mtime of a file, or None for a folder.
 Listing = dict[str, list[int] | None]
+MOST_LINKS = 4096
+_READ_BY_A_SAVE = re.compile(r"model|config|README")
 
 
 def version_of(path: Path) -> list[int] | None:
@@ -24,6 +27,12 @@ def version_of(path: Path) -> list[int] | None:
         found = path.lstat()
         return None if stat.S_ISDIR(found.st_mode) else [found.st_ino, found.st_mtime_ns]
     return None
+
+
+def is_still_linked(path: Path, linked: list[int] | None) -> bool:
+    """Whether the save has left that link alone. The file's owner may have written to it since."""
+    now = version_of(path)
+    return bool(now and linked and (now == linked if path.is_symlink() else now[0] == linked[0]))
 
 
 def names_under(folder: Path) -> Iterator[str]:
@@ -37,7 +46,7 @@ def listing_of(folder: Path) -> Listing:
 
 
 def link_files(target: Path, staged: Path, most: int) -> Listing:
-    """Fills `staged`. After `most` names, each further folder is one symbolic link, and is written to in place."""
+    """Fills `staged`. After `most` names, each further folder is one symbolic link, and most files are left out."""
     folders, count = deque([Path()]), 0
     while folders:
         (staged / (folder := folders.popleft())).mkdir()
@@ -45,7 +54,8 @@ def link_files(target: Path, staged: Path, most: int) -> Listing:
             os.chown(staged / folder, -1, (target / folder).stat().st_gid)
         with signals.suppress(OSError):
             shutil.copystat(target / folder, staged / folder)
-        for name in os.listdir(target / folder):
+        names = os.listdir(target / folder)
+        for name in filter(_READ_BY_A_SAVE.search, names) if len(names) > most else names:
             old, count = target / folder / name, count + 1
             with signals.suppress(FileNotFoundError):
                 if staged.is_relative_to(old):
@@ -63,14 +73,19 @@ def merge(staged: Path, target: Path, linked: Listing, journal: Path) -> None:
     """Gives `target` what the save has written, and takes from it what the save has deleted."""
     now = listing_of(staged)
     removed = [name for name in linked if name not in now]
-    written = [name for name, version in now.items() if version and version != linked.get(name)]
+    written = [
+        name for name, version in now.items() if version and not is_still_linked(staged / name, linked.get(name))
+    ]
     for name in now.keys() - written:
         if now[name]:
             (staged / name).unlink()  # someone else may have replaced the original since
+    if not target.exists():  # the script has moved it away
+        atomic.rename(staged, target)
+        return atomic.flush(target.parent)
     old = {name: version_of(target / name) for name in written + removed}
     is_exchanged = len(old) > 1 and _may_exchange(staged, target, {*old, *now.keys() - linked.keys()})
-    if is_exchanged:
-        old |= _link_the_rest(target, staged, set(old))
+    rest = _link_the_rest(target, staged, set(old)) if is_exchanged else {}
+    old |= rest
     record = {"staged": os.path.relpath(staged, journal.parent), "old": old, "removed": removed}
     record["target"] = os.path.relpath(target, journal.parent.parent)
     atomic.write_atomically(journal, json.dumps(record))
@@ -78,11 +93,13 @@ def merge(staged: Path, target: Path, linked: Listing, journal: Path) -> None:
         atomic.flush(each)
     if is_exchanged:
         flush_folders(staged)
-        atomic.exchange(staged, target)
+        for name in rest if atomic.exchange(staged, target) else ():
+            if not os.path.lexists(staged / name) and is_still_linked(target / name, rest[name]):
+                (target / name).unlink(missing_ok=True)  # its owner has just deleted it
     _move_files(staged, target, old, removed)
     for folder in {target.parent, target, *((target / name).parent for name in written + removed)}:
         atomic.flush(folder)
-    journal.unlink()
+    return journal.unlink(missing_ok=True)
 
 
 def finish(journal: Path) -> None:
@@ -111,7 +128,8 @@ def move(source: Path, target: Path) -> None:
 def _may_exchange(staged: Path, target: Path, changed: set[str]) -> bool:
     """Not if the folder is in use for more than this save, since a process may be inside it."""
     saved_to = {Path(name).parts[0] for name in changed}
-    has_others = any(each.is_dir() and each.name not in saved_to for each in target.iterdir())
+    names = os.listdir(target)
+    has_others = len(names) > MOST_LINKS or any((target / name).is_dir() for name in set(names) - saved_to)
     is_in_use = has_others or any(each.is_relative_to(target) for each in (Path.cwd(), staged))
     return not is_in_use and target.stat().st_uid == os.getuid()
 
@@ -131,7 +149,7 @@ def _move_files(staged: Path, target: Path, old: Listing, removed: list[str]) ->
         with signals.suppress(FileNotFoundError):  # all ranks may be doing this at a load
             if source is None and (staged / name).is_dir():
                 (target / name).mkdir(exist_ok=True)
-            elif source not in (before, present) and present in (None, before):
+            elif source and all(source[0] != it[0] for it in (before, present) if it) and present in (None, before):
                 move(staged / name, target / name)
     for name in sorted(removed, reverse=True):
         with signals.suppress(OSError):

@@ -17,14 +17,16 @@ def write(folder: Path, accelerator: Any) -> None:
     if accelerator.is_main_process:
         samplers = map(shuffling_sampler, huggingface.prepared(accelerator, "dataloaders"))
         orders = [None if each is None else state.current[Orders].get(each) for each in samplers]
-        text = json.dumps({"world_size": accelerator.num_processes, "orders": orders})
+        file = folder / checkpoint_files.RNG_STATE.format(0)
         with signals.suppress(OSError, AttributeError):
-            os.setxattr(folder / checkpoint_files.RNG_STATE.format(0), _ATTRIBUTE, text.encode())
+            found = {"world_size": accelerator.num_processes, "orders": orders, "mtime": file.stat().st_mtime_ns}
+            os.setxattr(file, _ATTRIBUTE, json.dumps(found).encode())
 
 
 def read(folder: Path) -> dict[str, Any]:
     """Empty for a checkpoint that was written without us, was copied, or lies on a file system with no attributes."""
     with signals.suppress(OSError, AttributeError, ValueError, KeyError, TypeError):
-        found = json.loads(os.getxattr(folder / checkpoint_files.RNG_STATE.format(0), _ATTRIBUTE))
-        return {"world_size": int(found["world_size"]), "orders": list(found["orders"])}
+        found = json.loads(os.getxattr(file := folder / checkpoint_files.RNG_STATE.format(0), _ATTRIBUTE))
+        if found["mtime"] == file.stat().st_mtime_ns:  # a save in place keeps the attribute
+            return {"world_size": int(found["world_size"]), "orders": list(found["orders"])}
     return {}

@@ -78,7 +78,7 @@ class _History:
     connection: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)
     saves: Counter[str] = field(default_factory=Counter)  # by name
     callers: dict[Hashable, int] = field(default_factory=dict)  # by call site
-    timeouts: Counter[Hashable] = field(default_factory=Counter)
+    doubts: Counter[Hashable] = field(default_factory=Counter)
 
 
 class Alone:
@@ -96,9 +96,9 @@ class Alone:
     def have_all_stopped_writing(self) -> bool:
         return True
 
-    def finish_committing(self) -> bool:
-        """Returns whether all ranks have."""
-        return True
+    def finish_committing(self, has_committed: bool) -> bool | None:
+        """Whether any rank has committed. None unless all are known to have finished."""
+        return has_committed
 
 
 class Together(Alone):
@@ -118,7 +118,7 @@ class Together(Alone):
             if not (value := store.add(self._key("count"), _ARRIVED)) & _CLOSED:
                 break
         store.add(self._key("count"), _MAIN * (job.rank == 0))
-        self._history.saves[name] = number
+        self._is_late, self._history.saves[name] = number > self._history.saves[name] + 1, number
         is_lost = _Count.of(value).failed  # the shared folder may be being deleted
         super().__init__(folder_name if is_lost else store.swap(self._key("folder"), None, folder_name))
 
@@ -128,7 +128,7 @@ class Together(Alone):
         if (history := state.current[_History]).job is not job.id:
             history.connection.close()
             history.job, history.store, history.saves = job.id, None, Counter()
-            history.callers, history.timeouts = {}, Counter()
+            history.callers, history.doubts = {}, Counter()
         with contextlib.suppress(StoreLost):
             if (store := job.store_once_joined()) and watchdog_thread.current().is_working:
                 if job.rendezvous.address and not history.store:  # one slow answer must not part a rank from the rest
@@ -179,10 +179,13 @@ class Together(Alone):
         return None
 
     def _learn(self, count: _Count) -> None:
-        """A rank that was only slow, once, is waited for again."""
-        history, is_short = self._history, bool(count.value & _SHORT)
-        history.timeouts[self._site] = history.timeouts[self._site] + 1 if is_short else 0
-        if history.timeouts[self._site] != 1:
+        """That a rank was slow, or the main one was missing, counts only the second time in a row."""
+        history, has_main = self._history, count.value & _MAIN
+        if self._is_late and not has_main:
+            return
+        is_doubtful = count.value & _SHORT or not has_main
+        history.doubts[self._site] = history.doubts[self._site] + 1 if is_doubtful else 0
+        if history.doubts[self._site] != 1:
             history.callers[self._site] = count.done
 
     def _wait_for_writers(self, count: _Count) -> Verdict | None:
@@ -248,12 +251,13 @@ class Together(Alone):
             return wait_until(lambda: (count := self._count()).done == count.arrived, 1.0)
         return False
 
-    def finish_committing(self) -> bool:
-        key = self._key("committed")
+    def finish_committing(self, has_committed: bool) -> bool | None:
+        key, commits = self._key("committed"), self._key("commits")
         with contextlib.suppress(StoreLost):  # it goes with rank 0, which has then seen all finish
             members, ranks = self._count().done, self._members()
+            self._store.add(commits, int(has_committed))
             if self._store.add(key) < members and self._wait(key, ranks, lambda: self._store.count(key) >= members):
-                return False
+                return None
             self._store.delete([self._key(f"rank {self._job.rank}"), self._key("folder")])
-            return not self._count().failed
-        return self._job.rank != 0
+            return None if self._count().failed else self._store.count(commits) > 0
+        return True if self._job.rank else None

@@ -2,6 +2,7 @@
 
 import atexit
 import contextlib
+import os
 import threading
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -32,11 +33,14 @@ class _InBackground(set[object]):
     """The functions that have been seen to leave a thread behind, which may go on writing."""
 
 
-def inside_running_save(path: Any) -> Any:
-    """The path to use if it belongs to a save that is under way, else None."""
-    for staging, writers in state.current[_Running]:
-        if Path(moved := writers.in_staging(path)).absolute().is_relative_to(staging.folder):
-            return moved
+def inside_running_save(path: Any, is_checkpoint: bool) -> Any:
+    """The path to use if it is part of a save that is under way. A second checkpoint of the same name is no part."""
+    for staging, _ in state.current[_Running]:
+        if (whole := Path(os.path.abspath(path))).is_relative_to(staging.project):
+            return path
+        if whole.is_relative_to(staging.given) and not (is_checkpoint and whole == staging.given):
+            moved = staging.folder / whole.relative_to(staging.given)
+            return moved if isinstance(path, Path) else str(moved)
     return None
 
 
@@ -72,7 +76,10 @@ def save(call: Call, destination: Destination, redirect: Redirect, ranks: int = 
         in_place(call, destination.path)
         return True
     try:
-        return _Save(call, Staging(destination, savers.folder_name), savers).run(redirect)
+        with contextlib.ExitStack() as stack:
+            for _, writers in state.current[_Running]:  # as when a signal handler saves
+                stack.enter_context(writers.paused())
+            return _Save(call, Staging(destination, savers.folder_name), savers).run(redirect)
     except OSError as error:
         call.error = error  # a failed commit is a failed save, and no bug of ours
         raise
@@ -112,6 +119,8 @@ class _Save:
                 self._call()
         finally:
             running.remove(own)
+        if not self._staging.is_intact:
+            raise self._staging.lost()
         self._deleted = self._staging.deleted()
         for path in set(self._writers.written):  # only this host can flush what it has written
             atomic.flush(path)
@@ -138,16 +147,21 @@ class _Save:
         try:
             if savers.lacks_main and all(map(checkpoint_files.is_rng_state, merge.names_under(staging.folder))):
                 debris.remove(staging.root)  # in a failing job it would become the newest checkpoint
-            staging.commit()
+                return savers.fail()
+            has_committed = staging.commit()
         except OSError as error:
             savers.fail()
-            savers.finish_committing()
+            savers.finish_committing(False)
             self._explain(error)
             raise
-        if savers.finish_committing():
+        if is_committed := savers.finish_committing(has_committed):
             staging.delete(self._deleted if may_delete else [])
+        elif is_committed is False:
+            self._explain(lost := staging.lost())
+            raise lost
         elif staging.folder.exists() and not staging.target.exists():
             self._raise_for_ended_rank()
+        return None
 
     def _drop(self) -> None:
         if self._savers.have_all_stopped_writing():

@@ -5,6 +5,7 @@
         <target's name>/          what upstream writes to
 """
 
+import errno
 import json
 import os
 import shutil
@@ -12,12 +13,20 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from ..compat import checkpoint_files
+from ..runtime import state
 from ..system import atomic, disk, signals
 from ..system.clock import wait_until
 from . import debris, merge
 
 _SET_UP_SECONDS = 60.0
 _ROOM_TO_SPARE = 1.02
+_MOST_LINKS_FOR_A_MODEL = 256
+_PROBE = ".probe"
+
+
+class _Cleared(set[Path]):
+    """The folders that a single file's save has cleared of debris. It may be called for each of thousands."""
 
 
 @dataclass
@@ -29,7 +38,7 @@ class Destination:
     is_parent_listed: bool = False  # upstream takes everything beside it for a checkpoint
     is_replaced: bool = False  # upstream would delete it first
     is_file: bool = False
-    most_links: int = 4096
+    is_model: bool = False  # it is often saved into the folder that holds all checkpoints and logs
     prefix: str = "."
 
 
@@ -37,7 +46,7 @@ class Staging:
     """One rank's view of it."""
 
     def __init__(self, destination: Destination, name: str) -> None:
-        given = Path(os.path.abspath(destination.path))
+        given = destination.path.resolve() if ".." in destination.path.parts else destination.path.absolute()
         self.destination, self.given, self.target = destination, given, given.resolve()
         self.homes = [self.target.parent.parent] if destination.is_parent_listed else [self.target.parent, self.target]
         self.root = self.homes[0] / name
@@ -85,18 +94,25 @@ class Staging:
         wanted, linked = self.destination, None
         draft = self.root / "draft" / self._parent_name
         draft.mkdir(parents=True)
-        debris.clear(self.root.parent, self.given.name)
+        if not wanted.is_file or self.root.parent not in state.current[_Cleared]:
+            debris.clear(self.root.parent, self.given.name)
+        if wanted.is_file:
+            state.current[_Cleared].add(self.root.parent)
         try:
             if self.target.is_dir() and wanted.is_replaced:
                 linked = merge.listing_of(self.target)
             elif self.target.is_dir():
-                linked = merge.link_files(self.target, draft / self.given.name, wanted.most_links)
+                linked = merge.link_files(
+                    self.target,
+                    draft / self.given.name,
+                    _MOST_LINKS_FOR_A_MODEL if wanted.is_model else merge.MOST_LINKS,
+                )
         except OSError as error:
             return f"its files cannot be hard-linked ({error.strerror})", True, None, ()
         for name in wanted.older:
             _make_placeholder(self.given.parent / name, draft / name)
         try:
-            (draft.parent / "probe").touch()  # an object store has no empty folders
+            (draft.parent / _PROBE).touch()  # an object store has no empty folders
             atomic.rename(draft.parent, self.project)
         except OSError as error:
             return f"folders cannot be renamed there ({error.strerror})", True, None, ()
@@ -109,32 +125,59 @@ class Staging:
         if self.destination.is_file:
             return self.target.stat().st_size
         if linked is not None:
-            return _size(self.target, list(linked))
+            is_weights = checkpoint_files.may_hold_weights
+            names = [name for name in linked if not self.destination.is_model or ("/" not in name and is_weights(name))]
+            return _size(self.target, names)
         older = [self.given.parent / name for name in self.destination.older if self.destination.is_parent_listed]
         newest = max(older, key=os.path.getmtime, default=None)
         return _size(newest, list(merge.names_under(newest))) if newest else 0
+
+    @property
+    def is_intact(self) -> bool:
+        return (self.project / _PROBE).exists()
+
+    def lost(self) -> OSError:
+        return OSError(errno.EIO, "the staging folder was deleted during the save", str(self.destination.path))
+
+    @property
+    def was_absent(self) -> bool:
+        return self._linked is None and not self.destination.is_file
+
+    def detach(self, path: Path) -> None:
+        """Replaces a link to an old file by an empty file, which can be written without harm to the old one."""
+        linked = (self._linked or {}).get(str(path.relative_to(self.folder)))
+        with signals.suppress(OSError):
+            if merge.is_still_linked(path, linked) and not path.is_symlink() and os.access(path, os.W_OK):
+                atomic.rename(path, old := self.root / os.urandom(8).hex())  # so that its inode is not used again
+                path.touch()
+                shutil.copymode(old, path)
 
     def deleted(self) -> list[Path]:
         """The older checkpoints whose placeholders upstream has deleted."""
         return [self.given.parent / name for name in self._placeholders if not os.path.lexists(self.parent / name)]
 
-    def commit(self) -> None:
-        """Puts the save in place, unless another rank on this disk does so."""
+    def commit(self) -> bool:
+        """Puts the save in place. False if another rank on this disk does so."""
         try:
             (self.root / "claimed").mkdir()
         except (FileExistsError, FileNotFoundError):
-            return
+            return bool(self.why_in_place)
         if not self.why_in_place:
+            if not self.is_intact:
+                raise self.lost()
             if self.folder.exists():  # upstream may have written nothing, or rotated it away
                 self._commit_folder()
             for name in set(os.listdir(self.parent)) - {self.given.name, *self._placeholders}:
                 self._move_beside(self.parent / name, self.given.parent / name)
+            for name in set(os.listdir(self.project)) - {self.parent.name, _PROBE}:
+                self._move_beside(self.project / name, self.given.parent.parent / name)
         debris.remove(self.root)
+        return True
 
     def _commit_folder(self) -> None:
         linked = self._linked or {}
-        for name, version in merge.listing_of(self.folder).items():
-            if version is None or version != linked.get(name):
+        for name in merge.names_under(self.folder):
+            if not merge.is_still_linked(self.folder / name, linked.get(name)):
                 atomic.flush(self.folder / name)
         if self.destination.is_file:
             with signals.suppress(OSError):
@@ -168,7 +211,10 @@ class Staging:
             with signals.suppress(FileNotFoundError):
                 if version is None:
                     (self.target / name).mkdir(exist_ok=True)
-                elif version not in ((self._linked or {}).get(name), merge.version_of(self.target / name)):
+                elif not any(
+                    merge.is_still_linked(self.folder / name, other)
+                    for other in ((self._linked or {}).get(name), merge.version_of(self.target / name))
+                ):
                     link = self.root / os.urandom(8).hex()
                     os.link(self.folder / name, link, follow_symlinks=False)
                     merge.move(link, self.target / name)

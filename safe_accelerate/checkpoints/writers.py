@@ -1,4 +1,4 @@
-"""While a save runs, wraps the functions that open files for writing. They are put back when it ends."""
+"""While a save runs, wraps the functions that open and change files. They are put back when it ends."""
 
 import builtins
 import contextlib
@@ -6,7 +6,6 @@ import functools
 import io
 import logging
 import os
-import shutil
 import sys
 import threading
 from collections.abc import Callable, Iterator
@@ -14,8 +13,10 @@ from pathlib import Path
 from typing import Any
 
 from ..compat import patch_targets
-from ..system import signals
 from .staging import Staging
+
+_OS_FUNCTIONS = dict.fromkeys(["stat", "chmod", "utime", "mkdir", "remove", "unlink", "listdir", "listxattr"], 1)
+_OS_FUNCTIONS |= {"setxattr": 1, "rename": 2, "replace": 2}  # and how many paths each takes
 
 
 @contextlib.contextmanager
@@ -24,8 +25,11 @@ def replaced(owner: Any, name: str, wrapper: Callable[..., Any]) -> Iterator[Cal
     original, own, is_active = getattr(owner, name), vars(owner).get(name), True
 
     @functools.wraps(original)
-    def stand_in(*args: Any, **kwargs: Any) -> Any:
+    def function(*args: Any, **kwargs: Any) -> Any:
         return wrapper(original, *args, **kwargs) if is_active else original(*args, **kwargs)
+
+    # Like a built-in function it must not bind, should a module that is imported meanwhile put it in a class.
+    stand_in = function if isinstance(owner, type) else staticmethod(function)
 
     def undo() -> None:
         nonlocal is_active
@@ -45,55 +49,62 @@ class Writers:
 
     def __init__(self, staging: Staging) -> None:
         self.written: list[Path] = []
-        self._staging, self._thread = staging, threading.get_ident()
+        self._staging, self._thread, self._is_paused = staging, threading.get_ident(), False
 
     @contextlib.contextmanager
     def wrapped(self) -> Iterator[None]:
+        wrappers: list[tuple[Any, str, Callable[..., Any]]] = [(each, "open", self._open) for each in (builtins, io)]
+        if sys.version_info < (3, 11):  # its pathlib has bound `io.open` already
+            wrappers.append((Path, "open", self._open))
+        for module, name, position in patch_targets.NATIVE_WRITERS:
+            wrappers.append((sys.modules.get(module), name, functools.partial(self._write, position)))
+        for name, paths in _OS_FUNCTIONS.items() if self._staging.was_absent else ():
+            wrappers.append((os, name, functools.partial(self._use, paths)))
         with contextlib.ExitStack() as stack:
-            for owner in (builtins, io):
-                stack.enter_context(replaced(owner, "open", self._open))
-            if sys.version_info < (3, 11):  # its pathlib has bound `io.open` already
-                stack.enter_context(replaced(Path, "open", self._open))
-            for module, name, position in patch_targets.NATIVE_WRITERS:
-                if hasattr(sys.modules.get(module), name):
-                    stack.enter_context(replaced(sys.modules[module], name, functools.partial(self._write, position)))
-            stack.enter_context(replaced(logging.Logger, "makeRecord", self._make_record))
+            for owner, name, wrapper in [*wrappers, (logging.Logger, "makeRecord", self._make_record)]:
+                if hasattr(owner, name):
+                    stack.enter_context(replaced(owner, name, wrapper))
             yield
 
-    def in_staging(self, path: Any) -> Any:
-        """Where a path leads while the save runs."""
-        if not isinstance(path, str | os.PathLike) or threading.get_ident() != self._thread:
-            return path
-        staging, whole = self._staging, _absolute(path)
-        if whole.is_relative_to(staging.folder):
-            return path
-        if whole.is_relative_to(staging.parent):
-            other = staging.given.parent / whole.relative_to(staging.parent)
-        elif whole.is_relative_to(staging.given) and not whole.is_relative_to(staging.root):
-            other = staging.folder / whole.relative_to(staging.given)
-        else:
-            return path
-        is_better = other.exists() or (other.parent.is_dir() and not whole.exists())
-        return (other if isinstance(path, Path) else str(other)) if is_better else path
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        """Paths lead where they say."""
+        was_paused, is_ours = self._is_paused, threading.get_ident() == self._thread
+        try:
+            self._is_paused |= is_ours
+            yield
+        finally:
+            self._is_paused = was_paused if is_ours else self._is_paused
 
     def as_given(self, text: str) -> str:
         """With the script's own paths in place of ours."""
         staging, given = self._staging, self._staging.destination.path
         return text.replace(str(staging.folder), str(given)).replace(str(staging.parent), str(given.parent))
 
+    def _into_staging(self, path: Any) -> Any:
+        """Upstream would have made the folder by now, so a hook may use it by the script's own path."""
+        staging = self._staging
+        if not isinstance(path, str | os.PathLike) or self._is_paused or threading.get_ident() != self._thread:
+            return path
+        if not staging.was_absent or not (whole := _absolute(path)).is_relative_to(staging.given):
+            return path
+        with self.paused():
+            if whole != staging.given and whole.exists():  # another rank has put it there
+                return path
+        return _like(path, staging.folder / whole.relative_to(staging.given))
+
     def _prepare(self, path: Any, mode: str) -> Any:
-        path = self.in_staging(path)
-        if isinstance(path, str | os.PathLike) and not set(mode).isdisjoint("wax+"):
-            staging, whole = self._staging, _absolute(path)
-            if whole.is_relative_to(staging.folder):
+        staging = self._staging
+        if not isinstance(path := self._into_staging(path), str | os.PathLike):
+            return path
+        if (whole := _absolute(path)).is_relative_to(staging.folder):
+            if not set(mode).isdisjoint("wax+"):
                 self.written.append(whole)
-                old = staging.target / whole.relative_to(staging.folder)
-                with signals.suppress(OSError):
-                    # Through a symbolic link it is the old file itself.
-                    if "w" in mode and whole.samefile(old) and whole.resolve() == whole and os.access(old, os.W_OK):
-                        whole.unlink()
-                        whole.touch()
-                        shutil.copymode(old, whole)
+            if "w" in mode:
+                staging.detach(whole)
+        elif whole.is_relative_to(staging.project) and "w" not in mode and not whole.exists():
+            real = Path(os.path.normpath(staging.given.parent / os.path.relpath(whole, staging.parent)))
+            return _like(path, real) if real.exists() else path  # a file beside the checkpoint
         return path
 
     def _open(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -105,6 +116,11 @@ class Writers:
         args = tuple(self._prepare(each, "w") if at == position else each for at, each in enumerate(args))
         return original(*args, **kwargs)
 
+    def _use(self, paths: int, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if not any(name.endswith("dir_fd") and value is not None for name, value in kwargs.items()):
+            args = *map(self._into_staging, args[:paths]), *args[paths:]
+        return original(*args, **kwargs)
+
     def _make_record(self, original: Callable[..., logging.LogRecord], /, *args: Any, **kwargs: Any) -> Any:
         record = original(*args, **kwargs)
         if isinstance(record.msg, str):
@@ -114,3 +130,7 @@ class Writers:
 
 def _absolute(path: str | os.PathLike[Any]) -> Path:
     return Path(os.path.abspath(os.fsdecode(path)))
+
+
+def _like(given: Any, path: Path) -> Any:
+    return path if isinstance(given, Path) else str(path)
