@@ -36,7 +36,8 @@ def explain_failed_save(error: Exception, path: Path, written: Sequence[Path], i
     with signals.suppress(OSError):
         free = disk.free_bytes(path.absolute())
         number = number or (_why_writing_fails(written, free) if is_from_a_writer else None)
-        detail = f"{os.strerror(number) if number else text}; {free / 1e9:,.2f} GB are free"
+        words = getattr(error, "strerror", None) or (os.strerror(number) if number else text)
+        detail = f"{words}; {free / 1e9:,.2f} GB are free"
         outcome = "Earlier checkpoints are untouched." if is_kept else "What it has written may be torn."
         advice = f"{_ADVICE.get(number or 0, 'Its traceback is in the log.')} {outcome}"
         state, retryable = causes.of_error(text).state, number in (errno.EIO, errno.ESTALE)
