@@ -230,6 +230,24 @@ def test_a_healthy_save_leaves_upstreams_files(job, name):
     assert "unfinished" not in ours.output
 
 
+def test_many_saves_by_changing_sets_of_ranks(job):
+    job("""
+        begin(limit=2)
+        config = a.project_configuration
+        for number in range(int(os.environ.get("ROUNDS", 15))):
+            config.automatic_checkpoint_naming, config.iteration = True, number
+            assert len(os.listdir(a.save_state())) == 6
+            config.automatic_checkpoint_naming = False
+            assert os.path.exists(f"{a.save_state('out/latest')}/random_states_{rank}.pkl")
+            if rank in (0, 2):
+                assert os.path.exists(f"{a.save_state('out/pair')}/random_states_{rank}.pkl")
+            a.save_model(model, "out/model")
+            step()
+        end()
+        assert sorted(os.listdir("out")) == ["checkpoints", "latest", "model", "pair"], os.listdir("out")
+    """, ranks=4).assert_healthy()  # fmt: skip
+
+
 def test_logs_show_the_scripts_path_and_open_is_put_back(job):
     outcome = job("""
         import builtins, logging

@@ -66,6 +66,7 @@ FILES = {  # where upstream defines or uses each name; read as text, since impor
     "parameters_to_ignore "
     "__init__(broadcast_buffers)",
     "torch/jit/_recursive.py": "infer_concrete_type_builder(nn_module)",
+    "torch/multiprocessing/reductions.py": "rebuild_storage_fd()",
     "torch/multiprocessing/spawn.py": "_wrap(fn)",
     "torch/optim/optimizer.py": "wrapper()",
     "torch/serialization.py": "save() _open_zipfile_writer(name_or_buffer)",

@@ -120,6 +120,17 @@ def test_a_killed_worker_is_worth_a_retry(run):
     assert "lost a loader worker" in report["summary"] and "memory" not in report["summary"] and report["retryable"]
 
 
+def test_a_worker_that_dies_as_its_batch_is_fetched_is_a_lost_worker_too(run):
+    outcome = run("""
+        import multiprocessing.resource_sharer as sharer
+        a = start()
+        def hang_up(_):
+            sharer._ResourceSharer._serve = lambda self: self._listener._listener.accept()[0].close()
+        list(torch.utils.data.DataLoader([torch.ones(2)], num_workers=1, worker_init_fn=hang_up))  # culprit
+    """, ranks=1)  # fmt: skip
+    assert "lost a loader worker" in outcome.report["summary"] and outcome.report["retryable"]
+
+
 def test_unlike_sizes_that_make_gloo_abort_are_a_bug_in_the_script(run):
     outcome = run("""
         a = start()

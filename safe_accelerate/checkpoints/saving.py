@@ -101,8 +101,10 @@ class _Save:
             else:
                 self._write(redirect)
         except BaseException as error:
-            savers.fail()
-            self._explain(error)
+            try:
+                self._explain(error)  # while its files are still there
+            finally:
+                savers.fail()
             self._drop()
             raise
         with signals.deferred():

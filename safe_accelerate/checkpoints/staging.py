@@ -22,7 +22,7 @@ from . import debris, merge
 _SET_UP_SECONDS = 60.0
 _ROOM_TO_SPARE = 1.02
 _MOST_LINKS_FOR_A_MODEL = 256
-_PROBE = ".probe"
+_PROBE, _UNCLAIMED = ".probe", "unclaimed"
 
 
 class _Cleared(set[Path]):
@@ -94,6 +94,7 @@ class Staging:
         wanted, linked = self.destination, None
         draft = self.root / "draft" / self._parent_name
         draft.mkdir(parents=True)
+        (self.root / _UNCLAIMED).touch()
         if not wanted.is_file or self.root.parent not in state.current[_Cleared]:
             debris.clear(self.root.parent, self.given.name)
         if wanted.is_file:
@@ -159,8 +160,8 @@ class Staging:
     def commit(self) -> bool:
         """Puts the save in place. False if another rank on this disk does so."""
         try:
-            (self.root / "claimed").mkdir()
-        except (FileExistsError, FileNotFoundError):
+            (self.root / _UNCLAIMED).unlink()
+        except FileNotFoundError:
             return bool(self.why_in_place)
         if not self.why_in_place:
             if not self.is_intact:

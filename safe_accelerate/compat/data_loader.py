@@ -1,6 +1,7 @@
 """What torch's DataLoader keeps to itself."""
 
 import re
+import traceback
 from types import FrameType
 from typing import NamedTuple
 
@@ -36,6 +37,13 @@ def is_worker_loop(function: str) -> bool:
 def is_about_a_worker(error: BaseException) -> bool:
     """Whether it says how a worker has died. torch may raise a vaguer one from it."""
     return str(error).startswith("DataLoader worker (pid ")
+
+
+def has_lost_a_worker(error: BaseException) -> bool:
+    """Whether a worker has died while a batch's shared memory was being fetched from it."""
+    functions = [frame.f_code.co_name for frame, _ in traceback.walk_tb(error.__traceback__)]
+    is_cut_off = isinstance(error, ConnectionError | EOFError | FileNotFoundError)
+    return is_cut_off and "_next_data" in functions and "rebuild_storage_fd" in functions
 
 
 def original_error(error: BaseException) -> tuple[str, list[tuple[str, int, str]]] | None:

@@ -155,6 +155,8 @@ def text_and_lines(error: BaseException) -> tuple[str, list[Line]]:
     """An error's type and first line, and its stack. For a loader's worker, its own and not torch's wrapping."""
     if isinstance(error.__cause__, RuntimeError) and data_loader.is_about_a_worker(error.__cause__):
         return text_and_lines(error.__cause__)
+    if data_loader.has_lost_a_worker(error):
+        return f"{type(error).__name__}: DataLoader worker (pid unknown) exited unexpectedly", lines_of_error(error)
     described = traceback.TracebackException(type(error), error, None)
     described.__notes__ = None
     text, inner = data_loader.original_error(error) or (list(described.format_exception_only())[-1], [])
