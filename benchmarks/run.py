@@ -32,7 +32,7 @@ PARTS = {
     "growth": growth,
     "detection": lambda forker: detection(forker, repeats=2),
     "scale": lambda _: scale(),
-    "saving": lambda forker: saving(forker, rounds=15),
+    "saving": lambda forker: saving(forker, rounds=21),
     "transport": lambda _: script("transport.py"),
     "device_map": lambda _: script("device_map.py"),
     "nccl": lambda _: nccl.measure(repeats=3),  # needs GPUs, so it runs only when named

@@ -152,6 +152,7 @@ class Staging:
                 atomic.rename(path, old := self.root / os.urandom(8).hex())  # so that its inode is not used again
                 path.touch()
                 shutil.copymode(old, path)
+                disk.drop_from_cache(old)  # as overwriting it would
 
     def deleted(self) -> list[Path]:
         """The older checkpoints whose placeholders upstream has deleted."""

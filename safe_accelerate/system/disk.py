@@ -39,3 +39,12 @@ def has_room(folder: Path, size: int) -> bool:
     with tempfile.TemporaryFile(dir=folder) as file:  # unlike os.posix_fallocate, this never falls back to writing
         has_failed = libc.fallocate(file.fileno(), 0, ctypes.c_int64(0), ctypes.c_int64(size))
         return not has_failed or ctypes.get_errno() not in _FULL
+
+
+def drop_from_cache(path: Path) -> None:
+    if hasattr(os, "posix_fadvise"):
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
+        finally:
+            os.close(descriptor)
