@@ -36,6 +36,13 @@ def python_threads_time():
     return sum(time.clock_gettime(time.pthread_getcpuclockid(thread)) for thread in others)
 
 
+def idle(duration):
+    """With a step now and then, since a rank that seems to be stalled is looked at more closely."""
+    for _ in range(int(duration * 2)):
+        accelerator.backward(weight.sum())
+        time.sleep(0.5)
+
+
 def destroy(group):
     dist.barrier()
     dist.destroy_process_group(group)
@@ -54,7 +61,7 @@ DATASETS = {
 }
 ACTIONS = {
     "prepare": lambda: 1e3 * seconds(lambda: accelerator.prepare(loader), clock=time.perf_counter),
-    "idle rank": lambda: 100 * seconds(lambda: time.sleep(4), clock=python_threads_time) / 4,
+    "idle rank": lambda: 100 * seconds(lambda: idle(4), clock=python_threads_time) / 4,
     "barrier": lambda: 1e6 * seconds(accelerator.wait_for_everyone, 1000),
     "backward": lambda: 1e6 * seconds(lambda: accelerator.backward(weight.sum()), 2000),
     "new_group": lambda: 1e6 * seconds(dist.new_group, 30, then=destroy),
@@ -67,7 +74,7 @@ for _ in range(size if what == "idle threads" else 0):
 groups = [dist.new_group() for _ in range(size if what == "groups" else 0)]
 for group in [*groups, None]:
     dist.barrier(group)
-time.sleep(3.5 if action == "idle rank" else 0)  # the watchdog looks more often while ranks join
+idle(3.5 if action == "idle rank" else 0)  # the watchdog looks more often while ranks join
 others = sys._current_frames().keys() - {threading.get_ident()}
 print("costs", at_depth(size if what == "stack depth" else 0, ACTIONS[action]))
 accelerator.wait_for_everyone()

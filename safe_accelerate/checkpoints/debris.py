@@ -23,11 +23,11 @@ def new_name(saved_as: str, prefix: str = ".") -> str:
     return f"{prefix}unfinished-save-{_host()}-{os.getpid()}-{_launch()}-{digest(saved_as)[:8]}-{os.urandom(4).hex()}"
 
 
-def clear(folder: Path, saved_as: str | None = None) -> None:
+def clear(folder: Path, saved_as: str | None = None, but: str = "") -> None:
     """Finishes the commits that had begun, and deletes the rest. A running save is left alone. A load gives no name."""
     with signals.suppress(OSError):
         for name in os.listdir(folder):
-            if (owner := _NAME.fullmatch(name)) and not (folder / name).is_symlink():
+            if (owner := _NAME.fullmatch(name)) and name != but and not (folder / name).is_symlink():
                 with signals.suppress(OSError, ValueError, KeyError, TypeError):
                     if _is_abandoned(folder / name, saved_as, *owner.groups()):
                         with signals.suppress(FileNotFoundError):

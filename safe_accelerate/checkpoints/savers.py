@@ -5,6 +5,7 @@ Any of them may call, so the first save from a line waits for all ranks, and lat
 
 import contextlib
 import enum
+import itertools
 import math
 import time
 from collections import Counter
@@ -87,6 +88,9 @@ class Alone:
     def __init__(self, folder_name: str) -> None:
         self.folder_name, self.lacks_main = folder_name, False
 
+    def wait_for_set_up(self, is_done: Callable[[], bool]) -> None:
+        """Waits for the rank that makes the staging folder."""
+
     def finish_writing(self) -> Verdict:
         return Verdict.WHOLE
 
@@ -144,6 +148,17 @@ class Together(Alone):
 
     def _count(self) -> _Count:
         return _Count.of(self._store.count(self._key("count")))
+
+    def wait_for_set_up(self, is_done: Callable[[], bool]) -> None:
+        try:
+            for attempt in itertools.count():
+                if is_done() or (end := self._wait(f"set-up {attempt}", self._members(), is_done)) is _End.TIMED_OUT:
+                    return
+                if end is _End.RANK_ENDED:
+                    raise RankEnded
+        except StoreLost as error:
+            if not wait_until(is_done, _FAILING_JOB_SECONDS):
+                raise RankEnded from error
 
     def finish_writing(self) -> Verdict:
         self._is_done, count = True, _Count.of(0)

@@ -91,11 +91,15 @@ class _Save:
     def __init__(self, call: Call, staging: Staging, savers: Alone) -> None:
         self._call, self._staging, self._savers, self._writers = call, staging, savers, Writers(staging)
         self._deleted: list[Path] = []
+        self._is_from_a_peer = False
 
     def run(self, redirect: Redirect) -> bool:
         staging, savers, threads = self._staging, self._savers, set(threading.enumerate())
         try:
-            staging.open()
+            try:
+                staging.open(savers.wait_for_set_up)
+            except RankEnded:
+                self._raise_for_ended_rank()
             if staging.why_in_place:
                 in_place(self._call, staging.destination.path, staging.why_in_place)
             else:
@@ -170,7 +174,7 @@ class _Save:
             debris.remove(self._staging.root)
 
     def _explain(self, error: BaseException) -> None:
-        if isinstance(error, Exception) and not self._staging.why_in_place:
+        if isinstance(error, Exception) and not (self._staging.why_in_place or self._is_from_a_peer):
             as_given = self._writers.as_given
             if isinstance(error, OSError) and isinstance(error.filename, str):
                 error.filename = as_given(error.filename)
@@ -192,6 +196,7 @@ class _Save:
         wait_until(is_reported, _REPORT_SECONDS)
         error = self._call.error = RuntimeError(f"another rank has ended, so {self._staging.given.name} is not saved")
         if failure:
+            self._is_from_a_peer = True
             raise error from SafeAccelerateError(failure)
         self._explain(error)
         raise error

@@ -9,17 +9,15 @@ import errno
 import json
 import os
 import shutil
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from ..compat import checkpoint_files
 from ..runtime import state
 from ..system import atomic, disk, signals
-from ..system.clock import wait_until
 from . import debris, merge
 
-_SET_UP_SECONDS = 60.0
 _ROOM_TO_SPARE = 1.02
 _MOST_LINKS_FOR_A_MODEL = 256
 _PROBE, _UNCLAIMED = ".probe", "unclaimed"
@@ -68,7 +66,7 @@ class Staging:
     def folder(self) -> Path:
         return self.parent / self.given.name
 
-    def open(self) -> None:
+    def open(self, wait_for: Callable[[Callable[[], bool]], None]) -> None:
         """Sets it up, or waits for the rank that does. If that cannot be done, `why_in_place` says why."""
         try:
             self.target.parent.mkdir(parents=True, exist_ok=True)
@@ -84,7 +82,7 @@ class Staging:
                 except OSError:
                     debris.remove(self.root)
                     raise
-            wait_until(lambda: record.exists() or not self.root.exists(), _SET_UP_SECONDS)
+            wait_for(lambda: record.exists() or not self.root.exists())
             self.why_in_place, self.has_room, self._linked, self._placeholders = json.loads(record.read_bytes())
         except OSError as error:
             signals.reraise_from_handler(error)
@@ -96,7 +94,7 @@ class Staging:
         draft.mkdir(parents=True)
         (self.root / _UNCLAIMED).touch()
         if not wanted.is_file or self.root.parent not in state.current[_Cleared]:
-            debris.clear(self.root.parent, self.given.name)
+            debris.clear(self.root.parent, self.given.name, but=self.root.name)  # its owner may just have died
         if wanted.is_file:
             state.current[_Cleared].add(self.root.parent)
         try:
