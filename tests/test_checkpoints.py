@@ -332,6 +332,19 @@ def test_a_rank_that_is_killed_in_our_own_steps_costs_no_checkpoint(job, name):
     assert names(outcome.folder / "out/checkpoints") == ["checkpoint_0"]
 
 
+def test_a_rank_does_not_save_alone_once_the_store_has_gone_with_the_main_rank(job):
+    outcome = job("""
+        begin()
+        for number in (1, 2):
+            if number == 2:
+                a.wait_for_everyone()
+                time.sleep(0.5) if rank else kill()
+            a.save_state(f"out/checkpoint-{number}")
+    """, store="rank 0")  # fmt: skip
+    outcome.assert_stopped("rank_exited", [0])
+    assert names(outcome.folder / "out") == ["checkpoint-1"]
+
+
 @pytest.mark.parametrize("late", [0, 1])
 def test_a_late_rank_is_waited_for(job, late):
     outcome = job(f"""

@@ -25,7 +25,7 @@ _ADVICE = {
 
 def explain_failed_save(error: Exception, path: Path, written: Sequence[Path], is_kept: bool) -> None:
     """`is_kept`: the save was staged, so it has harmed nothing."""
-    if isinstance(error, SafeAccelerateError) or signals.is_from_a_handler(error):
+    if any(isinstance(it, SafeAccelerateError) for it in (error, error.__cause__)) or signals.is_from_a_handler(error):
         return
     text, number = stacks.text_and_lines(error)[0], _error_number(error)
     is_from_a_writer = isinstance(error, OSError) or _WRITERS_WORDS.search(f"{text} {error.__context__}")

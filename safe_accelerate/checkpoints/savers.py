@@ -81,6 +81,17 @@ class _History:
     callers: dict[Hashable, int] = field(default_factory=dict)  # by call site
     doubts: Counter[Hashable] = field(default_factory=Counter)
 
+    def disconnect(self) -> None:
+        self.connection.close()
+        self.store = None
+
+
+def _raise_if_store_went_with_main(job: Job) -> None:
+    """For a rank that needs the main one. Its own files alone would spoil the checkpoint."""
+    may_have = job.rank and job.rendezvous.hosted_by_rank_0
+    if may_have and wait_until(lambda: job.lost and job.lost.refused, _FAILING_JOB_SECONDS):
+        raise RankEnded
+
 
 class Alone:
     """A save that needs no other rank."""
@@ -130,17 +141,21 @@ class Together(Alone):
     def join(cls, job: Job, saved_as: str, folder_name: str, all_call: bool) -> "Together | None":
         """None if there is no store, or some rank runs without us."""
         if (history := state.current[_History]).job is not job.id:
-            history.connection.close()
-            history.job, history.store, history.saves = job.id, None, Counter()
-            history.callers, history.doubts = {}, Counter()
-        with contextlib.suppress(StoreLost):
+            history.disconnect()
+            history.job, history.saves, history.callers, history.doubts = job.id, Counter(), {}, Counter()
+        is_lost = bool(job.lost)
+        try:
             if (store := job.store_once_joined()) and watchdog_thread.current().is_working:
                 if job.rendezvous.address and not history.store:  # one slow answer must not part a rank from the rest
                     history.store = history.connection.enter_context(job.slow_store(_STORE_SECONDS))
                 store, patience = history.store or store, job.started + 2 - time.monotonic()
                 if wait_until(lambda: store.count(keys.JOINED_COUNT) >= job.world_size, patience):
                     return cls(job, store, saved_as, folder_name, all_call)
-        history.job = None
+        except StoreLost:
+            is_lost = True
+        history.disconnect()
+        if is_lost and (all_call or history.callers.get(stacks.call_site(), 0) > 1):
+            _raise_if_store_went_with_main(job)
         return None
 
     def _key(self, part: str) -> str:
@@ -167,11 +182,10 @@ class Together(Alone):
             while not (verdict := self._decide(count := self._count())):
                 pass
             return verdict
-        except StoreLost as error:
-            self._history.job, job = None, self._job
-            needs_main = job.rank and (count.value & _MAIN or self._will_call)
-            if needs_main and wait_until(lambda: job.lost and job.lost.refused, _FAILING_JOB_SECONDS):
-                raise RankEnded from error  # the store has gone with rank 0
+        except StoreLost:
+            self._history.disconnect()
+            if count.value & _MAIN or (self._will_call and self._expected > 1):
+                _raise_if_store_went_with_main(self._job)
             return Verdict.UNKNOWN
 
     def _decide(self, count: _Count) -> Verdict | None:

@@ -7,7 +7,7 @@ import threading
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 from ..compat import checkpoint_files
 from ..errors import SafeAccelerateError
@@ -69,9 +69,12 @@ def save(call: Call, destination: Destination, redirect: Redirect, ranks: int = 
     if call.hook.original in state.current[_InBackground] or not policy.may_act():
         savers = None
     elif ranks > 1:
-        with signals.deferred():
-            job = lifecycle.current_job()
-            savers = Together.join(job, name, folder_name, all_call) if job else None
+        try:
+            with signals.deferred():
+                job = lifecycle.current_job()
+                savers = Together.join(job, name, folder_name, all_call) if job else None
+        except RankEnded:
+            _raise_for_ended_rank(call, destination)
     if savers is None:
         in_place(call, destination.path)
         return True
@@ -85,13 +88,28 @@ def save(call: Call, destination: Destination, redirect: Redirect, ranks: int = 
         raise
 
 
+def _raise_for_ended_rank(call: Call, destination: Destination) -> NoReturn:
+    """The script must not take this save for done, and delete the one before."""
+    job, failure = state.current.job, None
+
+    def is_reported() -> bool:
+        nonlocal failure
+        policy.raise_stop_error()
+        with job.tolerating_loss() if job else contextlib.nullcontext():
+            failure = job and job.store and reporting.shared_failure(job.store)
+        return bool(failure) and not policy.may_stop_hangs()
+
+    wait_until(is_reported, _REPORT_SECONDS)
+    error = call.error = RuntimeError(f"another rank has ended, so {destination.path} is not saved")
+    raise error from SafeAccelerateError(failure) if failure else None
+
+
 class _Save:
     """This rank's part in one save."""
 
     def __init__(self, call: Call, staging: Staging, savers: Alone) -> None:
         self._call, self._staging, self._savers, self._writers = call, staging, savers, Writers(staging)
         self._deleted: list[Path] = []
-        self._is_from_a_peer = False
 
     def run(self, redirect: Redirect) -> bool:
         staging, savers, threads = self._staging, self._savers, set(threading.enumerate())
@@ -99,7 +117,7 @@ class _Save:
             try:
                 staging.open(savers.wait_for_set_up)
             except RankEnded:
-                self._raise_for_ended_rank()
+                _raise_for_ended_rank(self._call, staging.destination)
             if staging.why_in_place:
                 in_place(self._call, staging.destination.path, staging.why_in_place)
             else:
@@ -138,7 +156,7 @@ class _Save:
         except RankEnded:
             savers.fail()
             if not staging.why_in_place:
-                self._raise_for_ended_rank()
+                _raise_for_ended_rank(self._call, staging.destination)
             return True
         if verdict is Verdict.FAILED:
             self._drop()
@@ -166,7 +184,7 @@ class _Save:
             self._explain(lost := staging.lost())
             raise lost
         elif staging.folder.exists() and not staging.target.exists():
-            self._raise_for_ended_rank()
+            _raise_for_ended_rank(self._call, staging.destination)
         return None
 
     def _drop(self) -> None:
@@ -174,32 +192,13 @@ class _Save:
             debris.remove(self._staging.root)
 
     def _explain(self, error: BaseException) -> None:
-        if isinstance(error, Exception) and not (self._staging.why_in_place or self._is_from_a_peer):
+        if isinstance(error, Exception) and not self._staging.why_in_place:
             as_given = self._writers.as_given
             if isinstance(error, OSError) and isinstance(error.filename, str):
                 error.filename = as_given(error.filename)
             if any(isinstance(each, str) and each != as_given(each) for each in error.args):
                 error.args = tuple(as_given(each) if isinstance(each, str) else each for each in error.args)
             faults.explain_failed_save(error, self._staging.destination.path, self._writers.written, is_kept=True)
-
-    def _raise_for_ended_rank(self) -> None:
-        """The script must not take this save for done, and delete the one before."""
-        job, failure = state.current.job, None
-
-        def is_reported() -> bool:
-            nonlocal failure
-            policy.raise_stop_error()
-            with job.tolerating_loss() if job else contextlib.nullcontext():
-                failure = job and job.store and reporting.shared_failure(job.store)
-            return bool(failure) and not policy.may_stop_hangs()
-
-        wait_until(is_reported, _REPORT_SECONDS)
-        error = self._call.error = RuntimeError(f"another rank has ended, so {self._staging.given.name} is not saved")
-        if failure:
-            self._is_from_a_peer = True
-            raise error from SafeAccelerateError(failure)
-        self._explain(error)
-        raise error
 
     def _keep_staged_path(self) -> None:
         """A thread may still be writing to it. Later saves are made in place."""
