@@ -312,19 +312,21 @@ def test_a_rank_that_is_killed_in_a_save_costs_no_checkpoint_and_no_other_rank_r
     assert names(outcome.folder / "out/checkpoints/checkpoint_0") == STATE
 
 
-@pytest.mark.parametrize("name", ["Staging.open", "Staging._set_up", "Staging._commit_folder"])
-def test_a_rank_that_is_killed_in_our_own_steps_costs_no_checkpoint(job, name):
+@pytest.mark.parametrize(
+    ("name", "limit"), [("open", 1), ("_set_up", 1), ("_commit_folder", 1), ("_commit_folder", None)]
+)
+def test_a_rank_that_is_killed_in_our_own_steps_costs_no_checkpoint(job, name, limit):
     outcome = job(f"""
         from safe_accelerate.checkpoints.staging import Staging
-        begin(limit=1)
-        a.save_state()
+        begin({limit})
+        a.save_state("out/checkpoints/checkpoint_0")
         a.wait_for_everyone()
         if rank:
-            {name} = kill
+            Staging.{name} = kill
         else:
             time.sleep(0.5)
             Staging.commit = lambda self, commit=Staging.commit: time.sleep(0.5) or commit(self)
-        a.save_state()
+        a.save_state("out/checkpoints/checkpoint_0")
         print("returned")
     """, after_fault=30)  # fmt: skip
     outcome.assert_stopped("rank_exited", [1])

@@ -282,11 +282,11 @@ class Together(Alone):
 
     def finish_committing(self, has_committed: bool) -> bool | None:
         key, commits = self._key("committed"), self._key("commits")
-        with contextlib.suppress(StoreLost):  # it goes with rank 0, which has then seen all finish
+        with contextlib.suppress(StoreLost):
             members, ranks = self._count().done, self._members()
             self._store.add(commits, int(has_committed))
             if self._store.add(key) < members and self._wait(key, ranks, lambda: self._store.count(key) >= members):
                 return None
             self._store.delete([self._key(f"rank {self._job.rank}"), self._key("folder")])
             return None if self._count().failed else self._store.count(commits) > 0
-        return True if self._job.rank else None
+        return None

@@ -183,7 +183,7 @@ class _Save:
         elif is_committed is False:
             self._explain(lost := staging.lost())
             raise lost
-        elif staging.folder.exists() and not staging.target.exists():
+        elif not has_committed and not wait_until(lambda: not staging.is_intact, _REPORT_SECONDS):
             _raise_for_ended_rank(self._call, staging.destination)
         return None
 
