@@ -43,7 +43,7 @@ class Sweep:
             if "FAULT NOW" not in killed.output:
                 return "hung" if killed.hung else "failed" if any(killed.codes) else "not reached", killed.output
             again = self.run(folder)
-            return self._judge(killed, again), f"{killed.output}\n-- restart\n{again.output}"
+            return self._judge(killed, again), f"{killed.codes}\n{killed.output}\n-- {again.codes}\n{again.output}"
 
     def kill_surely_at(self, point):
         """The first rank to come sets the staging folder up, and the last to finish commits it."""

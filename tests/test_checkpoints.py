@@ -331,7 +331,7 @@ def test_a_rank_that_is_killed_in_our_own_steps_costs_no_checkpoint(job, name, l
     """, after_fault=30)  # fmt: skip
     outcome.assert_stopped("rank_exited", [1])
     assert "returned\n" not in outcome.output and "in place" not in outcome.output
-    assert names(outcome.folder / "out/checkpoints") == ["checkpoint_0"]
+    assert [names(each) for each in outcome.folder.glob("out/checkpoints/checkpoint*")] == [STATE]
 
 
 def test_a_rank_does_not_save_alone_once_the_store_has_gone_with_the_main_rank(job):

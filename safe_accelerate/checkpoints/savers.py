@@ -105,7 +105,7 @@ class Alone:
     def finish_writing(self) -> Verdict:
         return Verdict.WHOLE
 
-    def fail(self) -> None:
+    def fail(self, has_a_rank_ended: bool = False) -> None:
         """Tells the other ranks."""
 
     def have_all_stopped_writing(self) -> bool:
@@ -191,6 +191,8 @@ class Together(Alone):
     def _decide(self, count: _Count) -> Verdict | None:
         """None once the count may have changed."""
         self.lacks_main = not count.value & _MAIN and self._is_failing
+        if count.failed and self._store.count(self._key("ended")):
+            raise RankEnded
         if count.failed:
             return Verdict.FAILED
         if count.value & _CLOSED:
@@ -270,8 +272,9 @@ class Together(Alone):
             wait_until(has_ended, ranks=len(ranks))
         return end
 
-    def fail(self) -> None:
+    def fail(self, has_a_rank_ended: bool = False) -> None:
         with contextlib.suppress(StoreLost):
+            self._store.add(self._key("ended"), int(has_a_rank_ended))
             self._store.add(self._key("count"), _FAILED + _DONE * (not self._is_done))
 
     def have_all_stopped_writing(self) -> bool:

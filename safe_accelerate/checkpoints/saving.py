@@ -13,7 +13,7 @@ from ..compat import checkpoint_files
 from ..errors import SafeAccelerateError
 from ..log import say
 from ..patching.call import Call
-from ..runtime import lifecycle, policy, reporting, state
+from ..runtime import backend_errors, lifecycle, policy, reporting, state
 from ..system import atomic, signals
 from ..system.clock import wait_until
 from . import debris, faults, merge
@@ -126,7 +126,8 @@ class _Save:
             try:
                 self._explain(error)  # while its files are still there
             finally:
-                savers.fail()
+                is_secondary = isinstance(error.__context__, RankEnded) or backend_errors.is_lost_contact(error)
+                savers.fail(has_a_rank_ended=is_secondary or isinstance(error, SafeAccelerateError))
             self._drop()
             raise
         with signals.deferred():
@@ -154,7 +155,7 @@ class _Save:
         try:
             verdict = savers.finish_writing()
         except RankEnded:
-            savers.fail()
+            savers.fail(has_a_rank_ended=True)
             if not staging.why_in_place:
                 _raise_for_ended_rank(self._call, staging.destination)
             return True
