@@ -423,6 +423,22 @@ def test_a_collective_in_one_ranks_hook_is_still_a_mismatch(job):
     """).assert_stopped("collective_mismatch")
 
 
+def test_a_stop_does_not_wait_for_a_saving_rank_that_has_died_since(job):
+    job("""
+        begin()
+        print("FAULT NOW")
+        if rank == 0:
+            def die_during_the_stop(_):
+                while not os.path.exists("safe_accelerate_reports"):
+                    work(0.1)
+                time.sleep(0.3)
+                os.kill(os.getpid(), signal.SIGKILL)
+            hook(die_during_the_stop)
+            a.save_state("out/a")
+        a.gather(torch.ones(rank))
+    """, ranks=3, after_fault=40).assert_stopped("collective_mismatch")  # fmt: skip
+
+
 def test_the_main_rank_can_save_after_the_other_has_died(job):
     outcome = job("""
         begin()

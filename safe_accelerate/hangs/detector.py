@@ -230,8 +230,8 @@ class Detector:
 
     def _stop_request(self, job: JobSnapshot, finding: Finding) -> StopRequest:
         known = [seen for rank in range(job.world_size) if rank not in job.dead and (seen := job.known(rank))]
-        savers = [seen.rank for seen in known if seen.saving and not seen.left]
-        able = {rank for rank, snapshot in job.live.items() if not snapshot.left}.union(savers)
+        savers = [(seen.rank, seen.machine, seen.pid) for seen in known if seen.saving and not seen.left]
+        able = {rank for rank, snapshot in job.live.items() if not snapshot.left}.union(each[0] for each in savers)
         limit = max((stall.wait.limit for stall in finding.stalls), default=0)
         # A wait of our own stands in for a collective of the default group.
         default = self.sampler.groups.for_device("cuda")
@@ -239,7 +239,7 @@ class Detector:
         # Upstream raises for a timeout, a peer that left and a failed start-up.
         would_raise = bool(channels) and all(map(_ends_in_an_error, finding.stalls, channels))
         may_be_caught = would_raise and finding.rule not in ("disagree", "ring")
-        return StopRequest(explain.explain(job, finding), len(able), len(savers), limit, channels, may_be_caught)
+        return StopRequest(explain.explain(job, finding), len(able), savers, limit, channels, may_be_caught)
 
 
 def _ends_in_an_error(stall: Stall, channel: str) -> bool:

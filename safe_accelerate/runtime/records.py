@@ -116,7 +116,7 @@ class StopRequest(NamedTuple):
 
     report: Report
     ranks: int = 1  # that are able to stop
-    savers: int = 0  # of them
+    savers: Sequence[tuple[int, str, int]] = ()  # of them: the rank, its pid namespace and its pid
     limit: float = 0.0  # the longest wait without progress
     channels: Sequence[str] = ()  # on which ranks wait in vain
     may_be_caught: bool = False  # upstream would raise an error there, and the script may go on after it

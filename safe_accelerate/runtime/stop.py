@@ -70,14 +70,27 @@ def wait_for_the_others(job: Job | None, request: StopRequest, key: str) -> None
         store.add(key)
         last, changed_at = None, 0.0
         while True:
-            done, saved, _ = counts = [int(value or 0) for value in store.get_many([key, keys.SAVED, keys.STILL_BUSY])]
+            done, _ = counts = [int(value or 0) for value in store.get_many([key, keys.STILL_BUSY])]
             if counts != last:
                 last, changed_at = counts, time.monotonic()
+            if done >= request.ranks or (silence := time.monotonic() - changed_at) > request.save_limit:
+                return
             # A save that holds the GIL gives no sign.
-            limit = request.save_limit if saved < request.savers else _SILENT_PEER_SECONDS
-            if done >= request.ranks or time.monotonic() - changed_at > limit:
+            if silence > _SILENT_PEER_SECONDS and not _is_any_saving(job, request):
                 return
             _pause(max(_POLL, job.world_size / 4000))
+
+
+def _is_any_saving(job: Job | None, request: StopRequest) -> bool:
+    """Of the ranks that were, less those that have ended since."""
+    here = processes.pid_namespace()
+    ranks = [
+        rank for rank, at, pid in request.savers if not (here and at == here and processes.state_of(pid) == "gone")
+    ]
+    if job and (store := job.store):
+        with job.tolerating_loss():
+            return any(not any(store.get_many([keys.SAVED.format(rank), keys.EXIT.format(rank)])) for rank in ranks)
+    return False
 
 
 def _add(job: Job | None, key: str, amount: int = 1) -> int:
@@ -154,8 +167,7 @@ class Stop:
         """Lets go of the store once the script has destroyed the group and gone on: it may want the port again."""
         if dist.is_initialized() or state.current.is_exiting or stacks.error_being_handled():
             return
-        heard, saved = _add(self.job, keys.HEARD, 0), _add(self.job, keys.SAVED, 0)
-        if heard >= self._request.ranks and saved >= self._request.savers:
+        if _add(self.job, keys.HEARD, 0) >= self._request.ranks and not _is_any_saving(self.job, self._request):
             self._store = None
 
     def cancel(self) -> None:
@@ -212,9 +224,9 @@ class Stop:
         return self._rank.is_saving and not is_hung and waited < settings.current.longest_wait(0)
 
     def _note_saved(self) -> None:
-        if self._is_saver:
+        if self._is_saver and self.job:
             self._is_saver = False
-            _add(self.job, keys.SAVED)
+            _add(self.job, keys.SAVED.format(self.job.rank))
 
     def _is_unwinding(self, began: float) -> bool:
         if state.current.is_exiting or self._status.errors > _MOST_ERRORS:

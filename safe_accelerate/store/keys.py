@@ -30,5 +30,6 @@ HAS_STALLED = "has_stalled"  # set while the job would be reported as hung, were
 ALERTS_RUNNING, ALERTS_DONE = "alerts_running", "alerts_done"
 
 # Counts of ranks, during a stop.
-HEARD, STOPPING, SAVED, STOPPED, RAISED = "heard", "stopping", "saved", "stopped", "raised"
+HEARD, STOPPING, STOPPED, RAISED = "heard", "stopping", "stopped", "raised"
+SAVED = "saved/{}"  # by rank
 STILL_BUSY = "still_busy"  # grows while a rank saves or cleans up
