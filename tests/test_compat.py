@@ -18,7 +18,7 @@ C10D, DDP = "torch/distributed/distributed_c10d.py", "torch/nn/parallel/distribu
 OPERATIONS, MODULE = "accelerate/utils/operations.py", "torch/nn/modules/module.py"
 FILES = {  # where upstream defines or uses each name; read as text, since importing them all takes long
     "accelerate/accelerator.py": "save_state() load_state() save_model() get_state_dict() prepare_model() backward() "
-    "gather_for_metrics() parallelism_config init_handler _models _optimizers _schedulers _dataloaders",
+    "gather_for_metrics() init_handler _models _optimizers _schedulers _dataloaders",
     "accelerate/big_modeling.py": "add_warning()",
     "accelerate/data_loader.py": "_fetch_batches()",
     "accelerate/hooks.py": "_hf_hook _old_forward pre_forward() tied_params_map tied_params_names "
@@ -99,7 +99,7 @@ FROM_2_8 = [
 ]
 ON_CUDA = ["torch._C:_cuda_hasPrimaryContext", "torch._C:_cuda_getCurrentRawStream"]
 ON_OBJECTS = "_timeout _set_default_timeout _devices _saved_result _input_metadata _dump_nccl_trace _dump_fr_trace"
-ONLY_IN_SOME_RELEASES = "_accelerate_added_attribute"  # of accelerate, which looks for it; nothing is lost without
+ONLY_IN_SOME_RELEASES = "_accelerate_added_attribute parallelism_config"  # of accelerate; nothing is lost without
 TARGETS = [value for name, value in vars(patch_targets).items() if name.isupper() and ":" in value]
 
 

@@ -2,6 +2,7 @@
 
 import textwrap
 
+import accelerate
 import pytest
 from test_checkpoints import TRAIN, names
 
@@ -49,6 +50,7 @@ def test_ours_load_without_us(resume):
         ("", (2, 3), True, "a job of 2 ranks, and this one has 3"),
     ],
 )
+@pytest.mark.skipif(accelerate.__version__ < "1", reason="it raises a KeyError of its own for a lost RNG state")
 def test_lost_state_is_warned_of_once(resume, damage, ranks, saved_by_upstream, words):
     outcome = resume(SAVE, LOAD.format(damage), ranks, saved_by_upstream)
     outcome.assert_finished()
