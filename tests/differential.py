@@ -25,8 +25,7 @@ TABLES = {
 REACTIONS = ["note", "gather", "RuntimeError", "TimeoutError", "KeyboardInterrupt", "SystemExit"]
 # After the first of several collectives, a handler that raises or gathers breaks the job upstream too.
 REACTIONS_IN = dict.fromkeys(["barrier", "gather", "reduce"], REACTIONS) | {"prepare": ["note"], "train": ["note"]}
-# The script recovers from a real fault, which is still reported.
-REPORTED = "caught a peer's exit"
+REPORTED = ("caught a peer's exit", "error")  # these exits get a report, which is left out of the comparison
 UPSTREAM_RUNS = 3
 
 
@@ -61,9 +60,9 @@ def observe(forker, plan, upstream):
         lines = [f"exit codes {outcome.codes}", f"{len(outcome.leftovers)} processes left", outcome.output]
         for path in sorted(path for path in folder.rglob("*") if path.is_file()):
             name, text = str(path.relative_to(folder)), path.read_bytes().decode(errors="backslashreplace")
-            if plan["exit"] == REPORTED:
+            if plan["exit"] in REPORTED:
                 text = re.sub(r"(?sm)(^\n)?safe_accelerate[: ].*?(Full report: \S+|Dummy-\d+)\n", "", text)
-            if plan["exit"] != REPORTED or not name.startswith("safe_accelerate_reports"):
+            if plan["exit"] not in REPORTED or not name.startswith("safe_accelerate_reports"):
                 lines += [f"{name}: {line}" for line in text.replace(scratch, "").split("\n")]
     return lines
 
