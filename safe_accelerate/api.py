@@ -104,7 +104,7 @@ def on_failure(callback: Any = _MISSING, once: bool = False) -> Any:
         return functools.partial(on_failure, once=once)
     if not callable(callback):
         raise TypeError(f"on_failure takes a function, not {callback!r}")
-    function = callback if _takes_an_argument(callback) else lambda _report: callback()
+    function = callback if _takes(callback, Report()) else lambda _report: callback()
     if once:
         line = getattr(getattr(callback, "__code__", None), "co_firstlineno", "")
         name = f"{getattr(callback, '__qualname__', type(callback).__name__)} {line} "
@@ -118,9 +118,25 @@ def on_failure(callback: Any = _MISSING, once: bool = False) -> Any:
     return callback
 
 
-def _takes_an_argument(callback: Callable[..., object]) -> bool:
+def on_rescue(save: Callback) -> Callback:
+    """Have `save()`, the script's own checkpoint code, run before the job dies. Works as a decorator.
+
+    After SIGTERM all ranks call it at one step. After a hang or a rank's death, one rank calls it as the main one.
+    """
+    if not callable(save) or not _takes(save):
+        raise TypeError(f"on_rescue takes a function with no arguments, such as lambda: save(step), not {save!r}")
+    # One that is defined anew in each epoch replaces the one before, whose variables are stale.
+    state.current.savers[getattr(save, "__code__", id(save)), id(getattr(save, "__self__", None))] = save
+    if _installer.is_installed:
+        from .rescue import guards
+
+        guards.turn_on()
+    return save
+
+
+def _takes(callback: Callable[..., object], *arguments: object) -> bool:
     try:
-        inspect.signature(callback).bind(Report())
+        inspect.signature(callback).bind(*arguments)
     except TypeError:
         return False
     except ValueError:  # a built-in with no signature

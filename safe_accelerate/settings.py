@@ -46,6 +46,7 @@ class Settings:
     disable: frozenset[str] = frozenset()
     report_dir: Path = Path("safe_accelerate_reports")
     on_failure: str | None = None
+    rescue: bool = False
 
     def in_words(self) -> dict[str, str]:
         """Each setting and its value. A command may hold a token, so only its first word is given."""
@@ -58,7 +59,7 @@ class Settings:
             name: f"{given:g} s" if (given := getattr(self, name.lower())) else it for name, it in durations.items()
         }
         found |= {"TRANSPORT": self.transport, "DISABLE": ",".join(sorted(self.disable)) or "none"}
-        found |= {name: "on" if getattr(self, name.lower()) else "off" for name in ("STRICT", "OBSERVE")}
+        found |= {name: "on" if getattr(self, name.lower()) else "off" for name in ("STRICT", "OBSERVE", "RESCUE")}
         program, *arguments = (self.on_failure or "none").split()
         return found | {"REPORT_DIR": str(self.report_dir), "ON_FAILURE": program + " ..." * bool(arguments)}
 
@@ -154,7 +155,7 @@ def _working_directory() -> Path:
 
 _PARSERS: dict[str, Callable[[str, object], Any]] = dict.fromkeys(["timeout", "max_wait", "probe_timeout"], duration)
 _PARSERS |= {"transport": _transport, "disable": _features, "report_dir": _folder, "on_failure": _command}
-_PARSERS |= {"strict": _switch, "observe": _switch}
+_PARSERS |= {"strict": _switch, "observe": _switch, "rescue": _switch}
 
 current = Settings()
 _folder_at_import = _working_directory()  # so that a later chdir does not move the reports

@@ -20,7 +20,7 @@ FILES = {  # where upstream defines or uses each name; read as text, since impor
     "accelerate/accelerator.py": "save_state() load_state() save_model() get_state_dict() prepare_model() backward() "
     "gather_for_metrics() init_handler _models _optimizers _schedulers _dataloaders",
     "accelerate/big_modeling.py": "add_warning()",
-    "accelerate/data_loader.py": "_fetch_batches()",
+    "accelerate/data_loader.py": "_fetch_batches() end_of_dataloader",
     "accelerate/hooks.py": "_hf_hook _old_forward pre_forward() tied_params_map tied_params_names "
     "tied_pointers_to_remove",
     "accelerate/state.py": "_shared_state wait_for_everyone() __init__(kwargs)",
@@ -54,6 +54,7 @@ FILES = {  # where upstream defines or uses each name; read as text, since impor
     C10D: "_new_process_group_helper(global_ranks_in_group,backend,group_name,timeout) send(tensor,dst,group) "
     "recv(tensor,src,group) monitored_barrier(timeout) all_reduce(tensor,group) default_pg_nccl_timeout",
     "torch/distributed/checkpoint/state_dict.py": "get_model_state_dict() get_optimizer_state_dict()",
+    "torch/distributed/fsdp/_common_utils.py": "_fsdp_flattened",
     "torch/distributed/fsdp/fully_sharded_data_parallel.py": "summon_full_params()",
     "torch/distributed/tensor/_api.py": "full_tensor()",
     "torch/distributed/utils.py": "_verify_param_shape_across_processes(process_group) "
@@ -71,14 +72,14 @@ FILES = {  # where upstream defines or uses each name; read as text, since impor
     "torch/optim/optimizer.py": "wrapper()",
     "torch/serialization.py": "save() _open_zipfile_writer(name_or_buffer)",
     "torch/utils/data/_utils/worker.py": "_worker_loop()",
-    "torch/utils/data/dataloader.py": "_next_data() _task_info _rcvd_idx _workers",
+    "torch/utils/data/dataloader.py": "_next_data() _task_info _rcvd_idx _workers _dataset",
     "torch/utils/checkpoint.py": "__init__(recompute_fn) forward(run_function)",
     "torch/utils/_device.py": "",
     "transformers/trainer.py": "_save_checkpoint() _save() _load_from_checkpoint() get_batch_samples() training_step() "
     "_inner_training_loop() evaluation_loop() evaluate() predict() _evaluate() "
     "_load_optimizer_and_scheduler(checkpoint) _save_checkpoint(trial) _get_output_dir(trial) _push_from_checkpoint() "
     "_load_from_checkpoint(resume_from_checkpoint) train(resume_from_checkpoint) _load_rng_state() load_from_json "
-    "deepspeed_load_checkpoint",
+    "deepspeed_load_checkpoint _trial model_wrapped",
     "transformers/modeling_utils.py": "_tp_size distributed_config save_pretrained(is_main_process)",
     "transformers/generation/utils.py": "generate(synced_gpus)",
 }

@@ -49,10 +49,10 @@ def test_private_upstream_names_lie_in_compat():
     [
         (r"\.(observe|strict)\b", {"runtime/policy.py"}),
         (r"\bStop\(", {"runtime/policy.py"}),
-        (r"os\._exit\(", {"runtime/cleanup.py", "runtime/failsafe.py", "links/probe_child.py"}),
+        (r"os\._exit\(", {"runtime/cleanup.py", "runtime/failsafe.py", "links/probe_child.py", "system/sigterm.py"}),
         (
             r"\b(signal\.(signal|alarm|raise_signal|pthread_sigmask)|faulthandler\.\w+)\(",
-            {"system/signals.py", "system/signal_log.py"},
+            {"system/signals.py", "system/signal_log.py", "system/sigterm.py"},
         ),
         (r"os\.(replace|rename)\(|draft\.replace\(", {"system/atomic.py"}),
     ],

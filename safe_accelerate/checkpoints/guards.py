@@ -9,9 +9,10 @@ from typing import Any
 
 from ..compat import checkpoint_files, huggingface, patch_targets
 from ..patching.call import Call
+from ..patching.temporary import replaced_here
 from . import record, saving
 from .staging import Destination, Staging
-from .writers import replaced
+from .writers import typed_like
 
 
 def on_save(call: Call) -> None:
@@ -31,7 +32,7 @@ def on_save(call: Call) -> None:
 
 @contextlib.contextmanager
 def _with_argument(call: Call, name: str, staging: Staging) -> Iterator[None]:
-    call.replace_argument(name, staging.folder if isinstance(call.argument(name), Path) else str(staging.folder))
+    call.replace_argument(name, typed_like(call.argument(name), staging.folder))
     yield
 
 
@@ -70,7 +71,7 @@ def _save_state(call: Call, path: Path, redirect: saving.Redirect, destination: 
 
     all_call = destination is not None or accelerator.distributed_type in ("FSDP", "DEEPSPEED")
     saving.save(call, destination or Destination(path), recording, accelerator.num_processes, all_call)
-    if not record.read(path):  # it was saved in place
+    if accelerator.is_main_process and not record.read(path):  # it was saved in place
         record.write(path, accelerator)
     call.result = path if isinstance(call.result, Path) else call.result
     return None
@@ -105,7 +106,7 @@ def _save_numbered(call: Call) -> None:
 
         try:
             config.project_dir = str(staging.project)
-            with replaced(accelerator, "wait_for_everyone", before_writing) as undo:
+            with replaced_here(accelerator, "wait_for_everyone", before_writing) as undo:
                 yield
         finally:
             config.project_dir = project_dir
@@ -129,7 +130,7 @@ def _save_trainer(call: Call) -> None:
 
         def move_best(source: Any, target: Any) -> None:
             best = trainer.state.best_model_checkpoint
-            if best and Path(best).parent == Path(source):
+            if best and Path(best).parent in (Path(source), *saving.staged_parents()):
                 trainer.state.best_model_checkpoint = os.path.join(target, Path(best).name)
 
         def save_to_json(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
@@ -143,9 +144,9 @@ def _save_trainer(call: Call) -> None:
         try:
             move_best(run_dir, staging.parent)  # so that rotation spares its placeholder
             with (
-                replaced(trainer, patch_targets.TRAINER_RUN_DIR, staged_run_dir) as undo,
-                replaced(trainer, patch_targets.TRAINER_PUSH, push_later),
-                replaced(type(trainer.state), "save_to_json", save_to_json),
+                replaced_here(trainer, patch_targets.TRAINER_RUN_DIR, staged_run_dir) as undo,
+                replaced_here(trainer, patch_targets.TRAINER_PUSH, push_later),
+                replaced_here(type(trainer.state), "save_to_json", save_to_json),
             ):
                 yield
         finally:

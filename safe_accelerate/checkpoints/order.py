@@ -7,9 +7,9 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
-from torch.utils.data import RandomSampler, SubsetRandomSampler, WeightedRandomSampler
 
 from ..compat import huggingface
+from ..compat.data_loader import shuffling_sampler
 from ..patching.call import Call
 from ..report.schema import Place
 from ..report.text import digest
@@ -38,17 +38,6 @@ class _Resumed:
 
 class _ResumedSamplers(WeakKeyDictionary[Any, _Resumed]):
     """By sampler."""
-
-
-def shuffling_sampler(loader: Any) -> Any:
-    """The one under accelerate's wrappers, if there is one."""
-    found = [loader]
-    for each in found:
-        if isinstance(each, RandomSampler | SubsetRandomSampler | WeightedRandomSampler):
-            return each
-        if len(found) < 32:
-            found += [it for name in ("batch_sampler", "sampler") if (it := getattr(each, name, None)) is not None]
-    return None
 
 
 def _random_state(sampler: Any) -> str:

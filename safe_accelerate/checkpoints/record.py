@@ -6,9 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from ..compat import checkpoint_files, huggingface
+from ..compat.data_loader import shuffling_sampler
 from ..runtime import state
 from ..system import signals
-from .order import Orders, shuffling_sampler
+from .order import Orders
 
 _ATTRIBUTE = "user.safe_accelerate"
 
@@ -19,7 +20,9 @@ def write(folder: Path, accelerator: Any) -> None:
         orders = [None if each is None else state.current[Orders].get(each) for each in samplers]
         file = folder / checkpoint_files.RNG_STATE.format(0)
         with signals.suppress(OSError, AttributeError):
-            found = {"world_size": accelerator.num_processes, "orders": orders, "mtime": file.stat().st_mtime_ns}
+            # A rank that saves alone in a rescue counts one process.
+            size = member.world_size if (member := state.current.membership) else accelerator.num_processes
+            found = {"world_size": size, "orders": orders, "mtime": file.stat().st_mtime_ns}
             os.setxattr(file, _ATTRIBUTE, json.dumps(found).encode())
 
 

@@ -19,7 +19,7 @@ from ..system.clock import wait_until
 from . import debris, faults, merge
 from .savers import Alone, RankEnded, Together, Verdict
 from .staging import Destination, Staging
-from .writers import Writers
+from .writers import Writers, typed_like
 
 _REPORT_SECONDS = 3.0
 Redirect = Callable[[Staging], AbstractContextManager[object]]  # makes the call write to the staging folder
@@ -39,9 +39,13 @@ def inside_running_save(path: Any, is_checkpoint: bool) -> Any:
         if (whole := Path(os.path.abspath(path))).is_relative_to(staging.project):
             return path
         if whole.is_relative_to(staging.given) and not (is_checkpoint and whole == staging.given):
-            moved = staging.folder / whole.relative_to(staging.given)
-            return moved if isinstance(path, Path) else str(moved)
+            return typed_like(path, staging.folder / whole.relative_to(staging.given))
     return None
+
+
+def staged_parents() -> list[Path]:
+    """What the running saves have in place of their parent folder. A rescue may begin while one is blocked."""
+    return [staging.parent for staging, _ in state.current[_Running]]
 
 
 def say_once(text: str) -> None:
@@ -60,6 +64,7 @@ def in_place(call: Call, path: Path, why: str | None = None) -> None:
     except Exception as error:
         faults.explain_failed_save(error, path, [], is_kept=False)
         raise
+    state.current.saved_paths.append(path)
 
 
 def save(call: Call, destination: Destination, redirect: Redirect, ranks: int = 1, all_call: bool = False) -> bool:
@@ -132,6 +137,8 @@ class _Save:
             raise
         with signals.deferred():
             is_in_place = self._finish()
+        if is_in_place:
+            state.current.saved_paths.append(staging.destination.path)
         if is_in_place and any(not each.daemon for each in set(threading.enumerate()) - threads):
             self._keep_staged_path()
         return is_in_place

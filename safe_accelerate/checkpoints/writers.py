@@ -13,35 +13,11 @@ from pathlib import Path
 from typing import Any
 
 from ..compat import patch_targets
+from ..patching.temporary import replaced
 from .staging import Staging
 
 _OS_FUNCTIONS = dict.fromkeys(["stat", "chmod", "utime", "mkdir", "remove", "unlink", "listdir", "listxattr"], 1)
 _OS_FUNCTIONS |= {"setxattr": 1, "rename": 2, "replace": 2}  # and how many paths each takes
-
-
-@contextlib.contextmanager
-def replaced(owner: Any, name: str, wrapper: Callable[..., Any]) -> Iterator[Callable[[], None]]:
-    """Calls go to `wrapper`, with the original first. Yields a function that ends this early."""
-    original, own, is_active = getattr(owner, name), vars(owner).get(name), True
-
-    @functools.wraps(original)
-    def function(*args: Any, **kwargs: Any) -> Any:
-        return wrapper(original, *args, **kwargs) if is_active else original(*args, **kwargs)
-
-    # Like a built-in function it must not bind, should a module that is imported meanwhile put it in a class.
-    stand_in = function if isinstance(owner, type) else staticmethod(function)
-
-    def undo() -> None:
-        nonlocal is_active
-        is_active = False
-        if vars(owner).get(name) is stand_in:
-            setattr(owner, name, own) if own else delattr(owner, name)
-
-    try:
-        setattr(owner, name, stand_in)
-        yield undo
-    finally:
-        undo()
 
 
 class Writers:
@@ -91,7 +67,7 @@ class Writers:
         with self.paused():
             if whole != staging.given and whole.exists():  # another rank has put it there
                 return path
-        return _like(path, staging.folder / whole.relative_to(staging.given))
+        return typed_like(path, staging.folder / whole.relative_to(staging.given))
 
     def _prepare(self, path: Any, mode: str) -> Any:
         staging = self._staging
@@ -104,7 +80,7 @@ class Writers:
                 staging.detach(whole)
         elif whole.is_relative_to(staging.project) and "w" not in mode and not whole.exists():
             real = Path(os.path.normpath(staging.given.parent / os.path.relpath(whole, staging.parent)))
-            return _like(path, real) if real.exists() else path  # a file beside the checkpoint
+            return typed_like(path, real) if real.exists() else path  # a file beside the checkpoint
         return path
 
     def _open(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -132,5 +108,6 @@ def _absolute(path: str | os.PathLike[Any]) -> Path:
     return Path(os.path.abspath(os.fsdecode(path)))
 
 
-def _like(given: Any, path: Path) -> Any:
+def typed_like(given: Any, path: Path) -> Any:
+    """A Path if the script has given one, and else a string."""
     return path if isinstance(given, Path) else str(path)

@@ -3,7 +3,9 @@
 import re
 import traceback
 from types import FrameType
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+from torch.utils.data import RandomSampler, SubsetRandomSampler, WeightedRandomSampler
 
 from ..system.interpreter import outwards
 
@@ -30,6 +32,10 @@ def worker_waited_for(innermost: FrameType | None) -> Worker | None:
     return None
 
 
+def dataset_of(iterator: Any) -> Any:
+    return getattr(iterator, "_dataset", None)
+
+
 def is_worker_loop(function: str) -> bool:
     return function == "_worker_loop"
 
@@ -54,3 +60,14 @@ def original_error(error: BaseException) -> tuple[str, list[tuple[str, int, str]
     last = message.rpartition(_LAST_TRACEBACK)[2]
     text = next((line for line in last.splitlines() if line and not line.startswith(" ")), type(error).__name__)
     return text, [(file, int(number), function) for file, number, function in reversed(_FRAME.findall(last))]
+
+
+def shuffling_sampler(loader: Any) -> Any:
+    """The one under accelerate's wrappers, if there is one."""
+    found = [loader]
+    for each in found:
+        if isinstance(each, RandomSampler | SubsetRandomSampler | WeightedRandomSampler):
+            return each
+        if len(found) < 32:
+            found += [it for name in ("batch_sampler", "sampler") if (it := getattr(each, name, None)) is not None]
+    return None

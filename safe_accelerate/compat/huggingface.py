@@ -49,3 +49,24 @@ def saves_before_returning(accelerator: Any) -> bool:
 def is_sharded_by_transformers(model: Any) -> bool:
     """Whether its `save_pretrained` has collectives."""
     return bool(getattr(model, "_tp_size", None) or getattr(getattr(model, "config", None), "distributed_config", None))
+
+
+def is_sharded(value: Any) -> bool:
+    """Whether a parameter or an optimizer holds only this rank's part."""
+    kinds = {each.__name__ for each in type(value).__mro__}
+    return bool(kinds & {"DTensor", "FlatParameter", "ZeroRedundancyOptimizer"}) or hasattr(value, "_fsdp_flattened")
+
+
+def is_stateful(loader: Any) -> bool:
+    return bool(getattr(loader, "use_stateful_dataloader", False))
+
+
+def has_been_freed(accelerator: Any) -> bool:
+    """Whether `save_state` would find nothing to save, as after `free_memory`."""
+    return not (accelerator._models or accelerator._optimizers)
+
+
+def save_checkpoint_of(trainer: Any) -> None:
+    """As its own loop does."""
+    trainer._save_checkpoint(trainer.model_wrapped, trainer._trial)
+    trainer.control = trainer.callback_handler.on_save(trainer.args, trainer.state, trainer.control)

@@ -14,6 +14,7 @@ FSDP_ALL_GATHER = "torch.distributed.fsdp._fully_shard._fsdp_collectives:Default
 FSDP_SHARD_AND_GROUP = "input_tensor", "group"
 SPAWNED_RANK, SPAWNED_FUNCTION = "torch.multiprocessing.spawn:_wrap", "fn"
 LOADER_WORKER = "torch.utils.data._utils.worker:_worker_loop"
+LOADER_NEXT = "torch.utils.data.dataloader:_BaseDataLoaderIter.__next__"
 CHECKPOINT = "torch.utils.checkpoint:_CheckpointFrame.__init__"
 CHECKPOINTED_FUNCTION = "recompute_fn"  # its argument
 TRACED_OPERATION = "torch._dynamo.utils:get_fake_value"

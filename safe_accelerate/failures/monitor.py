@@ -20,7 +20,7 @@ from .. import settings
 from ..report.schema import Report
 from ..runtime import alerts, policy, reporting, stacks, state, user_code
 from ..runtime.job import Job
-from ..runtime.records import Exit
+from ..runtime.records import RNG_BYTES, STEP_BYTES, Exit
 from ..runtime.user_code import Folders
 from ..store import keys
 from ..store.client import StoreLost
@@ -83,8 +83,8 @@ class Monitor:
         with contextlib.ExitStack() as passed:
             self._file, step = MemoryFile("safe_accelerate_rank"), MemoryFile("safe_accelerate_step")
             passed.callback(step.close)
-            os.ftruncate(step.descriptor, 8)
-            state.current.share_step(memoryview(mmap.mmap(step.descriptor, 8)).cast("q"))
+            os.ftruncate(step.descriptor, STEP_BYTES + RNG_BYTES)
+            state.current.share_with_monitor(memoryview(mmap.mmap(step.descriptor, 0)))
             ours, theirs = socket.socketpair()
             passed.enter_context(theirs)
             kept = [self._file.descriptor, step.descriptor]
@@ -142,6 +142,7 @@ class Monitor:
             "is_holding": self._is_holding,
             "is_reported": self.is_reported or rank.stop.report is not None,
             "hang": rank.hang_so_far,
+            "is_rescue_on": rank.is_rescue_on,
         }
         with contextlib.suppress(ValueError):  # it has just been closed
             file.write(json.dumps(self._known | changing))

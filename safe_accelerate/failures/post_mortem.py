@@ -15,8 +15,8 @@ from .. import settings
 from ..report import causes
 from ..report.causes import Cause
 from ..report.schema import Report, Row
-from ..runtime import reporting, user_code
-from ..runtime.records import Exit, Membership
+from ..runtime import reporting, rescues, user_code
+from ..runtime.records import RNG_BYTES, STEP_BYTES, Exit, Membership, Offer
 from ..runtime.user_code import Folders, Line
 from ..system import processes, signals
 from ..system.clock import wait_until
@@ -45,15 +45,22 @@ def main(descriptors: str, first_line: str, stat: str) -> None:
     os.environ.update(known["env"])
     settings.current = settings.Settings(report_dir=Path(known["report_dir"]), on_failure=known["on_failure"])
     row, member = Row.decode(known["row"]), Membership(*known["member"])
-    if (step := int.from_bytes(os.pread(step_file, 8, 0), sys.byteorder)) != row.step:
+    if (step := int.from_bytes(os.pread(step_file, STEP_BYTES, 0), sys.byteorder)) != row.step:
         row = row._replace(step=step, place=None, phase="")  # it has moved on since it was last seen
     if not first_line and not processes.is_exiting(stat):
         return None  # it has called exec, or closed all its descriptors
     log = first_line + "\n" + _read_for(0.05)
     status = processes.exit_status(stat, *pidfd)
     with contextlib.closing(Peers(member)) as peers:
+        if known["is_rescue_on"]:  # with its RNG states, another rank's checkpoint resumes exactly
+            offer = Offer("is gone", rng=rescues.encode(os.pread(step_file, RNG_BYTES, STEP_BYTES)))
+            peers.ask(lambda store: rescues.make_offer(store, member.rank, offer))
         report = _publish(peers, _describe(row, known, log, status), known)
         request = peers.share(report) if report else 0
+        if report and known["is_rescue_on"] and member.world_size == 1:
+            rescues.add_to(report, rescues.nothing_saved("the job's only rank is gone"), is_said=True)
+        elif report and known["is_rescue_on"] and (outcome := rescues.wait_for_outcome(peers.store)):
+            rescues.add_to(report, outcome)
         if report and reporting.has_command_for(report):
             reporting.run_command(report)
         if report:

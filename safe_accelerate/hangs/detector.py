@@ -56,6 +56,7 @@ class Detector:
             channel.stop_recording("collectives have run, and the flight recorder holds none of them")
         if job and sampler.rank_waits:
             timeouts.update(job.groups)  # the script may have set a new one
+        policy.carry_out_request(sampler)
         if policy.current_stop():
             return
         if state.current[Launcher].is_gone and not state.current.is_exiting:

@@ -4,10 +4,8 @@ import contextlib
 import json
 import threading
 import time
-from typing import Any
 
 from ..compat import data_loader
-from ..patching.call import Call
 from ..runtime import stacks, user_code
 from ..runtime.user_code import Line
 from ..system import background, interpreter
@@ -18,7 +16,7 @@ _NAME = "safe_accelerate_worker"
 _SECONDS = 1.0
 
 
-def worker_loop(call: Call) -> Any:
+def on_worker() -> None:
     """Runs in the worker. A signal could ask for its stack too, but would interrupt a read that is only slow."""
     thread = threading.get_ident()
 
@@ -30,7 +28,6 @@ def worker_loop(call: Call) -> Any:
                 time.sleep(_SECONDS)
 
     background.Task(publish, is_loop=True)
-    return call()
 
 
 def waited_for(thread: int) -> LoaderWorker | None:

@@ -298,7 +298,7 @@ class RankSampler:
             errors_swallowed=rank.errors_swallowed,
             resumed=dict(rank.resumed),
             signal=stacks.signal_received(),
-            has_callbacks=bool(rank.callbacks),
+            has_callbacks=bool(rank.callbacks or rank.is_rescue_on),
             local_size=int(size) if (size := os.environ.get("LOCAL_WORLD_SIZE", "")).isdecimal() else 1,
             settings=settings.current.in_words() if self.job and self.job.rank == 0 else {},
             waiting_share=sum(self._waiting) / max(len(self._waiting), 1),

@@ -102,7 +102,7 @@ def _checker_of(job: Job) -> "ShapeChecker":
 def _guard(call: Call, op: str, root: int | None) -> Any:
     rank = state.current
     job = rank.job or lifecycle.current_job()
-    if job is None or rank.is_capturing:
+    if job is None or rank.is_capturing or (rank.saves_alone_on and rank.is_saving_alone):
         return call()
     if rank.stop.report is not None:
         policy.raise_if_stopped()

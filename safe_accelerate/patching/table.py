@@ -62,6 +62,10 @@ PATCHES: tuple[Patch, ...] = (
     Patch("job.backward", "accelerate.optimizer:AcceleratedOptimizer.step", "runtime.accelerate_guards:step", ACCELERATE),
     Patch("job.launch", "accelerate.state:PartialState.set_device", "runtime.accelerate_guards:set_device", ACCELERATE),
     Patch("job.launch", f"{ACCELERATOR}.prepare", "runtime.accelerate_guards:prepare", ACCELERATE),
+    Patch("job.fetch", "accelerate.data_loader:DataLoaderShard.__iter__", "runtime.loader_guards:prepared_iter", ACCELERATE),
+    Patch("job.fetch", "accelerate.data_loader:DataLoaderDispatcher.__iter__", "runtime.loader_guards:prepared_iter", ACCELERATE),
+    Patch("job.fetch", "torch.utils.data.dataloader:DataLoader.__iter__", "runtime.loader_guards:plain_iter", TORCH),
+    Patch("job.fetch", patch_targets.LOADER_NEXT, "runtime.loader_guards:plain_next", TORCH),
     # Hangs.
     Patch("hangs", f"{ACCELERATOR}.__init__", "runtime.accelerate_guards:accelerator_init", ACCELERATE),
     Patch("hangs.autograd", patch_targets.AUTOGRAD_ENGINE, "hangs.rank_waits:autograd_engine", TORCH),
@@ -71,7 +75,7 @@ PATCHES: tuple[Patch, ...] = (
     Patch("hangs.operations", f"{OPERATIONS}:broadcast", "hangs.shape_check:broadcast", ACCELERATE),
     Patch("hangs.buffers", patch_targets.DDP_SEND_BUFFERS, "hangs.shape_check:ddp_buffers", TORCH),
     Patch("hangs.fsdp", patch_targets.FSDP_ALL_GATHER, "hangs.shape_check:fsdp_all_gather", ">=2.9,<3", is_minor=True),
-    Patch("hangs.workers", patch_targets.LOADER_WORKER, "hangs.loader_workers:worker_loop", TORCH),
+    Patch("hangs.workers", patch_targets.LOADER_WORKER, "runtime.loader_guards:worker_loop", TORCH, also="job"),
     Patch("hangs.history", "accelerate.utils.memory:should_reduce_batch_size", "runtime.accelerate_guards:should_reduce_batch_size", ACCELERATE, also="checkpoints"),
     Patch("hangs.history", f"{ACCELERATOR}.load_state", "runtime.accelerate_guards:load_state", ACCELERATE, also="checkpoints"),
     Patch("hangs.history", "accelerate.data_loader:skip_first_batches", "runtime.accelerate_guards:skip_first_batches", ACCELERATE, also="checkpoints"),
@@ -88,6 +92,8 @@ PATCHES: tuple[Patch, ...] = (
     Patch("checkpoints.trainer", patch_targets.TRAINER_SAVES, "runtime.accelerate_guards:save", TRANSFORMERS),
     Patch("checkpoints.trainer", patch_targets.TRAINER_LOADS_WEIGHTS, "checkpoints.loading:load_trainer_weights", TRANSFORMERS),
     Patch("checkpoints.peft", "peft.peft_model:PeftModel.save_pretrained", "runtime.accelerate_guards:save", PEFT),
+    # Rescue. It does nothing unless it is asked for.
+    Patch("job.trainer", "transformers.trainer:Trainer.train", "rescue.guards:train", TRANSFORMERS),
     # Checks.
     Patch("seed", "accelerate.utils.random:set_seed", "checks.seeds:set_seed", ACCELERATE),
     Patch("seed.transformers", "transformers.trainer_utils:set_seed", "checks.seeds:set_seed", TRANSFORMERS),
@@ -122,6 +128,16 @@ SUBSCRIPTIONS: tuple[Subscription, ...] = (
     Subscription("job", "check_in", "hangs.detector:on_check_in"),
     Subscription("job", "leave", "hangs.detector:on_leave"),
     Subscription("job", "groups_changed", "hangs.nccl_hooks:on_groups_changed"),
+    Subscription("hangs", "worker", "hangs.loader_workers:on_worker"),
+    # Rescue. While it is on, torch's optimizers have two hooks, and SIGTERM has a handler.
+    Subscription("job", "fetch", "rescue.guards:on_fetch"),
+    Subscription("job", "fetched", "rescue.guards:on_fetched"),
+    Subscription("job", "before_backward", "rescue.guards:on_before_backward"),
+    Subscription("job", "after_step", "rescue.guards:on_after_step"),
+    Subscription("job", "worker", "rescue.guards:on_worker"),
+    Subscription("job", "tick", "rescue.guards:on_tick"),
+    Subscription("job", "shut_down", "rescue.guards:on_shut_down"),
+    Subscription("job", "rescue", "rescue.guards:on_rescue"),
     # Checkpoints.
     Subscription("checkpoints", "save", "checkpoints.guards:on_save"),
     Subscription("checkpoints", "load", "checkpoints.loading:on_load"),

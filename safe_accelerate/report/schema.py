@@ -122,6 +122,8 @@ class Report(dict[str, Any]):
         stack = [shorten(f"  {printable(str(line))}", WIDTH) for line in self.get("stack", [])]
         summary = wrapped(printable(self.summary), first_column=len(_PREFIX))
         blocks = [summary, table.lines(self.ranks, self.suspects), stack, wrapped(self.advice)]
+        if isinstance(rescue := self.get("rescue"), dict):
+            blocks.append(wrapped(str(rescue.get("summary", ""))))
         return "\n\n".join("\n".join(block) for block in blocks if block)
 
 

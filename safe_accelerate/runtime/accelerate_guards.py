@@ -70,6 +70,7 @@ def backward(call: Call) -> Any:
     rank, now = state.current, settings.current
     if rank.is_capturing:
         return call()
+    events.BEFORE_BACKWARD.emit(call.args[0], call.argument("loss"))
     policy.raise_if_stopped()
     if rank.explained:
         explained.warn_of_caught()
@@ -95,18 +96,22 @@ class _Steps(WeakKeyDictionary[Any, int]):
 
 def step(call: Call) -> Any:
     rank, optimizer = state.current, call.args[0]
-    if optimizer.gradient_state.sync_gradients and not rank.is_capturing:
-        rank[_Steps][optimizer] = number = rank[_Steps].get(optimizer, 0) + 1
-        rank.steps = max(rank.steps, number + rank[_Steps].of_earlier_ones)
-        rank.share_step()
-        if rank.job:
-            events.STEP.emit(rank.job, optimizer, number)
-    return call()
+    if not optimizer.gradient_state.sync_gradients or rank.is_capturing:
+        return call()
+    rank[_Steps][optimizer] = number = rank[_Steps].get(optimizer, 0) + 1
+    rank.steps = max(rank.steps, number + rank[_Steps].of_earlier_ones)
+    rank.share_step()
+    if rank.job:
+        events.STEP.emit(rank.job, optimizer, number)
+    result = call()
+    events.AFTER_STEP.emit(optimizer)
+    return result
 
 
 def save_state(call: Call) -> Any:
     """Refuses a save that cannot finish: automatic naming has a barrier, and its checkpoint replaces an older one."""
-    if (accelerator := call.args[0]).project_configuration.automatic_checkpoint_naming:
+    accelerator = call.args[0]
+    if accelerator.project_configuration.automatic_checkpoint_naming and not state.current.is_saving_alone:
         policy.raise_if_peers_are_lost(needs_no_peer=accelerator.num_processes == 1)
     return save(call)
 
@@ -142,9 +147,8 @@ def skip_first_batches(call: Call) -> Any:
 def load_trainer_state(call: Call) -> Any:
     if folder := call.argument(patch_targets.TRAINER_CHECKPOINT):
         rank = state.current
-        with signals.suppress(
-            OSError, ValueError, KeyError, TypeError
-        ):  # Trainer then starts from step 0 too, or fails
+        # After such an error Trainer starts from step 0 too, or fails.
+        with signals.suppress(OSError, ValueError, KeyError, TypeError):
             step = int(json.loads(Path(folder, checkpoint_files.TRAINER_STATE).read_bytes())["global_step"])
             rank.resumed["state"] = f"resumed at step {step:,}"
             rank[_Steps].of_earlier_ones = rank.steps - rank[_Steps].get(call.args[0].optimizer, 0)

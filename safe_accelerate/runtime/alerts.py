@@ -1,8 +1,9 @@
-"""Runs the `on_failure` callbacks and the ON_FAILURE command, once for each report, while training stands still."""
+"""Runs the rescue, then the `on_failure` callbacks and the ON_FAILURE command, while training stands still."""
 
 import contextlib
 import functools
 import logging
+import math
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -17,7 +18,7 @@ from ..store import keys
 from ..store.client import StoreLost
 from ..store.job_store import JobStore
 from ..system.clock import wait_until
-from . import cleanup, reporting, stacks, state
+from . import cleanup, events, reporting, stacks, state
 from .state import OnceCallback
 
 _STEP_SECONDS = 5.0  # for an optimizer step to end before the callbacks
@@ -29,29 +30,52 @@ IsRunning = Callable[[], bool]
 class _Alerts:
     """What has been started, by report."""
 
+    rescues: dict[str, IsRunning] = field(default_factory=dict)
     commands: dict[str, IsRunning] = field(default_factory=dict)
     callbacks: dict[str, IsRunning] = field(default_factory=dict)
+    outcomes: dict[str, dict[str, object]] = field(default_factory=dict)  # what each rescue has added to its report
 
 
-def start(report: Report, store: JobStore | None, with_callbacks: bool = True) -> IsRunning:
+def start(report: Report, store: JobStore | None, with_callbacks: bool = True, with_rescue: bool = True) -> IsRunning:
     """Starts whatever has not been started for this report."""
     own, rank = state.current[_Alerts], state.current
     if report.get("interrupted"):
         return lambda: False
+    if with_callbacks and with_rescue and rank.is_rescue_on and "rescue" not in report:
+        _once(own.rescues, report, lambda: _start(lambda: _rescue(report, store), store, math.inf))
+
+    def start_after_rescue(function: Callable[[Report], None]) -> IsRunning:
+        def run() -> None:
+            report.update(own.outcomes.get(report.id, {}))  # the rescue may have had another copy
+            function(report)
+
+        return _start(run, store, settings.CALLBACK_SECONDS, lambda: own.rescues.get(report.id, bool)())
+
     if reporting.has_command_for(report):
-        own.commands[report.id] = _start(lambda: reporting.run_command(report), store)
-    if with_callbacks and rank.callbacks and own.callbacks.setdefault(report.id, mine := lambda: True) is mine:
+        own.commands[report.id] = start_after_rescue(reporting.run_command)
+    if with_callbacks and rank.callbacks and report.id not in own.callbacks:
         rank.given_to_callbacks = report
         _pause_optimizers()
+        _once(own.callbacks, report, lambda: start_after_rescue(functools.partial(_run_callbacks, store=store)))
+    return lambda: any(each.get(report.id, bool)() for each in (own.rescues, own.commands, own.callbacks))
+
+
+def _once(started: dict[str, IsRunning], report: Report, begin: Callable[[], IsRunning]) -> None:
+    """Two threads may hear of one report."""
+    if started.setdefault(report.id, mine := lambda: True) is mine:
         try:
-            own.callbacks[report.id] = _start(lambda: _run_callbacks(report, store), store)
+            started[report.id] = begin()
         except BaseException:
-            del own.callbacks[report.id]
+            del started[report.id]
             raise
-    return lambda: any(each.get(report.id, bool)() for each in (own.commands, own.callbacks))
 
 
-def _start(function: Callable[[], None], store: JobStore | None) -> IsRunning:
+def _rescue(report: Report, store: JobStore | None) -> None:
+    events.RESCUE.emit(report, store)
+    state.current[_Alerts].outcomes[report.id] = {key: report[key] for key in report.keys() & {"rescue"}}
+
+
+def _start(function: Callable[[], None], store: JobStore | None, seconds: float, after: IsRunning = bool) -> IsRunning:
     """A rank that has failed stays while any rank's alert runs, or its launcher would end them all."""
 
     def count(amount: int) -> None:
@@ -66,7 +90,7 @@ def _start(function: Callable[[], None], store: JobStore | None) -> IsRunning:
             count(-1)
 
     count(1)
-    return cleanup.start(run, settings.CALLBACK_SECONDS)
+    return cleanup.start(run, seconds, after)
 
 
 def _run_callbacks(report: Report, store: JobStore | None) -> None:
@@ -95,15 +119,20 @@ def _is_in_a_step() -> bool:
 
 def are_running() -> bool:
     own = state.current[_Alerts]
-    return any(is_running() for is_running in [*own.callbacks.values(), *own.commands.values()])
+    return holds_training() or any(is_running() for is_running in list(own.commands.values()))
+
+
+def holds_training() -> bool:
+    own = state.current[_Alerts]
+    return any(is_running() for is_running in [*own.rescues.values(), *own.callbacks.values()])
 
 
 def wait_for_callbacks() -> None:
-    """Blocks training until the callbacks are done, since one may save."""
+    """Blocks training until the rescue and the callbacks are done, since they may save."""
     if not cleanup.is_cleanup_thread():
         if (status := state.current.stop).report is not None:
             status.callbacks_done.wait(2 * settings.CALLBACK_SECONDS)
-        while any(is_running() for is_running in list(state.current[_Alerts].callbacks.values())):
+        while holds_training():
             time.sleep(0.02)
 
 

@@ -15,7 +15,7 @@ from ..compat import c10d, flight_recorder, frames, huggingface, patch_targets
 from ..patching.call import Call
 from ..store import rendezvous
 from ..system import interpreter
-from . import accelerate_guards, backend_errors, events, lifecycle, policy, stacks, state, watchdog_thread
+from . import accelerate_guards, backend_errors, events, lifecycle, policy, restarts, stacks, state, watchdog_thread
 from .groups import Channel
 from .job import Job
 from .records import JOIN, Wait
@@ -34,11 +34,12 @@ def init_process_group(call: Call) -> Any:
     if "hangs" not in settings.current.disable:
         flight_recorder.turn_on()
     place = rendezvous.before_init(*map(call.argument, ("init_method", "store", "rank", "world_size")))
+    is_store_used = restarts.is_store_used(call, place)
     job = lifecycle.join(place)
     try:
         with ExitStack() as until_started:
             events.INIT.emit(call, job, until_started)
-            result = _start_up(call, job.world_size) if job else call()
+            result = _start_up(call, job, is_store_used) if job else call()
     except BaseException:
         lifecycle.leave()
         raise
@@ -56,12 +57,14 @@ def spawned_rank(call: Call) -> Any:
     return call()
 
 
-def _start_up(call: Call, world_size: int) -> Any:
+def _start_up(call: Call, job: Job, is_store_used: bool) -> Any:
     given, backend, limit = call.argument("timeout"), call.argument("backend"), settings.current.timeout
     timeout = c10d.timeout_in_seconds(given, backend)
     if limit and c10d.will_use_nccl(backend) and torch.cuda.device_count():
         limit = max(limit, settings.current.connect_limit)
-    with state.current.waiting(Wait.of(JOIN, 1, "start-up", [(0, world_size - 1)], timeout, place=stacks.here())):
+    with state.current.waiting(Wait.of(JOIN, 1, "start-up", [(0, job.world_size - 1)], timeout, place=stacks.here())):
+        if is_store_used:
+            restarts.use_fresh_keys(call, job, timeout)
         return accelerate_guards.timed(call, "start-up", limit, use_alarm=False)
 
 
@@ -116,6 +119,8 @@ def destroy_process_group(call: Call) -> Any:
 def barrier(call: Call) -> Any:
     """Follows a barrier, which every `wait_for_everyone` ends in. Each Python call here adds 1% to its time."""
     rank = state.current
+    if rank.saves_alone_on and rank.is_saving_alone:
+        return None
     job = rank.job or lifecycle.current_job()
     if job is None or rank.is_capturing:
         return call()

@@ -3,6 +3,7 @@
 import atexit
 import contextlib
 import io
+import math
 import os
 import sys
 import threading
@@ -16,6 +17,7 @@ from .. import log
 from ..errors import exit_code
 from ..report.schema import Report
 from ..system import background, interpreter, signals
+from ..system.clock import wait_until
 from . import state
 
 _FILES = (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom)
@@ -26,18 +28,25 @@ def is_cleanup_thread() -> bool:
     return threading.get_ident() in state.current.cleanup_threads
 
 
-def start(function: Callable[[], object], seconds: float) -> Callable[[], bool]:
-    """Runs it on an ordinary thread, whose children take signals. Returns a test of whether to go on waiting."""
+def start(function: Callable[[], object], seconds: float, after: Callable[[], bool] = bool) -> Callable[[], bool]:
+    """Runs it on an ordinary thread, whose children take signals. Returns a test of whether to go on waiting.
+
+    It begins, and its `seconds` count, once `after` is false.
+    """
+    deadline = math.inf
 
     def run() -> None:
+        nonlocal deadline
         signals.unblock()
         state.current.cleanup_threads.add(threading.get_ident())
         try:
+            wait_until(lambda: not after())
+            deadline = time.monotonic() + seconds
             function()
         finally:
             state.current.cleanup_threads.discard(threading.get_ident())
 
-    thread, deadline = threading.Thread(target=run, name="safe_accelerate", daemon=True), time.monotonic() + seconds
+    thread = threading.Thread(target=run, name="safe_accelerate", daemon=True)
     try:
         thread.start()
     except RuntimeError:  # Python 3.12 starts no thread once it is exiting

@@ -12,6 +12,7 @@ from ..patching.call import Call
 from ..patching.installer import import_function
 from ..patching.table import SUBSCRIPTIONS
 from ..report.schema import Report
+from ..store.job_store import JobStore
 from .groups import Channel
 from .job import Job
 
@@ -51,8 +52,13 @@ INIT: Event[Call, Job | None, ExitStack] = Event("init")
 GROUPS_CHANGED: Event[Job, list[Channel]] = Event("groups_changed")  # takes the channels that have gone
 LAUNCH: Event[Any, Job | None] = Event("launch")  # accelerate's PartialState knows its processes and device
 PREPARE: Event[Job] = Event("prepare")  # before `Accelerator.prepare`
+# Before a loader gives a batch; takes its dataset, and whether it is known to have none left.
+FETCH: Event[Any, bool] = Event("fetch")
+FETCHED: Event[[]] = Event("fetched")  # once it has given one
+BEFORE_BACKWARD: Event[Any, Any] = Event("before_backward")  # takes the accelerator and the loss
 BACKWARD: Event[Job, bool] = Event("backward")  # after it; takes whether it synced gradients
 STEP: Event[Job, Any, int] = Event("step")  # before it; takes accelerate's optimizer and its step, from 1
+AFTER_STEP: Event[Any] = Event("after_step")  # takes accelerate's optimizer, whose loss scaler may have skipped it
 # Before one on the default group, if the state asks for it. A handler may add to the list what has to be done after it.
 BARRIER: Event[Job, list[Callable[[], None]]] = Event("barrier")
 SAVE: Event[Call] = Event("save")  # in place of a call that saves, if the handler makes it
@@ -62,8 +68,10 @@ SKIP: Event[Any, int] = Event("skip")  # before `skip_first_batches`; takes the 
 LEAVE: Event[Job, BaseException | None] = Event("leave")  # before the group is destroyed; takes the script's error
 ERROR: Event[Exception] = Event("error")  # the script has died of it, and no stop is under way
 SHUT_DOWN: Event[[]] = Event("shut_down")  # the process exits, or `uninstall` was called
+WORKER: Event[[]] = Event("worker")  # in a loader's worker process, as it starts
 
 # On threads of ours.
 TICK: Event[Job | None] = Event("tick")  # four times a second
 CHECK_IN: Event[Job | None] = Event("check_in")  # the training thread may be about to hold the GIL for long
 STOPPING: Event[Report] = Event("stopping")  # on the rank that reports a hang; a handler may add to the report
+RESCUE: Event[Report, JobStore | None] = Event("rescue")  # the job has failed; the alerts wait for the handler

@@ -78,6 +78,8 @@ def finish_joining(job: Job) -> None:
 def current_job() -> Job | None:
     """The job, if any. Also adopts a process group that was made before we were imported."""
     rank = state.current
+    if rank.saves_alone_on and rank.is_saving_alone:
+        return None
     if rank.job is None and rank[_Lifecycle].may_adopt and dist.is_available() and dist.is_initialized():
         job = join(rendezvous.of_default_group())
         rank[_Lifecycle].may_adopt = False

@@ -6,8 +6,10 @@ itself is out of action, `failsafe.py` and the alarm in `system/signals.py` enfo
 
 import json
 import logging
+import math
 import os
 import time
+from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import partial
@@ -15,7 +17,7 @@ from typing import NoReturn
 
 from .. import settings
 from ..compat import c10d
-from ..errors import SafeAccelerateError, also_a
+from ..errors import EXIT_WORTH_A_RETRY, SafeAccelerateError, also_a, exit_code
 from ..log import say
 from ..report.schema import Report
 from ..store import keys
@@ -41,6 +43,7 @@ class _Decisions:
     raised_by: int = 1  # how many ranks raised the last error of ours together
     stop: Stop | None = None
     announce_anyway_at: float = 0.0
+    requested: StopRequest | None = None
 
 
 def may_act() -> bool:
@@ -92,7 +95,7 @@ def raise_on_all_ranks(report: Report, ranks: int) -> NoReturn:
     """Raises a fault that all ranks know of. It leaves nobody blocked, so the script may catch it."""
     state.current[_Decisions].raised_by = ranks
     job = state.current.job
-    stop.keep_peers_while(job, alerts.start(report, job.store if job else None))
+    stop.keep_peers_while(job, alerts.start(report, job.store if job else None, with_rescue=False))
     raise SafeAccelerateError(report)
 
 
@@ -121,7 +124,7 @@ def raise_if_peers_are_lost(needs_no_peer: bool) -> None:
 
 def raise_stop_error(cause: BaseException | None = None) -> None:
     """Raises if the job is being stopped: in a wait of our own, or in place of the backend's error."""
-    if (report := (status := state.current.stop).report) is None:
+    if (report := (status := state.current.stop).report) is None or state.current.is_saving_alone:
         return
     alerts.wait_for_callbacks()
     if not cleanup.is_cleanup_thread():
@@ -164,7 +167,7 @@ def note_hang_so_far(report: Report | None, store: JobStore | None) -> None:
 def stop_job(request: StopRequest, rank: RankView, topic: str) -> None:
     """Reports a hang and stops all ranks. Under OBSERVE it only reports, once for each `topic`."""
     job, report, own = rank.job, request.report, state.current[_Decisions]
-    if current_stop() or ("hangs" in settings.current.disable and report.kind != "stuck_call"):
+    if current_stop() or ("hangs" in settings.current.disable and report.kind not in ("stuck_call", "preempted")):
         return None
     store = job.store if job else None
     if not may_act():
@@ -183,6 +186,34 @@ def stop_job(request: StopRequest, rank: RankView, topic: str) -> None:
         with job.tolerating_loss():
             _send(request, store)
     return stop_this_rank(request, rank)
+
+
+def request_stop(request: StopRequest) -> None:
+    """Asks for a stop, from any thread. If its report is announced already, each rank has to ask."""
+    own = state.current[_Decisions]
+    own.requested = own.requested or request
+
+
+def carry_out_request(rank: RankView) -> None:
+    """Begins that stop, on the watchdog thread. One that is under way becomes final."""
+    if (request := state.current[_Decisions].requested) and not stop.make_final():
+        is_announced = "fatal" in request.report
+        stop_this_rank(request, rank) if is_announced else stop_job(request, rank, "requested")
+
+
+def exit_for_stop() -> NoReturn:
+    """Leaves the script once the stop has begun. Its `finally` blocks run, and `except Exception` does not catch it."""
+    status = state.current.stop
+    status.diagnosed.wait(3 * reporting.PRINT_SECONDS)
+    stop.make_final()
+    alerts.wait_for_callbacks()
+    status.errors, status.error_at = status.errors + 1, time.monotonic()
+    raise SystemExit(exit_code(status.report) if status.report else EXIT_WORTH_A_RETRY)
+
+
+def run_beside(function: Callable[[], object], seconds: float = math.inf) -> Callable[[], bool]:
+    """Runs the script's code on a side thread while the job fails. Returns a test of whether it still runs."""
+    return cleanup.start(function, seconds)
 
 
 def _observe(report: Report, job: Job | None, store: JobStore | None, topic: str) -> None:

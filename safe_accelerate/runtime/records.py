@@ -12,6 +12,7 @@ from ..report.schema import Place, Report, Row
 from ..report.text import runs
 
 JOIN = "join"  # the channel on which ranks wait for each other to start
+STEP_BYTES, RNG_BYTES = 8, 2**16  # of the memory that a rank shares with its monitor, in that order
 Runs = list[tuple[int, int]]  # of consecutive ranks, first and last
 
 
@@ -109,6 +110,16 @@ class Wait:
     @property
     def ranks(self) -> list[int]:
         return [rank for first, last in self.members for rank in range(first, last + 1)]
+
+
+class Offer(NamedTuple):
+    """What one rank has that a rescue can use."""
+
+    why_not: str | None  # it cannot save alone
+    steps: int = 0
+    rng: str = ""  # its latest RNG states, encoded
+    machine: str = ""  # its pid namespace
+    pid: int = 0
 
 
 class StopRequest(NamedTuple):

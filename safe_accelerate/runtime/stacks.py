@@ -143,7 +143,8 @@ class _StepsAtSignals(dict[float, int]):
 def signal_received(within_steps: float = math.inf) -> str | None:
     """The signal by which this rank has lately been told to end, if a handler in Python takes it."""
     for number, seconds in _ENDING_SECONDS.items():
-        if (at := signal_log.came_at(number)) is None or (number == signal.SIGTERM and signals.has_held_sigterm):
+        is_for_us = number == signal.SIGTERM and (signals.has_held_sigterm or state.current.is_rescue_on)
+        if (at := signal_log.came_at(number)) is None or is_for_us:
             continue
         steps = state.current.step - state.current[_StepsAtSignals].setdefault(at, state.current.step)
         if time.monotonic() - at < seconds and steps <= within_steps:

@@ -7,14 +7,16 @@ import os
 import sys
 import threading
 import time
+from collections import deque
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from ..report.causes import Cause
 from ..report.schema import Report, Row
 from ..system import interpreter
-from .records import Membership, Raised, Wait
+from .records import STEP_BYTES, Membership, Raised, Wait
 
 T = TypeVar("T")
 
@@ -58,12 +60,14 @@ class RankState(dict[type, Any]):
 
     # api.py
     callbacks: list[Callable[[Report], object]] = field(default_factory=list)
+    savers: dict[Hashable, Callable[[], object]] = field(default_factory=dict)  # from `on_rescue`
     # state.py
     inherited_a_group: bool = False
     patience: dict[object, float] = field(default_factory=dict)  # deadlines on the monotonic clock
     declared_waits: dict[int, Wait] = field(default_factory=dict)  # by thread, like `running` and `saving`
     heartbeats: int = 0  # the watchdog thread's
     shared_step: "memoryview | None" = None  # where the monitor finds the step once this process has died
+    shared_rng: "memoryview | None" = None  # and the RNG states that a rescue needs
     # lifecycle.py
     job: "Job | None" = None
     joined_on: threading.Thread | None = None
@@ -79,6 +83,14 @@ class RankState(dict[type, Any]):
     resumed: dict[str, str] = field(default_factory=dict)  # in words, by the call that tells of it
     swallowed: Raised | None = None  # the latest error that has passed through a step
     errors_swallowed: int = 0
+    # loader_guards.py
+    fetching: set[int] = field(default_factory=set)  # threads that are inside a loader
+    # saving.py
+    saved_paths: deque[Path] = field(default_factory=lambda: deque(maxlen=16))  # the latest, as the script gave them
+    # guards.py
+    is_rescue_on: bool = False
+    # as_main.py
+    saves_alone_on: int = 0  # the thread
     # seeds.py
     wants_barrier_event: bool = False
     # c10d_guards.py
@@ -112,6 +124,11 @@ class RankState(dict[type, Any]):
         ).ident or 0
 
     @property
+    def is_saving_alone(self) -> bool:
+        """Whether this thread makes a rescue's save, for which there is neither a job nor a stop."""
+        return self.saves_alone_on == threading.get_ident()
+
+    @property
     def membership(self) -> Membership | None:
         return job.membership if (job := self.job) else self.last_membership
 
@@ -120,9 +137,12 @@ class RankState(dict[type, Any]):
         """Optimizer steps so far, or else backward passes that have ended."""
         return self.resumed_at + (self.steps or self.backwards - self.is_in_backward)
 
-    def share_step(self, view: "memoryview | None" = None) -> None:
-        self.shared_step = view = view or self.shared_step
-        if view:
+    def share_with_monitor(self, memory: memoryview) -> None:
+        self.shared_step, self.shared_rng = memory[:STEP_BYTES].cast("q"), memory[STEP_BYTES:]
+        self.share_step()
+
+    def share_step(self) -> None:
+        if view := self.shared_step:
             view[0] = self.step
 
     def heartbeat(self) -> None:
@@ -164,7 +184,7 @@ def _replace_after_fork() -> None:
     if current.job:
         current.job.close_files()
     is_initialized = getattr(sys.modules.get("torch.distributed"), "is_initialized", bool)
-    current = RankState(current.callbacks, inherited_a_group=is_initialized())
+    current = RankState(current.callbacks, current.savers, inherited_a_group=is_initialized())
 
 
 os.register_at_fork(after_in_child=_replace_after_fork)

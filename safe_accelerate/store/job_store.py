@@ -66,7 +66,8 @@ class Handshake:
         store = JobStore(client, attempt, self._world_size)
         if store.swap(keys.JOINED.format(self._rank), None, self._own_id) != self._own_id:
             return None  # rank 0 is still in the process group that this rank has already left
-        store.add(keys.JOINED_COUNT)
+        if store.add(keys.JOINED_COUNT) == self._world_size:
+            client.set(keys.ALL_HAVE_JOINED, "1")
         return store
 
     def start_over(self) -> None:

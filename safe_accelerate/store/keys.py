@@ -1,8 +1,9 @@
 """Every key that we put in the store. `{}` is filled in with `format`."""
 
-# The store outlives an elastic restart, so these two say which attempt is the current one.
+# The store outlives an elastic restart, so the first two say which attempt is the current one.
 ATTEMPT = "safe_accelerate/job"  # its id and size, and the last join request that rank 0 has answered
 JOIN_REQUESTS = "safe_accelerate/join_requests"  # a count, by which each rank can tell a fresh answer
+ALL_HAVE_JOINED = "safe_accelerate/all_have_joined"  # some attempt; so every rank imports us
 PREFIX = "safe_accelerate/{}/"  # of all the keys below; by attempt
 
 JOINED = "joined/{}"  # by rank
@@ -33,3 +34,12 @@ ALERTS_RUNNING, ALERTS_DONE = "alerts_running", "alerts_done"
 HEARD, STOPPING, STOPPED, RAISED = "heard", "stopping", "stopped", "raised"
 SAVED = "saved/{}"  # by rank
 STILL_BUSY = "still_busy"  # grows while a rank saves or cleans up
+
+# For a rescue.
+PREEMPTED = "preempted"  # the row of the first rank to get SIGTERM
+EARLIEST_POINT = "earliest_point"  # the safe point before which some rank can no longer stop
+AT_POINT = "at_point/{}"  # by safe point; counts the ranks that wait there
+OFFER, OFFERS = "offer/{}", "offers"  # by rank, and their count
+RESCUER = "rescuer"  # the rank that saves alone, its pid namespace and its pid
+RESCUE_SIGNS = "rescue_signs"  # grows while it saves
+RESCUE_OUTCOME = "rescue_outcome"

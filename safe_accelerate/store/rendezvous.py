@@ -19,8 +19,8 @@ class Rendezvous(NamedTuple):
     hosted_by_rank_0: bool = False
     store: Any = None  # torch's, where there is no address
 
-    def connect(self) -> Store:
-        return TcpStore(self.address) if self.address else TorchStore(self.store)
+    def connect(self, timeout: float = 2.0) -> Store:
+        return TcpStore(self.address, timeout) if self.address else TorchStore(self.store)
 
 
 def can_meet(backend: object) -> bool:

@@ -10,6 +10,7 @@ import os
 import signal
 import threading
 import time
+from collections.abc import Callable
 from typing import Any, ClassVar
 
 from . import signals
@@ -27,6 +28,7 @@ class _Log:
     wakeup: tuple[int, int] | None = None
     handled: ClassVar[dict[int, float]] = {}  # when each signal last came for a handler in Python
     masks: ClassVar[dict[int, Any]] = {}  # of the threads that are forking
+    resets: ClassVar[set[Callable[[], None]]] = set()
     is_holding = False
 
 
@@ -46,6 +48,15 @@ def start(descriptor: int) -> None:
 
 def is_logged(number: int) -> bool:
     return _Log.registered.get(number) == signals.native_handler(number)
+
+
+def is_registered(number: int) -> bool:
+    return number in _Log.registered
+
+
+def reset_in_children(function: Callable[[], None]) -> None:
+    """Has it run in each forked child, before a SIGTERM can come there."""
+    _Log.resets.add(function)
 
 
 def hold_sigterm() -> None:
@@ -108,7 +119,7 @@ def forget_handled_signals() -> None:
 
 def _before_fork() -> None:
     """A child that is terminated at once must not write to its parent's log."""
-    if _Log.registered:
+    if _Log.registered or _Log.resets:
         _Log.masks[threading.get_ident()] = signal.pthread_sigmask(signal.SIG_BLOCK, ENDING)
 
 
@@ -121,6 +132,8 @@ def _reset_in_child() -> None:
     try:
         stop()
         forget_handled_signals()
+        for function in _Log.resets:
+            function()
     finally:
         _restore_mask()
 

@@ -22,7 +22,7 @@ _NUMBERS = sorted(map(int, signal.valid_signals()))
 # These go to the thread that caused them, and blocking them would only silence faulthandler.
 _FAULTS = {signal.SIGSEGV, signal.SIGBUS, signal.SIGFPE, signal.SIGILL, signal.SIGABRT}
 _native = sys.modules["_signal"]  # the public functions are 20 times slower
-_get_handler: Callable[[int], Any] = _native.getsignal
+handler_of: Callable[[int], Any] = _native.getsignal
 _sigaction = ctypes.PyDLL(None).sigaction
 
 _deferring_process: int | None = None  # another thread may fork meanwhile, and the child defers nothing
@@ -40,7 +40,7 @@ def is_main_thread() -> bool:
 
 
 def _handlers() -> dict[int, Any]:
-    return {number: handler for number in _NUMBERS if callable(handler := _get_handler(number))}
+    return {number: handler for number in _NUMBERS if callable(handler := handler_of(number))}
 
 
 def is_from_a_handler(error: BaseException) -> bool:
@@ -99,7 +99,7 @@ def deferred() -> Iterator[None]:
             for number, handler in sorted(received.items(), reverse=True):
                 rest.callback(_run, handler, number)
             for number, wrapper in deferring.items():
-                if _get_handler(number) is wrapper:
+                if handler_of(number) is wrapper:
                     _set_handler(number, wrapper.args[0])
 
 
@@ -139,7 +139,7 @@ def name_of(number: int) -> str:
 def stop_ignoring() -> None:
     """Swaps each ignored signal for a handler that does nothing, which unlike that a child does not inherit."""
     for number in _NUMBERS:
-        if _get_handler(number) == signal.SIG_IGN:
+        if handler_of(number) == signal.SIG_IGN:
             signal.signal(number, lambda *_: None)
 
 

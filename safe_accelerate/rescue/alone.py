@@ -1,0 +1,176 @@
+"""After a hang or a rank's death: each rank offers what it has, and the best one saves for them all."""
+
+import contextlib
+import json
+import os
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from .. import settings
+from ..report import files
+from ..report.schema import Report
+from ..report.text import name_ranks
+from ..runtime import policy, rescues, stacks, state
+from ..runtime.records import Offer
+from ..runtime.rescues import Outcome
+from ..store import keys
+from ..store.client import StoreLost
+from ..store.job_store import JobStore
+from ..system import processes
+from ..system.clock import Deadline, wait_until
+from . import as_main, rng, script, whole
+from .progress import Point, Progress
+from .rng import States
+
+_POINT_SECONDS = 1.5  # for this rank's training thread to get to its next fetch
+_GPU_SECONDS = 3.0  # for CUDA to answer
+_OFFER_SECONDS = 3.0  # for the others' offers
+_BLOCKED_SECONDS = 1.0  # a save of the script's own that writes nothing for so long waits for a peer
+
+
+@dataclass
+class Rescue:
+    """This rank's part."""
+
+    is_saving: bool = False  # still true if we have given up on the save, so that no step changes what it reads
+    done: tuple[int, Outcome | None] | None = None  # after which step, and with what result
+
+
+def rescue(report: Report, store: JobStore | None) -> None:
+    """Training goes on only as far as the next fetch, backward pass or step."""
+    own, progress, member = state.current[Rescue], state.current[Progress], state.current.membership
+    if own.done is None or own.done[0] != progress.steps:  # one failure may have two reports
+        outcome = _take_part(report, store, *((member.rank, member.world_size) if member else (0, 1)))
+        own.done = progress.steps, outcome
+    if outcome := own.done[1]:
+        rescues.add_to(report, outcome)
+
+
+def _take_part(report: Report, store: JobStore | None, rank: int, world_size: int) -> Outcome | None:
+    point, offer = _own_offer(rank, world_size)
+    offers = {rank: offer}
+    chosen: int | None = rank
+    try:
+        if store:
+            rescues.make_offer(store, rank, offer)
+            chosen = _choose(store, report)
+    except StoreLost:
+        store = None
+    if chosen != rank:
+        return rescues.wait_for_outcome(store)
+    # If the store has gone with rank 0, the folder decides. A rank that cannot save lets the others go first.
+    wait_until(bool, _OFFER_SECONDS * bool(offer.why_not and not store and world_size > 1))
+    topic = f"rescue {report.get('launch')} {report.get('time')}"
+    if world_size > 1 and not files.is_first(settings.current.report_dir, topic):
+        return None
+    with contextlib.suppress(StoreLost):
+        offers = _read_offers(store) if store else offers
+    if point and not offer.why_not:
+        outcome = _save(point, offers, rank, world_size, store)
+    else:
+        outcome = rescues.nothing_saved(_reasons(offers))
+    rescues.add_to(report, outcome, is_said=True)
+    with contextlib.suppress(StoreLost):
+        if store:
+            store.set(keys.RESCUE_OUTCOME, json.dumps(outcome))
+    return outcome
+
+
+def _own_offer(rank: int, world_size: int) -> tuple[Point | None, Offer]:
+    progress, point = state.current[Progress], None
+    why_not: str | None = "gets no answer from its GPU"
+
+    def check() -> None:
+        nonlocal why_not
+        try:
+            with as_main.past_blocked_streams(progress.device):
+                # A GPU that is only behind finishes its step meanwhile.
+                wait_until(lambda: not progress.steps or progress.has_step_finished(), _POINT_SECONDS)
+                why_not = whole.why_not_now(point)
+        except RuntimeError as error:
+            why_not = f"cannot read its weights ({stacks.text_and_lines(error)[0]})"
+
+    if why_never := progress.steps and whole.why_no_copy(rank, world_size):
+        why_not = why_never
+    else:
+        wait_until(lambda: progress.point or not progress.steps, _POINT_SECONDS)
+        _wait_while(lambda: bool(state.current.saving), _BLOCKED_SECONDS)
+        point = whole.latest_point()
+        is_running = policy.run_beside(check, _POINT_SECONDS + _GPU_SECONDS)
+        wait_until(lambda: not is_running())
+    slots = b"".join(each.as_slot().ljust(rng.SLOT_BYTES, b"\0") for each in list(progress.rng_states))
+    return point, Offer(why_not, progress.steps, rescues.encode(slots), processes.pid_namespace(), os.getpid())
+
+
+def _read_offers(store: JobStore) -> dict[int, Offer]:
+    texts = store.get_many(map(keys.OFFER.format, range(store.world_size)))
+    return {rank: Offer(*json.loads(text)) for rank, text in enumerate(texts) if text}
+
+
+def _choose(store: JobStore, report: Report) -> int | None:
+    """The rank that is to save, or to say why none can. The main one is best: a script may test its rank itself."""
+    if store.is_first("rescue"):
+        wait_until(lambda: store.count(keys.OFFERS) >= store.world_size, _OFFER_SECONDS)
+        offers = {rank: each for rank, each in _read_offers(store).items() if each.pid}
+        rank = max(
+            offers, key=lambda it: (not offers[it].why_not, offers[it].steps, it == 0, it not in report.suspects)
+        )
+        store.set(keys.RESCUER, json.dumps([rank, offers[rank].machine, offers[rank].pid]))
+    wait_until(lambda: store.get(keys.RESCUER), 2 * _OFFER_SECONDS, store.world_size)
+    return int(json.loads(text)[0]) if (text := store.get(keys.RESCUER)) else None
+
+
+def _reasons(offers: dict[int, Offer]) -> str:
+    by_reason = defaultdict(list)
+    for rank, offer in offers.items():
+        by_reason[offer.why_not or "was heard from too late"].append(rank)
+    return "; ".join(f"{'each of ' * (len(ranks) > 1)}{name_ranks(ranks)} {why}" for why, ranks in by_reason.items())
+
+
+def _rng_by_rank(point: Point, offers: dict[int, Offer], rank: int) -> tuple[dict[int, States], list[int]]:
+    """Each rank's states nearest to that point, and the ranks whose states may have moved on after those."""
+    own = {each.points: each for each in state.current[Progress].rng_states if each.steps == point.rng.steps}
+    found, unsure = {rank: point.rng}, []
+    for other, offer in offers.items():
+        kept = [each for each in rng.read_slots(rescues.decode(offer.rng)) if each.steps == point.rng.steps]
+        if kept and other != rank:
+            found[other] = theirs = min(kept, key=lambda each: abs(each.points - point.rng.points))
+            if theirs.points not in own or own[theirs.points].data != point.rng.data:
+                unsure.append(other)
+    return found, unsure
+
+
+def _save(point: Point, offers: dict[int, Offer], rank: int, world_size: int, store: JobStore | None) -> Outcome:
+    own, results = state.current[Rescue], list[script.Saved]()
+    rng_by_rank, unsure = _rng_by_rank(point, offers, rank)
+
+    def save() -> None:
+        try:
+            with as_main.past_blocked_streams(state.current[Progress].device), as_main.only_process():
+                caveats = whole.caveats(point)
+                caveats += [f"the RNG state of {name_ranks(unsure)} is from a moment before"] if unsure else []
+                saved = script.save(point, rng_by_rank, world_size)
+                results.append(saved._replace(caveats=saved.caveats + caveats))
+        finally:
+            own.is_saving = False
+
+    def is_saving() -> bool:
+        with contextlib.suppress(StoreLost):
+            if store:
+                store.add(keys.RESCUE_SIGNS)
+        return is_running()
+
+    own.is_saving = True
+    is_running = policy.run_beside(save)
+    _wait_while(is_saving, settings.CALLBACK_SECONDS)
+    if results:
+        return script.outcome({rank: results[0]}, world_size)
+    why = f"the save on rank {rank} wrote nothing for {settings.CALLBACK_SECONDS:g} s"
+    return rescues.nothing_saved(why, "The rescue failed")
+
+
+def _wait_while(condition: Callable[[], bool], seconds: float) -> None:
+    """Or until this process has written nothing for that long."""
+    deadline = Deadline(seconds)
+    wait_until(lambda: not condition() or deadline.is_over(processes.megabytes_written()))

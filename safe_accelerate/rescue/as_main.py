@@ -1,0 +1,61 @@
+"""Lets one thread save as the main rank of a job of one, on a GPU stream of its own. Other threads see no change."""
+
+import contextlib
+import sys
+import threading
+from collections.abc import Iterator
+from functools import partial
+from typing import Any, NoReturn
+
+import torch
+import torch.distributed as dist
+
+from ..patching.temporary import attribute_here, replaced_here
+from ..runtime import state
+
+_POOL_STREAMS = 32  # torch hands them out in turn, to NCCL too
+_NEED_NO_ANSWER = ("all_reduce", "reduce", "broadcast", "broadcast_object_list", "monitored_barrier")
+_NEED_THE_PEERS = ("all_gather", "all_gather_into_tensor", "all_gather_object", "gather", "gather_object")
+
+
+@contextlib.contextmanager
+def past_blocked_streams(device: torch.device) -> Iterator[None]:
+    """The training stream may wait for a collective that never ends. Aborting that would run the steps behind it."""
+    if device.type != "cuda":
+        yield
+        return
+    streams = (torch.cuda.Stream(device) for _ in range(_POOL_STREAMS))
+    stream = next((each for each in streams if each.query()), torch.cuda.Stream(device))
+    with (
+        torch.cuda.device(device),
+        torch.cuda.stream(stream),
+        replaced_here(torch.cuda, "synchronize", lambda *_, **__: stream.synchronize()),
+        replaced_here(torch.cuda, "empty_cache", lambda _: None),  # cudaFree waits for the whole device
+    ):
+        yield
+
+
+@contextlib.contextmanager
+def only_process() -> Iterator[None]:
+    """accelerate and Trainer then write everything, and make no collective."""
+    states = sys.modules["accelerate.state"]
+    alone = {"process_index": 0, "local_process_index": 0, "num_processes": 1}
+    alone["distributed_type"] = states.DistributedType.NO
+    wrappers: dict[str, Any] = {"get_rank": lambda *_, **__: 0, "get_world_size": lambda *_, **__: 1}
+    wrappers |= dict.fromkeys(_NEED_NO_ANSWER, lambda *_, **__: None)
+    wrappers |= {name: partial(_refuse, name) for name in _NEED_THE_PEERS}
+    with contextlib.ExitStack() as patches:
+        for name, value in alone.items():
+            for kind in (states.PartialState, states.AcceleratorState):
+                patches.enter_context(attribute_here(kind, name, value))
+        for name, wrapper in wrappers.items() if dist.is_available() else ():
+            patches.enter_context(replaced_here(dist, name, wrapper))
+        try:
+            state.current.saves_alone_on = threading.get_ident()
+            yield
+        finally:
+            state.current.saves_alone_on = 0
+
+
+def _refuse(name: str, *_args: Any, **_kwargs: Any) -> NoReturn:
+    raise RuntimeError(f"{name} needs the other ranks, and this one saves alone because the job has failed")

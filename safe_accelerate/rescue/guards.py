@@ -1,0 +1,175 @@
+"""Turns rescue on and off, and follows the loop while it is on. While it is off, each handler is one test."""
+
+import functools
+import threading
+import time
+from typing import Any
+from weakref import ref
+
+import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+
+from .. import settings
+from ..log import contained, say
+from ..patching.call import Call
+from ..report.schema import Report
+from ..runtime import alerts, lifecycle, policy, state, watchdog_thread
+from ..runtime.job import Job
+from ..store.job_store import JobStore
+from ..system import signal_log, sigterm
+from . import alone, preemption
+from .alone import Rescue
+from .preemption import Preemption
+from .progress import Point, Progress
+from .script import Training
+
+
+def turn_on() -> None:
+    if policy.may_act():
+        state.current.is_rescue_on = True
+        _hook_optimizers()
+        signal_log.note_handled_signals()
+        state.current[Preemption].catcher.catch()
+        lifecycle.start_thread()
+        watchdog_thread.current().check_in()
+
+
+def _turn_off() -> None:
+    rank = state.current
+    rank.is_rescue_on = False
+    rank[Preemption].catcher.release()
+    for kind in (Progress, Training):
+        rank.pop(kind, None)
+
+
+def train(call: Call) -> Any:
+    """After an error rescue stays on, since it runs as the process exits."""
+    rank = state.current
+    if not (settings.current.rescue or rank.savers) or not policy.may_act():
+        return call()
+    rank.pop(Progress, None)  # an earlier Trainer's steps are not this one's
+    rank[Training].reference = ref(call.args[0])
+    turn_on()
+    result = call()
+    if rank[Preemption].is_pending():
+        preemption.stop_at(rank[Progress].reach(is_training=False), is_last=True)
+    _turn_off()
+    if rank.savers:
+        turn_on()
+    return result
+
+
+@functools.cache
+def _hook_optimizers() -> None:
+    """torch's own hooks see the step itself, prepared or not. They stay, since torch may be looping over them."""
+    register_optimizer_step_pre_hook(torch.compiler.disable(_before_step))
+    register_optimizer_step_post_hook(torch.compiler.disable(_after_step))
+
+
+def _is_followed() -> bool:
+    """Not the script's code that we run beside a failed job."""
+    rank = state.current
+    return rank.is_rescue_on and threading.get_ident() not in rank.cleanup_threads
+
+
+def _is_held() -> bool:
+    return alerts.holds_training() or state.current[Rescue].is_saving
+
+
+def _wait_while_held() -> None:
+    while _is_held():
+        time.sleep(0.02)
+
+
+def _before_step(optimizer: Any, *_: object) -> None:
+    if _is_followed():
+        with contained("the rescue"):
+            progress = state.current[Progress]
+            # Marking before looking leaves no moment in which a rescue could begin unseen by both sides.
+            while progress.stepping.add(id(optimizer)) or _is_held():  # type: ignore[func-returns-value]
+                progress.stepping.discard(id(optimizer))
+                _wait_while_held()
+            _begin_step(optimizer)
+
+
+def _begin_step(optimizer: Any = None) -> None:
+    state.current[Progress].begin_step(optimizer)
+    if trainer := (training := state.current[Training]).trainer:
+        training.global_step = trainer.state.global_step
+
+
+def _after_step(optimizer: Any, *_: object) -> None:
+    if _is_followed():
+        with contained("the rescue"):
+            (progress := state.current[Progress]).stepping.discard(id(optimizer))
+            if not (progress.stepping or state.current.is_in_backward):  # else more steps are to come
+                progress.end_step()
+
+
+def on_after_step(optimizer: Any) -> None:
+    """A step that the loss scaler has skipped moves the scale and the counters on all the same."""
+    if _is_followed() and (progress := state.current[Progress]).backwards:
+        _wait_while_held()
+        _begin_step(optimizer.optimizer)
+        progress.end_step()
+
+
+def on_fetch(dataset: Any, is_exhausted: bool) -> None:
+    if _is_followed():
+        _pass(state.current[Progress].fetch(dataset, is_exhausted))
+
+
+def on_fetched() -> None:
+    if _is_followed():
+        state.current[Progress].note_fetched()
+
+
+def on_before_backward(accelerator: Any, _loss: Any) -> None:
+    rank = state.current
+    if rank.savers and not rank.is_rescue_on:  # they were registered before a fork, or before `install`
+        turn_on()
+    if _is_followed():
+        _pass(rank[Progress].begin_backward(accelerator))
+        steps_inside = accelerator.distributed_type == "DEEPSPEED" or getattr(accelerator, "has_lomo_optimizer", False)
+        if steps_inside and accelerator.sync_gradients:
+            _begin_step()
+    elif settings.current.rescue and rank.backwards == 1 and policy.may_act() and _is_first_rank():
+        say("RESCUE is on, but this loop is not Trainer's. Register its own save with on_rescue(save).")
+
+
+def _is_first_rank() -> bool:
+    return not ((member := state.current.membership) and member.rank)
+
+
+def _pass(point: Point | None) -> None:
+    own = state.current[Preemption]
+    own.catcher.catch()
+    _wait_while_held()
+    if point and not own.is_saving:  # the script's save may fetch batches too
+        if own.is_pending():
+            preemption.stop_at(point)
+        state.current[Progress].leave(point)
+
+
+def on_worker() -> None:
+    """One that was spawned knows only the settings."""
+    if sigterm.was_parent_catching() or (settings.current.rescue and policy.may_act()):
+        sigterm.leave_to_parent()
+
+
+def on_tick(_job: Job | None) -> None:
+    if state.current.is_rescue_on and not state.current.is_exiting:
+        preemption.on_tick()
+
+
+def on_rescue(report: Report, store: JobStore | None) -> None:
+    alone.rescue(report, store)
+    is_running = policy.run_beside(preemption.run_scripts_handler, settings.CALLBACK_SECONDS)
+    while is_running():
+        time.sleep(0.01)
+
+
+def on_shut_down() -> None:
+    if state.current.is_rescue_on:
+        _turn_off()
+        preemption.run_scripts_handler()

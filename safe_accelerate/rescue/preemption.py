@@ -1,0 +1,209 @@
+"""After SIGTERM to any rank: all agree on a safe point through the store, save there together, and stop.
+
+A rank waits at a safe point until all have come, or until some rank is known to be past it. The watchdog thread keeps
+the store told how far its rank is, so nobody waits for a rank that is blocked in a collective.
+"""
+
+import contextlib
+import json
+import logging
+import os
+import threading
+import time
+from dataclasses import dataclass, field
+
+from .. import settings
+from ..log import say
+from ..report import causes
+from ..report.causes import Cause
+from ..report.schema import Report, Row
+from ..runtime import policy, reporting, rescues, stacks, state, user_code, watchdog_thread
+from ..runtime.records import StopRequest
+from ..runtime.rescues import Outcome
+from ..store import keys
+from ..store.all_gather import AllGather, Cancelled
+from ..store.client import StoreLost
+from ..store.job_store import JobStore
+from ..system import processes
+from ..system.clock import Deadline, wait_until
+from ..system.sigterm import SigtermCatcher
+from . import script, whole
+from .progress import Point, Position, Progress
+
+_EVALUATION_SECONDS = 2.0  # a short evaluation may end, which keeps the resume exact
+# How long the ranks may take to get to a safe point, before one saves the step before alone. A launcher's grace is
+# 30 s, and 5 s for `accelerate launch` with one process.
+_POINT_SECONDS, _ONE_PROCESS_SECONDS = 10.0, 2.5
+_STALL_SECONDS = 20.0  # without progress, where no rank can save alone
+_DEATH_SECONDS = 3.0  # for a dead peer's monitor to say why the launcher has sent the signal
+_ADVICE = "A scheduler sends that when it preempts or cancels a job. Run the job again, and let it resume."
+_CAUSE = Cause("got SIGTERM", "got SIGTERM", _ADVICE, True, kind="preempted")
+
+
+@dataclass
+class Preemption:
+    """What this rank knows of one."""
+
+    catcher: SigtermCatcher = field(default_factory=SigtermCatcher)
+    since: float | None = None  # when this rank learnt of it
+    first: Row | None = None  # the first rank to get the signal
+    is_saving: bool = False  # all ranks are at one safe point
+    stall: Deadline | None = None
+    lock: threading.Lock = field(default_factory=threading.Lock)
+
+    def is_pending(self) -> bool:
+        return self.since is not None or self.catcher.has_come
+
+
+def _store() -> JobStore | None:
+    return job.store if (job := state.current.job) else None
+
+
+def _world_size() -> int:
+    return member.world_size if (member := state.current.membership) else 1
+
+
+def _own_row(doing: str) -> Row:
+    stack = stacks.stack_of(state.current.training_thread) or stacks.call_site(1)
+    row = stacks.own_row(doing, user_code.place(stack), stacks.phase_of(stack))
+    return row._replace(step=script.step_at(state.current[Progress].point))
+
+
+def _learn() -> bool:
+    """Whether any rank has had the signal. If this one has, it tells the others."""
+    own, store = state.current[Preemption], _store()
+    with own.lock, contextlib.suppress(StoreLost):
+        if own.since is None and own.catcher.has_come:
+            own.since, own.first = time.monotonic(), _own_row(_CAUSE.state)
+            if store:
+                own.first = Row.decode(json.loads(store.swap(keys.PREEMPTED, None, json.dumps(own.first))))
+        elif own.since is None and store and (text := store.get(keys.PREEMPTED)):
+            own.since, own.first = time.monotonic(), Row.decode(json.loads(text))
+    return own.since is not None
+
+
+def _raise_earliest(store: JobStore, position: Position) -> Position:
+    """Returns the position before which some rank can no longer stop."""
+    text = store.get(keys.EARLIEST_POINT)
+    while text is None or tuple(json.loads(text)) < position:
+        text = store.swap(keys.EARLIEST_POINT, text, json.dumps(position))
+    return tuple(json.loads(text))
+
+
+def on_tick() -> None:
+    own, progress = state.current[Preemption], state.current[Progress]
+    own.catcher.poll()
+    if not _learn():
+        return
+    failure, rank = None, state.current
+    with contextlib.suppress(StoreLost):
+        if store := _store():
+            _raise_earliest(store, progress.position)
+            failure = reporting.shared_failure(store)
+    own.stall = own.stall or Deadline(settings.CALLBACK_SECONDS if own.is_saving else _STALL_SECONDS)
+    is_stalled = own.stall.is_over((progress.position, rank.backwards, processes.megabytes_written()))
+    if failure or rank.stop.report:  # the launcher has sent it, since the job has failed
+        policy.request_stop(StopRequest(failure or rank.stop.report or Report()))
+    elif rank.hang_so_far:
+        summary = f"{rank.hang_so_far.summary}, and then the job was ended from outside"
+        policy.request_stop(StopRequest(Report(rank.hang_so_far, summary=summary), _world_size()))
+    elif is_stalled or (not own.is_saving and _should_save_alone()):
+        _give_up()
+
+
+def _should_save_alone() -> bool:
+    own, member = state.current[Preemption], state.current.membership
+    seconds, size = time.monotonic() - (own.since or 0), _world_size()
+    if not state.current[Progress].steps:
+        return seconds >= _DEATH_SECONDS * (size > 1)
+    if seconds < (_POINT_SECONDS if size > 1 else _ONE_PROCESS_SECONDS) or state.current.saving:
+        return False
+    return bool(whole.latest_point()) and not whole.why_no_copy(member.rank if member else 0, size)
+
+
+def _give_up() -> None:
+    """The stop has one rank save, if any can."""
+    first = state.current[Preemption].first
+    assert first
+    rows = {rank: Row(rank, "not heard from") for rank in range(_world_size())}
+    rows |= {each.rank: each for each in (_own_row("has not come to a safe point"), first)}
+    policy.request_stop(StopRequest(_report(list(rows.values())), _world_size()))
+
+
+def _report(rows: list[Row]) -> Report:
+    first = state.current[Preemption].first
+    assert first
+    return Report.of(_CAUSE.kind, causes.summary([first], _CAUSE), _ADVICE, rows, retryable=True, step=first.step)
+
+
+def stop_at(point: Point | None, is_last: bool = False) -> None:
+    """On the training thread. Returns only if the ranks are to stop at a later point."""
+    own, progress = state.current[Preemption], state.current[Progress]
+    _learn()
+    is_late = time.monotonic() - (own.since or 0) >= _EVALUATION_SECONDS
+    is_fit = point and (point.is_training or ((is_late or is_last) and not progress.have_weights_changed()))
+    if point and is_fit and _all_come_to(point, _DEATH_SECONDS if is_last else None):
+        own.is_saving, own.stall = True, None
+        _save_together(point)
+    elif is_last:
+        _give_up()
+    elif not state.current.stop.is_final:
+        return
+    watchdog_thread.current().wake()
+    policy.exit_for_stop()
+
+
+def _all_come_to(point: Point, seconds: float | None) -> bool:
+    if (store := _store()) is None:
+        return _world_size() == 1 and state.current.stop.report is None
+    key, have_come = keys.AT_POINT.format(point.position), False
+
+    def is_decided(store: JobStore) -> bool:
+        nonlocal have_come
+        earliest, count = store.get_many([keys.EARLIEST_POINT, key])
+        have_come = int(count or 0) == store.world_size
+        is_past = tuple(json.loads(earliest or "[]")) > point.position
+        return have_come or is_past or bool(state.current.stop.report) or not watchdog_thread.current().is_working
+
+    with contextlib.suppress(StoreLost):
+        if _raise_earliest(store, point.position) == point.position:
+            store.add(key)
+            wait_until(lambda: is_decided(store), seconds or settings.current.longest_wait(0), store.world_size)
+    return have_come and state.current.stop.report is None
+
+
+def _save_together(point: Point) -> None:
+    store, size = _store(), _world_size()
+    row = _own_row("stopped at a safe point")
+    has_steps = state.current[Progress].steps
+    saved = script.save(point, {row.rank: point.rng}, size) if has_steps else script.Saved(row.step or 0, [], [], [])
+
+    def announce(by_rank: dict[int, script.Saved], rows: list[Row]) -> Report:
+        outcome: Outcome = script.outcome(by_rank, size)
+        report = _report(rows)
+        report |= {"rescue": outcome if has_steps else rescues.nothing_saved(f"the job {whole.NO_STEP}")}
+        report |= {"launch": member.launch if (member := state.current.membership) else os.urandom(6).hex()}
+        report |= {"world_size": size}
+        policy.announce(report, logging.ERROR)
+        return report
+
+    report = None if store else announce({row.rank: saved}, [row])
+    with contextlib.suppress(StoreLost, Cancelled):
+        if store:
+            gather = AllGather(store, "rescue", range(size))
+            if (found := gather.put(row.rank, saved, row)) and reporting.claim_failure(store):
+                by_rank = {rank: script.Saved(*each) for rank, each in found[0].items()}
+                gather.post(announce(by_rank, list(map(Row.decode, found[1].values()))))
+            gather.wait(lambda _: state.current.stop.report is not None)
+            report = Report(gather.result())
+    run_scripts_handler()
+    policy.request_stop(StopRequest(report, size)) if report else _give_up()
+
+
+def run_scripts_handler() -> None:
+    """It comes after the save, since it may well end the process."""
+    try:
+        with contextlib.suppress(SystemExit):
+            state.current[Preemption].catcher.run_scripts_handler()
+    except BaseException as error:
+        say("the script's SIGTERM handler raised", logging.ERROR, error)

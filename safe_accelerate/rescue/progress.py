@@ -1,0 +1,196 @@
+"""Where in its step this rank is, and what it had at its latest safe point: a batch fetch after an optimizer step.
+
+By then the script has stepped its scheduler, its counter and its EMA. This runs on every step, and never waits.
+"""
+
+import threading
+from collections import deque
+from dataclasses import dataclass, field
+from typing import Any
+from weakref import WeakKeyDictionary, ref
+
+import torch
+from torch import Tensor
+
+from ..compat import c10d, huggingface
+from ..runtime import state
+from .rng import SLOT_BYTES, States
+
+Position = tuple[int, int]  # optimizer steps, and the safe points since the last of them
+_SAMPLE_SIZE = 64
+_RNG_STATES_KEPT = 32  # a host that runs ahead of its GPU is some steps past the rank that saves
+
+
+@dataclass
+class Point:
+    """A safe point, and the state that moves on after it although the weights do not."""
+
+    position: Position
+    step: int  # as the user counts
+    rng: States
+    is_training: bool  # and not an evaluation's fetch, or the end of an epoch
+    is_after_forward: bool = False  # in a loop with no loader
+    accumulation_step: int = 0
+    loader_states: list[tuple[Any, Any]] = field(default_factory=list)
+
+
+class Progress:
+    """One rank's. The training thread writes it."""
+
+    def __init__(self) -> None:
+        self.steps = 0
+        self.position: Position = (0, 0)  # of the earliest safe point at which this rank can still stop
+        self.point: Point | None = None  # the latest, if there has been one since the last step
+        self.stepping: set[int] = set()  # the ids of optimizers whose step has begun and not ended
+        self.optimizers: WeakKeyDictionary[Any, None] = WeakKeyDictionary()  # in the order of their first steps
+        self.backwards = 0  # since the last step
+        self.is_captured = False  # a CUDA graph has a step, and its replays cannot be seen
+        self.rng_states: deque[States] = deque(maxlen=_RNG_STATES_KEPT)
+        self.device = torch.device("cpu")
+        self._thread = 0
+        self._accelerator: ref[Any] | None = None
+        self._last_optimizer: ref[Any] | None = None
+        self._ended_steps = self._steps_on_device = self._resumed_at = 0
+        self._events: list[Any] = []  # on the GPU: the end of the step, and the safe point
+        self._sample: tuple[ref[Tensor], Tensor] | None = None
+        self._fetched: list[int] = []  # the ids of datasets since the last step
+        self._fetched_before: list[int] = []
+        self._training_data: set[int] = set()
+
+    @property
+    def accelerator(self) -> Any:
+        return self._accelerator and self._accelerator()
+
+    def begin_step(self, optimizer: Any = None) -> None:
+        self.point, self._thread = None, threading.get_ident()
+        self.steps += 1
+        self.position, self.backwards = (self.steps, 0), 0
+        self._fetched, self._fetched_before = [], self._fetched or self._fetched_before
+        self.is_captured |= state.current.is_capturing
+        if optimizer is not None:
+            if not self.optimizers:  # a loop that has resumed has its step nowhere else that we know of
+                self._resumed_at = int(next(iter(getattr(optimizer, "state", {}).values()), {}).get("step", 0))
+            self.optimizers.setdefault(optimizer)
+            self._last_optimizer = ref(optimizer)
+
+    def end_step(self) -> None:
+        """Marks the end of the step on the GPU's stream, and keeps a few weights by which to tell a later change."""
+        if self._ended_steps == self.steps or state.current.is_capturing:
+            return
+        optimizer = self._last_optimizer and self._last_optimizer()
+        parameters = (each for group in (optimizer.param_groups if optimizer else ()) for each in group["params"][::-1])
+        if (parameter := next((each for each in parameters if each.requires_grad), None)) is not None:
+            self.device, self._sample = parameter.device, (ref(parameter), _sample_of(parameter).clone())
+        self._record_event(0)
+        self._take_rng(0)
+        self._ended_steps = self.steps
+
+    def fetch(self, dataset: Any, is_exhausted: bool) -> Point | None:
+        if self._thread not in (0, threading.get_ident()):
+            return None  # a thread that prefetches says nothing about the loop
+        if self.is_captured and not is_exhausted:
+            self.begin_step()
+        if not is_exhausted and id(dataset) not in self._fetched[-1:]:
+            self._fetched = [*self._fetched[-7:], id(dataset)]
+        if is_exhausted and not self.backwards and self.point:
+            self.position = self.steps, self.point.position[1] + 1
+        return self.reach(is_training=not is_exhausted and (id(dataset) in self._training_data or not self.steps))
+
+    def note_fetched(self) -> None:
+        """An evaluation is not run again after a resume, so the seed that its loader has drawn stays drawn."""
+        if (point := self.point) and not point.is_training and self._thread == threading.get_ident():
+            point.rng = self._take_rng(point.rng.points)
+
+    def begin_backward(self, accelerator: Any) -> Point | None:
+        """In a loop with no loader, the safe point is the first backward pass after the last optimizer's step."""
+        self._thread, point = threading.get_ident(), None
+        self._accelerator = ref(accelerator)
+        if not self.backwards:
+            self._training_data = {
+                *self._fetched[-1:],
+                *(each for each in self._fetched if each in self._fetched_before),
+            }
+            self._note_if_finished()
+        if self.point and self._fetched:
+            self.point.is_training = True
+        elif not (self._fetched or self._fetched_before) and self._has_stepped_all():
+            point = self.reach(is_training=True, is_after_forward=True)
+        self.backwards += 1
+        if point is None:
+            self.position = self.steps + 1, 0
+        return point
+
+    def _has_stepped_all(self) -> bool:
+        last = self._last_optimizer and self._last_optimizer()
+        return last is None or last is list(self.optimizers)[-1]
+
+    def reach(self, is_training: bool, is_after_forward: bool = False) -> Point | None:
+        """None if this is no safe point, since the next step is under way."""
+        if self.position[0] != self.steps or self.stepping or state.current.is_capturing:
+            return None
+        self.end_step()
+        self._record_event(1)
+        is_fresh = not (is_after_forward and self.rng_states)
+        rng = self._take_rng(self.position[1] + 1) if is_fresh else self.rng_states[-1]
+        self.point = self.point_with(rng, is_training, is_after_forward)
+        return self.point
+
+    def point_with(self, rng: States, is_training: bool, is_after_forward: bool = False) -> Point:
+        point = Point(self.position, self._resumed_at + state.current.step, rng, is_training, is_after_forward)
+        if accelerator := self.accelerator:
+            loaders = huggingface.prepared(accelerator, "dataloaders")
+            point.loader_states = [(it, it.state_dict()) for it in loaders if huggingface.is_stateful(it)]
+            steps = accelerator.gradient_accumulation_steps
+            point.accumulation_step = accelerator.step // steps * steps if is_after_forward else accelerator.step
+        return point
+
+    def leave(self, point: Point) -> None:
+        self.position = (self.steps + 1, 0) if point.is_training else (self.steps, point.position[1] + 1)
+
+    def _take_rng(self, points: int) -> States:
+        rng = States.take(self.steps, points, self.device)
+        if points and self.rng_states and self.rng_states[-1][:2] > (self.steps, 0):
+            self.rng_states.pop()  # a long evaluation would push out all others
+        self.rng_states.append(rng)
+        if shared := state.current.shared_rng:
+            start, slot = (self.steps % 2 * 2 + bool(points)) * SLOT_BYTES, rng.as_slot()
+            shared[start : start + len(slot)] = slot
+        return rng
+
+    def _record_event(self, which: int) -> None:
+        if self.device.type == "cuda":
+            self._events = self._events or [torch.cuda.Event(), torch.cuda.Event()]
+            self._events[which].record(torch.cuda.current_stream(self.device))
+
+    def _note_if_finished(self) -> None:
+        """After an error NCCL may abort, which lets the stream go on with gradients that never came."""
+        if self._events and self._ended_steps == self.steps and self._events[0].query() and not _has_nccl_failed():
+            self._steps_on_device = self.steps
+
+    def has_step_finished(self) -> bool:
+        """On the device too. Asking CUDA may block."""
+        self._note_if_finished()
+        return self._ended_steps == self.steps and (not self._events or self._steps_on_device == self.steps)
+
+    def has_device_reached_point(self) -> bool:
+        return not self._events or bool(self._events[1].query())
+
+    def have_weights_changed(self) -> bool:
+        """Since the step, as when an evaluation swaps an EMA in. It waits for the current stream."""
+        if self._sample is None:
+            return False
+        parameter, before = self._sample[0](), self._sample[1].cpu()
+        now = None if parameter is None else _sample_of(parameter).cpu()
+        return now is None or not torch.equal(*(each.contiguous().view(torch.uint8) for each in (now, before)))
+
+
+def _sample_of(parameter: Tensor) -> Tensor:
+    values = parameter.detach()
+    values = values.to_local() if hasattr(values, "to_local") else values
+    is_plain = type(values) is Tensor and values.layout is torch.strided and values.is_contiguous()
+    return values.view(-1)[:_SAMPLE_SIZE] if is_plain else torch.empty(0, device="cpu")
+
+
+def _has_nccl_failed() -> bool:
+    channels = job.groups.channels.values() if (job := state.current.job) else ()
+    return any(c10d.nccl_error(each.backend) for each in channels if each.kind == "nccl")

@@ -1,0 +1,71 @@
+"""A rank's RNG states at one moment, as bytes: cheap to take on every step, and safe to read from the store."""
+
+import random
+import struct
+import zlib
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from ..compat import checkpoint_files
+
+SLOT_BYTES = 2**14
+_HEADER = struct.Struct("=IIqq")  # the checksum, the length, the steps and the safe points since the last of them
+_PYTHON = struct.Struct("=625I?d")  # its words, and whether a normal variate is kept, and which
+_NUMPY = struct.Struct("=2496sIId")
+_TORCH = struct.Struct("=iI")  # the GPU's index, and the length of the CPU's state
+
+
+class States(NamedTuple):
+    """Python's, NumPy's, torch's and that of this rank's GPU."""
+
+    steps: int
+    points: int  # 0 for the moment at which the optimizer step ended
+    data: bytes
+
+    @classmethod
+    def take(cls, steps: int, points: int, device: torch.device) -> "States":
+        _, words, variate = random.getstate()
+        numpys: Any = np.random.get_state()
+        cpu, is_on_gpu = torch.get_rng_state().numpy().tobytes(), device.type == "cuda"
+        parts = (
+            _PYTHON.pack(*words, variate is not None, variate or 0.0),
+            _NUMPY.pack(numpys[1].tobytes(), *numpys[2:]) if isinstance(numpys, tuple) else bytes(_NUMPY.size),
+            _TORCH.pack(device.index if is_on_gpu else -1, len(cpu)),
+            cpu,
+            torch.cuda.get_rng_state(device).numpy().tobytes() if is_on_gpu else b"",
+        )
+        return cls(steps, points, b"".join(parts))
+
+    def as_slot(self) -> bytes:
+        return _HEADER.pack(zlib.crc32(self.data), len(self.data), self.steps, self.points) + self.data
+
+    def put_into(self, saved: dict[str, Any]) -> dict[str, Any]:
+        """A copy of what accelerate or Trainer is about to save, with these states in place of the present ones."""
+        *words, has_variate, variate = _PYTHON.unpack_from(self.data)
+        keys, *rest = _NUMPY.unpack_from(self.data, _PYTHON.size)
+        index, length = _TORCH.unpack_from(self.data, at := _PYTHON.size + _NUMPY.size)
+        torchs = torch.frombuffer(bytearray(self.data[at + _TORCH.size :]), dtype=torch.uint8)
+        ours: dict[str, Any] = {
+            "python": (random.Random.VERSION, tuple(words), variate if has_variate else None),
+            "numpy": ("MT19937", np.frombuffer(keys, np.uint32).copy(), *rest) if any(keys) else None,
+            "cpu": torchs[:length].clone(),
+            "cuda": torchs[length:].clone() if index >= 0 else None,
+        }
+        found = dict(saved)
+        for key in saved.keys() & checkpoint_files.RNG_KEYS.keys():
+            if (value := ours[name := checkpoint_files.RNG_KEYS[key]]) is not None:
+                if name == "cuda" and isinstance(saved[key], list):  # one for each GPU of the host
+                    value = [value if number == index else each for number, each in enumerate(saved[key])]
+                found[key] = value
+        return found
+
+
+def read_slots(data: bytes) -> Iterator[States]:
+    """Those that are whole. A rank may have died as it wrote one."""
+    for start in range(0, len(data) - _HEADER.size, SLOT_BYTES):
+        checksum, length, steps, points = _HEADER.unpack_from(data, start)
+        if length and zlib.crc32(body := data[start + _HEADER.size :][:length]) == checksum:
+            yield States(steps, points, body)

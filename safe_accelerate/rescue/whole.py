@@ -1,0 +1,97 @@
+"""Whether this rank's state is provably whole, so that it can save for all."""
+
+import sys
+
+import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
+
+from ..compat import ddp, huggingface
+from ..runtime import state
+from ..system import interpreter
+from .progress import Point, Progress
+from .script import Training
+
+NO_STEP = "has taken no optimizer step"
+_AHEAD = (
+    "had queued a step that its GPU could not finish. Read a value, as with loss.item(), between backward and "
+    "optimizer.step(), and no step is queued before its gradients have come"
+)
+
+
+def latest_point() -> Point | None:
+    """Trainer's own state is whole as soon as it has counted the step."""
+    progress, training = state.current[Progress], state.current[Training]
+    is_counted = (trainer := training.trainer) and trainer.state.global_step > training.global_step
+    if progress.point is None and is_counted and progress.rng_states and not progress.stepping:
+        return progress.point_with(progress.rng_states[-1], is_training=False)
+    return progress.point
+
+
+def why_no_copy(rank: int, world_size: int) -> str | None:
+    """Why this rank never holds the whole state. It follows the rank's name."""
+    progress = state.current[Progress]
+    optimizers = list(progress.optimizers)
+    parameters = [each for it in optimizers for group in it.param_groups for each in group["params"]]
+    kind = huggingface.shared_state("AcceleratorState").get("distributed_type", "NO")
+    is_sharded = not kind.startswith(("NO", "MULTI")) or any(map(huggingface.is_sharded, [*optimizers, *parameters]))
+    if is_sharded:
+        return "holds only a shard of the state, and a sharded save needs every rank"
+    if progress.is_captured:
+        return "steps its optimizer in a CUDA graph, whose replays cannot be seen"
+    if world_size > 1 and progress.device.type not in ("cpu", "cuda"):
+        return f"trains on {progress.device.type}, where the end of a step cannot be seen"
+    if rank and not _replicated(world_size).issuperset(id(each) for each in parameters if each.requires_grad):
+        return "trains weights that DDP does not keep equal to the main rank's"
+    return None
+
+
+def _replicated(world_size: int) -> set[int]:
+    """The ids of the parameters that are the same on all ranks."""
+    local_sgd = getattr(sys.modules.get("accelerate.local_sgd"), "LocalSGD", None)
+    found = interpreter.instances_of([local_sgd, DistributedDataParallel, *DistributedDataParallel.__subclasses__()])
+    if any(type(each) is local_sgd and each.enabled for each in found):
+        return set()
+    return {
+        id(parameter)
+        for model in found
+        if isinstance(model, DistributedDataParallel) and isinstance(group := model.process_group, dist.ProcessGroup)
+        if group.size() == world_size and ddp.averages_gradients(model)
+        for name, parameter in model.module.named_parameters()
+        if name not in model.parameters_to_ignore
+    }
+
+
+def why_not_now(point: Point | None) -> str | None:
+    """Why it does not hold it at this moment. This asks the GPU."""
+    progress = state.current[Progress]
+    if not progress.steps:
+        return NO_STEP
+    if progress.stepping:
+        return "is inside an optimizer step"
+    if point is None and not progress.has_step_finished():
+        return _AHEAD
+    if point is None:
+        return "has not fetched a batch since its last optimizer step, so its scheduler and counters may lag behind"
+    if not progress.has_step_finished():
+        return _AHEAD
+    if not progress.optimizers or (progress.accelerator and huggingface.has_been_freed(progress.accelerator)):
+        return "has let go of its model or its optimizer"
+    if not point.is_training and progress.have_weights_changed():
+        return "has changed its weights since its last step, as when an EMA is swapped in"
+    return None
+
+
+def caveats(point: Point) -> list[str]:
+    """Why a save by this rank alone will not resume exactly."""
+    progress, is_trainer = state.current[Progress], bool(state.current[Training].trainer)
+    models = huggingface.prepared(progress.accelerator, "models") if progress.accelerator else []
+    has_statistics = any(
+        getattr(module, "track_running_stats", False) for model in models for module in model.modules()
+    )
+    found = {
+        "the batch norms' running statistics are one rank's, and may hold one more batch": has_statistics,
+        "the batches accumulated for the lost step may be counted": progress.backwards > 1 and not is_trainer,
+        "the GPU had not got to all that the script queued after the step": point is progress.point
+        and not progress.has_device_reached_point(),
+    }
+    return [text for text, is_so in found.items() if is_so]

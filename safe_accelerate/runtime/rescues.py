@@ -1,0 +1,71 @@
+"""What a rescue leaves in the store and in the report. It needs no torch, since a dead rank's monitor takes part."""
+
+import base64
+import contextlib
+import json
+import logging
+import zlib
+from pathlib import Path
+from typing import Any
+
+from .. import settings
+from ..log import say
+from ..report.schema import Report
+from ..store import keys
+from ..store.client import StoreLost
+from ..store.job_store import JobStore
+from ..system import processes, signals
+from ..system.atomic import write_atomically
+from ..system.clock import Deadline, wait_until
+from .records import Offer
+
+Outcome = dict[str, Any]  # a report's `rescue`
+_CHOICE_SECONDS = 8.0
+
+
+def encode(slots: bytes) -> str:
+    return base64.b64encode(zlib.compress(slots, 1)).decode()
+
+
+def decode(text: str) -> bytes:
+    return zlib.decompress(base64.b64decode(text)) if text else b""
+
+
+def nothing_saved(why: str, headline: str = "Nothing was saved") -> Outcome:
+    return {"summary": f"{headline}: {why}.", "saved": False, "paths": [], "step": None, "exact": False}
+
+
+def make_offer(store: JobStore, rank: int, offer: Offer) -> None:
+    if store.swap(keys.OFFER.format(rank), None, text := json.dumps(offer)) == text:
+        store.add(keys.OFFERS)
+
+
+def wait_for_outcome(store: JobStore | None) -> Outcome | None:
+    """None if no rank is chosen to save, or that one dies or gives no sign."""
+    choice, silence, outcome = Deadline(_CHOICE_SECONDS), Deadline(settings.CALLBACK_SECONDS), None
+
+    def has_ended(store: JobStore) -> bool:
+        nonlocal outcome
+        outcome, rescuer, signs = store.get_many([keys.RESCUE_OUTCOME, keys.RESCUER, keys.RESCUE_SIGNS])
+        if outcome or not rescuer:
+            return bool(outcome) or choice.is_over()
+        _, machine, pid = json.loads(rescuer)
+        is_gone = bool(machine) and machine == processes.pid_namespace() and processes.state_of(pid) == "gone"
+        return is_gone or silence.is_over(progress=signs)
+
+    with contextlib.suppress(StoreLost):
+        if store:
+            wait_until(lambda: has_ended(store), ranks=store.world_size)
+            outcome = outcome or store.get(keys.RESCUE_OUTCOME)
+    return json.loads(outcome) if outcome else None
+
+
+def add_to(report: Report, outcome: Outcome, is_said: bool = False) -> None:
+    """Adds it to a report that is announced already, and to its file if that is on this host's disk."""
+    report["rescue"] = outcome
+    with signals.suppress(OSError):
+        if report.get("path") and Path(report["path"]).is_file():
+            saved = {key: value for key, value in report.items() if key != "path"}
+            write_atomically(Path(report["path"]), json.dumps(saved, indent=1))
+    if is_said:
+        say(outcome["summary"], logging.ERROR, on_a_new_line=True)

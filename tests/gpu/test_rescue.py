@@ -1,0 +1,85 @@
+"""Rescue on NCCL, where a stream stays blocked and the host runs ahead of its GPU."""
+
+import functools
+import re
+
+import pytest
+from harness import needs, programs
+from harness.gpus import SLEEPING, GpuForker, selecting
+from harness.rescues import CRASH, HANG, KILL, LONE_GATHER, Rescued
+
+pytestmark = pytest.mark.gpu
+
+
+@pytest.fixture
+def rescued(forker, tmp_path, backend):
+    def rescued(env=None, **options):
+        env = selecting(backend) | SLEEPING | {"SAFE_ACCELERATE_TRANSPORT": "native"} | (env or {})
+        return Rescued(forker, tmp_path, env=env, gpu=True, **options)
+
+    return rescued
+
+
+@pytest.mark.parametrize("options", [{"workers": 1, "accumulation": 2}, {"sharded": True}], ids=["DDP", "FSDP2"])
+def test_sigterm_while_one_gpu_is_behind(rescued, options):
+    job = rescued(**options)
+    job.assert_preempted(job.fail("backward", 13, 1, "torch.cuda._sleep(10**9), terminate()"), range(14, 17))
+    job.assert_resumes_exactly()
+
+
+@pytest.mark.parametrize(
+    ("fault", "kind", "options"),
+    [
+        (("forward", 13, 1, CRASH), "rank_exited", {}),
+        (("forward", 13, 0, KILL), "rank_exited", {"sync": True}),
+        (("forward", 13, 0, KILL), "rank_exited", {"precision": "fp16", "env": {"SIMULATED_NETWORK": 1}}),
+        (("step", 13, 0, LONE_GATHER), "collective_mismatch", {}),
+        (("forward", 13, 1, HANG), "rank_late", {"env": {"SAFE_ACCELERATE_TIMEOUT": 2}}),
+    ],
+    ids=["crash", "main rank killed", "with a scaler and an NCCL error", "mismatch", "hang"],
+)
+def test_one_survivor_saves_past_its_blocked_stream(rescued, fault, kind, options):
+    job = rescued(**options)
+    job.assert_saved(job.fail(*fault), kind, [13], exact=None if kind == "collective_mismatch" else True)
+    job.assert_resumes_exactly()
+
+
+def test_a_host_that_has_queued_the_next_step_does_not_save(rescued):
+    job = rescued()
+    job.assert_nothing_saved(job.fail("forward", 13, 1, f"time.sleep(0.5), {KILL}"), "had queued a step")
+
+
+@pytest.mark.simulated
+def test_steps_get_no_added_collective_and_no_added_wait_for_the_gpu(rescued):
+    counting = "import atexit; from simulator import counters as c; was = c.collectives, c.host_waits; "
+    counting += "atexit.register(lambda: say(f'counted {rank} {c.collectives - was[0]} {c.host_waits - was[1]}'))"
+    outcomes = [rescued(first=counting).start(upstream=each).finish() for each in (False, True)]
+    ours, theirs = (sorted(re.findall(r"counted \d \d+ \d+", each.output)) for each in outcomes)
+    assert ours == theirs and len(ours) == 2
+
+
+@needs("peft")
+@pytest.mark.xdist_group("trainer rescue")
+class TestTrainer:
+    @pytest.fixture(scope="class")
+    @classmethod
+    def forker(cls):
+        forker = GpuForker(["safe_accelerate", programs.MODULES[0]])
+        yield forker
+        forker.close()
+
+    @pytest.fixture
+    def with_trainer(self, rescued):
+        return functools.partial(rescued, trainer=True, accumulation=2)
+
+    @pytest.mark.parametrize("sharded", [False, True])
+    def test_sigterm(self, with_trainer, sharded):
+        job = with_trainer(sharded=sharded)
+        job.assert_preempted(job.fail("evaluation", 14, 1, "terminate(), time.sleep(0.6)"), [14, 15])
+        job.assert_resumes_exactly()
+
+    @pytest.mark.parametrize("fault", [("forward", 13, 0, KILL), ("step", 20, 0, KILL)], ids=["step", "save"])
+    def test_a_kill(self, with_trainer, fault):
+        job = with_trainer()
+        job.assert_saved(job.fail(*fault), "rank_exited", [fault[1]], exact=None)
+        job.assert_resumes_exactly()

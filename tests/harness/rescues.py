@@ -1,0 +1,77 @@
+"""Runs rescue_job.py through a fault and a restart. The CPU tests, the GPU tests and the sweep share it."""
+
+import json
+import re
+import shutil
+import tempfile
+from pathlib import Path
+
+JOB = Path(__file__).parents[1] / "rescue_job.py"
+KILL, CRASH, HANG = "os.kill(os.getpid(), 9)", "raise OSError('bad sample')", "time.sleep(600)"
+LONE_GATHER = "a.gather(torch.ones(3, device=a.device))"
+
+
+def checksums(outcome):
+    return sorted(re.findall(r"checksum \d \w+", outcome.output))
+
+
+class Rescued:
+    """One job's folder, through its attempts."""
+
+    _uninterrupted = {}  # noqa: RUF012
+
+    def __init__(self, forker, folder, ranks=2, env=None, store="torchrun", **given):
+        self.forker, self.ranks, self.store, self.given = forker, ranks, store, given
+        self.folder = Path(tempfile.mkdtemp(dir=folder))
+        self.env = ({"SAFE_ACCELERATE_RESCUE": "1"} if given.get("trainer") else {}) | (env or {})
+
+    def start(self, upstream=False, **more):
+        args = [json.dumps(self.given | more)]
+        return self.forker.start(JOB, self.folder, self.ranks, self.env, args, upstream, self.store, fresh=upstream)
+
+    def fail(self, *fault, **more):
+        return self.start(fault=fault, **more).finish()
+
+    @property
+    def checkpoints(self):
+        return sorted(int(each.name.split("-")[1]) for each in self.folder.glob("out/checkpoint-*"))
+
+    def resume(self):
+        shutil.rmtree(self.folder / "safe_accelerate_reports", ignore_errors=True)
+        (outcome := self.start(pause=0).finish()).assert_finished()
+        return outcome
+
+    def uninterrupted(self):
+        """The checksums of upstream alone."""
+        given = self.given | {"pause": 0, "first": ""}
+        if (key := json.dumps([self.ranks, given], sort_keys=True)) not in self._uninterrupted:
+            control = Rescued(self.forker, self.folder.parent, self.ranks, self.env, **given)
+            (outcome := control.start(upstream=True).finish()).assert_finished()
+            self._uninterrupted[key] = checksums(outcome)
+        return self._uninterrupted[key]
+
+    def assert_resumes_exactly(self):
+        outcome = self.resume()
+        assert not outcome.reports, outcome.output
+        assert checksums(outcome) == self.uninterrupted() and len(checksums(outcome)) == self.ranks
+
+    def assert_saved(self, outcome, kind, steps, exact=True):
+        """The report and the disk agree on a step among these."""
+        outcome.assert_stopped(kind)
+        rescue = outcome.report["rescue"]
+        assert rescue["saved"] and rescue["step"] in steps and rescue["step"] == self.checkpoints[-1], outcome.output
+        assert rescue["paths"] == [str(self.folder / "out" / f"checkpoint-{rescue['step']}")], outcome.output
+        assert exact is None or rescue["exact"] == exact, outcome.output
+        assert outcome.output.count("Rescued:") == 1 and "checksum" not in outcome.output, outcome.output
+        return rescue
+
+    def assert_preempted(self, outcome, steps, exact=True):
+        rescue = self.assert_saved(outcome, "preempted", steps, exact)
+        assert outcome.codes == [75] * self.ranks and outcome.report["retryable"], outcome.output
+        assert "Traceback" not in outcome.output and "saw an error" not in outcome.output, outcome.output
+        return rescue
+
+    def assert_nothing_saved(self, outcome, words):
+        rescue = outcome.report["rescue"]
+        assert not outcome.hung and not rescue["saved"] and words in rescue["summary"], outcome.output
+        assert self.checkpoints == [10], outcome.output

@@ -1,0 +1,242 @@
+"""A dying loop saves first, and its restart has the bits of upstream's uninterrupted run."""
+
+import functools
+import signal
+
+import pytest
+import torch
+from harness import needs_recorder
+from harness.failures import ALERT, alerts
+from harness.rescues import CRASH, HANG, KILL, LONE_GATHER, Rescued
+
+import safe_accelerate
+from safe_accelerate.rescue import rng
+
+pytestmark = needs_recorder
+
+
+@pytest.fixture
+def rescued(forker, tmp_path):
+    return functools.partial(Rescued, forker, tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("fault", "options"),
+    [
+        (("step", 13, "all"), {"workers": 2}),
+        (("forward", 13, 1), {"accumulation": 3}),
+        (("evaluation", 14, 0), {}),
+        (("save", 10, 1), {}),
+        (("backward", 13, 0), {"ranks": 1, "workers": 1}),
+        (("step", 12, 0), {"accumulation": 2, "store": "rank 0"}),
+        (("step", 13, 1), {"sharded": True}),
+    ],
+    ids=["workers", "accumulation", "evaluation", "save", "one process", "end of an epoch", "FSDP2"],
+)
+def test_sigterm_is_saved_on_all_ranks(rescued, fault, options):
+    job = rescued(**options)
+    outcome = job.fail(*fault, "terminate(), time.sleep(0.6)")
+    rescue = job.assert_preempted(outcome, range(fault[1], fault[1] + 2))
+    assert rescue["ranks"] == list(range(job.ranks)) and outcome.output.count("finally on") == job.ranks
+    job.assert_resumes_exactly()
+
+
+@pytest.mark.upstream
+@pytest.mark.parametrize("fault", ["terminate()", KILL, CRASH])
+def test_upstream_goes_back_to_its_last_checkpoint(rescued, fault):
+    (job := rescued()).fail("step", 13, 1, fault, upstream=True)
+    assert job.checkpoints == [10]
+
+
+@pytest.mark.parametrize("sharded", [False, True])
+def test_a_long_evaluation_is_cut_short(rescued, sharded):
+    job = rescued(evaluation=40, sharded=sharded)
+    outcome = job.fail("evaluation", 14, "all", "given.pause = 1; rank or terminate()")
+    assert "evaluation" in job.assert_preempted(outcome, [14], exact=False)["summary"]
+    job.assert_resumes_exactly()
+
+
+def test_weights_that_an_evaluation_has_swapped_in_are_not_saved(rescued):
+    job = rescued(evaluation=16, first="""
+def evaluate(*args, original=evaluate):
+    kept = [each.detach().clone() for each in model.parameters()]
+    [each.data.zero_() for each in model.parameters()]
+    original(*args)
+    [each.data.copy_(old) for each, old in zip(model.parameters(), kept)]
+""")  # fmt: skip
+    job.assert_preempted(job.fail("evaluation", 14, "all", "given.pause = 0.25; terminate()"), [14])
+    job.assert_resumes_exactly()
+
+
+def test_a_step_longer_than_the_grace_leaves_the_one_before(rescued):
+    job = rescued(ranks=1)
+    outcome = job.fail("forward", 13, 0, f"terminate(), {HANG}")
+    job.assert_saved(outcome, "preempted", [13])
+    assert outcome.codes == [75]
+    job.assert_resumes_exactly()
+
+
+@pytest.mark.parametrize("when", ["before", "after"])
+def test_the_scripts_own_handler_runs_after_the_save(rescued, when):
+    handler = "signal.signal(15, lambda *_: (say(f'handler saw {sorted(os.listdir(\"out\"))}'), sys.exit(0)))"
+    job = rescued(first=handler + "; safe_accelerate.on_rescue(lambda: None)" * (when == "before"))
+    outcome = job.fail("step", 13, "all", "terminate(), time.sleep(0.3)")
+    job.assert_preempted(outcome, [13])
+    assert outcome.output.count("handler saw ['checkpoint-10', 'checkpoint-13']") == 2
+
+
+@pytest.mark.parametrize(
+    ("fault", "kind", "options"),
+    [
+        (("forward", 13, 1, CRASH), "rank_exited", {"workers": 1}),
+        (("forward", 13, 0, KILL), "rank_exited", {}),
+        (("step", 13, 1, KILL), "rank_exited", {}),
+        (("backward", 13, 0, CRASH), "rank_exited", {"ranks": 1}),
+        (("step", 13, 0, LONE_GATHER), "collective_mismatch", {}),
+        (("forward", 13, 0, HANG), "rank_late", {"env": {"SAFE_ACCELERATE_TIMEOUT": 2}, "accumulation": 2}),
+    ],
+    ids=["crash", "main rank killed", "killed after its step", "one process", "mismatch", "hang"],
+)
+def test_one_survivor_saves_for_all(rescued, fault, kind, options):
+    job = rescued(**options | {"env": ALERT | options.get("env", {})})
+    rescue = job.assert_saved(
+        outcome := job.fail(*fault), kind, [13], exact=None if "accumulation" in options else True
+    )
+    assert len(rescue["ranks"]) == 1 and [each["rescue"] for each in alerts(outcome)] == [rescue]
+    job.assert_resumes_exactly()
+
+
+def test_when_the_store_goes_with_the_main_rank(rescued):
+    job = rescued(ranks=3, store="rank 0")
+    rescue = job.assert_saved(job.fail("forward", 13, 0, KILL), "rank_exited", [13], exact=False)
+    assert "lacks the RNG state of" in rescue["summary"]
+    assert "began at step 13" in job.resume().output
+
+
+def test_a_rank_dies_in_an_ordinary_save(rescued):
+    job = rescued(first="a.register_save_state_pre_hook(lambda *_: at('hook'))", evaluation=1, every=7)
+    job.assert_saved(job.fail("hook", 14, 0, KILL), "rank_exited", [14], exact=None)
+    job.assert_resumes_exactly()
+
+
+IN_A_STEP = "optimizer.optimizer.register_step_post_hook(lambda *_: at('inside'))"
+
+
+@pytest.mark.parametrize(
+    ("fault", "options", "words"),
+    [
+        (("forward", 13, 1, KILL), {"sharded": True}, "only a shard"),
+        (("inside", 13, "all", CRASH), {"first": IN_A_STEP}, "inside an optimizer step"),
+        (("step", 13, "all", CRASH), {}, "has not fetched a batch"),
+    ],
+    ids=["sharded", "half a step", "before the fetch"],
+)
+def test_state_that_is_not_provably_whole_is_not_saved(rescued, fault, options, words):
+    job = rescued(**options)
+    job.assert_nothing_saved(job.fail(*fault), words)
+
+
+def test_a_save_that_raises_is_said_and_the_job_still_ends(rescued):
+    job = rescued(first="a.register_save_state_pre_hook(lambda *_: done > 10 and rank and 1 / 0)")
+    outcome = job.fail("step", 13, "all", "terminate(), time.sleep(0.3)")
+    job.assert_nothing_saved(outcome, "raised on rank 1: ZeroDivisionError")
+    assert outcome.codes == [75, 75]
+
+
+LOOP = """
+    from accelerate.utils import ProjectConfiguration
+    a = start(project_config=ProjectConfiguration("out", automatic_checkpoint_naming=True, total_limit=1))
+    model = torch.nn.Linear(2, 2)
+    model, optimizer = a.prepare(model, torch.optim.AdamW(model.parameters()))
+    def save():
+        {save}
+    safe_accelerate.on_rescue(save)
+    a.save_state()
+    for step, _ in enumerate({batches}):
+        if step == 5 and rank == 0:
+            {fault}
+        a.backward(model(torch.ones(2)).sum())
+        optimizer.step()
+    print("went on")
+"""
+PLAIN = "torch.utils.data.DataLoader(range(10**6))"
+
+
+@pytest.mark.parametrize("batches", [PLAIN, "range(10**6)"], ids=["unprepared loader", "no loader"])
+@pytest.mark.parametrize("fault", ["os.killpg(0, 15), time.sleep(0.6)", KILL], ids=["SIGTERM", "kill"])
+def test_numbered_checkpoints_and_barriers_in_the_save(run, batches, fault):
+    save = "a.wait_for_everyone(), a.save_state(), dist.barrier(), a.gather(torch.ones(1))"
+    outcome = run(LOOP.format(save=save, batches=batches, fault=fault), store="torchrun")
+    (folder,) = (outcome.folder / "out/checkpoints").iterdir()
+    rescue = outcome.report["rescue"]
+    assert rescue["paths"] == [str(folder)] and folder.name == "checkpoint_1" and "went on" not in outcome.output
+    assert torch.load(folder / "optimizer.bin")["state"][0]["step"] == rescue["step"] >= 5
+
+
+def test_a_save_by_hand_is_found_and_is_not_called_exact(run):
+    save = "a.is_main_process and torch.save(model.state_dict(), 'weights.pt')"
+    rescue = (outcome := run(LOOP.format(save=save, batches=PLAIN, fault=KILL), store="torchrun")).report["rescue"]
+    assert rescue["paths"] == [str(outcome.folder / "weights.pt")] and not rescue["exact"]
+
+
+def test_a_replica_that_ddp_does_not_keep_equal_does_not_save_for_the_main_rank(run):
+    source = LOOP.format(save="a.save_state()", batches=PLAIN, fault=KILL)
+    source = source.replace("model, optimizer = a.prepare(model, ", "optimizer = a.prepare(")
+    source = source.replace("optimizer.step()", "dist.barrier(), optimizer.step()")
+    outcome = run(source, store="torchrun")
+    assert "DDP does not keep equal" in outcome.report["rescue"]["summary"]
+
+
+def test_sigterm_before_the_first_step(start):
+    job = start("safe_accelerate.on_rescue(lambda: print('saved')), start(), print('ready'), time.sleep(60)", ranks=1)
+    job.wait_for("ready")
+    job.send(signal.SIGTERM)
+    outcome = job.finish()
+    assert outcome.codes == [75] and "no optimizer step" in outcome.report["rescue"]["summary"]
+    assert "saved\n" not in outcome.output
+
+
+def test_a_healthy_job_is_as_upstreams(rescued):
+    job = rescued(workers=1, accumulation=2)
+    job.resume().assert_healthy()
+    job.assert_resumes_exactly()
+    assert job.checkpoints == [10, 20]
+
+
+def test_children_and_workers_can_still_be_ended(run):
+    run("""
+        import multiprocessing
+        start(), safe_accelerate.on_rescue(print)
+        (child := multiprocessing.get_context("fork").Process(target=time.sleep, args=[60])).start()
+        child.terminate(), child.join()
+        def own_child(_):
+            (child := subprocess.Popen(["sleep", "60"])).terminate()
+            return child.wait()
+        loader = torch.utils.data.DataLoader(range(2), num_workers=1, persistent_workers=True, collate_fn=own_child)
+        assert (child.exitcode, list(loader)) == (-15, [-15, -15])
+    """, ranks=1).assert_healthy()  # fmt: skip
+
+
+@pytest.mark.parametrize("setting", [{}, {"OBSERVE": 1}], ids=["not asked for", "OBSERVE"])
+def test_sigterm_is_upstreams_while_rescue_is_off(run, setting):
+    source = f"{bool(setting)} and safe_accelerate.on_rescue(print), start(), os.kill(os.getpid(), 15), time.sleep(9)"
+    outcome = run(source, ranks=1, **setting)
+    assert outcome.codes == [-15] and not outcome.reports
+
+
+def test_the_variable_alone_says_that_a_loop_needs_on_rescue(run):
+    outcome = run("a = start()\nfor _ in range(3): a.backward(torch.ones(1, requires_grad=True).sum())", RESCUE=1)
+    assert outcome.output.count("on_rescue(save)") == 1
+
+
+@pytest.mark.parametrize("wrong", ["out", lambda step: None])
+def test_on_rescue_refuses_what_it_could_not_call(wrong):
+    with pytest.raises(TypeError, match="no arguments"):
+        safe_accelerate.on_rescue(wrong)
+
+
+def test_rng_states_survive_the_store_and_a_torn_one_is_dropped():
+    taken = rng.States.take(3, 1, torch.device("cpu"))
+    slot = taken.as_slot().ljust(rng.SLOT_BYTES, b"\0")
+    assert list(rng.read_slots(slot + slot[:5000].ljust(rng.SLOT_BYTES, b"\1") + bytes(rng.SLOT_BYTES))) == [taken]
+    assert taken.put_into({"cpu": None, "other": 1})["cpu"].equal(torch.get_rng_state())
