@@ -45,7 +45,7 @@ def test_on_gpus(session, torch, marks="gpu and not upstream"):
 
 @nox.session
 def demo(session):
-    """Train a small UNet, then watch a planted bug hang upstream and be diagnosed."""
+    """Train a small UNet, watch a planted bug hang upstream and be diagnosed, and watch a killed job be rescued."""
     install(session, "demo")
     session.run("python", "examples/demo.py")
 
@@ -70,7 +70,7 @@ def gpu(session):
 @nox.session
 def bench(session):
     """Measure against upstream and its debug switches."""
-    install(session, "test", "matplotlib")
+    install(session, "test", "matplotlib", "ravex==0.10.1; python_version >= '3.11'")
     session.run("python", "benchmarks/run.py", *session.posargs)
 
 
@@ -100,6 +100,13 @@ def kill_points(session):
     """Kill each rank at every file event of a save, with and without the import, and restart the job."""
     install(session, "test")
     session.run("python", "tests/kill_points.py", *session.posargs)
+
+
+@nox.session
+def preemptions(session):
+    """Interrupt a Trainer job at 150 seeded moments and resume it; have torchrun restart a job 30 times."""
+    install(session, "test")
+    session.run("python", "tests/preemptions.py", *session.posargs)
 
 
 @nox.session

@@ -10,7 +10,7 @@ from pathlib import Path
 HERE = Path(__file__).parent
 sys.path.insert(0, str(HERE.parent / "tests"))
 
-from harness import Forker, loopback_store  # noqa: E402, F401
+from harness import Forker, free_port, launch, loopback_store  # noqa: E402, F401
 
 DEBUG_SWITCHES = {"TORCH_DISTRIBUTED_DEBUG": "DETAIL", "ACCELERATE_DEBUG_MODE": "1"}
 

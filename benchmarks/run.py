@@ -13,6 +13,7 @@ import nccl
 import overhead
 from common import HERE, Forker, progress
 from detection import detection
+from goodput import goodput
 from growth import growth
 from saving import saving
 from scale import scale
@@ -33,6 +34,7 @@ PARTS = {
     "detection": lambda forker: detection(forker, repeats=2),
     "scale": lambda _: scale(),
     "saving": lambda forker: saving(forker, rounds=21),
+    "goodput": lambda _: goodput(),
     "transport": lambda _: script("transport.py"),
     "device_map": lambda _: script("device_map.py"),
     "nccl": lambda _: nccl.measure(repeats=3),  # needs GPUs, so it runs only when named

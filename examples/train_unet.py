@@ -1,13 +1,16 @@
-"""Trains a small diffusion model on scikit-learn's handwritten digits. Only the first import is ours."""
+"""Trains a small diffusion model on scikit-learn's handwritten digits. Ours are the first import and `on_rescue`."""
 
-import safe_accelerate  # noqa: F401
+import safe_accelerate
 
 import argparse
 import hashlib
+import os
+import signal
+from pathlib import Path
 
 import torch
 import torch.nn.functional as F
-from accelerate import Accelerator
+from accelerate import Accelerator, DataLoaderConfiguration
 from accelerate.utils import set_seed
 from diffusers import DDPMScheduler, UNet2DModel
 from sklearn.datasets import load_digits
@@ -17,13 +20,15 @@ parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--epochs", type=int, default=2)
 parser.add_argument("--images", type=int, default=1536, help="how many to train on")
 parser.add_argument("--bug", action="store_true", help="look at the validation data on the main rank alone")
+parser.add_argument("--kill", type=int, help="the step at which the main rank is killed, in the first attempt")
 options = parser.parse_args()
 
-accelerator = Accelerator(cpu=not torch.cuda.is_available())
+loaders = DataLoaderConfiguration(use_seedable_sampler=True)
+accelerator = Accelerator(cpu=not torch.cuda.is_available(), dataloader_config=loaders)
 set_seed(0, device_specific=True)
 
 images = torch.tensor(load_digits().images, dtype=torch.float32)[:, None] / 8 - 1
-train_loader = DataLoader(images[: options.images], batch_size=32, shuffle=True)
+train_loader = DataLoader(images[: options.images], batch_size=32, shuffle=True, generator=torch.Generator())
 valid_loader = DataLoader(images[-256:], batch_size=128, shuffle=True)
 model = UNet2DModel(
     sample_size=8,
@@ -46,18 +51,30 @@ def denoising_loss(network, batch):
     return F.mse_loss(network(scheduler.add_noise(batch, noise, times), times).sample, noise)
 
 
-for epoch in range(1, options.epochs + 1):
-    for step, batch in enumerate(train_loader, 1):
+done = resumed_at = max((int(each.suffix[1:]) for each in Path().glob("checkpoint.*")), default=0)
+if done:
+    accelerator.load_state(f"checkpoint.{done}", map_location="cpu")
+    accelerator.print(f"resuming after step {done}", flush=True)
+safe_accelerate.on_rescue(lambda: accelerator.save_state(f"checkpoint.{done}"))
+
+for epoch in range(done // len(train_loader) + 1, options.epochs + 1):
+    train_loader.set_epoch(epoch)
+    skipped = done % len(train_loader)
+    for step, batch in enumerate(accelerator.skip_first_batches(train_loader, skipped), skipped + 1):
+        if done == options.kill and not resumed_at and accelerator.is_main_process:
+            os.kill(os.getpid(), signal.SIGKILL)
         loss = denoising_loss(model, batch)
         accelerator.backward(loss)
         optimizer.step()
         optimizer.zero_grad()
+        done += 1
         if step % 8 == 0:
             mean = accelerator.gather(loss.detach()).mean()
             accelerator.print(f"epoch {epoch}  step {step:2}/{len(train_loader)}  loss {mean:.3f}", flush=True)
 
     accelerator.print(f"epoch {epoch}  validating", flush=True)
     if accelerator.is_main_process or not options.bug:
+        valid_loader.set_epoch(epoch)
         batch = next(iter(valid_loader))
         with torch.no_grad():
             accelerator.print(f"epoch {epoch}  validation loss {denoising_loss(model.module, batch):.3f}", flush=True)

@@ -11,8 +11,9 @@ import textwrap
 import uuid
 from pathlib import Path
 
+import preemptions
 import pytest
-from harness import free_port, launch, needs, needs_recorder
+from harness import free_port, launch, needs, needs_recorder, rescues
 
 ROOT = Path(__file__).parents[1]
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run"]
@@ -90,12 +91,10 @@ def test_reading_the_recorders_stacks_imports_no_compiler(script):
     assert "began in <module> False" in finish(path, [sys.executable, path]).output
 
 
-def test_a_restart_does_not_inherit_the_last_attempts_stop(script):
-    # torch's own keys of the first attempt are still in the store, so the script gives each attempt a prefix.
+def test_a_restart_inherits_neither_the_last_attempts_stop_nor_its_addresses(script):
     path = script("""
         attempt = int(os.environ["TORCHELASTIC_RESTART_COUNT"])
         time.sleep(attempt * (rank == 0) * 2)
-        dist.distributed_c10d._world.group_count = attempt * 10
         a = start()
         if attempt == 0 and rank == 1:
             sys.exit()
@@ -106,7 +105,7 @@ def test_a_restart_does_not_inherit_the_last_attempts_stop(script):
     """)
     outcome = finish(path, [*TORCHRUN, f"--master-port={free_port()}", "--nproc-per-node=2", "--max-restarts=1", path])
     outcome.assert_finished()
-    assert outcome.output.count("finished attempt") == 2
+    assert (outcome.output.count("finished attempt"), outcome.output.count("keys of its own")) == (2, 1)
     assert outcome.report["kind"] == "rank_exited"
 
 
@@ -239,3 +238,19 @@ def test_a_built_wheel_works_outside_the_checkout(tmp_path):
     file, states = json.loads(outcome.output.splitlines()[-1])
     assert file.startswith(str(tmp_path / "site"))
     assert not [state for name, state in states.items() if state.startswith("off") and name != "hangs.recorder"]
+
+
+@pytest.mark.upstream
+def test_upstreams_restarts_read_the_last_attempts_addresses(tmp_path):
+    (folder := tmp_path / "job").mkdir()
+    assert preemptions.restarts(4, folder, {"SAFE_ACCELERATE": "0"}) < 4
+
+
+def test_sigterm_to_accelerate_launch_is_saved_within_its_five_seconds(tmp_path):
+    (folder := tmp_path / "job").mkdir()
+    given = json.dumps({"pause": 0.1, "steps": 500, "workers": 1, "fault": ["step", 3, 0, "None"]})
+    command = [sys.executable, "-m", "accelerate.commands.launch", "--cpu", "--num_processes=1", rescues.JOB, given]
+    (job := launch([command], folder)).wait_for("FAULT NOW", seconds=150)
+    os.kill(job.pids[0], signal.SIGTERM)
+    (outcome := job.finish()).assert_stopped("preempted")
+    assert Path(outcome.report["rescue"]["paths"][0], "optimizer.bin").exists()

@@ -13,7 +13,7 @@ import time
 from pathlib import Path
 
 import pytest
-from harness import free_port, job_environment
+from harness import free_port, job_environment, rescues
 
 pytestmark = [pytest.mark.slurm, pytest.mark.timeout(600)]
 SBATCH = Path(__file__).parents[2] / "examples" / "train.sbatch"
@@ -95,10 +95,10 @@ def slurm():
 
 
 class Submitted:
-    def __init__(self, slurm, folder, fault, has_a_bug=False):
+    def __init__(self, slurm, folder, fault, has_a_bug=False, command=("train.py",)):
         (folder / "train.py").write_text(TRAIN.format(fault, has_a_bug))
         self.slurm, self.folder = slurm, folder
-        self.id = slurm("sbatch", "--parsable", SBATCH, "train.py", cwd=folder).strip()
+        self.id = slurm("sbatch", "--parsable", SBATCH, *command, cwd=folder).strip()
 
     def __getitem__(self, field):
         return re.search(rf"\b{field}=(\S*)", self.slurm("scontrol", "show", "job", self.id))[1]
@@ -151,3 +151,14 @@ def test_a_cancelled_job_alerts_nobody(slurm, tmp_path):
     slurm("scancel", job.id)
     assert job.wait_for_its_end()[::2] == ("CANCELLED", 0)
     assert not job.alerts and not (tmp_path / "reports").exists(), job.output
+
+
+@pytest.mark.parametrize("preemption", [["scontrol", "requeue"], ["scancel", "--signal=TERM"]], ids=" ".join)
+def test_a_preempted_job_saves_and_goes_on_from_there(slurm, tmp_path, preemption):
+    given = {"pause": 0.2, "steps": 40, "every": 100, "workers": 1, "fault": ["step", 3, 0, "open('running', 'a')"]}
+    job = Submitted(slurm, tmp_path, "pass", command=[rescues.JOB, json.dumps(given)])
+    wait_until((tmp_path / "running").exists)
+    slurm(*preemption, job.id)
+    assert job.wait_for_its_end() == ("COMPLETED", "0:0", 1), job.output
+    (step,) = re.findall(r"Rescued: all ranks saved step (\d+)", job.output)
+    assert f"began at step {step}" in job.output and job.output.count("checksum") == 2

@@ -1,0 +1,54 @@
+"""An ordinary Trainer script. It meets the first fault of its plan that has not come yet."""
+
+import json
+import os
+import signal
+import sys
+import time
+from pathlib import Path
+
+import torch
+from transformers import Trainer, TrainerCallback, TrainingArguments
+from transformers.trainer_utils import get_last_checkpoint
+
+arm, plan = sys.argv[1], json.loads(sys.argv[2])
+rank = int(os.environ["RANK"])
+
+
+class Model(torch.nn.Linear):
+    def forward(self, features):
+        time.sleep(plan["step_seconds"])  # in place of a GPU's work
+        return {"loss": torch.dropout(super().forward(features), 0.1, True).square().mean()}
+
+
+class Faults(TrainerCallback):
+    def on_step_begin(self, args, state, control, **_):
+        for step, fault, victim in plan["faults"]:
+            if step == state.global_step and victim == rank and not (mark := Path(f"fault-{step}")).exists():
+                mark.touch()
+                print(f"fault {fault}", flush=True)
+                if fault == "hang":
+                    time.sleep(3600)
+                os.kill(*(os.getppid(), signal.SIGTERM) if fault == "preemption" else (os.getpid(), signal.SIGKILL))
+
+    def on_step_end(self, args, state, control, **_):
+        if rank == 0:
+            print(f"finished step {state.global_step}", flush=True)
+
+
+def train():
+    torch.manual_seed(0)
+    options = {"max_steps": plan["steps"], "save_steps": plan["save_steps"], "ddp_timeout": plan["timeout"]}
+    options |= {"use_cpu": True, "ddp_backend": "gloo", "report_to": [], "disable_tqdm": True}
+    options |= {"enable_jit_checkpoint": arm == "jit", "save_strategy": "no" if arm == "ravex" else "steps"}
+    rows = [{"features": row} for row in torch.randn(16 * plan["steps"], 256)]
+    trainer = Trainer(Model(256, 256), TrainingArguments("out", **options), train_dataset=rows, callbacks=[Faults()])
+    os.makedirs("out", exist_ok=True)
+    trainer.train(resume_from_checkpoint=get_last_checkpoint("out"))
+
+
+if arm == "ravex":
+    import ravex
+
+    train = ravex.train_loop(preemption_handler=True, checkpoint_every=plan["save_steps"], backend="torch_save")(train)
+train()
