@@ -93,7 +93,11 @@ import time, accelerate
 began = time.perf_counter()
 import safe_accelerate
 imported = time.perf_counter()
-from safe_accelerate.checks import datasets, launch, drift, models, seeds
+from safe_accelerate.checks import datasets, indices, launch, models, seeds
+from safe_accelerate.checks.drift import replicas
+from safe_accelerate.checks.nonfinite import check
+from safe_accelerate.rescue import guards
+from safe_accelerate.timing import meter
 from safe_accelerate.hangs import detector, nccl_hooks, shape_check
 from safe_accelerate.links import hooks
 from safe_accelerate.runtime import c10d_guards

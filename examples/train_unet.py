@@ -10,7 +10,7 @@ from pathlib import Path
 
 import torch
 import torch.nn.functional as F
-from accelerate import Accelerator, DataLoaderConfiguration
+from accelerate import Accelerator
 from accelerate.utils import set_seed
 from diffusers import DDPMScheduler, UNet2DModel
 from sklearn.datasets import load_digits
@@ -23,12 +23,12 @@ parser.add_argument("--bug", action="store_true", help="look at the validation d
 parser.add_argument("--kill", type=int, help="the step at which the main rank is killed, in the first attempt")
 options = parser.parse_args()
 
-loaders = DataLoaderConfiguration(use_seedable_sampler=True)
-accelerator = Accelerator(cpu=not torch.cuda.is_available(), dataloader_config=loaders)
+accelerator = Accelerator(cpu=not torch.cuda.is_available())
 set_seed(0, device_specific=True)
 
 images = torch.tensor(load_digits().images, dtype=torch.float32)[:, None] / 8 - 1
-train_loader = DataLoader(images[: options.images], batch_size=32, shuffle=True, generator=torch.Generator())
+# With one order and a generator of its own, it goes on after a resume as it would have.
+train_loader = DataLoader(images[: options.images], batch_size=32, generator=torch.Generator())
 valid_loader = DataLoader(images[-256:], batch_size=128, shuffle=True)
 model = UNet2DModel(
     sample_size=8,
@@ -58,7 +58,6 @@ if done:
 safe_accelerate.on_rescue(lambda: accelerator.save_state(f"checkpoint.{done}"))
 
 for epoch in range(done // len(train_loader) + 1, options.epochs + 1):
-    train_loader.set_epoch(epoch)
     skipped = done % len(train_loader)
     for step, batch in enumerate(accelerator.skip_first_batches(train_loader, skipped), skipped + 1):
         if done == options.kill and not resumed_at and accelerator.is_main_process:
@@ -74,7 +73,6 @@ for epoch in range(done // len(train_loader) + 1, options.epochs + 1):
 
     accelerator.print(f"epoch {epoch}  validating", flush=True)
     if accelerator.is_main_process or not options.bug:
-        valid_loader.set_epoch(epoch)
         batch = next(iter(valid_loader))
         with torch.no_grad():
             accelerator.print(f"epoch {epoch}  validation loss {denoising_loss(model.module, batch):.3f}", flush=True)

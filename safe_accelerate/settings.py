@@ -16,7 +16,18 @@ from typing import Any
 from .log import say
 
 PREFIX = "SAFE_ACCELERATE_"
-FEATURES = ("hangs", "failures", "seed", "model", "transport", "device_map", "drift", "data", "checkpoints")
+FEATURES: tuple[str, ...] = (
+    "hangs",
+    "failures",
+    "seed",
+    "model",
+    "transport",
+    "device_map",
+    "drift",
+    "data",
+    "checkpoints",
+)
+FEATURES += ("nonfinite", "straggler")
 TRANSPORTS = ("auto", "native", "gloo-weights", "gloo")
 DEFAULT_MAX_WAIT = 2 * 3600.0
 DEFAULT_PROBE_TIMEOUT = 30.0

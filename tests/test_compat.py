@@ -20,7 +20,7 @@ FILES = {  # where upstream defines or uses each name; read as text, since impor
     "accelerate/accelerator.py": "save_state() load_state() save_model() get_state_dict() prepare_model() backward() "
     "gather_for_metrics() init_handler _models _optimizers _schedulers _dataloaders",
     "accelerate/big_modeling.py": "add_warning()",
-    "accelerate/data_loader.py": "_fetch_batches() end_of_dataloader",
+    "accelerate/data_loader.py": "_fetch_batches() end_of_dataloader slice_fn skip_batches BatchSamplerShard",
     "accelerate/hooks.py": "_hf_hook _old_forward pre_forward() tied_params_map tied_params_names "
     "tied_pointers_to_remove",
     "accelerate/state.py": "_shared_state wait_for_everyone() __init__(kwargs)",
@@ -34,6 +34,7 @@ FILES = {  # where upstream defines or uses each name; read as text, since impor
     "safetensors/torch.py": "save_file() serialize_file",
     "threading.py": "_shutdown() _register_atexit()",
     "multiprocessing/spawn.py": "_inheriting",
+    "torch/_dynamo/compiled_autograd.py": "compiled_autograd_enabled",
     "torch/_dynamo/convert_frame.py": "FRAME_COUNTER",
     "torch/_dynamo/decorators.py": "_dynamo_marked_constant",
     "torch/_dynamo/eval_frame.py": "_orig_mod _torchdynamo_orig_callable",
@@ -56,7 +57,7 @@ FILES = {  # where upstream defines or uses each name; read as text, since impor
     "torch/distributed/checkpoint/state_dict.py": "get_model_state_dict() get_optimizer_state_dict()",
     "torch/distributed/fsdp/_common_utils.py": "_fsdp_flattened",
     "torch/distributed/fsdp/fully_sharded_data_parallel.py": "summon_full_params()",
-    "torch/distributed/tensor/_api.py": "full_tensor()",
+    "torch/distributed/tensor/_api.py": "full_tensor() _local_tensor",
     "torch/distributed/utils.py": "_verify_param_shape_across_processes(process_group) "
     "_sync_module_states(module,process_group,src,broadcast_buffers,params_and_buffers_to_ignore) "
     "_sync_params_and_buffers(process_group)",
@@ -72,7 +73,8 @@ FILES = {  # where upstream defines or uses each name; read as text, since impor
     "torch/optim/optimizer.py": "wrapper()",
     "torch/serialization.py": "save() _open_zipfile_writer(name_or_buffer)",
     "torch/utils/data/_utils/worker.py": "_worker_loop()",
-    "torch/utils/data/dataloader.py": "_next_data() _task_info _rcvd_idx _workers _dataset",
+    "torch/utils/data/dataloader.py": "_next_data() _task_info _rcvd_idx _workers _dataset _sampler_iter "
+    "_num_yielded _index_sampler",
     "torch/utils/checkpoint.py": "__init__(recompute_fn) forward(run_function)",
     "torch/utils/_device.py": "",
     "transformers/trainer.py": "_save_checkpoint() _save() _load_from_checkpoint() get_batch_samples() training_step() "
@@ -87,10 +89,10 @@ NATIVE = """
     torch._C:_len_torch_function_stack torch._C:_get_function_stack_at torch._C:_pop_torch_function_stack
     torch._C:_push_on_torch_function_stack torch._C:_is_alias_of torch._C:_current_graph_task_id
     torch._C:_dispatch_keyset_full_after torch._C:_dynamo.eval_frame.set_eval_frame torch:Tensor._base
-    torch:Tensor._version torch:_foreach_add_ torch:_fused_adam_ torch:_batch_norm_impl_index
+    torch:Tensor._version torch:_foreach_add_ torch:_foreach_norm torch:_fused_adam_ torch:_batch_norm_impl_index
     torch.distributed.distributed_c10d:_world.pg_group_ranks torch.distributed.distributed_c10d:_get_default_store
     torch.distributed:ProcessGroup._get_backend torch.distributed:ProcessGroup._device_types
-    torch.distributed:_compute_bucket_assignment_by_size
+    torch.distributed:_compute_bucket_assignment_by_size torch.autograd:Variable._execution_engine.queue_callback
     torch.distributed:ProcessGroupGloo._get_sequence_number_for_group
 """.split()  # noqa: SIM905
 FROM_2_8 = [
@@ -100,7 +102,7 @@ FROM_2_8 = [
 ]
 ON_CUDA = ["torch._C:_cuda_hasPrimaryContext", "torch._C:_cuda_getCurrentRawStream"]
 ON_OBJECTS = "_timeout _set_default_timeout _devices _saved_result _input_metadata _dump_nccl_trace _dump_fr_trace"
-ONLY_IN_SOME_RELEASES = "_accelerate_added_attribute parallelism_config"  # of accelerate; nothing is lost without
+ONLY_IN_SOME_RELEASES = "_accelerate_added_attribute parallelism_config _in_order"  # nothing is lost without
 TARGETS = [value for name, value in vars(patch_targets).items() if name.isupper() and ":" in value]
 
 
@@ -137,7 +139,7 @@ def test_a_renamed_function_or_argument_is_noticed():
 
 @pytest.mark.parametrize("target", TARGETS)
 def test_patched_functions(target):
-    if target == patch_targets.FSDP_ALL_GATHER and torch.__version__ < "2.9":
+    if target in (patch_targets.FSDP_ALL_GATHER, patch_targets.FSDP_WAIT) and torch.__version__ < "2.9":
         pytest.skip("too old")
     module, _, attribute = target.partition(":")
     source, *classes, function = source_of(module.replace(".", "/") + ".py"), *attribute.split(".")

@@ -17,7 +17,7 @@ from torch.utils.data import (
 )
 
 from safe_accelerate.checks import datasets, seeds
-from safe_accelerate.checks.datasets import fingerprint
+from safe_accelerate.runtime.fingerprints import fingerprint
 
 ABOUT = {"place": None, "host": "node", "device": "cpu"}
 
@@ -75,6 +75,8 @@ def verdict(build):
         (lambda rank: random_split(Files(NAMES), [70, 20], seeded(rank))[0], "splits"),
         (lambda rank: ConcatDataset([Files(NAMES), random_split(Files(NAMES), [70, 20], seeded(rank))[0]]), "splits"),
         (lambda rank: DataLoader(Files(NAMES), sampler=SubsetRandomSampler(shuffled(range(90), rank)[:70])), "splits"),
+        (lambda rank: Subset(Files(NAMES), range(rank, 89, 3)), "sharded twice"),
+        (lambda rank: random_split(Files(NAMES), [20, 30, 40], seeded(0))[rank], "sharded twice"),
         (lambda rank: Files(shuffled(NAMES, rank)), "order"),
         (lambda rank: Subset(Files(shuffled(NAMES, rank)), range(70)), "order"),
         (lambda rank: shuffled([{"text": name} for name in NAMES], rank), "order"),
@@ -96,8 +98,6 @@ def test_datasets_that_differ_by_accident(build, says):
         lambda rank: DataLoader(Files(NAMES), shuffle=True, generator=seeded(rank)),
         lambda rank: Files([f"/scratch/node{rank}/{name}" for name in NAMES]),
         lambda rank: TensorDataset(torch.randn(50, 3)),
-        lambda rank: Subset(Files(NAMES), range(rank, 89, 3)),
-        lambda rank: random_split(Files(NAMES), [20, 30, 40], seeded(0))[rank],
         lambda rank: Files(NAMES[:89][rank::3]),
         lambda rank: torch.arange(100.0).chunk(3)[rank],
         lambda rank: [],

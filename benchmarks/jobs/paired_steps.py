@@ -9,7 +9,7 @@ import torch
 from torch.nn.parallel import distributed
 from workloads import accelerator, optimizer, step
 
-from safe_accelerate.checks import drift
+from safe_accelerate.checks.drift import replicas as drift
 from safe_accelerate.patching.call import AppliedPatch, stand_in
 from safe_accelerate.runtime import accelerate_guards, state, watchdog_thread
 

@@ -10,7 +10,7 @@ from typing import Any
 from ..compat import checkpoint_files, huggingface, patch_targets
 from ..patching.call import Call
 from ..patching.temporary import replaced_here
-from . import record, saving
+from . import finite, record, saving
 from .staging import Destination, Staging
 from .writers import typed_like
 
@@ -70,7 +70,8 @@ def _save_state(call: Call, path: Path, redirect: saving.Redirect, destination: 
         record.write(staging.folder, accelerator)
 
     all_call = destination is not None or accelerator.distributed_type in ("FSDP", "DEEPSPEED")
-    saving.save(call, destination or Destination(path), recording, accelerator.num_processes, all_call)
+    if saving.save(call, destination or Destination(path), recording, accelerator.num_processes, all_call):
+        finite.note_save(path, is_numbered=destination is not None)
     if accelerator.is_main_process and not record.read(path):  # it was saved in place
         record.write(path, accelerator)
     call.result = path if isinstance(call.result, Path) else call.result
@@ -101,7 +102,7 @@ def _save_numbered(call: Call) -> None:
             undo()
             if not staging.has_room and accelerator.is_main_process:
                 saving.say_once(f"{folder} has no room for one more checkpoint, so the oldest is deleted first")
-                staging.delete(staging.deleted())
+                staging.delete(finite.may_be_deleted(staging.deleted()))
             barrier()
 
         try:
@@ -157,6 +158,7 @@ def _save_trainer(call: Call) -> None:
     # Trainer uploads its folder in the background, less the names that begin with an underscore.
     destination = Destination(path, sorted(set(older) - {path.name}), prefix="_" if trainer.args.push_to_hub else ".")
     if saving.save(call, destination, redirect, trainer.accelerator.num_processes, all_call=True):
+        finite.note_save(path, is_numbered=True)
         try:
             for push in pushes:
                 push()

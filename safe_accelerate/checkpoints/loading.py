@@ -10,7 +10,7 @@ from ..patching.call import Call
 from ..report import causes
 from ..report.causes import Cause
 from ..runtime import backend_errors, explained, policy, stacks
-from . import debris, order, record, torn
+from . import debris, finite, order, record, torn
 
 _OTHER_SIZE = (
     "Each step now takes another number of samples, so the skipped batches and the schedule's position mean other data."
@@ -51,6 +51,7 @@ def on_load(call: Call) -> None:
         raise
     if newest and folder.resolve().parent == newest.resolve().parent and policy.may_act():
         config.iteration = max(config.iteration, max(numbered) + 1)
+    finite.note_load(folder, is_numbered=newest is not None)
     saved = record.read(folder)
     order.note_load(accelerator, folder, saved.get("orders"))
     if huggingface.prepared(accelerator, "optimizers"):  # else it is loaded for inference
@@ -65,6 +66,7 @@ def load_trainer_weights(call: Call) -> Any:
 
 def on_trainer_resume(trainer: Any, folder: Path) -> None:
     _recover(folder)
+    finite.note_load(folder, is_numbered=True)
     files, size = checkpoint_files, trainer.args.world_size
     missing = [each.replace("*", "") for each in files.TRAINER_OPTIMIZER if not any(folder.glob(each))]
     if missing and not trainer.is_deepspeed_enabled:

@@ -16,7 +16,7 @@ from ..patching.call import Call
 from ..runtime import backend_errors, lifecycle, policy, reporting, state
 from ..system import atomic, signals
 from ..system.clock import wait_until
-from . import debris, faults, merge
+from . import debris, faults, finite, merge
 from .savers import Alone, RankEnded, Together, Verdict
 from .staging import Destination, Staging
 from .writers import Writers, typed_like
@@ -187,7 +187,7 @@ class _Save:
             self._explain(error)
             raise
         if is_committed := savers.finish_committing(has_committed):
-            staging.delete(self._deleted if may_delete else [])
+            staging.delete(finite.may_be_deleted(self._deleted) if may_delete else [])
         elif is_committed is False:
             self._explain(lost := staging.lost())
             raise lost

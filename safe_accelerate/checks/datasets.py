@@ -1,33 +1,19 @@
 """The data check: the ranks must hold the same data, in the same order, before accelerate shares it out."""
 
-import bisect
-import functools
-import os
-import zlib
 from collections import Counter
-from collections.abc import Iterator, Sized
-from itertools import islice
-from pathlib import Path
-from typing import Any, NamedTuple
+from collections.abc import Sized
+from typing import Any
 
-import numpy as np
-import torch
-from torch.utils.data import ConcatDataset, DataLoader, Dataset, IterableDataset
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
-from ..compat import huggingface
+from ..compat import data_loader, huggingface
 from ..patching.call import Call
 from ..report.schema import Report, Row, minority
 from ..report.text import digest
-from ..runtime import compare, lifecycle, stacks
+from ..runtime import compare, fingerprints, lifecycle, stacks
 from ..runtime.compare import About, Comparison
-from ..system import signals
+from ..runtime.fingerprints import SHARDED_TWICE, Fingerprint, Items
 
-_MOST_PARTS = 12
-_MOST_ITEMS = 100_000  # of a longer sequence only the first are read
-_MOST_RECORDS = 10_000  # the same for items that are slow to read, such as dicts and tensors
-_ROW_PREFIX = 8
-_MIX = np.uint64(0x9E3779B97F4A7C15)
-_SAMPLE_SIZE = 64
 _MOST_COMPARISONS = 8  # of one line; a loader that one rank prepares alone leaves a value in the store each time
 _SAME_SPLIT = (
     "accelerate gives each rank its share by index, so samples are now repeated or dropped, and one rank's "
@@ -44,152 +30,40 @@ _ADVICE = {
 }
 
 
-class Items(NamedTuple):
-    """A summary of one sequence that decides which sample an index means."""
-
-    name: str
-    are_indices: bool  # into other data, as opposed to the data itself
-    in_order: str
-    in_any_order: str
-    lowest: list[int]  # the lowest hashes, which overlap between ranks if the sequences do
-
-
-class Fingerprint(NamedTuple):
-    """A summary of a loader's dataset and sampler."""
-
-    length: int
-    parts: list[Items]
-
-
-def fingerprint(loader: Any) -> Fingerprint:
-    """Reads a bounded part of what is already in memory, and loads no sample."""
-    _mapped_files.cache_clear()
-    return Fingerprint(len(loader.dataset), list(islice(_parts(loader), _MOST_PARTS)))
-
-
-def _attributes_of(holder: object) -> dict[str, Any]:
-    """Its stored attributes. Never through getattr, since a property may load anything."""
-    return getattr(holder, "__dict__", {})
-
-
-def _parts(loader: Any) -> Iterator[Items]:
-    sampler = loader.sampler
-    yield from _summary("sampler indices", _attributes_of(sampler).get("indices", sampler), are_indices=True)
-    yield from _parts_of_dataset("dataset", loader.dataset, depth=0)
-
-
-def _parts_of_dataset(name: str, dataset: Any, depth: int) -> Iterator[Items]:
-    yield from _summary(name, dataset, are_indices=False)
-    for attribute, value in _attributes_of(dataset).items() if depth < 4 else ():
-        path = f"{name}.{attribute}"
-        if attribute == huggingface.DATASET_INDICES and hasattr(value, "column"):  # the Hugging Face datasets library
-            yield from _summary(path, value.column(0).slice(0, _MOST_ITEMS + 1).to_numpy(), are_indices=True)
-        elif attribute == "tensors" and isinstance(value, tuple):
-            yield from _summary(path, value[0], are_indices=False)
-        elif isinstance(dataset, ConcatDataset) and attribute == "datasets":
-            for number, inner in enumerate(value):
-                yield from _parts_of_dataset(f"{path}[{number}]", inner, depth + 1)
-        elif isinstance(value, Dataset) or huggingface.DATASET_INDICES in _attributes_of(value):
-            yield from _parts_of_dataset(path, value, depth + 1)
-        elif type(value) in (list, tuple, range, np.ndarray, torch.Tensor) and getattr(value, "ndim", None) != 0:
-            are_indices = attribute == "indices"
-            if are_indices or depth or len(value) == len(dataset):
-                yield from _summary(path, value, are_indices)
-
-
-def _summary(name: str, sequence: Any, are_indices: bool) -> Iterator[Items]:
-    hashes = _hashes(sequence)
-    if hashes is not None and len(hashes):
-        hashes = (hashes ^ (hashes >> np.uint64(29))) * _MIX
-        ordered = np.sort(hashes)
-        size = _SAMPLE_SIZE * (1 if len(hashes) == len(sequence) else 8)  # mere parts overlap less
-        lowest = ordered[np.flatnonzero(np.diff(ordered, prepend=~ordered[0]))[:size]].tolist()
-        yield Items(name, are_indices, str(zlib.crc32(hashes.data)), str(zlib.crc32(ordered.data)), lowest)
-
-
-def _hashes(sequence: Any) -> np.ndarray[Any, Any] | None:
-    """One number for each item, or None if it is not a plain sequence in memory."""
-    kind = type(sequence)
-    if kind not in (list, tuple, range, np.ndarray, torch.Tensor) or not getattr(sequence, "ndim", 1):
-        return None
-    if not len(sequence := sequence[:_MOST_ITEMS]):
-        return None
-    if kind is torch.Tensor:
-        is_plain = _is_in_memory(sequence) and not (sequence.is_complex() or sequence.is_quantized)
-        return _row_hashes(_middle_of_rows(sequence.detach()).double().numpy()) if is_plain else None
-    if kind is np.ndarray and not _is_in_memory(sequence):
-        return None
-    if kind is np.ndarray and sequence.dtype.kind in "biuf":
-        return _row_hashes(_middle_of_rows(sequence).astype(np.float64))
-    if all(type(item) is int and abs(item) < 2**53 for item in sequence):
-        return _row_hashes(np.array(sequence, np.float64)[:, None])
-    items = sequence if isinstance(sequence[0], str | bytes | float) else sequence[:_MOST_RECORDS]
-    return np.array([zlib.crc32(_label(item).encode(errors="replace")) for item in items], np.uint64)
-
-
-def _is_in_memory(array: Any) -> bool:
-    """Whether it is not a mapped file, which one read from each row would load whole."""
-    if isinstance(array, np.ndarray):
-        address = array.size and array.ctypes.data
-    else:
-        address = array.is_cpu and array.layout is torch.strided and array.numel() and array.data_ptr()
-    return bool(address) and bisect.bisect(_mapped_files(), address) % 2 == 0
-
-
-@functools.cache
-def _mapped_files() -> list[int]:
-    """The start and end address of each mapped file, in order."""
-    with signals.suppress(OSError):
-        fields = map(bytes.split, Path("/proc/self/maps").read_bytes().splitlines())
-        return [int(edge, 16) for span, _, _, _, inode, *_ in fields if int(inode) for edge in span.split(b"-")]
-    return []
-
-
-def _middle_of_rows(array: Any) -> Any:
-    """A few numbers from each row. Its edges are often padding or background."""
-    while array.ndim > 2:
-        array = array[:, array.shape[1] // 2]
-    return array[:, None] if array.ndim == 1 else array[:, :: max(array.shape[1] // _ROW_PREFIX, 1)][:, :_ROW_PREFIX]
-
-
-def _row_hashes(rows: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:
-    hashes = np.zeros(len(rows), np.uint64)
-    for column in np.ascontiguousarray(rows).view(np.uint64).T:
-        hashes = ((hashes ^ (hashes >> np.uint64(31))) + (column ^ (column >> np.uint64(32)))) * _MIX
-    return hashes
-
-
-def _label(item: object, depth: int = 0) -> str:
-    """What is plain in an item. Anything else counts as equal, which can hide a difference but never invents one."""
-    if isinstance(item, str | bytes):
-        return ascii(item[-200:])
-    if isinstance(item, int | float | np.number | os.PathLike):
-        return str(item)
-    if type(item) is torch.Tensor and _is_in_memory(item) and item.is_contiguous():
-        return str(item.detach().view(-1)[:_ROW_PREFIX].tolist())
-    inner: Any
-    inner = item.values() if type(item) is dict else item if type(item) in (list, tuple) else ()
-    return ",".join(_label(each, depth + 1) for each in islice(inner, 0 if depth > 1 else 8))
-
-
 def prepare_data_loader(call: Call) -> Any:
     loader, job = call.argument("dataloader"), lifecycle.current_job()
-    if job and _will_be_sharded_by_index(call, loader):
-        topic = f"data {stacks.site_name(site := stacks.call_site(depth=8))}"
-        if (nth := job.nth(topic)) <= _MOST_COMPARISONS:
-            value, about = fingerprint(loader), stacks.about_this_rank(site)
-            ranks = range(job.world_size)
-            compare.warn_if_different(job, Comparison(f"{topic} {nth}", ranks, value, about, explain, topic))
-    return call()
+    if not job or not isinstance(loader, DataLoader) or isinstance(loader.dataset, IterableDataset):
+        return call()
+    samplers = data_loader.samplers_of(loader)
+    distributed = next((each for each in samplers if isinstance(each, DistributedSampler)), None)
+    is_readable = isinstance(loader.dataset, Sized) and not fingerprints.knows_its_rank(loader.dataset)
+    value: Any = fingerprints.fingerprint(loader) if is_readable else None
+    prepared = call()
+    if not huggingface.is_sharded_loader(prepared):
+        return prepared
+    topic, rule = f"data {stacks.site_name(site := stacks.call_site(depth=8))}", explain
+    if distributed and type(distributed).__len__ is DistributedSampler.__len__ and is_readable:
+        value, rule = [distributed.rank, distributed.num_samples, value.length], explain_distributed_sampler
+    elif not is_readable or any(map(fingerprints.knows_its_rank, samplers)):
+        return prepared  # what it takes is left to the check on indices
+    if (nth := job.nth(topic)) <= _MOST_COMPARISONS:
+        about, ranks = stacks.about_this_rank(site), range(job.world_size)
+        finding = f"data {len(loader.dataset)}" if rule is not explain else topic  # type: ignore[arg-type]
+        compare.warn_if_different(job, Comparison(f"{topic} {nth}", ranks, value, about, rule, finding))
+    return prepared
 
 
-def _will_be_sharded_by_index(call: Call, loader: object) -> bool:
-    if not isinstance(loader, DataLoader) or call.argument("dispatch_batches") or call.argument("num_processes") == 1:
-        return False
-    if isinstance(loader.dataset, IterableDataset) or not isinstance(loader.dataset, Sized):
-        return False
-    holders = [loader.dataset, loader.sampler, loader.batch_sampler, getattr(loader.batch_sampler, "sampler", None)]
-    return not any({"num_replicas", "rank", "shard_id"} & _attributes_of(holder).keys() for holder in holders)
+def explain_distributed_sampler(values: dict[int, list[Any]], about: About) -> Report | None:
+    if len({len(each) for each in values.values()}) > 1 or len({each[0] for each in values.values()}) == 1:
+        return None
+    states = {rank: f"its sampler gives {count:,} of {length:,} samples" for rank, (_, count, length) in values.items()}
+    _, count, length = values[0]
+    return _sharded_twice(f", so an epoch covers {count / max(length, 1):.0%} of the dataset", states, about)
+
+
+def _sharded_twice(result: str, states: dict[int, str], about: About) -> Report:
+    rows = [Row.of(rank, state, about[rank]) for rank, state in states.items()]
+    return Report.of("data_mismatch", f"a prepared DataLoader is sharded twice{result}", SHARDED_TWICE, rows)
 
 
 def explain(values: dict[int, list[Any]], about: About) -> Report | None:
@@ -199,8 +73,10 @@ def explain(values: dict[int, list[Any]], about: About) -> Report | None:
     common = set.intersection(*({part.name for part in each.parts} for each in prints.values()))
     names = [part.name for part in next(iter(prints.values())).parts if part.name in common]
     parts = [{rank: next(p for p in each.parts if p.name == name) for rank, each in prints.items()} for name in names]
-    if any(_is_sharded_by_hand(part, spread) for part in parts):
-        return None
+    if by_hand := [part for part in parts if _is_sharded_by_hand(part, spread)]:
+        # Other data with nothing in common may be drawn at random on each rank, or be the same under other paths.
+        name = next((part[0].name for part in by_hand if part[0].are_indices), None)
+        return _sharded_twice("", dict.fromkeys(prints, f"has its own part in {name}"), about) if name else None
     if spread:
         return _report("length", {r: f"{n:,} samples" for r, n in lengths.items()}, about)
     for part in parts:

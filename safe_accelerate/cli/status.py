@@ -14,11 +14,12 @@ from urllib.parse import urlsplit
 from .. import settings
 from ..hangs.diagnosis.explain import describe
 from ..hangs.diagnosis.rules import late_ranks
-from ..hangs.diagnosis.snapshot import JobSnapshot
+from ..hangs.diagnosis.snapshot import JobSnapshot, Snapshot
 from ..hangs.diagnosis.wait_graph import find_stalls
 from ..hangs.leader import read_snapshots
 from ..report.schema import Place
 from ..report.text import columns, name_ranks, name_seconds, printable, shorten, wrapped
+from ..runtime.records import Pace
 from ..store import keys
 from ..store.client import Address, StoreLost, TcpStore
 from ..store.job_store import JobStore
@@ -30,9 +31,14 @@ _ANSWER_SECONDS = 1.0
 _DEADLINE_SECONDS = 1.4
 _WATCH_SECONDS = 1.0
 _NO_JOB = "found no guarded job of yours with several ranks on this host; for one elsewhere, give HOST:PORT"
+_SLOW_LOADER = (
+    "The data loader is the limit on all ranks. Give it more workers, faster storage or lighter preprocessing."
+)
 _CLEAR_MARGIN = 0.25  # of the time spent waiting; the share is sampled, so a smaller gap may be chance
 _LONG_WAIT = 3.0
+_LOADER_SHARE = 0.25
 _MOST_ROWS_SHOWN = 30
+_MOST_PACES_SHOWN = 8
 
 
 def parse_address(text: str) -> Address:
@@ -112,21 +118,41 @@ def _summarise(job: JobSnapshot) -> dict[str, Any]:
             held = [wait.seconds for wait in snapshot.waits if not snapshot.free]
             seconds = max(held, default=snapshot.call.seconds if snapshot.call else snapshot.seconds_in_place)
             entry |= {"seconds": round(seconds, 1), "waiting_share": round(snapshot.waiting_share, 2)}
+            if pace := snapshot.pace:
+                shares = {"data_share": pace.data, "compute_share": pace.compute, "waiting_share": pace.waiting}
+                entry |= {"step_seconds": round(pace.seconds, 4)} | {key: round(it, 2) for key, it in shares.items()}
+            if _is_stepping(snapshot) and entry["state"] == "not working":
+                entry["state"] = "working"
             entry |= {"stacks": snapshot.threads} if snapshot.threads else {}
         ranks.append(entry)
     in_force = next((snapshot.settings for snapshot in job.live.values() if snapshot.settings), {})
-    return {"world_size": job.world_size, "settings": in_force, "waited_for": _waited_for(job), "ranks": ranks}
+    found = {"waited_for": _waited_for(job), "loader_is_the_limit": _is_loader_the_limit(job)}
+    return {"world_size": job.world_size, "settings": in_force} | found | {"ranks": ranks}
+
+
+def _is_stepping(snapshot: Snapshot) -> bool:
+    return snapshot.pace is not None and snapshot.seconds_since_step < max(2 * snapshot.pace.seconds, 1)
+
+
+def _is_loader_the_limit(job: JobSnapshot) -> bool:
+    shares = [each.pace.data for each in job.live.values() if each.pace and _is_stepping(each)]
+    return len(shares) == job.world_size and min(shares) >= _LOADER_SHARE
 
 
 def _waited_for(job: JobSnapshot) -> list[int]:
     """The ranks holding up a long wait, or else those that hardly ever wait while the others do."""
     stalls = find_stalls(job)
-    if late := late_ranks(job, [stall for stall in stalls if stall.seconds >= _LONG_WAIT]):
+    present = {rank: snapshot for rank, snapshot in job.live.items() if not snapshot.left}
+    are_stepping = not job.silent and all(map(_is_stepping, present.values()))
+    late = [] if are_stepping else late_ranks(job, [stall for stall in stalls if stall.seconds >= _LONG_WAIT])
+    if late:
         return late
-    shares = {rank: snapshot.waiting_share for rank, snapshot in job.live.items() if not snapshot.left}
+    shares = {
+        rank: each.pace.waiting if each.pace and are_stepping else each.waiting_share for rank, each in present.items()
+    }
     typical = statistics.median_high(shares.values()) if shares else 0
     slowest = [rank for rank, share in shares.items() if share < min(typical - _CLEAR_MARGIN, typical / 2)]
-    return sorted(slowest) or late_ranks(job, stalls)
+    return sorted(slowest) or ([] if are_stepping else late_ranks(job, stalls))
 
 
 def _render(job: dict[str, Any]) -> str:
@@ -144,12 +170,29 @@ def _render(job: dict[str, Any]) -> str:
     lines = [printable(f"Job at {job['address']}, {job['world_size']:,} ranks"), "", *columns(rows[:_MOST_ROWS_SHOWN])]
     if len(rows) > _MOST_ROWS_SHOWN:
         lines.append(f"  and {len(rows) - _MOST_ROWS_SHOWN:,} more rows; see --json")
+    lines += _paces(job["ranks"])
     late = job["waited_for"]
     lines += ["", f"The others mostly wait for {name_ranks(late)}." if late else "No single rank holds the others up."]
+    if job["loader_is_the_limit"]:
+        lines += wrapped(_SLOW_LOADER)
     usual = settings.Settings().in_words()
     changed = [f"{name} {value}" for name, value in job["settings"].items() if value != usual.get(name)]
     lines += wrapped(f"Settings: {', '.join(changed)}; the rest are at their defaults.") if changed else []
     return "\n".join(lines + _stacks(job["ranks"]))
+
+
+def _paces(entries: list[dict[str, Any]]) -> list[str]:
+    """In a large job, the ranks that wait least."""
+    paces = {
+        each["rank"]: Pace(each["step_seconds"], each["data_share"], each["waiting_share"])
+        for each in entries
+        if "step_seconds" in each
+    }
+    shown = sorted(sorted(paces, key=lambda rank: paces[rank].waiting)[:_MOST_PACES_SHOWN])
+    rows = [(f"rank {rank}", str(paces[rank])) for rank in shown]
+    if rest := [paces[rank] for rank in paces.keys() - shown]:
+        rows.append((f"{len(rest):,} more", str(Pace(*map(statistics.median, zip(*rest, strict=True))))))
+    return ["", *columns(rows)] if rows else []
 
 
 def _stacks(entries: list[dict[str, Any]]) -> list[str]:

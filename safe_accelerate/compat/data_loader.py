@@ -2,10 +2,12 @@
 
 import re
 import traceback
+from collections.abc import Sized
+from multiprocessing.process import BaseProcess
 from types import FrameType
 from typing import Any, NamedTuple
 
-from torch.utils.data import RandomSampler, SubsetRandomSampler, WeightedRandomSampler
+from torch.utils.data import IterableDataset, RandomSampler, SubsetRandomSampler, WeightedRandomSampler
 
 from ..system.interpreter import outwards
 
@@ -36,6 +38,30 @@ def dataset_of(iterator: Any) -> Any:
     return getattr(iterator, "_dataset", None)
 
 
+def sampler_iterator(iterator: Any) -> object:
+    return iterator._sampler_iter
+
+
+def batches_given(iterator: Any) -> int:
+    return int(iterator._num_yielded)
+
+
+def gives_indices_in_order(iterator: Any) -> bool:
+    """An iterable dataset has none."""
+    return not isinstance(dataset_of(iterator), IterableDataset) and getattr(iterator, "_in_order", True)
+
+
+def length_of(dataset: Any) -> int | None:
+    """A sampler of torch's has asked for it already."""
+    return len(dataset) if isinstance(dataset, Sized) else None
+
+
+def is_starting_workers(frame: FrameType) -> bool:
+    """Whether the innermost call of `Process.start` is a loader's."""
+    start = next((each for each in outwards(frame) if each.f_code is BaseProcess.start.__code__), None)
+    return bool(start and start.f_back and start.f_back.f_code.co_filename.endswith(_FILE))
+
+
 def is_worker_loop(function: str) -> bool:
     return function == "_worker_loop"
 
@@ -62,12 +88,15 @@ def original_error(error: BaseException) -> tuple[str, list[tuple[str, int, str]
     return text, [(file, int(number), function) for file, number, function in reversed(_FRAME.findall(last))]
 
 
-def shuffling_sampler(loader: Any) -> Any:
-    """The one under accelerate's wrappers, if there is one."""
-    found = [loader]
+def samplers_of(source: Any) -> list[Any]:
+    """Those of a loader or of its iterator, from the outermost, less accelerate's wrappers."""
+    found = [getattr(source, "_index_sampler", source)]
     for each in found:
-        if isinstance(each, RandomSampler | SubsetRandomSampler | WeightedRandomSampler):
-            return each
         if len(found) < 32:
             found += [it for name in ("batch_sampler", "sampler") if (it := getattr(each, name, None)) is not None]
-    return None
+    return [each for each in found if type(each).__name__ not in ("BatchSamplerShard", "SkipBatchSampler")]
+
+
+def shuffling_sampler(loader: Any) -> Any:
+    kinds = RandomSampler, SubsetRandomSampler, WeightedRandomSampler
+    return next((each for each in samplers_of(loader) if isinstance(each, kinds)), None)

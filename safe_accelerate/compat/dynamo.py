@@ -29,6 +29,14 @@ def has_compiled_anything() -> bool:
     return bool(getattr(sys.modules.get("torch._dynamo.convert_frame"), "FRAME_COUNTER", None))
 
 
+def compiles_autograd() -> bool:
+    """Whether backward passes are compiled, with their hooks."""
+    is_asked_for = getattr(sys.modules.get("torch._dynamo.config"), "compiled_autograd", False)
+    return is_asked_for or getattr(
+        sys.modules.get("torch._dynamo.compiled_autograd"), "compiled_autograd_enabled", False
+    )
+
+
 def is_compiled(module: torch.nn.Module) -> bool:
     """Whether the module is compiled in place, so that a call enters the compiler before it reaches us."""
     return bool(getattr(module, "_compiled_call_impl", None)) or hasattr(module.forward, "_torchdynamo_orig_callable")

@@ -70,3 +70,24 @@ def save_checkpoint_of(trainer: Any) -> None:
     """As its own loop does."""
     trainer._save_checkpoint(trainer.model_wrapped, trainer._trial)
     trainer.control = trainer.callback_handler.on_save(trainer.args, trainer.state, trainer.control)
+
+
+def gives_its_own_batches(loader: Any) -> bool:
+    """Whether a prepared loader gives each batch that its torch loader does."""
+    return not hasattr(loader, "slice_fn") and not getattr(loader, "skip_batches", 0)
+
+
+def is_sharded_loader(loader: Any) -> bool:
+    """Whether accelerate shares its batches out by index. One that skips batches has another wrapper round that."""
+    shard = getattr(loader, "_index_sampler", None)
+    return type(shard).__name__ == "BatchSamplerShard" and getattr(shard, "num_processes", 1) > 1
+
+
+def shares_batches(accelerator: Any) -> bool:
+    """Whether several ranks work on one batch, as under tensor, context or sequence parallelism."""
+    config = getattr(accelerator, "parallelism_config", None)
+    sizes = [getattr(config, f"{name}_size", 1) for name in ("tp", "cp", "sp")]
+    if accelerator.distributed_type == "DEEPSPEED":
+        given = accelerator.deepspeed_config
+        sizes += [given.get("tensor_parallel", {}).get("autotp_size", 1), given.get("sequence_parallel_size", 1)]
+    return any((size or 1) > 1 for size in sizes) or any(map(is_sharded_by_transformers, accelerator._models))

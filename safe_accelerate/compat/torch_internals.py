@@ -1,5 +1,6 @@
 """torch's modes, tensors, modules, autograd and dispatcher."""
 
+import math
 import weakref
 from collections.abc import Callable
 from operator import attrgetter
@@ -122,3 +123,17 @@ def intercept_copies(kernel: Callable[[Tensor, Tensor], Tensor]) -> torch.librar
 
     library.impl("copy_", intercepted, "BackendSelect", with_keyset=True)
     return library
+
+
+def local_shard(tensor: Tensor) -> Any:
+    """A DTensor's own part, with no collective and no autograd. Any other subclass stays as it is."""
+    return getattr(tensor, "_local_tensor", tensor)
+
+
+def largest_magnitudes(tensors: list[Tensor]) -> list[Tensor]:
+    return list(torch._foreach_norm(tensors, math.inf))
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """From inside a backward pass. Callbacks run at its end, in the order in which they were queued."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)

@@ -11,7 +11,7 @@ from .. import settings
 from ..log import say
 from ..report import files
 from ..report.schema import Report
-from ..runtime import policy, reporting, stacks, state, timeouts, watchdog_thread
+from ..runtime import events, policy, reporting, stacks, state, timeouts, watchdog_thread
 from ..runtime.job import Job
 from ..runtime.records import JOIN, Exit, Raised, StopRequest
 from ..runtime.watchdog_thread import TICK_SECONDS
@@ -99,6 +99,7 @@ class Detector:
             policy.stop_this_rank(StopRequest.decode(stop_request), self.sampler)
         if failure:
             policy.hear_of_failure(Report(json.loads(failure)), store)
+        events.ASKED.emit(job, store)
         asked = json.loads(questions or "{}")
         if asked or stacks_request:
             self.sampler.pay_attention()

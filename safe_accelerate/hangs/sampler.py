@@ -102,7 +102,9 @@ class RankSampler:
         recorded_wait = main and unfinished and (on_nccl or main.is_in_backward)
         in_a_call = main and (main.op or (self._may_be_waiting(main) and not self.busy))
         self._note_stall()
-        self._waiting.append(bool(recorded_wait or in_a_call))
+        self._waiting.append(is_waiting := bool(recorded_wait or in_a_call))
+        is_for_data = rank.training_thread in rank.fetching
+        rank.samples = rank.samples[0] + 1, rank.samples[1] + (is_waiting and not is_for_data)
         self._meter_works = False
         with contained("the work meter"):  # the rank is then not seen to work, and is waited for as upstream would
             self._measure_work()
@@ -302,6 +304,8 @@ class RankSampler:
             local_size=int(size) if (size := os.environ.get("LOCAL_WORLD_SIZE", "")).isdecimal() else 1,
             settings=settings.current.in_words() if self.job and self.job.rank == 0 else {},
             waiting_share=sum(self._waiting) / max(len(self._waiting), 1),
+            pace=rank.pace,
+            seconds_since_step=min(time.monotonic() - rank.stepped_at, NEVER),
         )
         if found := self._find_waits({}, 0, leaving=True) if leaving else self.rank_waits:
             snapshot.waits, snapshot.entered = [] if leaving else list(found.waits.values()), found.entered

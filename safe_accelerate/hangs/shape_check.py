@@ -61,6 +61,8 @@ def broadcast(call: Call) -> Any:
 
 def ddp_buffers(call: Call) -> Any:
     """Checks DDP's broadcast of buffers, one of which may have grown on some ranks."""
+    if timer := state.current.wait_timer:
+        return timer(ddp_buffers, call)
     if not (on_gloo := _whole_job_on_gloo(call.args[0].process_group)):
         return call()
     return _check_hidden(call, *on_gloo, ("broadcast", None, tuple(ddp.buffer_buckets(call.argument))))
@@ -104,6 +106,8 @@ def _guard(call: Call, op: str, root: int | None) -> Any:
     job = rank.job or lifecycle.current_job()
     if job is None or rank.is_capturing or (rank.saves_alone_on and rank.is_saving_alone):
         return call()
+    if rank.wait_timer:
+        return rank.wait_timer(_guard, call, op, root)
     if rank.stop.report is not None:
         policy.raise_if_stopped()
     try:

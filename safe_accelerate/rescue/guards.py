@@ -15,6 +15,7 @@ from ..patching.call import Call
 from ..report.schema import Report
 from ..runtime import alerts, lifecycle, policy, state, watchdog_thread
 from ..runtime.job import Job
+from ..runtime.records import Batch
 from ..store.job_store import JobStore
 from ..system import signal_log, sigterm
 from . import alone, preemption
@@ -42,21 +43,20 @@ def _turn_off() -> None:
         rank.pop(kind, None)
 
 
-def train(call: Call) -> Any:
+def on_train(call: Call) -> None:
     """After an error rescue stays on, since it runs as the process exits."""
     rank = state.current
     if not (settings.current.rescue or rank.savers) or not policy.may_act():
-        return call()
+        return
     rank.pop(Progress, None)  # an earlier Trainer's steps are not this one's
     rank[Training].reference = ref(call.args[0])
     turn_on()
-    result = call()
+    call()
     if rank[Preemption].is_pending():
         preemption.stop_at(rank[Progress].reach(is_training=False), is_last=True)
     _turn_off()
     if rank.savers:
         turn_on()
-    return result
 
 
 @functools.cache
@@ -119,7 +119,7 @@ def on_fetch(dataset: Any, is_exhausted: bool) -> None:
         _pass(state.current[Progress].fetch(dataset, is_exhausted))
 
 
-def on_fetched() -> None:
+def on_fetched(_batch: Batch) -> None:
     if _is_followed():
         state.current[Progress].note_fetched()
 

@@ -8,12 +8,15 @@ import contextlib
 import json
 import logging
 import os
+import sys
 import threading
 import time
 from dataclasses import dataclass, field
 
 from .. import settings
+from ..compat import data_loader
 from ..log import say
+from ..patching.installer import active_guards
 from ..report import causes
 from ..report.causes import Cause
 from ..report.schema import Report, Row
@@ -40,11 +43,15 @@ _ADVICE = "A scheduler sends that when it preempts or cancels a job. Run the job
 _CAUSE = Cause("got SIGTERM", "got SIGTERM", _ADVICE, True, kind="preempted")
 
 
+def _is_forking_a_worker() -> bool:
+    return "hangs.workers" in active_guards and data_loader.is_starting_workers(sys._getframe())
+
+
 @dataclass
 class Preemption:
     """What this rank knows of one."""
 
-    catcher: SigtermCatcher = field(default_factory=SigtermCatcher)
+    catcher: SigtermCatcher = field(default_factory=lambda: SigtermCatcher(_is_forking_a_worker))
     since: float | None = None  # when this rank learnt of it
     first: Row | None = None  # the first rank to get the signal
     is_saving: bool = False  # all ranks are at one safe point

@@ -10,14 +10,13 @@ from typing import Any
 from weakref import WeakKeyDictionary, ref
 
 import torch
-from torch import Tensor
 
 from ..compat import c10d, huggingface
-from ..runtime import state
+from ..runtime import state, weights
+from ..runtime.weights import WeightSample
 from .rng import SLOT_BYTES, States
 
 Position = tuple[int, int]  # optimizer steps, and the safe points since the last of them
-_SAMPLE_SIZE = 64
 _RNG_STATES_KEPT = 32  # a host that runs ahead of its GPU is some steps past the rank that saves
 
 
@@ -52,7 +51,7 @@ class Progress:
         self._last_optimizer: ref[Any] | None = None
         self._ended_steps = self._steps_on_device = self._resumed_at = 0
         self._events: list[Any] = []  # on the GPU: the end of the step, and the safe point
-        self._sample: tuple[ref[Tensor], Tensor] | None = None
+        self._sample: WeightSample | None = None
         self._fetched: list[int] = []  # the ids of datasets since the last step
         self._fetched_before: list[int] = []
         self._training_data: set[int] = set()
@@ -69,7 +68,8 @@ class Progress:
         self.is_captured |= state.current.is_capturing
         if optimizer is not None:
             if not self.optimizers:  # a loop that has resumed has its step nowhere else that we know of
-                self._resumed_at = int(next(iter(getattr(optimizer, "state", {}).values()), {}).get("step", 0))
+                states = getattr(optimizer, "state", {}).values()
+                self._resumed_at = next((int(each.get("step", 0)) for each in states), 0)
             self.optimizers.setdefault(optimizer)
             self._last_optimizer = ref(optimizer)
 
@@ -78,9 +78,8 @@ class Progress:
         if self._ended_steps == self.steps or state.current.is_capturing:
             return
         optimizer = self._last_optimizer and self._last_optimizer()
-        parameters = (each for group in (optimizer.param_groups if optimizer else ()) for each in group["params"][::-1])
-        if (parameter := next((each for each in parameters if each.requires_grad), None)) is not None:
-            self.device, self._sample = parameter.device, (ref(parameter), _sample_of(parameter).clone())
+        if optimizer and (parameter := weights.last_trained(optimizer)) is not None:
+            self.device, self._sample = parameter.device, WeightSample(parameter)
         self._record_event(0)
         self._take_rng(0)
         self._ended_steps = self.steps
@@ -177,18 +176,7 @@ class Progress:
 
     def have_weights_changed(self) -> bool:
         """Since the step, as when an evaluation swaps an EMA in. It waits for the current stream."""
-        if self._sample is None:
-            return False
-        parameter, before = self._sample[0](), self._sample[1].cpu()
-        now = None if parameter is None else _sample_of(parameter).cpu()
-        return now is None or not torch.equal(*(each.contiguous().view(torch.uint8) for each in (now, before)))
-
-
-def _sample_of(parameter: Tensor) -> Tensor:
-    values = parameter.detach()
-    values = values.to_local() if hasattr(values, "to_local") else values
-    is_plain = type(values) is Tensor and values.layout is torch.strided and values.is_contiguous()
-    return values.view(-1)[:_SAMPLE_SIZE] if is_plain else torch.empty(0, device="cpu")
+        return self._sample is not None and self._sample.has_changed()
 
 
 def _has_nccl_failed() -> bool:

@@ -16,7 +16,7 @@ from ..compat import checkpoint_files, data_loader, huggingface
 from ..log import say
 from ..patching.temporary import replaced_here
 from ..report.text import name_ranks
-from ..runtime import rescues, stacks, state
+from ..runtime import events, rescues, stacks, state
 from ..runtime.rescues import Outcome
 from .progress import Point, Progress
 from .rng import States
@@ -41,6 +41,7 @@ class Saved(NamedTuple):
     rng_ranks: list[int]  # whose RNG states it has written
     caveats: list[str]  # why the resume will not be exact
     error: str | None = None
+    is_ruined: bool = False
 
 
 def step_at(point: Point | None) -> int:
@@ -67,6 +68,9 @@ def save(point: Point, rng_by_rank: Mapping[int, States], world_size: int) -> Sa
             files.append(str(path))
 
     try:
+        events.BEFORE_SAVE.emit(True)
+        if rank.are_weights_ruined:  # the restart would take it for the best that there is
+            return Saved(step, [], [], [], is_ruined=True)
         with ExitStack() as patches:
             patches.enter_context(replaced_here(torch, "save", torch_save))
             for loader, then in point.loader_states:
@@ -103,6 +107,8 @@ def _caveats(point: Point) -> list[str]:
 
 def outcome(by_rank: Mapping[int, Saved], world_size: int) -> Outcome:
     """For the report. Either all ranks have saved, or one has."""
+    if any(each.is_ruined for each in by_rank.values()):
+        return rescues.nothing_saved("the weights hold a NaN or an infinity")
     if failed := [rank for rank, each in by_rank.items() if each.error]:
         error = by_rank[failed[0]].error
         return rescues.nothing_saved(f"the save raised on {name_ranks(failed)}: {error}", "The rescue failed")

@@ -2,9 +2,6 @@
 
 import sys
 
-import torch.distributed as dist
-from torch.nn.parallel import DistributedDataParallel
-
 from ..compat import ddp, huggingface
 from ..runtime import state
 from ..system import interpreter
@@ -48,14 +45,12 @@ def why_no_copy(rank: int, world_size: int) -> str | None:
 def _replicated(world_size: int) -> set[int]:
     """The ids of the parameters that are the same on all ranks."""
     local_sgd = getattr(sys.modules.get("accelerate.local_sgd"), "LocalSGD", None)
-    found = interpreter.instances_of([local_sgd, DistributedDataParallel, *DistributedDataParallel.__subclasses__()])
-    if any(type(each) is local_sgd and each.enabled for each in found):
+    if any(each.enabled for each in interpreter.instances_of([local_sgd])):
         return set()
     return {
         id(parameter)
-        for model in found
-        if isinstance(model, DistributedDataParallel) and isinstance(group := model.process_group, dist.ProcessGroup)
-        if group.size() == world_size and ddp.averages_gradients(model)
+        for model in list(state.current.ddp_models)
+        if model.process_group.size() == world_size and ddp.averages_gradients(model)
         for name, parameter in model.module.named_parameters()
         if name not in model.parameters_to_ignore
     }

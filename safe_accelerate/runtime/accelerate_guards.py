@@ -118,7 +118,9 @@ def save_state(call: Call) -> Any:
 
 def save(call: Call) -> Any:
     """Tells the other ranks of a save beforehand, since it may hold the GIL from start to end."""
-    saving, thread = state.current.saving, threading.get_ident()
+    saving, thread, name = state.current.saving, threading.get_ident(), call.hook.original.__name__
+    if name != "save" and thread not in saving:  # that one takes any object
+        events.BEFORE_SAVE.emit(name not in ("save_model", "save_pretrained"))
     if thread in saving or lifecycle.current_job() is None:
         return events.SAVE.make_call(call)
     saving.add(thread)
@@ -134,7 +136,21 @@ def load_state(call: Call) -> Any:
     result = events.LOAD.make_call(call)
     if folder := call.argument("input_dir"):
         state.current.resumed["state"] = f"loaded {os.path.basename(os.path.normpath(folder))}"
+    events.LOADED.emit()
     return result
+
+
+def train(call: Call) -> Any:
+    result = events.TRAIN.make_call(call)
+    events.TRAINED.emit()
+    return result
+
+
+def clip_grad_norm(call: Call) -> Any:
+    norm = call()
+    if not state.current.is_capturing:
+        events.CLIP.emit(norm)
+    return norm
 
 
 def skip_first_batches(call: Call) -> Any:

@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 
 from .. import settings
-from ..compat import c10d, flight_recorder, frames, huggingface, patch_targets
+from ..compat import c10d, ddp, flight_recorder, frames, huggingface, patch_targets
 from ..patching.call import Call
 from ..store import rendezvous
 from ..system import interpreter
@@ -116,11 +116,23 @@ def destroy_process_group(call: Call) -> Any:
         lifecycle.leave()
 
 
+def ddp_set_up(call: Call) -> Any:
+    """Runs for a copy of a DDP model too, which one rank may make alone, and which does not count."""
+    model, job = ddp.being_constructed(call.caller()), lifecycle.current_job()
+    if job and model is not None and job.groups.of(model.process_group):
+        job.groups.note_ddp(model.process_group)
+        state.current.ddp_models.add(model)
+        events.DDP.emit(job, model)
+    return call()
+
+
 def barrier(call: Call) -> Any:
     """Follows a barrier, which every `wait_for_everyone` ends in. Each Python call here adds 1% to its time."""
     rank = state.current
     if rank.saves_alone_on and rank.is_saving_alone:
         return None
+    if rank.wait_timer:
+        return rank.wait_timer(barrier, call)
     job = rank.job or lifecycle.current_job()
     if job is None or rank.is_capturing:
         return call()

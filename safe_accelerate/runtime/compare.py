@@ -35,8 +35,8 @@ class Comparison(NamedTuple):
 
 def warn_if_different(job: Job, comparison: Comparison, after: list[Callable[[], None]] | None = None) -> None:
     """Warns if ranks differ, or under STRICT raises. Given the barrier event's `after`, that barrier waits."""
-    if not policy.raises_on_warnings():
-        _in_background(job, comparison)
+    if not policy.raises_on_warnings() or state.current.is_exiting:
+        in_background(job, comparison)
     elif after is not None:
         _raise_after_barrier(job, comparison, after)
     else:  # all ranks raise at the same step, so this waits for the GPU
@@ -49,7 +49,7 @@ def raise_if_different(
 ) -> None:
     """Waits for the other ranks. A healthy rank may never come to an `optional` comparison, so that ends no job."""
     if not policy.may_act():
-        return _in_background(job, comparison)
+        return in_background(job, comparison)
     if state.current.stop.report is not None:
         return policy.raise_if_stopped()
     wait = Wait.of(f"compare {comparison.topic}", 1, name, runs(comparison.ranks), timeout, place=stacks.here())
@@ -75,7 +75,7 @@ def raise_if_different(
     return None
 
 
-def _in_background(job: Job, comparison: Comparison) -> None:
+def in_background(job: Job, comparison: Comparison) -> None:
     """Compares on the watchdog thread, so that no training thread touches the store."""
 
     def put(store: JobStore) -> bool:
@@ -85,6 +85,16 @@ def _in_background(job: Job, comparison: Comparison) -> None:
 
     job.pending.append(put)
     watchdog_thread.current().submit(job.run_pending)
+
+
+def withdraw(job: Job, topic: str) -> None:
+    """Takes this rank's value out of the store, if the others have never come."""
+
+    def delete(store: JobStore) -> bool:
+        AllGather(store, topic).withdraw(job.rank)
+        return True
+
+    job.pending.append(delete)
 
 
 def _raise_after_barrier(job: Job, comparison: Comparison, after: list[Callable[[], None]]) -> None:

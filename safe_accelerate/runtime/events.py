@@ -15,6 +15,7 @@ from ..report.schema import Report
 from ..store.job_store import JobStore
 from .groups import Channel
 from .job import Job
+from .records import Batch
 
 P = ParamSpec("P")
 _import = functools.cache(import_function)  # at the first event, so that a script pays only for what it reaches
@@ -52,17 +53,24 @@ INIT: Event[Call, Job | None, ExitStack] = Event("init")
 GROUPS_CHANGED: Event[Job, list[Channel]] = Event("groups_changed")  # takes the channels that have gone
 LAUNCH: Event[Any, Job | None] = Event("launch")  # accelerate's PartialState knows its processes and device
 PREPARE: Event[Job] = Event("prepare")  # before `Accelerator.prepare`
+DDP: Event[Job, Any] = Event("ddp")  # a DistributedDataParallel is being made
 # Before a loader gives a batch; takes its dataset, and whether it is known to have none left.
 FETCH: Event[Any, bool] = Event("fetch")
-FETCHED: Event[[]] = Event("fetched")  # once it has given one
+FETCHED: Event[Batch] = Event("fetched")  # once it has given one
 BEFORE_BACKWARD: Event[Any, Any] = Event("before_backward")  # takes the accelerator and the loss
 BACKWARD: Event[Job, bool] = Event("backward")  # after it; takes whether it synced gradients
+CLIP: Event[Any] = Event("clip")  # after `clip_grad_norm_`; takes the norm
 STEP: Event[Job, Any, int] = Event("step")  # before it; takes accelerate's optimizer and its step, from 1
 AFTER_STEP: Event[Any] = Event("after_step")  # takes accelerate's optimizer, whose loss scaler may have skipped it
 # Before one on the default group, if the state asks for it. A handler may add to the list what has to be done after it.
 BARRIER: Event[Job, list[Callable[[], None]]] = Event("barrier")
+BEFORE_SAVE: Event[bool] = Event("before_save")  # of weights; takes whether it is a checkpoint
 SAVE: Event[Call] = Event("save")  # in place of a call that saves, if the handler makes it
 LOAD: Event[Call] = Event("load")  # likewise for `load_state`
+LOADED: Event[[]] = Event("loaded")  # after it
+TRAIN: Event[Call] = Event("train")  # in place of `Trainer.train`, if the handler makes it
+TRAINED: Event[[]] = Event("trained")  # after it
+RUINED: Event[bool] = Event("ruined")  # the weights hold a NaN; takes whether they have since the start or a load
 TRAINER_RESUME: Event[Any, Path] = Event("trainer_resume")  # before Trainer loads its optimizer from that folder
 SKIP: Event[Any, int] = Event("skip")  # before `skip_first_batches`; takes the loader and the number
 LEAVE: Event[Job, BaseException | None] = Event("leave")  # before the group is destroyed; takes the script's error
@@ -73,5 +81,6 @@ WORKER: Event[[]] = Event("worker")  # in a loader's worker process, as it start
 # On threads of ours.
 TICK: Event[Job | None] = Event("tick")  # four times a second
 CHECK_IN: Event[Job | None] = Event("check_in")  # the training thread may be about to hold the GIL for long
+ASKED: Event[Job, JobStore] = Event("asked")  # some rank has added to the store's snapshot request
 STOPPING: Event[Report] = Event("stopping")  # on the rank that reports a hang; a handler may add to the report
 RESCUE: Event[Report, JobStore | None] = Event("rescue")  # the job has failed; the alerts wait for the handler

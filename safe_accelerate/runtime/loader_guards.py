@@ -1,12 +1,28 @@
-"""The guards on data loaders. Each batch gives one event, though accelerate's loaders call torch's."""
+"""The guards on data loaders. Each batch gives one pair of events, though accelerate's loaders call torch's."""
 
 import threading
+from collections import deque
 from collections.abc import Generator
-from typing import Any
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
-from ..compat import data_loader
+from ..compat import data_loader, huggingface
 from ..patching.call import Call
 from . import events, state
+from .records import Batch
+
+_MOST_PREFETCHED = 4096
+
+
+class _Drawn(NamedTuple):
+    """The indices that a loader has drawn from its sampler in one epoch, and whose batches it has yet to give."""
+
+    sampler: object  # its iterator, which is new in each epoch
+    indices: deque[Any]
+
+
+class _DrawnByIterator(WeakKeyDictionary[Any, _Drawn]):
+    """By torch's iterator."""
 
 
 def prepared_iter(call: Call) -> Any:
@@ -14,23 +30,27 @@ def prepared_iter(call: Call) -> Any:
 
 
 def _batches(loader: Any, batches: Generator[Any, None, None]) -> Generator[Any, None, None]:
-    is_exhausted = False
+    # It takes one batch ahead from torch's loader. One that dispatches takes all ranks' on the main one.
+    taken, has_indices = deque[Any](maxlen=2), huggingface.gives_its_own_batches(loader)
+    number, is_exhausted = 0, False
     try:
         while True:
             fetching, thread = state.current.fetching, threading.get_ident()
             if is_outermost := thread not in fetching:
                 events.FETCH.emit(loader.dataset, is_exhausted)
+                fetching[thread] = taken
             try:
-                fetching.add(thread)
                 batch = [next(batches)]
             except StopIteration:
                 return
             finally:
                 if is_outermost:
-                    fetching.discard(thread)
-            if is_outermost:
-                events.FETCHED.emit()
+                    fetching.pop(thread, None)
             is_exhausted = getattr(loader, "end_of_dataloader", False)
+            if is_outermost:
+                indices = taken.popleft() if taken and has_indices else None
+                events.FETCHED.emit(Batch(loader.dataset, loader, number, indices, batch[0], True, is_exhausted))
+            number += 1
             yield batch.pop()  # a name for it here would keep it in memory during the next fetch
     finally:
         batches.close()
@@ -43,20 +63,41 @@ def plain_iter(call: Call) -> Any:
     return call()
 
 
+def next_index(call: Call) -> Any:
+    indices, iterator, by_iterator = call(), call.args[0], state.current[_DrawnByIterator]
+    sampler = data_loader.sampler_iterator(iterator)
+    if (drawn := by_iterator.get(iterator)) is None or drawn.sampler is not sampler:
+        drawn = by_iterator[iterator] = _Drawn(sampler, deque(maxlen=_MOST_PREFETCHED))
+    # A sampler may fill one list again and again.
+    drawn.indices.append(tuple(indices) if type(indices) is list else indices)
+    return indices
+
+
+def _indices_given(iterator: Any) -> Any:
+    drawn = state.current[_DrawnByIterator].get(iterator)
+    indices = drawn.indices.popleft() if drawn and drawn.indices else None
+    return indices if data_loader.gives_indices_in_order(iterator) else None
+
+
 def plain_next(call: Call) -> Any:
-    fetching, thread = state.current.fetching, threading.get_ident()
+    fetching, thread, iterator = state.current.fetching, threading.get_ident(), call.args[0]
     if thread in fetching:
-        return call()
-    events.FETCH.emit(dataset := data_loader.dataset_of(call.args[0]), False)
+        try:
+            return call()
+        finally:
+            if call.is_made and (taken := fetching.get(thread)) is not None:
+                taken.append(_indices_given(iterator))
+    events.FETCH.emit(dataset := data_loader.dataset_of(iterator), False)
     try:
-        fetching.add(thread)
+        fetching[thread] = None
         batch = call()
     except StopIteration:
         events.FETCH.emit(dataset, True)
         raise
     finally:
-        fetching.discard(thread)
-    events.FETCHED.emit()
+        fetching.pop(thread, None)
+        indices = _indices_given(iterator)  # a batch that has raised is used up too
+    events.FETCHED.emit(Batch(dataset, iterator, data_loader.batches_given(iterator) - 1, indices, batch))
     return batch
 
 

@@ -112,6 +112,34 @@ class Wait:
         return [rank for first, last in self.members for rank in range(first, last + 1)]
 
 
+class Batch(NamedTuple):
+    """One that a loader has given. Do not keep it, or its tensors stay in memory."""
+
+    dataset: Any
+    source: Any  # accelerate's loader, or else torch's iterator
+    number: int  # in its epoch, from 0
+    indices: Any  # as the sampler gave them; None if they are not known
+    value: Any
+    is_prepared: bool = False
+    is_last: bool = False  # only accelerate's loaders know that
+
+
+class Pace(NamedTuple):
+    """A rank's mean step, and the shares of it."""
+
+    seconds: float
+    data: float
+    waiting: float
+
+    @property
+    def compute(self) -> float:
+        return max(1 - self.data - self.waiting, 0.0)
+
+    def __str__(self) -> str:
+        step = f"{self.seconds * 1000:.0f} ms" if self.seconds < 1 else f"{self.seconds:.2f} s"
+        return f"{step} a step: {self.data:.0%} data, {self.compute:.0%} compute, {self.waiting:.0%} waiting"
+
+
 class Offer(NamedTuple):
     """What one rank has that a rescue can use."""
 

@@ -12,11 +12,12 @@ from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
+from weakref import WeakSet
 
 from ..report.causes import Cause
 from ..report.schema import Report, Row
 from ..system import interpreter
-from .records import STEP_BYTES, Membership, Raised, Wait
+from .records import STEP_BYTES, Membership, Pace, Raised, Wait
 
 T = TypeVar("T")
 
@@ -84,7 +85,18 @@ class RankState(dict[type, Any]):
     swallowed: Raised | None = None  # the latest error that has passed through a step
     errors_swallowed: int = 0
     # loader_guards.py
-    fetching: set[int] = field(default_factory=set)  # threads that are inside a loader
+    # By thread that is inside a loader: for one of accelerate's, the indices of the batches that it has taken.
+    fetching: dict[int, deque[Any] | None] = field(default_factory=dict)
+    # sampler.py
+    samples: tuple[int, int] = (0, 0)  # how often it has looked, and how often this rank waited for a peer
+    # meter.py
+    pace: Pace | None = None
+    stepped_at: float = -math.inf
+    wait_timer: Callable[..., Any] | None = None  # while set, a guard on a collective calls itself through it
+    # check.py
+    are_weights_ruined: bool = False  # by a NaN or an infinity
+    # finite.py
+    last_finite_checkpoint: Path | None = None
     # saving.py
     saved_paths: deque[Path] = field(default_factory=lambda: deque(maxlen=16))  # the latest, as the script gave them
     # guards.py
@@ -95,6 +107,7 @@ class RankState(dict[type, Any]):
     wants_barrier_event: bool = False
     # c10d_guards.py
     is_capturing: bool = False  # a CUDA graph
+    ddp_models: WeakSet[Any] = field(default_factory=WeakSet)  # less their copies
     # backend_errors.py
     failed_wait: Wait | None = None  # the backend has raised, and a guard waits for the diagnosis
     # stop.py

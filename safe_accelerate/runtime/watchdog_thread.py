@@ -36,7 +36,7 @@ class WatchdogThread:
         return self._failsafe is not None and not self._failsafe.is_in_charge
 
     def start(self) -> None:
-        for event in (events.TICK, events.CHECK_IN, events.STOPPING, events.RESCUE):
+        for event in (events.TICK, events.CHECK_IN, events.ASKED, events.STOPPING, events.RESCUE):
             event.handlers()  # imports them here: a fork in the middle of another thread's import would hang the child
         self._failsafe = failsafe = Failsafe()
         self._thread = background.Task(lambda: self._run(failsafe), is_loop=True)

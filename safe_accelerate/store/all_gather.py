@@ -41,6 +41,10 @@ class AllGather:
         store.delete(map(self.key, [*entries, *values, "arrived"]))
         return {each: values[entries[each][0]] for each in entries}, {each: entries[each][1] for each in entries}
 
+    def withdraw(self, rank: int) -> None:
+        if entry := self.store.get(self.key(rank)):
+            self.store.delete(map(self.key, [rank, json.loads(entry)[0], "arrived"]))
+
     def _read(self, parts: Sequence[Any]) -> dict[Any, Any]:
         texts = self.store.get_many(map(self.key, parts))
         return {part: json.loads(text or "") for part, text in zip(parts, texts, strict=True)}

@@ -43,3 +43,10 @@ OFFER, OFFERS = "offer/{}", "offers"  # by rank, and their count
 RESCUER = "rescuer"  # the rank that saves alone, its pid namespace and its pid
 RESCUE_SIGNS = "rescue_signs"  # grows while it saves
 RESCUE_OUTCOME = "rescue_outcome"
+
+# For jobs that go on wrongly.
+NONFINITE, NONFINITE_REPORT = "nonfinite", "nonfinite_report"  # the first finder's question, and what came of it
+NONFINITE_ANSWER, NONFINITE_FINDERS = "nonfinite/{}", "nonfinite_finders"  # by rank; a count
+RUINED_AT = "ruined_at"  # the step of the latest save of ruined weights
+DRIFT_AT = "drift_at"  # a step at which the main rank asks all to compare
+PACE, STRAGGLERS = "pace/{}", "stragglers"  # by rank; a count of warnings

@@ -28,7 +28,7 @@ class _Log:
     wakeup: tuple[int, int] | None = None
     handled: ClassVar[dict[int, float]] = {}  # when each signal last came for a handler in Python
     masks: ClassVar[dict[int, Any]] = {}  # of the threads that are forking
-    resets: ClassVar[set[Callable[[], None]]] = set()
+    resets: ClassVar[set[Callable[[], bool]]] = set()
     is_holding = False
 
 
@@ -54,8 +54,8 @@ def is_registered(number: int) -> bool:
     return number in _Log.registered
 
 
-def reset_in_children(function: Callable[[], None]) -> None:
-    """Has it run in each forked child, before a SIGTERM can come there."""
+def reset_in_children(function: Callable[[], bool]) -> None:
+    """Has it run in each forked child, before a SIGTERM can come there. If it returns True, that stays blocked."""
     _Log.resets.add(function)
 
 
@@ -132,8 +132,8 @@ def _reset_in_child() -> None:
     try:
         stop()
         forget_handled_signals()
-        for function in _Log.resets:
-            function()
+        if any([function() for function in _Log.resets]):  # noqa: C419
+            _Log.masks[threading.get_ident()].add(signal.SIGTERM)
     finally:
         _restore_mask()
 

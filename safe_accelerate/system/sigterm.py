@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import time
+from collections.abc import Callable
 from signal import SIGTERM
 from typing import Any
 
@@ -24,7 +25,9 @@ class _Catchers:
 class SigtermCatcher:
     """Notes the signal, and keeps the script's own handler for later."""
 
-    def __init__(self) -> None:
+    def __init__(self, is_forking_a_worker: Callable[[], bool]) -> None:
+        """Such a child has to call `leave_to_parent`."""
+        self.is_forking_a_worker = is_forking_a_worker
         self._flag = mmap.mmap(-1, 1)  # forked workers share it
         self._scripts: Any = signal.SIG_DFL
 
@@ -103,7 +106,11 @@ def leave_to_parent() -> None:
         os.register_at_fork(after_in_child=lambda: signal.pthread_sigmask(signal.SIG_UNBLOCK, [SIGTERM]))
 
 
-def _release_in_child() -> None:
-    _Catchers.parents = _Catchers.own
-    if _Catchers.own:
-        _Catchers.own.release()
+def _release_in_child() -> bool:
+    """A worker that is still starting must not die either."""
+    if (catcher := _Catchers.own) is None:
+        _Catchers.parents = None
+        return False
+    _Catchers.parents = catcher
+    catcher.release()
+    return catcher.is_forking_a_worker() and hasattr(signal, "sigwaitinfo")

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from ...report.schema import Place, Row
-from ...runtime.records import Raised, Wait
+from ...runtime.records import Pace, Raised, Wait
 
 NOT_A_BARRIER = "not a barrier"  # all that is known of most operations when the flight recorder is off
 # The others can end on one rank before a peer has begun them, if NCCL has room to buffer the data.
@@ -117,7 +117,9 @@ class Snapshot:
     local_size: int = 1  # the ranks that its launcher has started
     settings: dict[str, str] = field(default_factory=dict)  # on rank 0
     row: Row | None = None  # for a rank that has failed, which reads no more than a few of these fields
-    waiting_share: float = 0.0
+    waiting_share: float = 0.0  # of the watchdog's latest samples
+    pace: Pace | None = None
+    seconds_since_step: float = NEVER
     process_states: dict[str, str] = field(default_factory=dict)  # silent ranks on its machine: "gone" or "traced"
     threads: dict[str, list[str]] = field(default_factory=dict)  # all stacks, on request
 
@@ -139,6 +141,7 @@ class Snapshot:
         )
         snapshot.worker = raw.worker and LoaderWorker(*raw.worker)._replace(place=_place(raw.worker[2]))
         snapshot.issued = [Issued(*each)._replace(place=_place(each[-1])) for each in raw.issued]
+        snapshot.pace = raw.pace and Pace(*raw.pace)
         snapshot.place = _place(raw.place)
         snapshot.barriers = [BarrierSite(tuple(map(Place._make, places)), *counts) for places, *counts in raw.barriers]
         return snapshot

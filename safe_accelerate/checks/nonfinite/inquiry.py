@@ -1,0 +1,141 @@
+"""The first rank to find its weights ruined asks all what they had in that step, and reports once for the job."""
+
+import contextlib
+import json
+import logging
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from ...report.schema import Report
+from ...runtime import policy, stacks, state
+from ...runtime.job import Job
+from ...store import keys
+from ...store.client import StoreLost
+from ...store.job_store import JobStore
+from ...system.clock import Deadline, wait_until
+from .explain import Answer, Question, explain
+from .history import History, Seen
+
+_ANSWER_SECONDS = 3.0
+
+
+@dataclass
+class _Inquiry:
+    """This rank's part. There is one for a job."""
+
+    has_begun: bool = False
+    has_answered: bool = False
+    is_open: bool = False  # it waits for the report
+    asking: tuple[Question, Answer, Deadline] | None = None  # on the rank that is to report
+
+
+class _Result(NamedTuple):
+    """What the rank that has reported posts."""
+
+    report: dict[str, Any]
+    have_all_found_it: bool
+
+
+def _own_answer(question: Question, history: History) -> Answer | None:
+    """None until this rank's GPU has got to that step."""
+    steps = [each for each in list(history.steps) if question.began and each.number <= question.began]
+    if steps and not steps[-1].has_arrived:
+        return None
+    asked = [each for each in steps if each.number == question.began]
+    before = [each for each in steps if each.number == (question.began or 0) - 1 and each.has_bad_weights]
+    last = state.current.last_finite_checkpoint
+    return Answer([each.seen() for each in before + asked], stacks.about_this_rank(()), str(last) if last else None)
+
+
+def begin(question: Question, history: History) -> None:
+    own, job = state.current[_Inquiry], state.current.job
+    if own.has_begun or (found := _own_answer(question, history)) is None:
+        return None
+    own.has_begun = True
+    with contextlib.suppress(StoreLost):
+        if job and (store := job.store):
+            store.add(keys.NONFINITE_FINDERS)
+            if store.is_first("nonfinite"):
+                store.set(keys.NONFINITE, json.dumps(question))
+                own.asking = question, found, Deadline(_ANSWER_SECONDS)
+                store.add(keys.SNAPSHOT_REQUEST)
+            own.is_open = True
+            wait_until(lambda: answer(job, store, history), 1.0)
+            return _raise_with_the_others(job, store) if _raises() else None
+    own.asking, own.is_open, rank = None, False, member.rank if (member := state.current.membership) else 0
+    policy.announce(report := explain(question, {rank: found}, 1), logging.ERROR if _raises() else logging.WARNING)
+    return policy.raise_on_all_ranks(report, 1) if _raises() else None
+
+
+def _raises() -> bool:
+    rank = state.current
+    return policy.raises_on_warnings() and not (rank.is_exiting or rank.is_saving_alone or rank.stop.report)
+
+
+def answer(job: Job, store: JobStore, history: History) -> bool:
+    """Returns whether this rank has answered."""
+    own = state.current[_Inquiry]
+    if not own.has_answered and (text := store.get(keys.NONFINITE)):
+        if found := _own_answer(Question(*json.loads(text)), history):
+            store.set(keys.NONFINITE_ANSWER.format(job.rank), json.dumps(found))
+            own.has_answered = True
+        else:
+            job.pending.append(lambda store: answer(job, store, history) or True)
+    return own.has_answered
+
+
+def on_tick(job: Job | None) -> None:
+    """Reports once all have answered, or time is up."""
+    if not (asking := (own := state.current[_Inquiry]).asking) or not job:
+        return
+    question, found, deadline = asking
+    answers, finders, store = {job.rank: found}, 0, job.store
+    with job.tolerating_loss():
+        if store:
+            texts = store.get_many(map(keys.NONFINITE_ANSWER.format, range(job.world_size)))
+            answers |= {rank: _decode(text) for rank, text in enumerate(texts) if text}
+            finders = store.count(keys.NONFINITE_FINDERS)
+    is_complete = len(answers) == job.world_size and (finders == job.world_size or not policy.raises_on_warnings())
+    if is_complete or deadline.is_over() or not store:
+        report, own.asking = explain(question, answers, job.world_size), None
+        policy.announce(report, logging.ERROR if policy.raises_on_warnings() else logging.WARNING)
+        with job.tolerating_loss():
+            if store:
+                store.set(keys.NONFINITE_REPORT, json.dumps(_Result(report, finders == job.world_size)))
+        own.is_open = False
+
+
+def _decode(text: str) -> Answer:
+    seen, *rest = json.loads(text)
+    return Answer([Seen(*each) for each in seen], *rest)
+
+
+def _wait_for_result(store: JobStore) -> _Result | None:
+    with contextlib.suppress(StoreLost):
+        wait_until(lambda: store.get(keys.NONFINITE_REPORT), _ANSWER_SECONDS + 2, store.world_size)
+        return _Result(*json.loads(text)) if (text := store.get(keys.NONFINITE_REPORT)) else None
+    return None
+
+
+def _raise_with_the_others(job: Job, store: JobStore) -> None:
+    state.current[_Inquiry].is_open = False
+    if result := _wait_for_result(store):
+        if result.have_all_found_it:
+            policy.raise_on_all_ranks(Report(result.report), job.world_size)
+        policy.stop_ranks_that_moved_on(job, Report(result.report))
+
+
+def finish() -> None:
+    """Waits for the report, before this rank leaves and may take the store with it."""
+    own, job = state.current[_Inquiry], state.current.job
+    if own.is_open and job and job.store:
+        _wait_for_result(job.store)
+    wait_until(lambda: not own.asking, _ANSWER_SECONDS + 1)
+    own.is_open = False
+
+
+def note_ruined_save() -> None:
+    """The rank that rotates checkpoints may hold a shard that is still finite."""
+    with contextlib.suppress(StoreLost):
+        if (job := state.current.job) and job.store:
+            job.store.set(keys.RUINED_AT, str(state.current.step))

@@ -1,0 +1,80 @@
+"""Reads values from a GPU late, so that nothing waits for it. Reading touches host memory alone, so any thread may."""
+
+from collections import deque
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from . import state
+
+_SLOTS, _WIDTH = 2048, 2  # twice as many as CUDA queues launches
+_NOT_YET = -(2.0**-120)  # a float32 that no loss or sum will be
+
+
+class _InFlight(deque["Readback"]):
+    """Pinned buffers for the training thread to free, since that calls CUDA, which the watchdog must not do."""
+
+
+class Readback:
+    """Some vectors on their way to the host."""
+
+    def __init__(self, vectors: list[Tensor]) -> None:
+        self._values: list[Any] | None = None
+        self._buffers: list[Tensor] = list(map(_to_host, vectors))
+        in_flight = state.current[_InFlight]
+        while in_flight and in_flight[0].read() is not None:
+            in_flight.popleft()._buffers.clear()
+        in_flight.append(self)
+
+    def read(self) -> list[Any] | None:
+        """Their values end to end, or None until they have arrived."""
+        buffers = [each.numpy() for each in self._buffers]
+        if self._values is None and all(each[-1] for each in buffers):
+            self._values = [value for each in buffers for value in each[:-1].tolist()]
+        return self._values
+
+
+def _to_host(vector: Tensor) -> Tensor:
+    """Starts the copy. A last element turns to 1 once the others have arrived, since a stream copies in order."""
+    on_host = torch.zeros(len(vector) + 1, dtype=vector.dtype, device="cpu", pin_memory=vector.is_cuda)
+    on_host[:-1].copy_(vector, non_blocking=vector.is_cuda)
+    on_host[-1:].copy_(vector.new_ones(1), non_blocking=vector.is_cuda)
+    return on_host
+
+
+class Late:
+    """One or two numbers. This costs one copy and no allocation, so it is for every step."""
+
+    __slots__ = ("_slot", "_values")
+
+    def __init__(self, values: Tensor) -> None:
+        self._values: list[float] | None = None
+        if values.is_cuda:
+            self._slot = state.current[_Ring].put(values.float().view(-1), self)
+        else:
+            self._values = values.view(-1).tolist() if values.ndim else [values.item()]
+
+    def read(self) -> list[float] | None:
+        if self._values is None and _NOT_YET not in (values := self._slot.tolist()):
+            self._values = self._values or values
+        return self._values
+
+
+class _Ring:
+    """Pinned memory that is used in turn."""
+
+    def __init__(self) -> None:
+        with torch.inference_mode(False):
+            self._tensor = torch.empty(_SLOTS, _WIDTH, dtype=torch.float32, device="cpu", pin_memory=True)
+        self._array, self._count = self._tensor.numpy(), 0
+        self._owners: deque[Late] = deque()
+
+    def put(self, values: Tensor, owner: Late) -> Any:
+        if len(self._owners) == _SLOTS:
+            self._owners.popleft().read()  # it keeps its values, before its slot is used again
+        self._owners.append(owner)
+        number, self._count = self._count % _SLOTS, self._count + 1
+        (slot := self._array[number, : len(values)]).fill(_NOT_YET)
+        self._tensor[number, : len(values)].copy_(values, non_blocking=True)
+        return slot

@@ -1,0 +1,77 @@
+"""Replicas are compared where their weights are used: at a save, after a load and at the end."""
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from safe_accelerate.checks.drift.checksums import Checksums
+
+JOB = """
+    a = Accelerator(cpu="ON_GPU" not in os.environ)
+    model = torch.nn.Linear(4, 4)
+    model, optimizer = a.prepare(model, torch.optim.SGD(model.parameters(), lr=0.01))
+    def train(steps, pause=0):
+        for _ in range(steps):
+            a.backward(model(torch.ones(4, device=a.device)).sum())
+            optimizer.step(), optimizer.zero_grad(), time.sleep(pause)
+    def edit(on):
+        model.module.weight.data[0, :2] += torch.tensor([0.125, -0.125], device=a.device) * (rank == on)
+    train(12)
+    {}
+    a.wait_for_everyone()
+    a.end_training()
+"""
+DRIFTS = {
+    "edit(1), a.save_state('c')  # culprit": "as weights are saved after step 12",
+    "edit(1), a.save_model(model, 'c')": "as weights are saved",
+    "edit(1), rank or a.save_state('c'), train(25, 0.05)": "before optimizer step 32",
+    "a.save_state('c'), a.register_load_state_pre_hook(lambda models, _: rank and models.clear()), train(1), "
+    "a.load_state('c', map_location='cpu')": "after load_state",
+    "edit(0), train(3)": "at the end of training",
+    "edit(1)": "at the end of training",
+}
+
+
+@pytest.mark.parametrize("source", DRIFTS, ids=["save", "save_model", "lone save", "load", "end", "after the end"])
+def test_it_is_found(run, source):
+    (outcome := run(JOB.format(source))).assert_finished()
+    assert outcome.report["kind"] == "replica_drift" and DRIFTS[source] in outcome.report["summary"]
+
+
+@pytest.mark.parametrize("strict", [0, 1])
+def test_the_main_rank_may_export_other_weights_alone_and_is_not_held_up(run, strict):
+    source = """if rank == 0:
+        model.module.bias.data.zero_()
+        for number in range(12):
+            a.save_model(model, "c")
+        open("saved", "w").close()
+    while not os.path.exists("saved"):
+        time.sleep(0.05)"""
+    run(JOB.format(source), STRICT=strict).assert_healthy()
+
+
+def test_strict_raises_at_the_end(run):
+    run(JOB.format("edit(1)"), STRICT=1).assert_stopped("replica_drift")
+
+
+def checksum(values):
+    return Checksums({"weight": values}).read()
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.float64])
+@given(st.lists(st.integers(0, 35), min_size=4, max_size=4, unique=True))
+def test_opposite_changes_do_not_cancel(dtype, places):
+    values = (1 + torch.arange(36) / 64).to(dtype)
+    changed = [values.clone() for _ in range(4)]
+    changed[0][places[:2]] += torch.tensor([1 / 64, -1 / 64], dtype=dtype)
+    changed[1][places] += torch.tensor([1, -1, -1, 1], dtype=dtype) / 64
+    changed[2][places[:2]] *= -1
+    changed[3][places[:2]] = values[places[1::-1]]
+    assert checksum(values.view(6, 6)) == checksum(values.clone().view(6, 6))
+    assert all(checksum(each.view(6, 6)) != checksum(values.view(6, 6)) for each in [*changed, -values])
+
+
+def test_chunks_that_change_places_do_not_cancel():
+    values = torch.arange(2.0**21)
+    assert checksum(values) != checksum(values.roll(2**20))

@@ -1,0 +1,184 @@
+"""A NaN in the weights is traced to where it began, and the last finite checkpoint stays."""
+
+import pytest
+import torch
+from harness import Forker, needs, programs
+from harness.numerics import HANDLED, IN_LOSS, RUINED, assert_origin, loop
+from safetensors.torch import load_file
+from test_trainer_checkpoints import TRAINER
+
+
+@pytest.mark.parametrize("name", RUINED)
+def test_the_origin_is_named(run, name):
+    given, *expected = RUINED[name]
+    assert_origin(run(loop(**given)), *expected)
+
+
+@pytest.mark.upstream
+def test_upstream_ends_well_with_ruined_weights(run):
+    run(loop(loss=IN_LOSS, then="assert model.module[0].weight.isnan().all()"), upstream=True).assert_healthy()
+
+
+@pytest.mark.parametrize("name", HANDLED)
+def test_what_leaves_the_weights_sound_is_no_finding(run, name):
+    run(loop(**HANDLED[name])).assert_healthy()
+
+
+def test_a_nan_that_was_handled_earlier_is_not_taken_for_the_origin(run):
+    skip = "(number == 3 or optimizer.step())"
+    outcome = run(loop(loss=f"{IN_LOSS} / (number != 3)", before_step=skip))
+    assert_origin(outcome, "loss", 4, True)
+
+
+def test_one_process_with_a_loader_that_is_not_prepared(run):
+    outcome = run("""
+        a, model = start(), torch.nn.Linear(1, 1)
+        optimizer = a.prepare(torch.optim.SGD(model.parameters(), lr=0.1))
+        options = dict(shuffle=True, num_workers=1, persistent_workers=True)
+        loader = torch.utils.data.DataLoader(torch.arange(-30.0, 30)[:, None], 3, **options)
+        next(iter(loader))
+        for batch in loader:
+            a.backward(model(1 / batch).sum())  # culprit
+            optimizer.step(), optimizer.zero_grad()
+    """, ranks=1)  # fmt: skip
+    assert outcome.report["origin"] == "loss" and 30 in outcome.report["ranks"][0]["indices"]
+
+
+BIG = """
+    a = start()
+    model = torch.nn.Sequential(*(torch.nn.Linear(80, 80) for _ in range(9)))
+    model, optimizer = a.prepare(model, torch.optim.SGD(model.parameters(), lr=0.01)) if {} else (
+        a.prepare(model), torch.optim.SGD(model.parameters(), lr=0.01))
+    for step in range(1, 30):
+        a.backward(model(torch.ones(80)).mean())
+        if step == 12:
+            {}
+        optimizer.step(), optimizer.zero_grad()
+    a.end_training()
+"""
+
+
+def test_a_gradient_that_the_sample_misses_is_seen_in_the_norm(run):
+    fault = "model.module[2].weight.grad[-1, -1] = float('inf'); a.clip_grad_norm_(model.parameters(), 1.0)"
+    report = run(BIG.format(True, fault)).report
+    assert (report["origin"], report["step"], report["suspects"]) == ("gradients", 12, [])
+
+
+def test_an_optimizer_that_is_not_prepared(run):
+    report = run(BIG.format(False, "a.backward(model(torch.ones(80)).sum() / (1 - rank))")).report
+    assert (report["origin"], report["suspects"]) == ("loss", [1])
+
+
+def test_a_weight_that_no_loss_shows_is_found_at_the_end(run):
+    first = "model.spare = torch.nn.Parameter(torch.ones(5000))"
+    outcome = run(loop(first=first, then="model.spare.data[-1] = float('nan')"), ranks=1)
+    assert (outcome.report["origin"], outcome.report["tensor"]) == ("unknown", "spare")
+
+
+def test_weights_that_were_ruined_from_the_start(run):
+    report = run(loop(first="model[1].bias.data[0] = float('nan')")).report
+    assert (report["origin"], report["tensor"]) == ("weights", "1.bias")
+
+
+def test_compiled_code_is_not_compiled_again(run):
+    each = "frames = torch._dynamo.utils.counters['frames']['total']; number == 2 and print('frames', frames)"
+    outcomes = [
+        run(loop(loss=IN_LOSS, compiled=True, each=each, then="print('frames', frames)"), upstream=arm)
+        for arm in (False, True)
+    ]
+    assert_origin(outcomes[0], "loss", 5, True)
+    counts = [{line for line in each.output.splitlines() if line.startswith("frames")} for each in outcomes]
+    assert counts[0] == counts[1] and len(counts[0]) == 1
+
+
+def is_finite(folder):
+    return all(each.isfinite().all() for each in load_file(folder / "model.safetensors").values())
+
+
+@pytest.mark.parametrize(
+    ("save", "kept", "count"),
+    [
+        ("a.save_state()", "checkpoints/checkpoint_1", 2),
+        ("a.save_state('out/latest')", "last-finite-latest", 2),
+        (
+            "rank or (__import__('shutil').rmtree(f'out/c{number - 2}', True), a.save_state(f'out/c{number}'))",
+            "last-finite-c4",
+            2,
+        ),
+    ],
+    ids=["rotated", "saved over", "deleted by the script"],
+)
+def test_the_last_finite_checkpoint_is_named_and_kept(run, save, kept, count):
+    outcome = run(loop(loss=IN_LOSS, each=f"number % 2 or ({save})"))
+    folder = outcome.folder / "out" / kept
+    assert outcome.report["last_finite_checkpoint"] == str(folder) and is_finite(folder)
+    assert len(list(folder.parent.iterdir())) == count
+
+
+def test_a_script_that_goes_back_to_a_finite_checkpoint_rotates_as_before(run):
+    each = "number == 5 and a.load_state(map_location='cpu'); number % 2 or a.save_state()"
+    outcome = run(loop(loss=IN_LOSS, each=each))
+    (last,) = (outcome.folder / "out/checkpoints").iterdir()
+    assert outcome.report["kind"] == "nonfinite" and last.name == "checkpoint_7" and is_finite(last)
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_strict_raises_on_every_rank_before_anything_is_saved(run, ranks):
+    outcome = run(loop(loss=IN_LOSS, each="a.save_state()"), ranks=ranks, STRICT=1)
+    outcome.assert_stopped("nonfinite")
+    assert outcome.codes == [70] * ranks and all(map(is_finite, (outcome.folder / "out/checkpoints").iterdir()))
+
+
+def test_strict_stops_all_when_one_rank_alone_is_ruined(run):
+    edit = "number == 3 and rank and model[0].weight._local_tensor.data.fill_(float('inf')); time.sleep(0.05)"
+    outcome = run(loop(sharded=True, before_step=f"{edit}; optimizer.step()"), STRICT=1)
+    outcome.assert_stopped("nonfinite")
+    assert outcome.codes == [70, 70]
+
+
+def test_ruined_weights_are_not_rescued(run):
+    first = "safe_accelerate.on_rescue(lambda: a.save_state('out/rescued'))"
+    outcome = run(loop(loss=IN_LOSS, first=first, each="number == 7 and (os.killpg(0, 15), time.sleep(0.5))"))
+    assert "hold a NaN" in outcome.reports[1]["rescue"]["summary"] and not (outcome.folder / "out/rescued").exists()
+
+
+def test_it_can_be_left_out(run):
+    run(loop(loss=IN_LOSS), DISABLE="nonfinite").assert_healthy()
+
+
+@needs("peft")
+@pytest.mark.xdist_group("checkpoints")
+class TestTrainer:
+    @pytest.fixture(scope="class")
+    @classmethod
+    def forker(cls):
+        forker = Forker(programs.MODULES)
+        yield forker
+        forker.close()
+
+    def test_the_batch_among_those_fetched_together_and_the_checkpoint(self, run):
+        outcome = run("""
+            def spoil(module, args, kwargs, output):
+                has_it = any(row.equal(data[17]["input_ids"]) for row in kwargs["input_ids"])
+                if has_it and trainer.state.global_step > 2:
+                    print("spoilt", rank, trainer.state.global_step + 1)
+                    output.loss = output.loss * float("nan")
+            model.register_forward_hook(spoil, with_kwargs=True)
+            (trainer := make(max_steps=9, gradient_accumulation_steps=2, save_total_limit=1)).train()  # culprit
+            dist.destroy_process_group()
+        """, prelude=TRAINER)  # fmt: skip
+        rank, step = map(int, outcome.output.partition("spoilt")[2].split()[:2])
+        report, kept = outcome.report, outcome.folder / "out" / f"checkpoint-{step - 1}"
+        assert (report["suspects"], report["step"], report["last_finite_checkpoint"]) == ([rank], step, str(kept))
+        assert 17 in report["ranks"][rank]["indices"] and len(report["ranks"][rank]["indices"]) == 4
+        assert is_finite(kept) and len(list(kept.parent.iterdir())) == 2
+
+
+def test_a_scan_tells_nan_from_infinity_in_every_float_type():
+    from safe_accelerate.checks.nonfinite.scan import Scan
+
+    kinds = (torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.complex64)
+    large, nan, infinite = (
+        [torch.tensor([1, it, 60000.0]).to(kind) for kind in kinds] for it in (6e4, torch.nan, -torch.inf)
+    )
+    assert Scan([*large, *nan, *infinite, torch.empty(0)], 0).found() == (set(map(id, nan)), set(map(id, infinite)))
