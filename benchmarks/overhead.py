@@ -67,23 +67,30 @@ def _time_block(job, number, name, calls):
 
 
 def paired_steps(forker):
-    """Separate jobs differ by more than 1% by chance, so each of our costs is also magnified and timed in one job."""
+    """Separate jobs differ by more than 1% by chance, so steps with and without us also take turns in one job."""
     progress("paired steps")
     with started(forker, "paired_steps.py", "ours") as job:
-        job.wait_for("DONE", seconds=400)
+        job.wait_for("DONE", seconds=900)
         result = json.loads(re.search(r"(.*) DONE", job.output)[1])
     rounds = result["rounds"]
     step_seconds = statistics.median(each["plain"] for each in rounds)
 
-    def share(arm):
-        return [1 + (each[arm] - each["plain"]) / result["ticks"] / result["tick"] for each in rounds]
+    def added(arm):
+        return [each[arm] - each["plain"] for each in rounds]
 
-    step = [ratio + result["guards"] / step_seconds for ratio in share("ticks")]
-    drift = [100 * (each["drift"] - each["plain"]) / step_seconds / result["every"] for each in rounds]
-    paired = {"target": 1.01, "unit": "x", "control": with_interval(share("again")), "upstream_seconds": step_seconds}
+    rare = {name: with_interval([100 * it / step_seconds for it in each]) for name, each in result["rare"].items()}
+    others = statistics.median(added("ticks")) / result["ticks"] / result["tick"]
+    others += sum(each["value"] for each in rare.values()) / 100
+
+    def ratio(arm, more=0.0):
+        return with_interval([1 + each / step_seconds + more for each in added(arm)])
+
+    paired = {"target": 1.01, "unit": "x", "control": ratio("again"), "upstream_seconds": step_seconds}
     return {
-        "training step, paired": with_interval(step) | paired,
-        "drift check": with_interval(drift) | {"target": 0.2, "unit": "% of training"},
+        "training step, paired": ratio("ours", others) | paired,
+        "training step with rescue, paired": ratio("rescue", others) | paired,
+        "training step with detect_anomaly": with_interval(result["anomaly"]) | {"unit": "x"},
+        **{name: each | {"target": 0.2, "unit": "% of training"} for name, each in rare.items()},
         "model check, 1,000 tensors": with_interval([1000 * s for s in result["model"]]) | {"target": 50, "unit": "ms"},
     }
 

@@ -9,7 +9,7 @@ from accelerate import Accelerator
 accelerator = Accelerator(cpu=True)
 model = torch.nn.Linear(8, 8)
 model, optimizer = accelerator.prepare(model, torch.optim.SGD(model.parameters(), lr=0.01))
-for step in range(1, 10_001):
+for step, _ in enumerate(accelerator.prepare(torch.utils.data.DataLoader(range(20_000))), 1):
     loss = model(torch.ones(8)).square().mean()
     accelerator.backward(loss)
     optimizer.step()

@@ -1,4 +1,4 @@
-"""Within one job, times each of our costs against the step that it is added to."""
+"""Within one job, times steps with our patches switched on and off, and our rarer costs."""
 
 import json
 import random
@@ -7,13 +7,29 @@ from unittest import mock
 
 import torch
 from torch.nn.parallel import distributed
-from workloads import accelerator, optimizer, step
+from torch.optim import optimizer as optimizers
+from workloads import accelerator, batches, step
 
-from safe_accelerate.checks.drift import replicas as drift
-from safe_accelerate.patching.call import AppliedPatch, stand_in
-from safe_accelerate.runtime import accelerate_guards, state, watchdog_thread
+import safe_accelerate
+from safe_accelerate.checks.drift import replicas
+from safe_accelerate.checks.drift.checksums import Checksums
+from safe_accelerate.checks.nonfinite import history, scan
+from safe_accelerate.runtime import state, watchdog_thread
 
-TICKS = 10
+TICKS, ROUNDS = 10, 800
+safe_accelerate.on_rescue(print)
+HOOKS = [
+    (each, dict(each)) for each in (optimizers._global_optimizer_pre_hooks, optimizers._global_optimizer_post_hooks)
+]
+SAVERS = state.current.savers
+
+
+def switch(is_on, with_rescue=False):
+    for patch in safe_accelerate.api._installer._applied.values():
+        patch.active = is_on
+    for table, hooks in HOOKS:
+        table.update(hooks) if with_rescue else table.clear()
+    state.current.is_rescue_on, state.current.savers = with_rescue, SAVERS if with_rescue else {}
 
 
 def timed(function):
@@ -22,25 +38,15 @@ def timed(function):
     return time.perf_counter() - began
 
 
-def step_and_ticks():
-    for _ in range(TICKS):
-        watchdog_thread.current().submit(watchdog_thread.current()._tick)
-    step()
-
-
-def step_and_drift_check():
-    state.current[accelerate_guards._Steps][optimizer] = drift.EVERY - 1
-    step()
-
-
-def guards_of_one_step():
-    """The two guards that a step passes through, round calls that do nothing."""
-    guarded = [
-        stand_in(AppliedPatch(lambda self: None, guard))
-        for guard in (accelerate_guards.backward, accelerate_guards.step)
-    ]
-    state.current[accelerate_guards._Steps][optimizer] = drift.EVERY
-    return timed(lambda: [each(optimizer) for _ in range(400) for each in guarded]) / 400
+def timed_step(arm):
+    switch(arm in ("ours", "rescue"), arm == "rescue")
+    source = guarded if arm in ("ours", "rescue") else plain
+    with torch.autograd.set_detect_anomaly(arm == "detect_anomaly"):
+        began = time.perf_counter()
+        for _ in range(TICKS * (arm == "ticks")):
+            watchdog_thread.current().submit(watchdog_thread.current()._tick)
+        step(source)
+        return time.perf_counter() - began
 
 
 def model_check():
@@ -63,10 +69,19 @@ def model_check():
     return marks[1] - marks[0]
 
 
-arms = {"plain": step, "again": step, "ticks": step_and_ticks, "drift": step_and_drift_check}
-draw = random.Random(0)
-rounds = [{name: timed(arms[name]) for name in draw.sample(list(arms), len(arms))} for _ in range(160)]
-result = {"rounds": rounds[10:], "ticks": TICKS, "tick": watchdog_thread.TICK_SECONDS, "every": drift.EVERY}
-result |= {"guards": guards_of_one_step(), "model": [model_check() for _ in range(9)]}
-accelerator.print(json.dumps(result), "DONE")
+guarded = batches()
+step(guarded)
+switch(False)
+step(plain := batches())
+arms, draw = ["plain", "again", "ticks", "ours", "rescue"], random.Random(0)
+rounds = [{arm: timed_step(arm) for arm in draw.sample(arms, len(arms))} for _ in range(ROUNDS + 10)][10:]
+anomaly = [timed_step("detect_anomaly") / timed_step("plain") for _ in range(20)]
+switch(True)
+weights = dict(enumerate(scan.trained_parameters(accelerator)))
+rare = {
+    "drift check": [timed(lambda: Checksums(weights)) / replicas.EVERY for _ in range(20)],
+    "scan for NaN": [timed(lambda: scan.Scan(list(weights.values()), 0)) / history.SCAN_EVERY for _ in range(20)],
+}
+result = {"rounds": rounds, "ticks": TICKS, "tick": watchdog_thread.TICK_SECONDS, "rare": rare, "anomaly": anomaly}
+accelerator.print(json.dumps(result | {"model": [model_check() for _ in range(9)]}), "DONE")
 accelerator.end_training()

@@ -9,6 +9,7 @@ import time
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -20,6 +21,7 @@ from ..runtime import state
 from ..runtime.job import Job
 from ..runtime.records import Batch, Pace
 from . import stragglers
+from .buckets import BucketHooks
 
 T = TypeVar("T")
 Mark = Any  # seconds on the host's clock, or a CUDA event
@@ -59,6 +61,7 @@ class Meter:
         self.thread = 0
         self.fetch_began: Mark = None
         self.gradients_done: Mark = None
+        self.buckets = BucketHooks(self.mark_on_gpu, partial(self.add, _WAITING))
         self._step, self._next_at = -1, 0.0
         self._unread: deque[_Timed] = deque(maxlen=64)
         self._seconds = [0.0, 0.0]  # by part
@@ -75,6 +78,10 @@ class Meter:
     @property
     def is_timing(self) -> bool:
         return self.current is not None and len(self.current.parts) < _MOST_MARKS and not state.current.is_capturing
+
+    def mark_on_gpu(self) -> Mark:
+        """On any thread, since backward has its own. None unless this step is timed."""
+        return self.mark() if self.device and self.is_timing else None
 
     def add(self, part: int, start: Mark) -> None:
         if self.current and start is not None and type(start) is type(self.current.start):
@@ -154,6 +161,8 @@ def on_before_backward(accelerator: Any, loss: Any) -> None:
         meter.device = accelerator.device
     if meter.device and meter.is_timing and type(loss) is Tensor and loss.grad_fn and not dynamo.compiles_autograd():
         loss.grad_fn.register_prehook(_queue_mark)
+        if job := state.current.job:
+            meter.buckets.attach(job)
 
 
 def _queue_mark(_gradients: object) -> None:
@@ -167,6 +176,7 @@ def _queue_mark(_gradients: object) -> None:
 def on_backward(_job: Job, _synced: bool) -> None:
     meter = state.current[Meter]
     meter.add(_WAITING, meter.gradients_done)
+    meter.buckets.keep_those_that_send()
     if not state.current.steps:  # no optimizer's step can be seen, or none has come yet
         meter.end_step()
 
@@ -191,14 +201,13 @@ def time_wait(function: Callable[..., T], *args: Any) -> T:
 
 
 def wait_for_shards(call: Call) -> Any:
-    """FSDP2 waits for its peers before each module, in backward too, which has a thread of its own."""
-    meter = state.current[Meter]
-    start = meter.mark() if meter.device and meter.is_timing else None
+    """FSDP2 waits for its peers before each module."""
+    start = (meter := state.current[Meter]).mark_on_gpu()
     result = call()
     meter.add(_WAITING, start)
     return result
 
 
 def on_shut_down() -> None:
-    state.current.pop(Meter, None)
+    state.current.pop(Meter, Meter()).buckets.remove()
     state.current.wait_timer = None

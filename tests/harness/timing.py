@@ -9,7 +9,7 @@ def spend(seconds):
 def load(_):
     time.sleep({data})
     return torch.ones(4)
-model = torch.nn.Linear(4, 4)
+model = torch.nn.Sequential(torch.nn.Linear(4, 600), torch.nn.Linear(600, 600), torch.nn.Linear(600, 4))  # two buckets
 model.register_forward_hook(lambda *_: spend({compute}))
 if {sharded}:
     from torch.distributed.fsdp import fully_shard
