@@ -143,6 +143,10 @@ def with_trainer():
         def on_pre_optimizer_step(self, args, state, control, **_):
             at("backward")
 
+        def on_save(self, args, state, control, **_):
+            if state.is_world_process_zero:
+                Path(f"out/checkpoint-{state.global_step}/extra").touch()
+
         def on_step_end(self, args, state, control, **_):
             global done
             done = state.global_step

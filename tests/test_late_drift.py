@@ -42,7 +42,7 @@ def test_it_is_found(run, source):
 @pytest.mark.parametrize("strict", [0, 1])
 def test_the_main_rank_may_export_other_weights_alone_and_is_not_held_up(run, strict):
     source = """if rank == 0:
-        model.module.bias.data.zero_()
+        model.module.weight.data.zero_()
         for number in range(12):
             a.save_model(model, "c")
         open("saved", "w").close()
@@ -51,8 +51,10 @@ def test_the_main_rank_may_export_other_weights_alone_and_is_not_held_up(run, st
     run(JOB.format(source), STRICT=strict).assert_healthy()
 
 
-def test_strict_raises_at_the_end(run):
-    run(JOB.format("edit(1)"), STRICT=1).assert_stopped("replica_drift")
+def test_strict_raises_at_the_end_unless_the_main_rank_alone_may_have_meant_it(run):
+    run(JOB.format("edit(1)"), ranks=3, STRICT=1).assert_stopped("replica_drift", [1])
+    (outcome := run(JOB.format("edit(0), train(1)"), ranks=3, STRICT=1)).assert_finished()
+    assert outcome.report["warning_only"]
 
 
 def checksum(values):

@@ -182,3 +182,48 @@ def test_a_scan_tells_nan_from_infinity_in_every_float_type():
         [torch.tensor([1, it, 60000.0]).to(kind) for kind in kinds] for it in (6e4, torch.nan, -torch.inf)
     )
     assert Scan([*large, *nan, *infinite, torch.empty(0)], 0).found() == (set(map(id, nan)), set(map(id, infinite)))
+
+
+LOOPS = """
+    a = start()
+    def build():
+        model = torch.nn.Linear(1, 1)
+        return a.prepare(model, torch.optim.SGD(model.parameters(), lr=0.001))
+    def load(bad=45, **options):
+        return torch.utils.data.DataLoader(1 / (torch.arange(64.0)[:, None] - bad), **{{"batch_size": 4}} | options)
+    def train(batch):
+        a.backward(model(batch).sum()), optimizer.step(), optimizer.zero_grad()
+    model, optimizer = build()
+    {}
+"""
+
+
+@pytest.mark.parametrize(
+    ("source", "index", "count"),
+    [
+        ("for batch, _ in __import__('itertools').pairwise(load()): train(batch)", 45, 8),
+        ("for batch, _ in zip(load(), load(100)): train(batch)", 45, 8),
+        ("for batch in load(): train(batch), list(load(100))", 45, 4),
+        ("for bad in (99, 45): [*map(train, load(bad))], a.free_memory(); model, optimizer = build()", 45, 4),
+        ("[*map(train, load(batch_size=1, sampler=torch.arange(64).view(16, 4).numpy()))]", "[44, 45, 46, 47]", 1),
+    ],
+    ids=["fetching ahead", "zip", "an evaluation between", "folds", "arrays as keys"],
+)  # fmt: skip
+def test_the_batch_in_other_loops(run, source, index, count):
+    indices = run(LOOPS.format(source), ranks=1).report["ranks"][0]["indices"]
+    assert index in indices and len(indices) == count
+
+
+def test_a_compiled_optimizer_does_not_have_our_checks_compiled(run):
+    source = """optimizer.step = torch.compile(lambda step=optimizer.step: step(), backend="eager")
+    for number, batch in enumerate([*load(100)] * 7 + [*load()]):
+        train(batch)
+        number in (5, 111) and print("frames", torch._dynamo.utils.counters["frames"]["total"])"""
+    outcome = run(LOOPS.format(source), ranks=1)
+    assert len({line for line in outcome.output.splitlines() if line.startswith("frames")}) == 1
+    assert outcome.report["kind"] == "nonfinite"
+
+
+def test_a_step_that_is_compiled_whole(run):
+    source = "train = torch.compile(train, backend='eager')\n    [train(batch) for batch in load()]"
+    assert run(LOOPS.format(source), ranks=1).report["kind"] == "nonfinite"

@@ -100,7 +100,10 @@ def test_the_scripts_own_handler_runs_after_the_save(rescued, when):
 def test_one_survivor_saves_for_all(rescued, fault, kind, options):
     job = rescued(**options | {"env": ALERT | options.get("env", {})})
     rescue = job.assert_saved(
-        outcome := job.fail(*fault), kind, [13], exact=None if "accumulation" in options else True
+        outcome := job.fail(*fault),
+        kind,
+        [13],
+        exact=None if fault[0] == "step" or "accumulation" in options else True,
     )
     assert len(rescue["ranks"]) == 1 and [each["rescue"] for each in alerts(outcome)] == [rescue]
     job.assert_resumes_exactly()
@@ -166,7 +169,7 @@ PLAIN = "torch.utils.data.DataLoader(range(10**6))"
 @pytest.mark.parametrize("fault", ["os.killpg(0, 15), time.sleep(0.6)", KILL], ids=["SIGTERM", "kill"])
 def test_numbered_checkpoints_and_barriers_in_the_save(run, batches, fault):
     save = "a.wait_for_everyone(), a.save_state(), dist.barrier(), a.gather(torch.ones(1))"
-    outcome = run(LOOP.format(save=save, batches=batches, fault=fault), store="torchrun")
+    outcome = run(LOOP.format(save=save, batches=batches, fault=fault), store="torchrun", DISABLE="data")
     (folder,) = (outcome.folder / "out/checkpoints").iterdir()
     rescue = outcome.report["rescue"]
     assert rescue["paths"] == [str(folder)] and folder.name == "checkpoint_1" and "went on" not in outcome.output
@@ -175,7 +178,9 @@ def test_numbered_checkpoints_and_barriers_in_the_save(run, batches, fault):
 
 def test_a_save_by_hand_is_found_and_is_not_called_exact(run):
     save = "a.is_main_process and torch.save(model.state_dict(), 'weights.pt')"
-    rescue = (outcome := run(LOOP.format(save=save, batches=PLAIN, fault=KILL), store="torchrun")).report["rescue"]
+    rescue = (
+        outcome := run(LOOP.format(save=save, batches=PLAIN, fault=KILL), store="torchrun", DISABLE="data")
+    ).report["rescue"]
     assert rescue["paths"] == [str(outcome.folder / "weights.pt")] and not rescue["exact"]
 
 
@@ -240,3 +245,51 @@ def test_rng_states_survive_the_store_and_a_torn_one_is_dropped():
     slot = taken.as_slot().ljust(rng.SLOT_BYTES, b"\0")
     assert list(rng.read_slots(slot + slot[:5000].ljust(rng.SLOT_BYTES, b"\1") + bytes(rng.SLOT_BYTES))) == [taken]
     assert taken.put_into({"cpu": None, "other": 1})["cpu"].equal(torch.get_rng_state())
+
+
+SCRIPT = """
+    a = start()
+    model, other = torch.nn.Linear(2, 2), torch.nn.Linear(2, 2)
+    optimizer, second = (a.prepare(each, torch.optim.AdamW(each.parameters()))[1] for each in (model, other))
+    loader = a.prepare(torch.utils.data.DataLoader(range(10**5), generator=torch.Generator(){}))
+    safe_accelerate.on_rescue(lambda: a.save_state(f"c{{step}}"))
+    def train(model=model, optimizer=optimizer):
+        a.backward(model(torch.ones(2)).sum()), optimizer.step(), time.sleep(0.01)
+    def terminate():
+        step == 5 and os.kill(os.getpid(), 15)
+    def swap():
+        model.weight.data.zero_()
+    step = 0
+    {}
+"""
+
+
+@pytest.mark.parametrize(
+    ("options", "source", "words"),
+    [
+        ("", "next(iter(loader))\n    for step in range(10**5): train(), terminate()", "no data loader"),
+        ("", "for step, _ in enumerate(loader): 1 / (5 - step), train()", "`step`, which save() reads, has moved"),
+        (", collate_fn=lambda _: torch.rand(1)", "for _ in loader: train(); step += 1; terminate()", "draws random"),
+        ("", "try: [(1 / (5 - n), train()) for n, _ in enumerate(loader)]\n    finally: swap()", "changed its"),
+        ("", "for _ in loader: train(), swap(); step += 1; terminate()", "will be exact"),
+        ("", "for _ in (it := iter(loader)): train(), terminate(), next(it), train(other, second); step += 1",
+         "will be exact"),
+    ],
+    ids=["one fetch", "enumerate", "random batches", "swapped in finally", "clipped after each step", "two optimizers"],
+)  # fmt: skip
+def test_the_report_is_right_about_the_resume(run, options, source, words):
+    outcome = run(SCRIPT.format(options, source), ranks=1)
+    assert words in (rescue := outcome.report["rescue"])["summary"] and rescue["exact"] == ("will be" in words)
+
+
+@pytest.mark.parametrize("context", ["fork", "forkserver"])
+def test_workers_that_are_left_at_the_exit_end_at_once(start, context):
+    job = start(f"""
+        if __name__ == "__main__":
+            start(), safe_accelerate.on_rescue(print)
+            options = dict(num_workers=1, persistent_workers=True, multiprocessing_context={context!r})
+            list(loader := torch.utils.data.DataLoader(range(2), **options))
+            print("FAULT NOW")
+            {context == "fork"} and os.kill(os.getpid(), 15)
+    """, ranks=1, RESCUE=1)  # fmt: skip
+    assert not job.finish(after_fault=15).hung

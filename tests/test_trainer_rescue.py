@@ -46,6 +46,7 @@ BEST = {"load_best_model_at_end": True, "eval_steps": 5, "metric_for_best_model"
 def test_one_survivor_saves_for_all(rescued, fault, kind):
     job = rescued()
     job.assert_saved(job.fail(*fault), kind, [fault[1]], exact=None)
+    assert (job.folder / f"out/checkpoint-{fault[1]}/extra").exists()
     job.assert_resumes_exactly()
 
 

@@ -10,7 +10,7 @@ from weakref import ref
 import torch
 import torch.distributed as dist
 
-from ..compat import data_loader, huggingface
+from ..compat import data_loader, huggingface, torch_internals
 from ..report.schema import Report, Row
 from ..report.text import digest, name_ranks
 from ..runtime import compare, fingerprints, nested, stacks, state
@@ -22,6 +22,7 @@ from ..runtime.user_code import Line
 _MOST_RANKS = 16  # these faults are the same on all ranks, so the first few tell
 _EPOCHS = 2  # of each line
 _EARLY_BATCHES = 4
+_MOST_BACKWARDS = 4  # for one batch; after more, the loader is one that is looked at now and then
 _LEAST_TAKEN, _MOST_TAKEN = 256, 16_384
 _HASHED_VALUES = 4096
 _ADVICE = {
@@ -57,11 +58,13 @@ class _Epoch:
     topic: str
     site: tuple[Line, ...]
     known: Taken
-    backwards: int  # at its start
+    backwards: int  # at its latest fetch
     wanted: int  # indices
     batches: list[list[int]] = field(default_factory=list)
     hashes: list[int] = field(default_factory=list)
     count: int = 0
+    size: int = 0  # of its first batch
+    trained_on: int = 0  # batches that a backward pass has followed
     is_compared_early: bool = False
 
 
@@ -73,9 +76,16 @@ class _Followed:
     accelerator: "ref[Any] | None" = None
 
 
-def on_before_backward(accelerator: Any, _loss: Any) -> None:
-    if (followed := state.current[_Followed]).epochs:
-        followed.accelerator = ref(accelerator)
+def on_before_backward(accelerator: Any, loss: Any) -> None:
+    """A script may shard each batch itself after the fetch, which shows in the shapes that led to its loss."""
+    if not (followed := state.current[_Followed]).epochs or not (job := state.current.job):
+        return
+    followed.accelerator = ref(accelerator)
+    for key, epoch in list(followed.epochs.items()):
+        if not epoch.known.is_prepared and len(epoch.batches) == 1 and epoch.size > 1:
+            sizes, share = torch_internals.leading_sizes(loss), epoch.size // job.world_size
+            if epoch.size not in sizes and sizes & {share, share + 1}:
+                del followed.epochs[key]
 
 
 def _data_parallel_ranks(job: Job) -> list[int]:
@@ -101,10 +111,14 @@ def on_fetched(batch: Batch) -> None:
         _begin(job, batch)
     if (epoch := epochs.get(key)) is None:
         return
-    epoch.batches.append(indices := _as_integers(batch.indices))
+    backwards, epoch.backwards = state.current.backwards - epoch.backwards, state.current.backwards
+    epoch.trained_on += 0 < backwards <= (math.inf if batch.is_prepared else _MOST_BACKWARDS)
+    epoch.batches.append(indices := [each for each in data_loader.plain_keys(batch.indices) if type(each) is int])
     epoch.count += len(indices) or epoch.wanted // (2 * _EARLY_BATCHES)
     if len(epoch.hashes) < 2 and not batch.is_prepared:
-        epoch.hashes.append(_hash(batch.value))
+        tensors = [each for each in nested.leaves(batch.value) if type(each) is torch.Tensor and each.is_cpu][:16]
+        epoch.hashes.append(_hash(tensors))
+        epoch.size = epoch.size or len(indices) or next((len(each) for each in tensors if each.ndim), 0)
     if batch.is_last or epoch.count >= epoch.wanted:
         # Only the whole epoch shows how much of the data it covers.
         if batch.is_last or not (epoch.known.knows_rank and batch.is_prepared):
@@ -127,6 +141,8 @@ def on_leave(job: Job, error: BaseException | None) -> None:
 
 def _begin(job: Job, batch: Batch) -> None:
     if batch.is_prepared and (batch.indices is None or not huggingface.is_sharded_loader(batch.source)):
+        return
+    if not torch.is_grad_enabled():
         return
     length = data_loader.length_of(batch.dataset) if batch.indices is not None else None
     topic = f"indices {stacks.site_name(site := stacks.call_site(depth=8))} {batch.is_prepared}"
@@ -154,7 +170,7 @@ def _end(job: Job, key: int, is_whole: bool) -> None:
 
 def _compare(job: Job, epoch: _Epoch, when: str, is_whole: bool) -> bool:
     """Only a loader that is trained on. One rank may well evaluate alone, or all on the same data."""
-    if state.current.backwards == epoch.backwards:
+    if epoch.trained_on < (1 if epoch.known.is_prepared else max(len(epoch.batches) * 3 // 4, 2)):
         return False
     contents = digest(epoch.hashes) if len(epoch.hashes) == 2 and all(epoch.hashes) else ""
     peers = [rank for rank in _data_parallel_ranks(job) if rank < _MOST_RANKS]
@@ -166,17 +182,8 @@ def _compare(job: Job, epoch: _Epoch, when: str, is_whole: bool) -> bool:
     return True
 
 
-def _as_integers(indices: Any) -> list[int]:
-    if indices is None or getattr(indices, "is_cuda", False):
-        return []
-    indices = indices.tolist() if hasattr(indices, "tolist") else indices
-    items = indices if isinstance(indices, tuple | list | range) else [indices]
-    return [int(each) for each in items] if all(hasattr(each, "__index__") for each in items) else []
-
-
-def _hash(value: Any) -> int:
+def _hash(tensors: list[torch.Tensor]) -> int:
     """Of values spread over each tensor, or 0 if they are all constant: such a batch says nothing."""
-    tensors = [each for each in nested.leaves(value) if type(each) is torch.Tensor and each.is_cpu][:16]
     flat = [
         each.detach().view(-1)
         for each in tensors

@@ -51,6 +51,18 @@ def gives_indices_in_order(iterator: Any) -> bool:
     return not isinstance(dataset_of(iterator), IterableDataset) and getattr(iterator, "_in_order", True)
 
 
+def plain_keys(indices: Any) -> list[int | str]:
+    """What a sampler has given for one batch, which may be keys of any kind."""
+    if indices is None or getattr(indices, "is_cuda", False):
+        return []
+    indices = indices.tolist() if hasattr(indices, "tolist") else indices
+    items = indices if isinstance(indices, tuple | list | range) else [indices]
+    keys = (
+        each.tolist() if hasattr(each, "tolist") and not getattr(each, "is_cuda", False) else each for each in items
+    )
+    return [each if type(each) is int else "on a GPU" if hasattr(each, "is_cuda") else str(each)[:80] for each in keys]
+
+
 def length_of(dataset: Any) -> int | None:
     """A sampler of torch's has asked for it already."""
     return len(dataset) if isinstance(dataset, Sized) else None

@@ -137,3 +137,16 @@ def largest_magnitudes(tensors: list[Tensor]) -> list[Tensor]:
 def after_backward(callback: Callable[[], None]) -> None:
     """From inside a backward pass. Callbacks run at its end, in the order in which they were queued."""
     torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def leading_sizes(loss: Any, most_nodes: int = 32) -> set[int]:
+    """The first dimension of the activations nearest to a loss."""
+    nodes, sizes = [loss.grad_fn] if getattr(loss, "grad_fn", None) else [], set()
+    for node in nodes:
+        inputs = [each for each, _ in node.next_functions if each is not None and not hasattr(each, "variable")]
+        is_of_a_weight = not inputs and node.name().startswith(("TBackward", "ToCopy"))
+        if not is_of_a_weight:
+            with signals.suppress(RuntimeError):  # a nested tensor has no such shape
+                sizes |= {each.shape[0] for each in node._input_metadata if each.shape}
+        nodes += inputs[: max(most_nodes - len(nodes), 0)]
+    return sizes

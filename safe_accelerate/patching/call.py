@@ -17,8 +17,11 @@ _PREFIX = "guarded_"
 class AppliedPatch:
     """One wrapper on one function. A stand-in that someone still holds after `uninstall` finds it inactive."""
 
-    def __init__(self, original: Callable[..., Any], wrapper: Callable[["Call"], Any]) -> None:
+    def __init__(
+        self, original: Callable[..., Any], wrapper: Callable[["Call"], Any], sees_compiler: bool = False
+    ) -> None:
         self.original, self.wrapper, self.active = original, wrapper, True
+        self.sees_compiler = sees_compiler  # any other wrapper is hidden from torch.compile
         self.handle: Any = None  # the stand-in, once it is in place
         self.signature = inspect.signature(original)
         self.parameters = {  # the position and default of each
@@ -30,10 +33,13 @@ class AppliedPatch:
 class Call:
     """One call of a patched function. Calling it runs the original with `args` and `kwargs`."""
 
-    __slots__ = ("args", "error", "hook", "kwargs", "result")
+    __slots__ = ("args", "error", "hook", "kwargs", "original", "result")
 
-    def __init__(self, hook: AppliedPatch, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def __init__(
+        self, hook: AppliedPatch, original: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> None:
         self.hook = hook
+        self.original = original
         self.args = args
         self.kwargs = kwargs
         self.result = _NOT_RUN
@@ -41,7 +47,7 @@ class Call:
 
     def __call__(self) -> Any:
         try:
-            self.result = self.hook.original(*self.args, **self.kwargs)
+            self.result = self.original(*self.args, **self.kwargs)
         except BaseException as error:
             self.error = error
             raise
@@ -75,12 +81,16 @@ def stand_in(hook: AppliedPatch) -> Callable[..., Any]:
     """Makes the replacement: a plain function, which unlike wrapt's proxy pickles, copies and compiles."""
     from torch.compiler import is_dynamo_compiling
 
+    from ..compat.dynamo import call_under, evaluator, set_evaluator
+
     original = hook.original
 
     def patched(*args: Any, **kwargs: Any) -> Any:
         if is_dynamo_compiling() or not hook.active:
             return original(*args, **kwargs)
-        call = Call(hook, args, kwargs)
+        # Between two graphs the compiler would take up each function that the guard calls.
+        compiler = None if hook.sees_compiler or not evaluator() else set_evaluator(None)
+        call = Call(hook, functools.partial(call_under, compiler, original) if compiler else original, args, kwargs)
         try:
             return hook.wrapper(call)
         except Exception as error:
@@ -91,6 +101,8 @@ def stand_in(hook: AppliedPatch) -> Callable[..., Any]:
                 raise call.error from None
         finally:
             call.error = None  # its traceback holds this frame, and the cycle would keep the user's tensors alive
+            if compiler:
+                set_evaluator(compiler)
         return original(*args, **kwargs) if call.result is _NOT_RUN else call.result
 
     # torch.compile counts recompilations per code object, so each stand-in gets its own.

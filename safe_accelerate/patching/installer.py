@@ -103,9 +103,8 @@ class Installer:
         if not SpecifierSet(patch.versions).contains(version, prereleases=True):
             self._leave_out(patch, f"it needs {patch.package}{patch.versions}, and {version} is installed")
             return
-        hook = AppliedPatch(
-            wrapt.resolve_path(patch.module, patch.attribute)[2], functools.partial(_load_and_run, patch)
-        )
+        original = wrapt.resolve_path(patch.module, patch.attribute)[2]
+        hook = AppliedPatch(original, functools.partial(_load_and_run, patch), patch.feature == "device_map")
         factory: Any = lambda _original: stand_in(hook)  # noqa: E731
         hook.handle, self._applied[patch] = wrapt.wrap_object(patch.module, patch.attribute, factory), hook
         active_guards.add(patch.guard)

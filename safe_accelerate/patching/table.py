@@ -175,6 +175,7 @@ SUBSCRIPTIONS: tuple[Subscription, ...] = (
     Subscription("data", "fetch", "checks.indices:on_fetch"),
     Subscription("data", "fetched", "checks.indices:on_fetched"),
     Subscription("data", "before_backward", "checks.indices:on_before_backward"),
+    Subscription("nonfinite", "prepared", "checks.nonfinite.check:on_prepared"),
     Subscription("nonfinite", "fetched", "checks.nonfinite.check:on_fetched"),
     Subscription("nonfinite", "before_backward", "checks.nonfinite.check:on_before_backward"),
     Subscription("nonfinite", "clip", "checks.nonfinite.check:on_clip"),

@@ -53,8 +53,9 @@ def attribute_here(kind: type, name: str, value: Any) -> Iterator[None]:
             raise AttributeError(name)
         return value if threading.get_ident() == thread else vars(instance)[name]
 
+    defaults = {name: vars(kind)[name]} if name in vars(kind) else {}
     setattr(kind, name, property(read, lambda instance, new: vars(instance).update({name: new})))
     try:
         yield
     finally:
-        delattr(kind, name)
+        setattr(kind, name, defaults[name]) if defaults else delattr(kind, name)

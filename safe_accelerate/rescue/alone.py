@@ -130,26 +130,25 @@ def _reasons(offers: dict[int, Offer]) -> str:
 
 def _rng_by_rank(point: Point, offers: dict[int, Offer], rank: int) -> tuple[dict[int, States], list[int]]:
     """Each rank's states nearest to that point, and the ranks whose states may have moved on after those."""
-    own = {each.points: each for each in state.current[Progress].rng_states if each.steps == point.rng.steps}
     found, unsure = {rank: point.rng}, []
     for other, offer in offers.items():
         kept = [each for each in rng.read_slots(rescues.decode(offer.rng)) if each.steps == point.rng.steps]
         if kept and other != rank:
             found[other] = theirs = min(kept, key=lambda each: abs(each.points - point.rng.points))
-            if theirs.points not in own or own[theirs.points].data != point.rng.data:
+            if theirs.points != point.rng.points:
                 unsure.append(other)
     return found, unsure
 
 
 def _save(point: Point, offers: dict[int, Offer], rank: int, world_size: int, store: JobStore | None) -> Outcome:
-    own, results = state.current[Rescue], list[script.Saved]()
+    own, results, trainer = state.current[Rescue], list[script.Saved](), state.current[script.Training].trainer
     rng_by_rank, unsure = _rng_by_rank(point, offers, rank)
 
     def save() -> None:
         try:
-            with as_main.past_blocked_streams(state.current[Progress].device), as_main.only_process():
+            with as_main.past_blocked_streams(state.current[Progress].device), as_main.only_process(trainer):
                 caveats = whole.caveats(point)
-                caveats += [f"the RNG state of {name_ranks(unsure)} is from a moment before"] if unsure else []
+                caveats += [f"the RNG state of {name_ranks(unsure)} is from another moment"] if unsure else []
                 saved = script.save(point, rng_by_rank, world_size)
                 results.append(saved._replace(caveats=saved.caveats + caveats))
         finally:

@@ -36,7 +36,7 @@ def past_blocked_streams(device: torch.device) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def only_process() -> Iterator[None]:
+def only_process(trainer: Any) -> Iterator[None]:
     """accelerate and Trainer then write everything, and make no collective."""
     states = sys.modules["accelerate.state"]
     alone = {"process_index": 0, "local_process_index": 0, "num_processes": 1}
@@ -48,6 +48,8 @@ def only_process() -> Iterator[None]:
         for name, value in alone.items():
             for kind in (states.PartialState, states.AcceleratorState):
                 patches.enter_context(attribute_here(kind, name, value))
+        for name in ("is_world_process_zero", "is_local_process_zero") if trainer else ():
+            patches.enter_context(attribute_here(type(trainer.state), name, True))
         for name, wrapper in wrappers.items() if dist.is_available() else ():
             patches.enter_context(replaced_here(dist, name, wrapper))
         try:

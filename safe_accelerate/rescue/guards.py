@@ -28,6 +28,7 @@ from .script import Training
 def turn_on() -> None:
     if policy.may_act():
         state.current.is_rescue_on = True
+        state.current.setdefault(Progress, Progress())  # until a step says otherwise, this thread trains
         _hook_optimizers()
         signal_log.note_handled_signals()
         state.current[Preemption].catcher.catch()
@@ -119,9 +120,9 @@ def on_fetch(dataset: Any, is_exhausted: bool) -> None:
         _pass(state.current[Progress].fetch(dataset, is_exhausted))
 
 
-def on_fetched(_batch: Batch) -> None:
+def on_fetched(batch: Batch) -> None:
     if _is_followed():
-        state.current[Progress].note_fetched()
+        state.current[Progress].note_fetched(batch)
 
 
 def on_before_backward(accelerator: Any, _loss: Any) -> None:
@@ -129,7 +130,7 @@ def on_before_backward(accelerator: Any, _loss: Any) -> None:
     if rank.savers and not rank.is_rescue_on:  # they were registered before a fork, or before `install`
         turn_on()
     if _is_followed():
-        _pass(rank[Progress].begin_backward(accelerator))
+        _pass(rank[Progress].begin_backward(accelerator, rank[Preemption].is_late()))
         steps_inside = accelerator.distributed_type == "DEEPSPEED" or getattr(accelerator, "has_lomo_optimizer", False)
         if steps_inside and accelerator.sync_gradients:
             _begin_step()

@@ -38,6 +38,7 @@ _EVALUATION_SECONDS = 2.0  # a short evaluation may end, which keeps the resume 
 # 30 s, and 5 s for `accelerate launch` with one process.
 _POINT_SECONDS, _ONE_PROCESS_SECONDS = 10.0, 2.5
 _STALL_SECONDS = 20.0  # without progress, where no rank can save alone
+_LONGEST_SECONDS = 120.0  # even with it
 _DEATH_SECONDS = 3.0  # for a dead peer's monitor to say why the launcher has sent the signal
 _ADVICE = "A scheduler sends that when it preempts or cancels a job. Run the job again, and let it resume."
 _CAUSE = Cause("got SIGTERM", "got SIGTERM", _ADVICE, True, kind="preempted")
@@ -60,6 +61,10 @@ class Preemption:
 
     def is_pending(self) -> bool:
         return self.since is not None or self.catcher.has_come
+
+    def is_late(self) -> bool:
+        """Whether any safe point will do by now."""
+        return self.since is not None and time.monotonic() - self.since >= _EVALUATION_SECONDS
 
 
 def _store() -> JobStore | None:
@@ -123,6 +128,8 @@ def _should_save_alone() -> bool:
     seconds, size = time.monotonic() - (own.since or 0), _world_size()
     if not state.current[Progress].steps:
         return seconds >= _DEATH_SECONDS * (size > 1)
+    if seconds >= _LONGEST_SECONDS and not state.current.saving:
+        return True
     if seconds < (_POINT_SECONDS if size > 1 else _ONE_PROCESS_SECONDS) or state.current.saving:
         return False
     return bool(whole.latest_point()) and not whole.why_no_copy(member.rank if member else 0, size)
@@ -147,8 +154,8 @@ def stop_at(point: Point | None, is_last: bool = False) -> None:
     """On the training thread. Returns only if the ranks are to stop at a later point."""
     own, progress = state.current[Preemption], state.current[Progress]
     _learn()
-    is_late = time.monotonic() - (own.since or 0) >= _EVALUATION_SECONDS
-    is_fit = point and (point.is_training or ((is_late or is_last) and not progress.have_weights_changed()))
+    is_due = point and ((point.is_training and not point.is_between_optimizers) or own.is_late() or is_last)
+    is_fit = point and is_due and not progress.have_weights_changed(point)
     if point and is_fit and _all_come_to(point, _DEATH_SECONDS if is_last else None):
         own.is_saving, own.stall = True, None
         _save_together(point)

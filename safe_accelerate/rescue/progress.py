@@ -3,9 +3,12 @@
 By then the script has stepped its scheduler, its counter and its EMA. This runs on every step, and never waits.
 """
 
+import contextlib
+import math
 import threading
 from collections import deque
 from dataclasses import dataclass, field
+from types import FunctionType
 from typing import Any
 from weakref import WeakKeyDictionary, ref
 
@@ -13,10 +16,13 @@ import torch
 
 from ..compat import c10d, huggingface
 from ..runtime import state, weights
+from ..runtime.records import Batch
 from ..runtime.weights import WeightSample
 from .rng import SLOT_BYTES, States
 
 Position = tuple[int, int]  # optimizer steps, and the safe points since the last of them
+_STEPS_PER_BATCH = 16  # a loop that takes more with no fetch is taken to have no loader
+_BATCHES_LOOKED_AT = 8
 _RNG_STATES_KEPT = 32  # a host that runs ahead of its GPU is some steps past the rank that saves
 
 
@@ -29,6 +35,8 @@ class Point:
     rng: States
     is_training: bool  # and not an evaluation's fetch, or the end of an epoch
     is_after_forward: bool = False  # in a loop with no loader
+    is_between_optimizers: bool = False  # as after the step of a GAN's first one
+    counters: dict[str, int] = field(default_factory=dict)
     accumulation_step: int = 0
     loader_states: list[tuple[Any, Any]] = field(default_factory=list)
 
@@ -46,12 +54,18 @@ class Progress:
         self.is_captured = False  # a CUDA graph has a step, and its replays cannot be seen
         self.rng_states: deque[States] = deque(maxlen=_RNG_STATES_KEPT)
         self.device = torch.device("cpu")
-        self._thread = 0
+        self._thread = threading.get_ident()
         self._accelerator: ref[Any] | None = None
         self._last_optimizer: ref[Any] | None = None
-        self._ended_steps = self._steps_on_device = self._resumed_at = 0
+        self._ended_steps = self._steps_on_device = self._resumed_at = self._looks = 0
         self._events: list[Any] = []  # on the GPU: the end of the step, and the safe point
-        self._sample: WeightSample | None = None
+        self._after_step: WeightSample | None = None
+        self._at_backward: WeightSample | None = None  # of the next step
+        self._samples_before: tuple[WeightSample, WeightSample] | None = None  # the same two, a step earlier
+        self._fetched_at: int | None = None  # the steps at the latest fetch
+        self._looked_at: Point | None = None  # the start of an epoch, which draws a seed
+        self.loader_draws = False  # random numbers, as it makes a batch
+        self.is_epoch_over = False
         self._fetched: list[int] = []  # the ids of datasets since the last step
         self._fetched_before: list[int] = []
         self._training_data: set[int] = set()
@@ -63,6 +77,8 @@ class Progress:
     def begin_step(self, optimizer: Any = None) -> None:
         self.point, self._thread = None, threading.get_ident()
         self.steps += 1
+        if self._after_step and self._at_backward:
+            self._samples_before, self._at_backward = (self._after_step, self._at_backward), None
         self.position, self.backwards = (self.steps, 0), 0
         self._fetched, self._fetched_before = [], self._fetched or self._fetched_before
         self.is_captured |= state.current.is_capturing
@@ -79,14 +95,15 @@ class Progress:
             return
         optimizer = self._last_optimizer and self._last_optimizer()
         if optimizer and (parameter := weights.last_trained(optimizer)) is not None:
-            self.device, self._sample = parameter.device, WeightSample(parameter)
+            self.device, self._after_step = parameter.device, WeightSample(optimizer)
         self._record_event(0)
         self._take_rng(0)
         self._ended_steps = self.steps
 
     def fetch(self, dataset: Any, is_exhausted: bool) -> Point | None:
-        if self._thread not in (0, threading.get_ident()):
+        if self._thread != threading.get_ident():
             return None  # a thread that prefetches says nothing about the loop
+        self._fetched_at = self.steps
         if self.is_captured and not is_exhausted:
             self.begin_step()
         if not is_exhausted and id(dataset) not in self._fetched[-1:]:
@@ -95,12 +112,20 @@ class Progress:
             self.position = self.steps, self.point.position[1] + 1
         return self.reach(is_training=not is_exhausted and (id(dataset) in self._training_data or not self.steps))
 
-    def note_fetched(self) -> None:
+    def note_fetched(self, batch: Batch) -> None:
         """An evaluation is not run again after a resume, so the seed that its loader has drawn stays drawn."""
-        if (point := self.point) and not point.is_training and self._thread == threading.get_ident():
+        if not (point := self.point) or self._thread != threading.get_ident() or self.backwards:
+            return
+        if not point.is_training:
             point.rng = self._take_rng(point.rng.points)
+            return
+        if batch.number and self._looks < _BATCHES_LOOKED_AT and point is not self._looked_at:
+            self._looks += 1
+            self.loader_draws |= States.take(0, 0, self.device).data != point.rng.data
+        self._looked_at = point if batch.number == 0 else self._looked_at
+        self.is_epoch_over = batch.is_last
 
-    def begin_backward(self, accelerator: Any) -> Point | None:
+    def begin_backward(self, accelerator: Any, is_urgent: bool) -> Point | None:
         """In a loop with no loader, the safe point is the first backward pass after the last optimizer's step."""
         self._thread, point = threading.get_ident(), None
         self._accelerator = ref(accelerator)
@@ -110,9 +135,12 @@ class Progress:
                 *(each for each in self._fetched if each in self._fetched_before),
             }
             self._note_if_finished()
+            optimizer = self._last_optimizer and self._last_optimizer()
+            self._at_backward = WeightSample(optimizer) if optimizer else None
+        steps_without_fetch = math.inf if self._fetched_at is None else self.steps - self._fetched_at
         if self.point and self._fetched:
             self.point.is_training = True
-        elif not (self._fetched or self._fetched_before) and self._has_stepped_all():
+        elif steps_without_fetch > _STEPS_PER_BATCH * (not is_urgent) and self._has_stepped_all():
             point = self.reach(is_training=True, is_after_forward=True)
         self.backwards += 1
         if point is None:
@@ -135,7 +163,15 @@ class Progress:
         return self.point
 
     def point_with(self, rng: States, is_training: bool, is_after_forward: bool = False) -> Point:
-        point = Point(self.position, self._resumed_at + state.current.step, rng, is_training, is_after_forward)
+        point = Point(
+            self.position,
+            self._resumed_at + state.current.step,
+            rng,
+            is_training,
+            is_after_forward,
+            not self._has_stepped_all(),
+            counters(),
+        )
         if accelerator := self.accelerator:
             loaders = huggingface.prepared(accelerator, "dataloaders")
             point.loader_states = [(it, it.state_dict()) for it in loaders if huggingface.is_stateful(it)]
@@ -174,9 +210,29 @@ class Progress:
     def has_device_reached_point(self) -> bool:
         return not self._events or bool(self._events[1].query())
 
-    def have_weights_changed(self) -> bool:
-        """Since the step, as when an evaluation swaps an EMA in. It waits for the current stream."""
-        return self._sample is not None and self._sample.has_changed()
+    def have_weights_changed(self, point: Point) -> bool:
+        """Whether they are not those that training goes on with, as when an EMA is swapped in. It waits."""
+        if not (self._after_step and self._after_step.has_changed()):
+            return False
+        if self._at_backward:
+            return self._at_backward.has_changed()
+        before = self._samples_before  # a script may clip or normalise its weights after every step
+        return not (point.is_training and before and before[0].differs_from(before[1]))
+
+    def steps_draw_on_cpu(self) -> bool:
+        return len({each.torchs_on_cpu for each in list(self.rng_states)[-4:]}) > 1
+
+
+def counters() -> dict[str, int]:
+    """The integers that the script's save functions read, by name."""
+    found: dict[str, Any] = {}
+    for save in state.current.savers.values():
+        if isinstance(save, FunctionType):
+            found |= {name: save.__globals__.get(name) for name in save.__code__.co_names}
+            for name, cell in zip(save.__code__.co_freevars, save.__closure__ or (), strict=True):
+                with contextlib.suppress(ValueError):  # it has no value yet
+                    found[name] = cell.cell_contents
+    return {name: value for name, value in found.items() if type(value) is int}
 
 
 def _has_nccl_failed() -> bool:

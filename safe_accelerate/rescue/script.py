@@ -95,7 +95,13 @@ def _caveats(point: Point) -> list[str]:
         for loader in loaders
         if (sampler := data_loader.shuffling_sampler(loader)) is not None
     )
+    is_unseeded = any(loader.generator is None for loader in loaders)
     found = {
+        "some optimizers have stepped, and others have yet to": point.is_between_optimizers,
+        "the loader draws random numbers for its batches, which a resume does not restore": progress.loader_draws,
+        "the steps draw from the CPU's generator, as a resumed loader with no generator of its own will": is_unseeded
+        and not progress.is_epoch_over
+        and progress.steps_draw_on_cpu(),
         "the work between two steps, such as an evaluation, was cut short": not point.is_training,
         "the loop has no data loader, so the save came after the next forward pass": point.is_after_forward,
         "the loader's shuffle is neither seedable nor stateful": is_order_lost,
@@ -121,7 +127,10 @@ def outcome(by_rank: Mapping[int, Saved], world_size: int) -> Outcome:
     elif missing := set(range(world_size)) - with_rng:
         caveats.append(f"it lacks the RNG state of {name_ranks(missing)}")
     who = "all ranks" if len(by_rank) > 1 else f"rank {min(by_rank)}"
-    where = f"to {', '.join(paths[:3])}" if paths else "by calling save(), which wrote no file that we could see"
+    if not paths:
+        summary = f"save() ran on {who} at step {first.step:,}, and wrote no file that we could see."
+        return {"summary": summary, "saved": None, "paths": [], "step": first.step, "exact": False}
+    where = f"to {', '.join(paths[:3])}"
     rounding = ", up to the order in which the first step's gradients are summed" * (world_size > 2)
     resume = f"may not be exact: {'; '.join(caveats)}" if caveats else f"will be exact{rounding}"
     found = {"saved": True, "paths": paths, "step": first.step, "exact": not caveats, "ranks": sorted(by_rank)}

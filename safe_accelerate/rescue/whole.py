@@ -5,7 +5,7 @@ import sys
 from ..compat import ddp, huggingface
 from ..runtime import state
 from ..system import interpreter
-from .progress import Point, Progress
+from .progress import Point, Progress, counters
 from .script import Training
 
 NO_STEP = "has taken no optimizer step"
@@ -71,7 +71,7 @@ def why_not_now(point: Point | None) -> str | None:
         return _AHEAD
     if not progress.optimizers or (progress.accelerator and huggingface.has_been_freed(progress.accelerator)):
         return "has let go of its model or its optimizer"
-    if not point.is_training and progress.have_weights_changed():
+    if progress.have_weights_changed(point):
         return "has changed its weights since its last step, as when an EMA is swapped in"
     return None
 
@@ -83,7 +83,9 @@ def caveats(point: Point) -> list[str]:
     has_statistics = any(
         getattr(module, "track_running_stats", False) for model in models for module in model.modules()
     )
+    moved = [name for name, value in counters().items() if point.counters.get(name, value) != value]
     found = {
+        f"`{', '.join(moved)}`, which save() reads, has moved on since that step": moved,
         "the batch norms' running statistics are one rank's, and may hold one more batch": has_statistics,
         "the batches accumulated for the lost step may be counted": progress.backwards > 1 and not is_trainer,
         "the GPU had not got to all that the script queued after the step": point is progress.point

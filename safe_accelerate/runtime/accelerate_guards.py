@@ -63,7 +63,9 @@ def accelerator_init(call: Call) -> Any:
 def prepare(call: Call) -> Any:
     if job := lifecycle.current_job():
         events.PREPARE.emit(job)
-    return call()
+    result = call()
+    events.PREPARED.emit(call.args[0])
+    return result
 
 
 def backward(call: Call) -> Any:
@@ -91,15 +93,21 @@ def backward(call: Call) -> Any:
 class _Steps(WeakKeyDictionary[Any, int]):
     """How many each optimizer has taken."""
 
-    of_earlier_ones = 0  # before the latest resume
+    def __init__(self) -> None:
+        super().__init__()
+        self.in_this_step: set[int] = set()  # their ids; several may share one step, as a GAN's do
 
 
 def step(call: Call) -> Any:
     rank, optimizer = state.current, call.args[0]
     if not optimizer.gradient_state.sync_gradients or rank.is_capturing:
         return call()
-    rank[_Steps][optimizer] = number = rank[_Steps].get(optimizer, 0) + 1
-    rank.steps = max(rank.steps, number + rank[_Steps].of_earlier_ones)
+    steps = rank[_Steps]
+    steps[optimizer] = number = steps.get(optimizer, 0) + 1
+    if id(optimizer) in steps.in_this_step or not steps.in_this_step or (number == 1 and rank.steps > 1):
+        steps.in_this_step.clear()
+        rank.steps += 1
+    steps.in_this_step.add(id(optimizer))
     rank.share_step()
     if rank.job:
         events.STEP.emit(rank.job, optimizer, number)
@@ -141,6 +149,9 @@ def load_state(call: Call) -> Any:
 
 
 def train(call: Call) -> Any:
+    rank = state.current
+    rank.resumed_at = -rank.steps  # Trainer counts from 0 again
+    rank[_Steps].in_this_step.clear()
     result = events.TRAIN.make_call(call)
     events.TRAINED.emit()
     return result
@@ -167,7 +178,6 @@ def load_trainer_state(call: Call) -> Any:
         with signals.suppress(OSError, ValueError, KeyError, TypeError):
             step = int(json.loads(Path(folder, checkpoint_files.TRAINER_STATE).read_bytes())["global_step"])
             rank.resumed["state"] = f"resumed at step {step:,}"
-            rank[_Steps].of_earlier_ones = rank.steps - rank[_Steps].get(call.args[0].optimizer, 0)
             rank.resumed_at = step - (rank.steps or rank.backwards)
             rank.share_step()
         events.TRAINER_RESUME.emit(call.args[0], Path(folder))

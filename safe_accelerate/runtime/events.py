@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, Generic, ParamSpec
 
 from .. import settings
+from ..compat import dynamo
 from ..log import contain
 from ..patching.call import Call
 from ..patching.installer import import_function
@@ -31,6 +32,7 @@ class Event(Generic[P]):
     def handlers(self) -> list[Callable[P, None]]:
         return [_import(handler) for feature, handler in self._rows if feature not in settings.current.disable]
 
+    @dynamo.only_inlined(callees=True)
     def emit(self, *args: P.args, **kwargs: P.kwargs) -> None:
         """Calls the handlers. A bug in one is logged, and keeps neither the others nor the job from going on."""
         for feature, handler in self._rows:
@@ -53,6 +55,7 @@ INIT: Event[Call, Job | None, ExitStack] = Event("init")
 GROUPS_CHANGED: Event[Job, list[Channel]] = Event("groups_changed")  # takes the channels that have gone
 LAUNCH: Event[Any, Job | None] = Event("launch")  # accelerate's PartialState knows its processes and device
 PREPARE: Event[Job] = Event("prepare")  # before `Accelerator.prepare`
+PREPARED: Event[Any] = Event("prepared")  # after it; takes the accelerator
 DDP: Event[Job, Any] = Event("ddp")  # a DistributedDataParallel is being made
 # Before a loader gives a batch; takes its dataset, and whether it is known to have none left.
 FETCH: Event[Any, bool] = Event("fetch")

@@ -26,22 +26,31 @@ def first_values(values: Tensor, count: int) -> Tensor:
 
 
 class WeightSample:
-    """A few of one parameter's values, by which to tell later whether the script has changed its weights."""
+    """A few of an optimizer's weights, by which to tell later whether the script has changed them."""
 
-    def __init__(self, parameter: Tensor) -> None:
-        self._parameter, values = ref(parameter), local_values(parameter)
-        self._values = None if values is None else first_values(values, _SAMPLE_SIZE).clone()
+    def __init__(self, optimizer: torch.optim.Optimizer) -> None:
+        parameters = (each for group in optimizer.param_groups for each in group["params"])
+        matrix = next((each for each in parameters if each.requires_grad and each.ndim > 1), None)
+        chosen = [each for each in (matrix, last_trained(optimizer)) if each is not None]
+        self._parameters = list(map(ref, chosen))
+        self._values = [None if each is None else each.clone() for each in self._now()]
+
+    def _now(self) -> list[Tensor | None]:
+        found = (local_values(each()) for each in self._parameters)
+        return [None if each is None else first_values(each, _SAMPLE_SIZE) for each in found]
 
     def has_changed(self) -> bool:
         """It waits for the current stream, and launches no kernel."""
-        if self._values is None:
-            return False
-        if (values := local_values(self._parameter())) is None:
-            return True
-        both = first_values(values, _SAMPLE_SIZE), self._values
-        return not torch.equal(*(each.cpu().view(torch.uint8) for each in both))
+        return _bytes(self._now()) != _bytes(self._values)
+
+    def differs_from(self, other: "WeightSample") -> bool:
+        return _bytes(self._values) != _bytes(other._values)
+
+
+def _bytes(samples: list[Tensor | None]) -> list[list[int] | None]:
+    return [None if each is None else each.cpu().view(torch.uint8).tolist() for each in samples]
 
 
 def last_trained(optimizer: torch.optim.Optimizer) -> Tensor | None:
-    parameters = (each for group in optimizer.param_groups for each in reversed(group["params"]))
+    parameters = (each for group in reversed(optimizer.param_groups) for each in reversed(group["params"]))
     return next((each for each in parameters if each.requires_grad), None)

@@ -1,6 +1,7 @@
 """Takes SIGTERM over for a rescue: in a rank, and in its loader's workers, which a launcher signals too."""
 
 import mmap
+import multiprocessing.util
 import os
 import signal
 import subprocess
@@ -10,7 +11,7 @@ from collections.abc import Callable
 from signal import SIGTERM
 from typing import Any
 
-from . import background, signal_log, signals
+from . import background, processes, signal_log, signals
 
 _HANDLER_SECONDS = 0.05  # for a rank that has signalled its own process group to note that
 
@@ -28,8 +29,10 @@ class SigtermCatcher:
     def __init__(self, is_forking_a_worker: Callable[[], bool]) -> None:
         """Such a child has to call `leave_to_parent`."""
         self.is_forking_a_worker = is_forking_a_worker
-        self._flag = mmap.mmap(-1, 1)  # forked workers share it
+        self._flag = mmap.mmap(-1, 2)  # whether it has come, and whether the process exits; forked workers share them
         self._scripts: Any = signal.SIG_DFL
+        # It runs just before multiprocessing terminates the workers that are left, and waits for them.
+        multiprocessing.util.Finalize(None, self._flag.__setitem__, (1, 1), exitpriority=0)
 
     def __call__(self, *_: object) -> None:
         self._flag[0] = 1
@@ -37,6 +40,10 @@ class SigtermCatcher:
     @property
     def has_come(self) -> bool:
         return bool(self._flag[0])
+
+    @property
+    def needs_its_workers(self) -> bool:
+        return self.has_come and not self._flag[1]
 
     def poll(self) -> None:
         """Notes a signal whose handler cannot run, since the main thread is inside a collective."""
@@ -74,13 +81,14 @@ def was_parent_catching() -> bool:
 
 def leave_to_parent() -> None:
     """In a loader's worker: SIGTERM ends it only if its rank means to end it, or has ended."""
-    parent, start_child = os.getppid(), subprocess.Popen.__init__
+    rank = multiprocessing.parent_process()  # under a fork server that is not the parent
+    parent, start_child = (rank and rank.pid) or os.getppid(), subprocess.Popen.__init__
 
     def is_meant() -> bool:
         if signal.sigwaitinfo([SIGTERM]).si_pid != parent:
             return False
         time.sleep(_HANDLER_SECONDS)
-        return not (_Catchers.parents and _Catchers.parents.has_come)
+        return not (_Catchers.parents and _Catchers.parents.needs_its_workers)
 
     def wait() -> None:
         while not is_meant():
@@ -88,7 +96,7 @@ def leave_to_parent() -> None:
         os._exit(0)  # as torch's own handler does
 
     def end_with_parent() -> None:
-        while os.getppid() == parent:
+        while processes.state_of(parent) != "gone":
             time.sleep(0.05)
         os._exit(0)
 

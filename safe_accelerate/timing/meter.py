@@ -89,9 +89,9 @@ class Meter:
 
     def end_step(self) -> None:
         rank, now = state.current, time.monotonic()
-        if rank.step == self._step:
+        if (step := rank.steps or rank.backwards) == self._step:
             return
-        self._step, self.thread, ended, self.current = rank.step, threading.get_ident(), self.current, None
+        self._step, self.thread, ended, self.current = step, threading.get_ident(), self.current, None
         if ended:
             ended.end = self.mark()
             self._unread.append(ended)
@@ -103,9 +103,7 @@ class Meter:
             self._read(self._unread.popleft())
         rank.stepped_at = now
         if not self._recent or now - self._recent[-1].at >= 1:
-            self._note(
-                _Totals(now, rank.step, self._timed, self._seconds[_DATA], self._seconds[_WAITING], *rank.samples)
-            )
+            self._note(_Totals(now, step, self._timed, self._seconds[_DATA], self._seconds[_WAITING], *rank.samples))
 
     def _read(self, step: _Timed) -> None:
         def seconds(start: Mark, end: Mark) -> float:
@@ -165,7 +163,9 @@ def on_before_backward(accelerator: Any, loss: Any) -> None:
             meter.buckets.attach(job)
 
 
+@dynamo.only_inlined(callees=True)
 def _queue_mark(_gradients: object) -> None:
+    @dynamo.only_inlined(callees=True)
     def mark() -> None:
         meter.gradients_done = meter.mark()
 

@@ -67,6 +67,11 @@ RIGHT = {
     "loader = DataLoader(rows, 8, sampler=Own(lambda: thrice[rank::size], 120))",
     "one shard for all, on purpose": "from accelerate.data_loader import prepare_data_loader\n"
     "loader = prepare_data_loader(DataLoader(rows, 8), num_processes=1, process_index=0)",
+    "each batch is cut by hand": "loader = (each[rank::size] for each in DataLoader(rows, 8))",
+    "batches are taken in turn": "loader = __import__('itertools').islice(DataLoader(rows, 8), rank, None, size)",
+    "a look at one batch": "next(iter(DataLoader(rows, 8))); loader = a.prepare(DataLoader(rows, 8))",
+    "an evaluation that is left early": "list(zip(range(6), DataLoader(rows, 8)))\n"
+    "loader = a.prepare(DataLoader(rows, 8))",
     "all evaluate on the same": "list(DataLoader(rows, 8)); loader = a.prepare(DataLoader(rows, 8))",
 }
 

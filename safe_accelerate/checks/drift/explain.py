@@ -17,16 +17,19 @@ _CHANGED = (
     "`if is_main_process`, a file that some ranks do not see, a skipped step, or gradients changed after backward.\n"
     "Make each such change on every rank, with the same values."
 )
+_ON_PURPOSE = "If the main rank has changed it after the last step, to export it, there is no harm."
 _OR_IGNORE = "or set SAFE_ACCELERATE_DISABLE=drift if differences in the last bits do not matter."
 
 
 def explain(fingerprints: dict[int, list[list[Any]]], about: About) -> Report | None:
     if any(each["joined"] for each in about.values()) and len({each["collectives"] for each in about.values()}) > 1:
         return None  # after uneven inputs, the same step count is another moment on each rank
-    sums = {rank: dict(fingerprint) for rank, fingerprint in fingerprints.items() if not about[rank].get("is_excused")}
+    sums = {rank: dict(fingerprint) for rank, fingerprint in fingerprints.items() if not about[rank].get("has_edited")}
     if len({len(each) for each in sums.values()}) == 1 and len({frozenset(each) for each in sums.values()}) > 1:
         names = next(iter(sums.values()))  # the ranks name them differently, and DDP pairs them by position
         sums = {rank: dict(zip(names, each.values(), strict=True)) for rank, each in sums.items()}
+    if len(sums) < 2:
+        return None
     shared = [name for name in next(iter(sums.values())) if all(name in each for each in sums.values())]
     differing = [name for name in shared if len({each[name] for each in sums.values()}) > 1]
     if not differing:
@@ -41,6 +44,9 @@ def explain(fingerprints: dict[int, list[list[Any]]], about: About) -> Report | 
     suspects = minority({rank: each[first] for rank, each in sums.items()})
     mistake, rounding = _mistake(about), _rounding(about)
     report = Report.of("replica_drift", summary, mistake or rounding or _CHANGED, rows, suspects, tensor=first)
+    rest = [each for rank, each in sums.items() if not about[rank].get("may_edit")]
+    if len(rest) < len(sums) and all(each == rest[0] for each in rest) and not mistake:
+        return Report(report, advice=f"{report.advice}\n{_ON_PURPOSE}", warning_only=True)
     return Report(report, warning_only=True) if rounding and not mistake else report
 
 

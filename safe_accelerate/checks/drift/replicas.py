@@ -11,9 +11,9 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from ...compat import ddp, dynamo
+from ...compat import ddp, dynamo, huggingface
 from ...patching.call import Call
-from ...runtime import compare, lifecycle, stacks, state, user_code, weights
+from ...runtime import compare, lifecycle, stacks, state, user_code
 from ...runtime.compare import Comparison
 from ...runtime.job import Job
 from ...runtime.user_code import Line
@@ -49,12 +49,12 @@ class _Replicas(WeakKeyDictionary[DistributedDataParallel, _Replica]):
     unsynced_backward: tuple[Line, ...] | None = None  # where the latest backward pass was, if it sent nothing
     forward_hook: Any = None  # its handle, while a direct call is looked for
     asked_at = 0  # a step
-    saved_at: tuple[int, int] | None = None  # the step and the count of loads at the latest save
+    saved_at: tuple[int, int] | None = None  # the counts of backward passes and of loads at the latest save
     loads = 0
-    sample: WeightSample | None = None  # on the main rank, after its latest step
 
     def __init__(self) -> None:
         super().__init__()
+        self.samples = WeakKeyDictionary[Any, WeightSample]()  # on a main rank: by optimizer, after its latest step
         self.topics: deque[str] = deque()  # of comparisons that other ranks may never come to
 
     def remove_hook(self) -> None:
@@ -106,24 +106,27 @@ def on_step(job: Job, optimizer: Any, step: int) -> None:
 
 
 def on_after_step(optimizer: Any) -> None:
-    job, replicas = state.current.job, state.current[_Replicas]
-    if job and job.rank == 0 and replicas and (parameter := weights.last_trained(optimizer)) is not None:
-        replicas.sample = WeightSample(parameter)
+    if (replicas := state.current[_Replicas]) and _is_main():
+        replicas.samples[optimizer] = WeightSample(optimizer)
+
+
+def _is_main() -> bool:
+    return not huggingface.shared_state().get("local_process_index")
 
 
 def on_before_save(is_checkpoint: bool) -> None:
     """Any ranks may be saving, so nobody waits. In case the main one is alone, it asks all to compare soon."""
     rank, replicas = state.current, state.current[_Replicas]
-    if not (job := lifecycle.current_job()) or not replicas or replicas.saved_at == (rank.step, replicas.loads):
+    if not (job := lifecycle.current_job()) or not replicas or replicas.saved_at == (rank.backwards, replicas.loads):
         return
-    replicas.saved_at = rank.step, replicas.loads
+    replicas.saved_at = rank.backwards, replicas.loads
     _compare_now(job, f"as weights are saved after step {rank.step:,}", may_edit=not is_checkpoint)
     _ask_all(job)
 
 
 def on_loaded() -> None:
     (replicas := state.current[_Replicas]).loads += 1
-    replicas.sample = None
+    replicas.samples.clear()
     if (job := state.current.job) and replicas:
         _compare_now(job, "after load_state")
         _ask_all(job)
@@ -148,10 +151,11 @@ def _compare_now(job: Job, when: str, may_edit: bool = False, all_come: bool = F
         if replica.drifts_on_purpose or not ddp.averages_gradients(model) or not shared:
             continue
         comparison = _comparison(job, model, shared, when, rank.step)
-        if waits or (may_edit and replicas.sample):
+        if waits or (may_edit and replicas.samples):
             if not wait_until(lambda: comparison.read_value() is not None, _GPU_SECONDS):  # noqa: B023
                 continue
-            comparison.about["is_excused"] = bool(may_edit and replicas.sample and replicas.sample.has_changed())
+            has_edited = may_edit and any(each.has_changed() for each in list(replicas.samples.values()))
+            comparison.about.update(has_edited=has_edited, may_edit=may_edit and _is_main())
         if all_come:
             compare.warn_if_different(job, comparison)
         else:

@@ -33,18 +33,29 @@ class _Run:
     def __init__(self, accelerator: Any = None, key: object = None) -> None:
         self.accelerator, self.key, self.thread = accelerator and ref(accelerator), key, threading.get_ident()
         self.history, self.unread = History(), deque[Step]()
-        self.samples = WeakKeyDictionary[Any, tuple[list[Tensor], bool]]()  # by optimizer
+        self.samples = WeakKeyDictionary[Any, tuple[list[ref[Tensor]], bool]]()  # by optimizer
         self.first_sampled: ref[Tensor] | None = None
         self.baseline: Scan | None = None
         self.scans = deque[Scan]()
-        self.steps = self.scanned_after = 0  # as this run counts them
+        self.steps = self.scanned_after = self.fetches = 0  # as this run counts them
         self.clean_at = state.current.step
         self.hooks: list[Any] = []
 
 
+def on_prepared(accelerator: Any) -> None:
+    """Steps inside torch.compile are never seen, and the first backward pass that is begins a run of its own."""
+    if state.current[_Run].key is None and huggingface.prepared(accelerator, "optimizers"):
+        _begin(state.current[_Run], accelerator, key=None)
+
+
 def on_fetched(batch: Batch) -> None:
     if (run := state.current[_Run]).thread == threading.get_ident():
-        run.history.note_batch(batch.dataset, batch.indices)
+        run.history.batches.note(batch)
+        run.fetches += 1
+        if run.key is None and run.baseline and dynamo.has_compiled_anything() and not state.current.is_capturing:
+            if run.fetches % SCAN_EVERY == 0:
+                _start_scan(run)
+            _read_scans(run)
 
 
 def on_before_backward(accelerator: Any, loss: Any) -> None:
@@ -67,10 +78,10 @@ def _is_cleared(parameter: Tensor) -> bool:
 def _begin(before: _Run, accelerator: Any, key: object) -> _Run:
     on_shut_down(with_scan=False)
     run = state.current[_Run] = _Run(accelerator, key)
-    run.history.dataset, run.history.batches = before.history.dataset, before.history.batches
+    run.history.batches = before.history.batches
     run.baseline = Scan(trained_parameters(accelerator), state.current.step)
     state.current.are_weights_ruined = False
-    for model in () if dynamo.compiles_autograd() else list(state.current.ddp_models):
+    for model in () if key is None or dynamo.compiles_autograd() else list(state.current.ddp_models):
         early = (each for each in model.parameters() if each.requires_grad and each.numel() <= _LARGEST_HOOKED)
         if (parameter := next(early, None)) is not None and torch.is_grad_enabled():
             # On the node that DDP keeps alive, the hook leaves the parameter as it is, and goes with the model.
@@ -78,6 +89,7 @@ def _begin(before: _Run, accelerator: Any, key: object) -> _Run:
     return run
 
 
+@dynamo.only_inlined(callees=True)
 def _on_gradient(gradients: tuple[Tensor | None, ...]) -> None:
     """Before the sync, so it tells which rank a bad gradient comes from."""
     rank = state.current
@@ -105,7 +117,7 @@ def _end_step(run: _Run, owner: Any, number: int) -> None:
     if (sample := run.samples.get(owner)) is None:
         sample = run.samples[owner] = _choose_sample(run, owner)
     run.steps += 1
-    run.unread.append(run.history.end_step(number, *sample))
+    run.unread.append(run.history.end_step(number, [it for each in sample[0] if (it := each()) is not None], sample[1]))
     if run.steps - run.scanned_after >= SCAN_EVERY:
         _start_scan(run)
     is_strict = policy.raises_on_warnings()
@@ -123,14 +135,14 @@ def _has_arrived(late: Step | Scan, waits: bool) -> bool:
     return late.has_arrived or (waits and wait_until(lambda: policy.raise_if_stopped() or late.has_arrived))  # type: ignore[func-returns-value]
 
 
-def _choose_sample(run: _Run, owner: Any) -> tuple[list[Tensor], bool]:
+def _choose_sample(run: _Run, owner: Any) -> tuple[list["ref[Tensor]"], bool]:
     groups = getattr(owner, "param_groups", None)
     found = trained_parameters(owner) if groups is None else [each for group in groups for each in group["params"]]
     masks = set[int]().union(*run.baseline.found()) if run.baseline else set()
     used = [each for each in found if each.grad is not None] or found
     sample, is_whole = history.choose_sample([each for each in used if each.requires_grad and id(each) not in masks])
     run.first_sampled = ref(sample[0]) if sample and len(run.samples) == 0 else None
-    return sample, is_whole and not masks
+    return list(map(ref, sample)), is_whole and not masks
 
 
 def _start_scan(run: _Run) -> None:
@@ -176,7 +188,7 @@ def _scan_now(blocks: bool = False) -> None:
     rank, run = state.current, state.current[_Run]
     if rank.is_capturing or threading.get_ident() not in (run.thread, rank.saves_alone_on) or not run.baseline:
         return
-    if run.steps != run.scanned_after or run.history.backwards:
+    if run.steps != run.scanned_after or run.history.backwards or (run.key is None and dynamo.has_compiled_anything()):
         _start_scan(run)
     if run.scans and blocks and torch.cuda.is_initialized():
         torch.cuda.current_stream().synchronize()
@@ -192,8 +204,9 @@ def on_before_save(_is_checkpoint: bool) -> None:
 
 
 def on_loaded() -> None:
-    state.current[_Run].key = state.current[_Run].baseline = None
-    state.current.are_weights_ruined = False
+    run = state.current[_Run]
+    if accelerator := run.accelerator and run.accelerator():
+        _begin(run, accelerator, key=None)
 
 
 def on_trained() -> None:

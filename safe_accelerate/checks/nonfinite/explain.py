@@ -57,12 +57,16 @@ def explain(question: Question, answers: dict[int, Answer], world_size: int) -> 
     began = f"it began in the {where}{who} at optimizer step {step or 0:,}"
     if where == "weights":
         began = f"they held it before optimizer step {question.clean_at + 1:,}"
+    elif where == "unknown" and question.found_at <= question.clean_at:
+        began = "no step has shown where it began"
     elif where == "unknown":
         began = f"it began between optimizer steps {question.clean_at + 1:,} and {question.found_at:,}"
     indices = {rank: seen[rank].indices for rank in origins or seen if where in ("loss", "gradients")}
     indices = {rank: each for rank, each in indices.items() if each}
     last = next((answers[rank].last_finite for rank in sorted(answers) if answers[rank].last_finite), None)
     lines = [f"Rank {rank} had the dataset indices {_listed(each)}." for rank, each in sorted(indices.items())[:4]]
+    if any(seen[rank].is_batch_unsure for rank in indices):
+        lines.append("That is more than one batch, since the loop fetches ahead or from several loaders.")
     lines.append(_ADVICE["loss everywhere" if where == "loss" and not suspects else where])
     lines += [_SKIP] if where in ("loss", "gradients") and not question.has_scaler else []
     lines.append(

@@ -8,9 +8,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ...compat import data_loader
 from ...runtime import stacks, weights
 from ...runtime.readback import Late
 from ...runtime.user_code import Line
+from .batches import Batches
 
 SCAN_EVERY = 100  # steps
 _MOST_BACKWARDS = 256  # in a step; and fewer steps are kept if they have many
@@ -30,7 +32,7 @@ class Backward:
 
     loss: Late | None
     site: stacks.PlainSite
-    indices: Any  # of its batch
+    batches: list[Any]  # the indices of each that it may have used
     gradient: Late | None = None  # the sum of this rank's own gradient of one early parameter
 
 
@@ -43,6 +45,7 @@ class Seen(NamedTuple):
     in_gradients: bool  # as the optimizer got them
     indices: list[Any]  # of the batch that showed it, or else of all the step's batches
     about: dict[str, Any]
+    is_batch_unsure: bool
 
 
 @dataclass(slots=True)
@@ -81,18 +84,19 @@ class Step:
         by_loss = [each for each in self.backwards if _is_bad(each.loss)]
         by_gradient = [each for each in self.backwards if _is_bad(each.gradient)]
         shown = (by_loss or by_gradient)[:1] or self.backwards
-        indices = [index for each in shown for index in _plain(each.indices)][:_MOST_INDICES]
+        indices = [index for each in shown for batch in each.batches for index in data_loader.plain_keys(batch)][
+            :_MOST_INDICES
+        ]
         about = stacks.about_this_rank([Line(*line) for each in shown[:1] for line in each.site], step=self.number)
-        return Seen(self.number, bool(by_loss), bool(by_gradient), self.has_bad_gradients, indices, about)
-
-
-def _plain(indices: Any) -> list[Any]:
-    """A sampler may give any kind of key."""
-    if indices is None or getattr(indices, "is_cuda", False):
-        return []
-    indices = indices.tolist() if hasattr(indices, "tolist") else indices
-    items = indices if isinstance(indices, tuple | list | range) else [indices]
-    return [int(each) if hasattr(each, "__index__") else str(each)[:80] for each in items[:_MOST_INDICES]]
+        return Seen(
+            self.number,
+            bool(by_loss),
+            bool(by_gradient),
+            self.has_bad_gradients,
+            indices,
+            about,
+            any(len(each.batches) > 1 for each in shown),
+        )
 
 
 @dataclass
@@ -101,32 +105,23 @@ class History:
 
     steps: deque[Step] = field(default_factory=lambda: deque(maxlen=SCAN_EVERY + 28))
     backwards: deque[Backward] = field(default_factory=lambda: deque(maxlen=_MOST_BACKWARDS))  # since the last step
-    batches: deque[Any] = field(default_factory=lambda: deque(maxlen=_MOST_BACKWARDS))  # their indices, likewise
-    dataset: int = 0  # the id of the one that they are from
+    batches: Batches = field(default_factory=Batches)
     norm: Late | None = None
-
-    def note_batch(self, dataset: Any, indices: Any) -> None:
-        if id(dataset) != self.dataset:
-            self.dataset = id(dataset)
-            self.batches.clear()
-        self.batches.append(indices)
 
     def note_backward(self, loss: Any, site: stacks.PlainSite) -> None:
         values = weights.local_values(loss) if isinstance(loss, Tensor) else None
         late = Late(values) if values is not None and values.numel() == 1 and values.is_floating_point() else None
-        self.backwards.append(Backward(late, site, self.batches[-1] if self.batches else None))
+        self.backwards.append(Backward(late, site, self.batches.for_backward()))
 
     def discard_backwards(self) -> None:
         """The script has skipped their step, and cleared their gradients."""
-        for _ in range(min(len(self.backwards), len(self.batches) - 1)):
-            self.batches.popleft()
+        self.batches.discard(len(self.backwards))
         self.backwards.clear()
         self.norm = None
 
     def end_step(self, number: int, sampled: list[Tensor], is_whole: bool) -> Step:
-        if len(self.batches) == len(self.backwards):  # Trainer fetches a step's batches before it begins
-            for backward, indices in zip(self.backwards, self.batches, strict=True):
-                backward.indices = indices
+        for backward, batches in zip(self.backwards, self.batches.by_backward(len(self.backwards)), strict=False):
+            backward.batches = batches
         step = Step(number, list(self.backwards), self.norm, _sum_samples(sampled), is_whole)
         self.steps.append(step)
         while len(self.steps) > 8 and len(self.steps) * len(step.backwards) > _MOST_KEPT:
@@ -136,7 +131,7 @@ class History:
 
     def skip_step(self) -> None:
         self.backwards.clear()
-        self.batches.clear()
+        self.batches.end_step()
         self.norm = None
 
 

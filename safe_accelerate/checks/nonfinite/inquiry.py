@@ -41,7 +41,8 @@ def _own_answer(question: Question, history: History) -> Answer | None:
     steps = [each for each in list(history.steps) if question.began and each.number <= question.began]
     if steps and not steps[-1].has_arrived:
         return None
-    asked = [each for each in steps if each.number == question.began]
+    asked = [each for each in steps if each.number == question.began]  # one for each optimizer
+    asked = sorted(asked, key=lambda each: (not each.has_bad_weights, not each.looks_wrong))[:1]
     before = [each for each in steps if each.number == (question.began or 0) - 1 and each.has_bad_weights]
     last = state.current.last_finite_checkpoint
     return Answer([each.seen() for each in before + asked], stacks.about_this_rank(()), str(last) if last else None)

@@ -1,0 +1,75 @@
+"""Which batches a backward pass has used, as far as the order of the fetches tells."""
+
+from collections import deque
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from ...runtime.records import Batch
+
+_MOST_BATCHES, _MOST_DATASETS = 256, 4
+
+
+@dataclass
+class _Fetched:
+    """From one dataset."""
+
+    in_this_step: deque[Any] = field(default_factory=lambda: deque(maxlen=_MOST_BATCHES))  # their indices
+    latest: deque[Any] = field(default_factory=lambda: deque(maxlen=2))
+    since_backward: int = 0
+    is_first_step: bool = False  # of its epoch
+    is_ahead: bool = False  # the script fetches one batch more than it has used
+
+
+class Batches:
+    """By dataset, the latest one last."""
+
+    def __init__(self) -> None:
+        self._fetched: dict[int, _Fetched] = {}
+
+    def note(self, batch: Batch) -> None:
+        if batch.indices is None or not torch.is_grad_enabled():
+            return
+        key = id(batch.dataset)
+        own = self._fetched[key] = self._fetched.pop(key) if key in self._fetched else _Fetched()
+        own.in_this_step.append(batch.indices)
+        own.latest.append(batch.indices)
+        own.since_backward += 1
+        own.is_first_step |= batch.number == 0
+        if len(self._fetched) > _MOST_DATASETS:
+            del self._fetched[next(iter(self._fetched))]
+
+    def for_backward(self) -> list[Any]:
+        """The latest batch, and that of each loader that gave just one, as in a zip. More is an evaluation."""
+        found = []
+        for number, own in enumerate(self._fetched.values(), 1):
+            if own.since_backward == 1 or number == len(self._fetched):
+                found += list(own.latest)[0 if own.is_ahead else -1 :]
+            own.since_backward = 0
+        return found
+
+    def _latest(self) -> _Fetched:
+        return next(reversed(self._fetched.values()), None) or _Fetched()
+
+    def by_backward(self, backwards: int) -> list[list[Any]]:
+        """If the step's fetches say more than their order did. Trainer fetches all of a step's batches first."""
+        own = self._latest()
+        fetched = list(own.in_this_step)
+        if own.is_first_step:
+            own.is_ahead = len(fetched) == backwards + 1
+            if own.is_ahead:
+                return [fetched[at : at + 2] for at in range(backwards)]
+        is_alone = sum(len(each.in_this_step) == backwards for each in self._fetched.values()) == 1
+        return [[each] for each in fetched] if len(fetched) == backwards and is_alone and not own.is_ahead else []
+
+    def discard(self, backwards: int) -> None:
+        """Those that had no step."""
+        own = self._latest()
+        for _ in range(min(backwards, len(own.in_this_step) - 1)):
+            own.in_this_step.popleft()
+
+    def end_step(self) -> None:
+        for own in self._fetched.values():
+            own.in_this_step.clear()
+            own.is_first_step = False
