@@ -3,6 +3,7 @@
 import functools
 import signal
 
+import numpy as np
 import pytest
 import torch
 from harness import needs_recorder
@@ -293,3 +294,13 @@ def test_workers_that_are_left_at_the_exit_end_at_once(start, context):
             {context == "fork"} and os.kill(os.getpid(), 15)
     """, ranks=1, RESCUE=1)  # fmt: skip
     assert not job.finish(after_fault=15).hung
+
+
+def test_numpys_state_is_followed_through_a_kept_variate():
+    for draw in (np.random.rand, np.random.randn, np.random.randn, np.random.rand, bool):
+        draw()
+        taken, now = (
+            rng.States.take(0, 0, torch.device("cpu")).put_into({"numpy": None})["numpy"],
+            np.random.get_state(),
+        )
+        assert taken[2:] == now[2:] and (taken[1] == now[1]).all()

@@ -99,6 +99,7 @@ def _own_offer(rank: int, world_size: int) -> tuple[Point | None, Offer]:
         point = whole.latest_point()
         is_running = policy.run_beside(check, _POINT_SECONDS + _GPU_SECONDS)
         wait_until(lambda: not is_running())
+        progress.rng_of_this_step()
     slots = b"".join(each.as_slot().ljust(rng.SLOT_BYTES, b"\0") for each in list(progress.rng_states))
     return point, Offer(why_not, progress.steps, rescues.encode(slots), processes.pid_namespace(), os.getpid())
 

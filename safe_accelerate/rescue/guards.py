@@ -3,6 +3,7 @@
 import functools
 import threading
 import time
+from collections.abc import Callable
 from typing import Any
 from weakref import ref
 
@@ -10,6 +11,7 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from .. import settings
+from ..compat import dynamo
 from ..log import contained, say
 from ..patching.call import Call
 from ..report.schema import Report
@@ -63,8 +65,18 @@ def on_train(call: Call) -> None:
 @functools.cache
 def _hook_optimizers() -> None:
     """torch's own hooks see the step itself, prepared or not. They stay, since torch may be looping over them."""
-    register_optimizer_step_pre_hook(torch.compiler.disable(_before_step))
-    register_optimizer_step_post_hook(torch.compiler.disable(_after_step))
+    register_optimizer_step_pre_hook(_never_compiled(_before_step))
+    register_optimizer_step_post_hook(_never_compiled(_after_step))
+
+
+def _never_compiled(function: Callable[[Any], None]) -> Callable[..., None]:
+    """`torch.compiler.disable` alone would cost as much as the function."""
+    disabled = torch.compiler.disable(function)
+
+    def hook(optimizer: Any, *_: object) -> None:
+        (disabled if dynamo.is_active() else function)(optimizer)
+
+    return hook
 
 
 def _is_followed() -> bool:
@@ -82,7 +94,7 @@ def _wait_while_held() -> None:
         time.sleep(0.02)
 
 
-def _before_step(optimizer: Any, *_: object) -> None:
+def _before_step(optimizer: Any) -> None:
     if _is_followed():
         with contained("the rescue"):
             progress = state.current[Progress]
@@ -99,7 +111,7 @@ def _begin_step(optimizer: Any = None) -> None:
         training.global_step = trainer.state.global_step
 
 
-def _after_step(optimizer: Any, *_: object) -> None:
+def _after_step(optimizer: Any) -> None:
     if _is_followed():
         with contained("the rescue"):
             (progress := state.current[Progress]).stepping.discard(id(optimizer))

@@ -6,6 +6,7 @@ By then the script has stepped its scheduler, its counter and its EMA. This runs
 import contextlib
 import math
 import threading
+import time
 from collections import deque
 from dataclasses import dataclass, field
 from types import FunctionType
@@ -17,12 +18,13 @@ import torch
 from ..compat import c10d, huggingface
 from ..runtime import state, weights
 from ..runtime.records import Batch
-from ..runtime.weights import WeightSample
+from ..runtime.weights import Sample
+from ..system.clock import TimeBudget
 from .rng import SLOT_BYTES, States
 
 Position = tuple[int, int]  # optimizer steps, and the safe points since the last of them
 _STEPS_PER_BATCH = 16  # a loop that takes more with no fetch is taken to have no loader
-_BATCHES_LOOKED_AT = 8
+_BATCHES_LOOKED_AT = _STEPS_LOOKED_AT = 8  # for what a script does in every step
 _RNG_STATES_KEPT = 32  # a host that runs ahead of its GPU is some steps past the rank that saves
 
 
@@ -59,10 +61,11 @@ class Progress:
         self._last_optimizer: ref[Any] | None = None
         self._ended_steps = self._steps_on_device = self._resumed_at = self._looks = 0
         self._events: list[Any] = []  # on the GPU: the end of the step, and the safe point
-        self._after_step: WeightSample | None = None
-        self._at_backward: WeightSample | None = None  # of the next step
-        self._samples_before: tuple[WeightSample, WeightSample] | None = None  # the same two, a step earlier
+        self._after_step: Sample | None = None
+        self._at_backward: Sample | None = None  # of the next step
+        self._samples_before: tuple[Sample, Sample] | None = None  # the same two, a step earlier
         self._fetched_at: int | None = None  # the steps at the latest fetch
+        self._budget = TimeBudget(share=0.0003, saved_up=0.02, longest_pause=10)
         self._looked_at: Point | None = None  # the start of an epoch, which draws a seed
         self.loader_draws = False  # random numbers, as it makes a batch
         self.is_epoch_over = False
@@ -94,10 +97,18 @@ class Progress:
         if self._ended_steps == self.steps or state.current.is_capturing:
             return
         optimizer = self._last_optimizer and self._last_optimizer()
-        if optimizer and (parameter := weights.last_trained(optimizer)) is not None:
-            self.device, self._after_step = parameter.device, WeightSample(optimizer)
+        if optimizer:
+            self._after_step = weights.after_step(optimizer, is_new=True)
+            if self._after_step.values is not None:
+                self.device = self._after_step.values.device
+            elif self.steps == 1:
+                self.device = next((each.device for each in weights.parameters_of(optimizer)), self.device)
         self._record_event(0)
-        self._take_rng(0)
+        # With a loader these states serve only if this rank dies before its next fetch.
+        if not self._fetched_before or time.monotonic() >= self._budget.free_at:
+            now = time.monotonic()
+            self._take_rng(0)
+            self._budget.charge(now, time.monotonic() - now)
         self._ended_steps = self.steps
 
     def fetch(self, dataset: Any, is_exhausted: bool) -> Point | None:
@@ -135,8 +146,8 @@ class Progress:
                 *(each for each in self._fetched if each in self._fetched_before),
             }
             self._note_if_finished()
-            optimizer = self._last_optimizer and self._last_optimizer()
-            self._at_backward = WeightSample(optimizer) if optimizer else None
+            if self._after_step and self.steps <= _STEPS_LOOKED_AT:
+                self._at_backward = Sample(self._after_step.sampler)
         steps_without_fetch = math.inf if self._fetched_at is None else self.steps - self._fetched_at
         if self.point and self._fetched:
             self.point.is_training = True
@@ -149,7 +160,7 @@ class Progress:
 
     def _has_stepped_all(self) -> bool:
         last = self._last_optimizer and self._last_optimizer()
-        return last is None or last is list(self.optimizers)[-1]
+        return last is None or len(self.optimizers) == 1 or last is list(self.optimizers)[-1]
 
     def reach(self, is_training: bool, is_after_forward: bool = False) -> Point | None:
         """None if this is no safe point, since the next step is under way."""
@@ -157,7 +168,7 @@ class Progress:
             return None
         self.end_step()
         self._record_event(1)
-        is_fresh = not (is_after_forward and self.rng_states)
+        is_fresh = not (is_after_forward and self.rng_states and self.rng_states[-1].steps == self.steps)
         rng = self._take_rng(self.position[1] + 1) if is_fresh else self.rng_states[-1]
         self.point = self.point_with(rng, is_training, is_after_forward)
         return self.point
@@ -175,12 +186,17 @@ class Progress:
         if accelerator := self.accelerator:
             loaders = huggingface.prepared(accelerator, "dataloaders")
             point.loader_states = [(it, it.state_dict()) for it in loaders if huggingface.is_stateful(it)]
-            steps = accelerator.gradient_accumulation_steps
-            point.accumulation_step = accelerator.step // steps * steps if is_after_forward else accelerator.step
+            # `accumulate` has counted the batch whose forward pass has run.
+            point.accumulation_step = max(accelerator.step - is_after_forward, 0)
         return point
 
     def leave(self, point: Point) -> None:
         self.position = (self.steps + 1, 0) if point.is_training else (self.steps, point.position[1] + 1)
+
+    def rng_of_this_step(self) -> States:
+        """The latest, or else the present ones."""
+        is_known = self.rng_states and self.rng_states[-1].steps == self.steps
+        return self.rng_states[-1] if is_known else self._take_rng(0)
 
     def _take_rng(self, points: int) -> States:
         rng = States.take(self.steps, points, self.device)

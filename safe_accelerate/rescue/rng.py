@@ -1,5 +1,6 @@
 """A rank's RNG states at one moment, as bytes: cheap to take on every step, and safe to read from the store."""
 
+import ctypes
 import random
 import struct
 import zlib
@@ -10,12 +11,40 @@ import numpy as np
 import torch
 
 from ..compat import checkpoint_files
+from ..runtime import state
 
 SLOT_BYTES = 2**14
 _HEADER = struct.Struct("=IIqq")  # the checksum, the length, the steps and the safe points since the last of them
 _PYTHON = struct.Struct("=625I?d")  # its words, and whether a normal variate is kept, and which
 _NUMPY = struct.Struct("=2496sIId")
+_MT_BYTES = 2500  # 624 words and a position
 _TORCH = struct.Struct("=iI")  # the GPU's index, and the length of the CPU's state
+
+
+class _Latest:
+    """Python's and NumPy's states, which are slow to pack, and which most steps leave as they are."""
+
+    def __init__(self) -> None:
+        self._python: tuple[object, bytes] = None, b""
+        self._numpy: tuple[object, bytes] = None, b""
+
+    def pythons(self) -> bytes:
+        if (now := random.getstate()) != self._python[0]:
+            self._python = now, _PYTHON.pack(*now[1], now[2] is not None, now[2] or 0.0)
+        return self._python[1]
+
+    def numpys(self) -> bytes:
+        words = None
+        if hasattr(np.random, "get_bit_generator"):  # since NumPy 1.24
+            generator: Any = np.random.get_bit_generator()
+            if type(generator) is not np.random.MT19937:
+                return bytes(_NUMPY.size)
+            words = ctypes.string_at(generator.ctypes.state_address, _MT_BYTES)
+        if words is None or words != self._numpy[0]:
+            found: Any = np.random.get_state()
+            # A normal variate that is kept can be used up with no change to the words.
+            self._numpy = None if found[3] else words, _NUMPY.pack(found[1].tobytes(), *found[2:])
+        return self._numpy[1]
 
 
 class States(NamedTuple):
@@ -27,12 +56,11 @@ class States(NamedTuple):
 
     @classmethod
     def take(cls, steps: int, points: int, device: torch.device) -> "States":
-        _, words, variate = random.getstate()
-        numpys: Any = np.random.get_state()
+        latest = state.current[_Latest]
         cpu, is_on_gpu = torch.get_rng_state().numpy().tobytes(), device.type == "cuda"
         parts = (
-            _PYTHON.pack(*words, variate is not None, variate or 0.0),
-            _NUMPY.pack(numpys[1].tobytes(), *numpys[2:]) if isinstance(numpys, tuple) else bytes(_NUMPY.size),
+            latest.pythons(),
+            latest.numpys(),
             _TORCH.pack(device.index if is_on_gpu else -1, len(cpu)),
             cpu,
             torch.cuda.get_rng_state(device).numpy().tobytes() if is_on_gpu else b"",

@@ -19,8 +19,8 @@ def latest_point() -> Point | None:
     """Trainer's own state is whole as soon as it has counted the step."""
     progress, training = state.current[Progress], state.current[Training]
     is_counted = (trainer := training.trainer) and trainer.state.global_step > training.global_step
-    if progress.point is None and is_counted and progress.rng_states and not progress.stepping:
-        return progress.point_with(progress.rng_states[-1], is_training=False)
+    if progress.point is None and is_counted and not progress.stepping:
+        return progress.point_with(progress.rng_of_this_step(), is_training=False)
     return progress.point
 
 

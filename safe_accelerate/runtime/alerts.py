@@ -124,7 +124,7 @@ def are_running() -> bool:
 
 def holds_training() -> bool:
     own = state.current[_Alerts]
-    return any(is_running() for is_running in [*own.rescues.values(), *own.callbacks.values()])
+    return bool(own.rescues or own.callbacks) and any(it() for it in [*own.rescues.values(), *own.callbacks.values()])
 
 
 def wait_for_callbacks() -> None:

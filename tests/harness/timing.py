@@ -17,7 +17,7 @@ if {sharded}:
 optimizer, step = torch.optim.SGD(model.parameters(), lr=0.001), 0
 optimizer, model = a.prepare(optimizer), model if {sharded} else a.prepare(model)
 for batch in a.prepare(torch.utils.data.DataLoader(range(10**5), collate_fn=load)):
-    a.backward(model(batch).sum())
+    a.backward(model(batch).square().mean())
     optimizer.step()
     if (step := step + 1) == 3:
         print("running")

@@ -13,11 +13,10 @@ from torch.nn.parallel import DistributedDataParallel
 
 from ...compat import ddp, dynamo, huggingface
 from ...patching.call import Call
-from ...runtime import compare, lifecycle, stacks, state, user_code
+from ...runtime import compare, lifecycle, stacks, state, user_code, weights
 from ...runtime.compare import Comparison
 from ...runtime.job import Job
 from ...runtime.user_code import Line
-from ...runtime.weights import WeightSample
 from ...store import keys
 from ...store.job_store import JobStore
 from ...system.clock import wait_until
@@ -54,7 +53,7 @@ class _Replicas(WeakKeyDictionary[DistributedDataParallel, _Replica]):
 
     def __init__(self) -> None:
         super().__init__()
-        self.samples = WeakKeyDictionary[Any, WeightSample]()  # on a main rank: by optimizer, after its latest step
+        self.samples = WeakKeyDictionary[Any, weights.Sample]()  # on a main rank: by optimizer, after its latest step
         self.topics: deque[str] = deque()  # of comparisons that other ranks may never come to
 
     def remove_hook(self) -> None:
@@ -107,7 +106,7 @@ def on_step(job: Job, optimizer: Any, step: int) -> None:
 
 def on_after_step(optimizer: Any) -> None:
     if (replicas := state.current[_Replicas]) and _is_main():
-        replicas.samples[optimizer] = WeightSample(optimizer)
+        replicas.samples[optimizer] = weights.after_step(optimizer)
 
 
 def _is_main() -> bool:

@@ -4,7 +4,7 @@ import sys
 import threading
 from collections import deque
 from typing import Any
-from weakref import WeakKeyDictionary, ref
+from weakref import ref
 
 import torch
 from torch import Tensor
@@ -16,7 +16,7 @@ from ...runtime.readback import Late
 from ...runtime.records import Batch
 from ...store.job_store import JobStore
 from ...system.clock import wait_until
-from . import history, inquiry
+from . import inquiry
 from .explain import Question
 from .history import SCAN_EVERY, History, Step
 from .scan import Scan, names_by_id, trained_parameters
@@ -33,8 +33,7 @@ class _Run:
     def __init__(self, accelerator: Any = None, key: object = None) -> None:
         self.accelerator, self.key, self.thread = accelerator and ref(accelerator), key, threading.get_ident()
         self.history, self.unread = History(), deque[Step]()
-        self.samples = WeakKeyDictionary[Any, tuple[list[ref[Tensor]], bool]]()  # by optimizer
-        self.first_sampled: ref[Tensor] | None = None
+        self.sampler: weights.Sampler | None = None  # of the latest step
         self.baseline: Scan | None = None
         self.scans = deque[Scan]()
         self.steps = self.scanned_after = self.fetches = 0  # as this run counts them
@@ -64,15 +63,16 @@ def on_before_backward(accelerator: Any, loss: Any) -> None:
         run = _begin(run, accelerator, key)
     if run.history.backwards:
         if not optimizers or accelerator.distributed_type == "DEEPSPEED":  # no step can be seen, so each pass is one
-            _end_step(run, accelerator, state.current.step)
-        elif run.first_sampled and (first := run.first_sampled()) is not None and _is_cleared(first):
+            sampler = run.sampler or weights.Sampler(trained_parameters(accelerator), _masks(run))
+            _end_step(run, weights.Sample(sampler))
+        elif run.sampler and len(optimizers) == 1 and any(map(_is_cleared, run.sampler.parameters()[:1])):
             run.history.discard_backwards()
     run.history.note_backward(loss, stacks.plain_call_site(sys._getframe(1), 1))
 
 
-def _is_cleared(parameter: Tensor) -> bool:
+def _is_cleared(parameter: Tensor | None) -> bool:
     """A sharded one has no gradient while it accumulates."""
-    return parameter.grad is None and not huggingface.is_sharded(parameter)
+    return parameter is not None and parameter.grad is None and not huggingface.is_sharded(parameter)
 
 
 def _begin(before: _Run, accelerator: Any, key: object) -> _Run:
@@ -83,6 +83,7 @@ def _begin(before: _Run, accelerator: Any, key: object) -> _Run:
     state.current.are_weights_ruined = False
     for model in () if key is None or dynamo.compiles_autograd() else list(state.current.ddp_models):
         early = (each for each in model.parameters() if each.requires_grad and each.numel() <= _LARGEST_HOOKED)
+        early = (each for each in early if each.is_floating_point() and weights.local_values(each) is not None)
         if (parameter := next(early, None)) is not None and torch.is_grad_enabled():
             # On the node that DDP keeps alive, the hook leaves the parameter as it is, and goes with the model.
             run.hooks.append(torch.autograd.graph.get_gradient_edge(parameter).node.register_prehook(_on_gradient))
@@ -94,8 +95,8 @@ def _on_gradient(gradients: tuple[Tensor | None, ...]) -> None:
     """Before the sync, so it tells which rank a bad gradient comes from."""
     rank = state.current
     if rank.is_in_backward and not rank.is_capturing and (backwards := rank[_Run].history.backwards):
-        values = weights.local_values(gradients[0])
-        if values is not None and values.is_floating_point():
+        values = gradients[0]
+        if type(values) is Tensor and not (values.is_sparse or values.requires_grad):
             backwards[-1].gradient = Late(values.sum(dtype=torch.float32))
 
 
@@ -109,15 +110,13 @@ def on_after_step(optimizer: Any) -> None:
     if optimizer.step_was_skipped:
         run.history.skip_step()
     elif run.baseline:
-        _end_step(run, optimizer, state.current.step)
+        _end_step(run, weights.after_step(optimizer))
 
 
-def _end_step(run: _Run, owner: Any, number: int) -> None:
-    """`owner` is the optimizer, or else the accelerator."""
-    if (sample := run.samples.get(owner)) is None:
-        sample = run.samples[owner] = _choose_sample(run, owner)
+def _end_step(run: _Run, sample: weights.Sample) -> None:
     run.steps += 1
-    run.unread.append(run.history.end_step(number, [it for each in sample[0] if (it := each()) is not None], sample[1]))
+    run.unread.append(run.history.end_step(state.current.step, sample))
+    run.sampler = sample.sampler
     if run.steps - run.scanned_after >= SCAN_EVERY:
         _start_scan(run)
     is_strict = policy.raises_on_warnings()
@@ -126,23 +125,19 @@ def _end_step(run: _Run, owner: Any, number: int) -> None:
             break
         step, is_due = run.unread.popleft(), run.steps - run.scanned_after >= _STEPS_BETWEEN_SCANS
         is_news = not (run.scans or state.current.are_weights_ruined) and step.number > run.clean_at
-        if is_news and (step.has_bad_weights or (is_due and step.looks_wrong)):
+        if is_news and (step.looks_wrong if is_due else step.has_bad_weights):
             _start_scan(run)
-    _read_scans(run, waits=is_strict)
+    if run.scans:
+        _read_scans(run, waits=is_strict)
 
 
 def _has_arrived(late: Step | Scan, waits: bool) -> bool:
     return late.has_arrived or (waits and wait_until(lambda: policy.raise_if_stopped() or late.has_arrived))  # type: ignore[func-returns-value]
 
 
-def _choose_sample(run: _Run, owner: Any) -> tuple[list["ref[Tensor]"], bool]:
-    groups = getattr(owner, "param_groups", None)
-    found = trained_parameters(owner) if groups is None else [each for group in groups for each in group["params"]]
-    masks = set[int]().union(*run.baseline.found()) if run.baseline else set()
-    used = [each for each in found if each.grad is not None] or found
-    sample, is_whole = history.choose_sample([each for each in used if each.requires_grad and id(each) not in masks])
-    run.first_sampled = ref(sample[0]) if sample and len(run.samples) == 0 else None
-    return list(map(ref, sample)), is_whole and not masks
+def _masks(run: _Run) -> set[int]:
+    """The ids of the parameters that were not finite from the start."""
+    return set[int]().union(*run.baseline.found()) if run.baseline else set()
 
 
 def _start_scan(run: _Run) -> None:
@@ -162,7 +157,8 @@ def _read_scans(run: _Run, waits: bool = False) -> None:
         is_new, state.current.are_weights_ruined = ruined and not state.current.are_weights_ruined, bool(ruined)
         if not ruined:
             run.clean_at = scan.step
-            run.samples.clear()  # the masks are known by now, and other parameters may be in training
+            run.sampler = None
+            weights.choose_again(leave_out=_masks(run))
         elif is_new:
             events.RUINED.emit(bool(from_the_start))
             names = names_by_id(accelerator) if (accelerator := run.accelerator and run.accelerator()) else {}

@@ -12,18 +12,18 @@ from ...compat import data_loader
 from ...runtime import stacks, weights
 from ...runtime.readback import Late
 from ...runtime.user_code import Line
+from ...runtime.weights import Sample
 from .batches import Batches
 
 SCAN_EVERY = 100  # steps
 _MOST_BACKWARDS = 256  # in a step; and fewer steps are kept if they have many
 _MOST_KEPT = 2048
-_SAMPLED_TENSORS, _SAMPLED_VALUES = 6, 4096
 _MOST_INDICES = 256
 
 
 def _is_bad(late: Late | None, position: int = 0) -> bool:
     values = late.read() if late else None
-    return bool(values) and position < len(values or ()) and not math.isfinite((values or ())[position])
+    return values is not None and position < len(values) and not math.isfinite(values[position])
 
 
 @dataclass(slots=True)
@@ -119,10 +119,12 @@ class History:
         self.backwards.clear()
         self.norm = None
 
-    def end_step(self, number: int, sampled: list[Tensor], is_whole: bool) -> Step:
+    def end_step(self, number: int, sample: Sample) -> Step:
         for backward, batches in zip(self.backwards, self.batches.by_backward(len(self.backwards)), strict=False):
             backward.batches = batches
-        step = Step(number, list(self.backwards), self.norm, _sum_samples(sampled), is_whole)
+        step = Step(
+            number, list(self.backwards), self.norm, _sum_samples(sample, bool(self.norm)), sample.sampler.is_whole
+        )
         self.steps.append(step)
         while len(self.steps) > 8 and len(self.steps) * len(step.backwards) > _MOST_KEPT:
             self.steps.popleft()
@@ -135,26 +137,13 @@ class History:
         self.norm = None
 
 
-def choose_sample(parameters: list[Tensor]) -> tuple[list[Tensor], bool]:
-    """A few from first to last, and whether that is all of them. A NaN spreads to every layer before its own."""
-    readable = [
-        each for each in parameters if (it := weights.local_values(each)) is not None and it.is_floating_point()
-    ]
-    alike = [each for each in readable if each.device == readable[0].device and each.element_size() > 1]
-    positions = {round(number * (len(alike) - 1) / (_SAMPLED_TENSORS - 1)) for number in range(_SAMPLED_TENSORS)}
-    chosen = [alike[at] for at in sorted(positions) if alike]
-    return chosen, len(chosen) == len(parameters) and all(each.numel() <= _SAMPLED_VALUES for each in chosen)
-
-
-def _sum_samples(parameters: list[Tensor]) -> Late | None:
-    """With two kernels and one copy. A missing gradient counts as unknown for all."""
-    values, gradients = [], []
-    for parameter in parameters:
-        if (own := weights.local_values(parameter)) is not None:
-            values.append(weights.first_values(own, _SAMPLED_VALUES))
-            if (gradient := weights.local_values(parameter.grad)) is not None and gradient.shape == own.shape:
-                gradients.append(weights.first_values(gradient, _SAMPLED_VALUES))
-    both = values + gradients if list(map(len, gradients)) == list(map(len, values)) else values
-    if not both or any(each.device != both[0].device for each in both):
+def _sum_samples(sample: Sample, has_norm: bool) -> Late | None:
+    """The gradients' only where nothing else tells of them. On a CPU the weights' sum shows at once if they matter."""
+    if (values := sample.values) is None:
         return None
-    return Late(torch.cat(both).view(len(both) // len(values), -1).sum(1, dtype=torch.float32))
+    total = values.sum(dtype=torch.float32)
+    if not has_norm and (values.is_cuda or not math.isfinite(total)):
+        gradients = sample.sampler.take([None if each is None else each.grad for each in sample.sampler.parameters()])
+        if gradients is not None and gradients.device == values.device:
+            total = torch.stack([total, gradients.sum(dtype=torch.float32)])
+    return Late(total)

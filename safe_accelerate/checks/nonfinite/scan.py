@@ -14,9 +14,9 @@ from ...runtime.readback import Readback
 
 def trained_parameters(accelerator: Any) -> list[Tensor]:
     """Those of its optimizers, or else of its models."""
-    groups = [group for each in huggingface.prepared(accelerator, "optimizers") for group in each.param_groups]
+    optimizers = huggingface.prepared(accelerator, "optimizers")
     of_models = (each for model in huggingface.prepared(accelerator, "models") for each in model.parameters())
-    found = [each for group in groups for each in group["params"]] or of_models
+    found = [each for optimizer in optimizers for each in weights.parameters_of(optimizer)] or of_models
     return [each for each in found if each.requires_grad]
 
 
