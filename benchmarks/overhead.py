@@ -72,27 +72,29 @@ def paired_steps(forker):
     with started(forker, "paired_steps.py", "ours") as job:
         job.wait_for("DONE", seconds=900)
         result = json.loads(re.search(r"(.*) DONE", job.output)[1])
-    rounds = result["rounds"]
-    step_seconds = statistics.median(each["plain"] for each in rounds)
-
-    def added(arm):
-        return [each[arm] - each["plain"] for each in rounds]
-
-    rare = {name: with_interval([100 * it / step_seconds for it in each]) for name, each in result["rare"].items()}
-    others = statistics.median(added("ticks")) / result["ticks"] / result["tick"]
-    others += sum(each["value"] for each in rare.values()) / 100
-
-    def ratio(arm, more=0.0):
-        return with_interval([1 + each / step_seconds + more for each in added(arm)])
-
-    paired = {"target": 1.01, "unit": "x", "control": ratio("again"), "upstream_seconds": step_seconds}
-    return {
-        "training step, paired": ratio("ours", others) | paired,
-        "training step with rescue, paired": ratio("rescue", others) | paired,
+    short_step = statistics.median(each["plain"][0] for each in result["rounds"]["8"])
+    rare = {name: with_interval([100 * it / short_step for it in each]) for name, each in result["rare"].items()}
+    steps = {}
+    for pixels, rounds in result["rounds"].items():
+        ticks = statistics.median(each["ticks"][1] - each["plain"][1] for each in rounds)
+        others = ticks / result["ticks"] / result["tick"] + sum(each["value"] for each in rare.values()) / 100
+        for part, how in enumerate(["whole", "outside torch's work"]):
+            for arm in ("ours", "rescue"):
+                name = f"step on {pixels} x {pixels} images{' with rescue' * (arm == 'rescue')}, {how}"
+                control = {"target": 1.01, "unit": "x", "control": _step_ratio(rounds, "again", part)}
+                steps[name] = _step_ratio(rounds, arm, part, others) | control
+    return steps | {
         "training step with detect_anomaly": with_interval(result["anomaly"]) | {"unit": "x"},
         **{name: each | {"target": 0.2, "unit": "% of training"} for name, each in rare.items()},
         "model check, 1,000 tensors": with_interval([1000 * s for s in result["model"]]) | {"target": 50, "unit": "ms"},
     }
+
+
+def _step_ratio(rounds, arm, part, others=0.0):
+    seconds = statistics.median(each["plain"][0] for each in rounds)
+    added = [each[arm][part] - each["plain"][part] for each in rounds]
+    ratio = with_interval([1 + each / seconds + others for each in added])
+    return ratio | {"upstream_seconds": seconds, "added_seconds": statistics.median(added)}
 
 
 IMPORT = """

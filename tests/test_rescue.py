@@ -304,3 +304,10 @@ def test_numpys_state_is_followed_through_a_kept_variate():
             np.random.get_state(),
         )
         assert taken[2:] == now[2:] and (taken[1] == now[1]).all()
+
+
+def test_pythons_state_is_followed_through_a_seed_and_a_kept_variate():
+    gauss = functools.partial(random.gauss, 0, 1)
+    for draw in (random.random, gauss, gauss, functools.partial(random.seed, 3), random.random, bool):
+        draw()
+        assert rng.States.take(0, 0, torch.device("cpu")).put_into({"python": None})["python"] == random.getstate()

@@ -6,17 +6,19 @@ import time
 from unittest import mock
 
 import torch
+from torch.autograd import Variable
 from torch.nn.parallel import distributed
+from torch.optim import adam
 from torch.optim import optimizer as optimizers
-from workloads import accelerator, batches, step
+from workloads import accelerator, batches, model, step
 
 import safe_accelerate
 from safe_accelerate.checks.drift import replicas
 from safe_accelerate.checks.drift.checksums import Checksums
-from safe_accelerate.checks.nonfinite import history, scan
+from safe_accelerate.checks.nonfinite import check, history, scan
 from safe_accelerate.runtime import state, watchdog_thread
 
-TICKS, ROUNDS = 10, 800
+TICKS, ROUNDS = 10, {8: 400, 16: 120}  # by the images' width
 safe_accelerate.on_rescue(print)
 HOOKS = [
     (each, dict(each)) for each in (optimizers._global_optimizer_pre_hooks, optimizers._global_optimizer_post_hooks)
@@ -38,15 +40,43 @@ def timed(function):
     return time.perf_counter() - began
 
 
-def timed_step(arm):
+def counted(function, sign=1):
+    def call(*args, **kwargs):
+        global in_torch
+        began = time.perf_counter()
+        result = function(*args, **kwargs)
+        in_torch += sign * (time.perf_counter() - began)
+        return result
+
+    return call
+
+
+class Engine:
+    """Autograd's, timed."""
+
+    real = Variable._execution_engine
+    run_backward = staticmethod(counted(real.run_backward))
+
+    def __getattr__(self, name):
+        return getattr(self.real, name)
+
+
+# Nearly all of a step's noise is in these, and the only code of ours inside them is one hook.
+in_torch, Variable._execution_engine, check._on_gradient = 0.0, Engine(), counted(check._on_gradient, sign=-1)
+for owner, name in [(model, "forward"), (torch.nn.utils, "clip_grad_norm_"), (adam, "adam")]:
+    setattr(owner, name, counted(getattr(owner, name)))
+
+
+def timed_step(arm, guarded, plain):
+    """Its seconds, and those outside torch's own work."""
     switch(arm in ("ours", "rescue"), arm == "rescue")
     source = guarded if arm in ("ours", "rescue") else plain
     with torch.autograd.set_detect_anomaly(arm == "detect_anomaly"):
-        began = time.perf_counter()
+        began, before = time.perf_counter(), in_torch
         for _ in range(TICKS * (arm == "ticks")):
             watchdog_thread.current().submit(watchdog_thread.current()._tick)
         step(source)
-        return time.perf_counter() - began
+        return (seconds := time.perf_counter() - began), seconds - (in_torch - before)
 
 
 def model_check():
@@ -69,13 +99,17 @@ def model_check():
     return marks[1] - marks[0]
 
 
-guarded = batches()
-step(guarded)
+arms, draw, rounds = ["plain", "again", "ticks", "ours", "rescue"], random.Random(0), {}
+for pixels, count in ROUNDS.items():
+    switch(True)
+    step(guarded := batches(pixels))
+    switch(False)
+    step(plain := batches(pixels))
+    orders = [draw.sample(arms, len(arms)) for _ in range(count + 10)]
+    rounds[pixels] = [{arm: timed_step(arm, guarded, plain) for arm in order} for order in orders][10:]
 switch(False)
-step(plain := batches())
-arms, draw = ["plain", "again", "ticks", "ours", "rescue"], random.Random(0)
-rounds = [{arm: timed_step(arm) for arm in draw.sample(arms, len(arms))} for _ in range(ROUNDS + 10)][10:]
-anomaly = [timed_step("detect_anomaly") / timed_step("plain") for _ in range(20)]
+plain = batches()
+anomaly = [timed_step("detect_anomaly", None, plain)[0] / timed_step("plain", None, plain)[0] for _ in range(20)]
 switch(True)
 weights = dict(enumerate(scan.trained_parameters(accelerator)))
 rare = {

@@ -18,11 +18,11 @@ torch.manual_seed(0)
 blocks = {"down_block_types": ("DownBlock2D",) * 2, "up_block_types": ("UpBlock2D",) * 2}
 unet = UNet2DModel(8, 1, 1, block_out_channels=(16, 32), layers_per_block=1, norm_num_groups=8, **blocks)
 model, optimizer = accelerator.prepare(unet, torch.optim.AdamW(unet.parameters()))
-rows, small = list(zip(torch.randn(4096, 1, 8, 8), torch.randint(1000, (4096,)), strict=True)), torch.ones(8)
-gradients = [torch.ones(1 + number % 50) for number in range(1400)]
+small, gradients = torch.ones(8), [torch.ones(1 + number % 50) for number in range(1400)]
 
 
-def batches():
+def batches(pixels=8):
+    rows = list(zip(torch.randn(4096, 1, pixels, pixels), torch.randint(1000, (4096,)), strict=True))
     return iter(accelerator.prepare(torch.utils.data.DataLoader(rows * 64, batch_size=32)))
 
 

@@ -36,7 +36,7 @@ def world_size() -> int:
 
 def prepared(accelerator: Any, kind: str) -> list[Any]:
     """Its models, optimizers, schedulers or dataloaders."""
-    return cast(list[Any], getattr(accelerator, f"_{kind}"))
+    return cast("list[Any]", getattr(accelerator, f"_{kind}"))
 
 
 def saves_before_returning(accelerator: Any) -> bool:

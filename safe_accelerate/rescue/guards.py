@@ -12,7 +12,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 
 from .. import settings
 from ..compat import dynamo
-from ..log import contained, say
+from ..log import contain, say
 from ..patching.call import Call
 from ..report.schema import Report
 from ..runtime import alerts, lifecycle, policy, state, watchdog_thread
@@ -74,7 +74,10 @@ def _never_compiled(function: Callable[[Any], None]) -> Callable[..., None]:
     disabled = torch.compiler.disable(function)
 
     def hook(optimizer: Any, *_: object) -> None:
-        (disabled if dynamo.is_active() else function)(optimizer)
+        try:
+            (disabled if dynamo.is_active() else function)(optimizer)
+        except Exception as error:
+            contain(error, "the rescue")
 
     return hook
 
@@ -96,13 +99,12 @@ def _wait_while_held() -> None:
 
 def _before_step(optimizer: Any) -> None:
     if _is_followed():
-        with contained("the rescue"):
-            progress = state.current[Progress]
-            # Marking before looking leaves no moment in which a rescue could begin unseen by both sides.
-            while progress.stepping.add(id(optimizer)) or _is_held():  # type: ignore[func-returns-value]
-                progress.stepping.discard(id(optimizer))
-                _wait_while_held()
-            _begin_step(optimizer)
+        progress = state.current[Progress]
+        # Marking before looking leaves no moment in which a rescue could begin unseen by both sides.
+        while progress.stepping.add(id(optimizer)) or _is_held():  # type: ignore[func-returns-value]
+            progress.stepping.discard(id(optimizer))
+            _wait_while_held()
+        _begin_step(optimizer)
 
 
 def _begin_step(optimizer: Any = None) -> None:
@@ -113,10 +115,9 @@ def _begin_step(optimizer: Any = None) -> None:
 
 def _after_step(optimizer: Any) -> None:
     if _is_followed():
-        with contained("the rescue"):
-            (progress := state.current[Progress]).stepping.discard(id(optimizer))
-            if not (progress.stepping or state.current.is_in_backward):  # else more steps are to come
-                progress.end_step()
+        (progress := state.current[Progress]).stepping.discard(id(optimizer))
+        if not (progress.stepping or state.current.is_in_backward):  # else more steps are to come
+            progress.end_step()
 
 
 def on_after_step(optimizer: Any) -> None:

@@ -12,35 +12,39 @@ import torch
 
 from ..compat import checkpoint_files
 from ..runtime import state
+from ..system import interpreter
 
 SLOT_BYTES = 2**14
 _HEADER = struct.Struct("=IIqq")  # the checksum, the length, the steps and the safe points since the last of them
 _PYTHON = struct.Struct("=625I?d")  # its words, and whether a normal variate is kept, and which
 _NUMPY = struct.Struct("=2496sIId")
-_MT_BYTES = 2500  # 624 words and a position
+_MT_WORDS = ctypes.c_char * 2500  # 624, and a position
 _TORCH = struct.Struct("=iI")  # the GPU's index, and the length of the CPU's state
+_get_bit_generator = getattr(np.random, "get_bit_generator", lambda: None)  # since NumPy 1.24
 
 
 class _Latest:
-    """Python's and NumPy's states, which are slow to pack, and which most steps leave as they are."""
+    """Python's and NumPy's states are slow to get, and most steps leave them as they are, which their memory shows."""
 
     def __init__(self) -> None:
         self._python: tuple[object, bytes] = None, b""
         self._numpy: tuple[object, bytes] = None, b""
+        self._generator: object = None  # NumPy's, which owns `_words`
+        self._words: Any = None
 
     def pythons(self) -> bytes:
-        if (now := random.getstate()) != self._python[0]:
-            self._python = now, _PYTHON.pack(*now[1], now[2] is not None, now[2] or 0.0)
+        if (memory := interpreter.memory_of_random()) != self._python[0]:
+            _, words, variate = random.getstate()
+            self._python = memory, _PYTHON.pack(*words, variate is not None, variate or 0.0)
         return self._python[1]
 
     def numpys(self) -> bytes:
-        words = None
-        if hasattr(np.random, "get_bit_generator"):  # since NumPy 1.24
-            generator: Any = np.random.get_bit_generator()
+        generator: Any = _get_bit_generator()
+        if generator is not self._generator:
             if type(generator) is not np.random.MT19937:
                 return bytes(_NUMPY.size)
-            words = ctypes.string_at(generator.ctypes.state_address, _MT_BYTES)
-        if words is None or words != self._numpy[0]:
+            self._generator, self._words = generator, _MT_WORDS.from_address(generator.ctypes.state_address)
+        if (words := self._words and self._words.raw) is None or words != self._numpy[0]:
             found: Any = np.random.get_state()
             # A normal variate that is kept can be used up with no change to the words.
             self._numpy = None if found[3] else words, _NUMPY.pack(found[1].tobytes(), *found[2:])
@@ -57,7 +61,7 @@ class States(NamedTuple):
     @classmethod
     def take(cls, steps: int, points: int, device: torch.device) -> "States":
         latest = state.current[_Latest]
-        cpu, is_on_gpu = torch.get_rng_state().numpy().tobytes(), device.type == "cuda"
+        cpu, is_on_gpu = torch.default_generator.get_state().numpy().tobytes(), device.type == "cuda"
         parts = (
             latest.pythons(),
             latest.numpys(),

@@ -113,6 +113,7 @@ class Groups:
         self.used_async_p2p = False
         self.captures: deque[range] = deque(maxlen=256)  # when graphs with sends were captured, in time_ns
         self._trained: set[int] = set()  # the groups that DDP uses, by id
+        self._training: set[Channel] = set()  # their channels and the default group's
         self._by_id: dict[int, list[Channel]] = {}  # asking a group for its name is slow for so hot a path
 
     def of(self, group: Any = None) -> list[Channel]:
@@ -135,11 +136,14 @@ class Groups:
 
     def note_ddp(self, group: Any) -> None:
         self._trained = self._trained | {id(group)}
+        self._find_training()
+
+    def _find_training(self) -> None:
+        self._training = {*self.default, *(each for group in self._trained for each in self._by_id.get(group, ()))}
 
     def training_count(self) -> int:
         """Collectives on the default group and DDP's. It is asked on every step, so it leaves out the rest."""
-        trained = [channel for group in self._trained for channel in self._by_id.get(group, ())]
-        return sum([channel.count() for channel in {*self.default, *trained}])
+        return sum(map(Channel.count, self._training))
 
     def fatal_errors(self) -> dict[str, str]:
         """The errors for which torch is about to abort the process, by channel."""
@@ -162,6 +166,7 @@ class Groups:
         self.former |= {channel.name for channel in gone}
         self.channels, self._by_id = channels | {channel.name: channel for channel in new}, by_id
         self.default = self.of()
+        self._find_training()
         return new, gone
 
     def _describe(self, group: Any, given: timedelta | None) -> list[Channel]:
@@ -190,4 +195,5 @@ class Groups:
     def clear(self) -> list[Channel]:
         """Returns the channels that there were."""
         channels, self.channels, self._by_id, self.default = self.channels, {}, {}, []
+        self._find_training()
         return list(channels.values())

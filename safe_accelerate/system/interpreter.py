@@ -9,6 +9,7 @@ import itertools
 import multiprocessing.util
 import operator
 import os
+import random
 import sys
 import threading
 import traceback
@@ -26,6 +27,10 @@ _rank_function_errors: dict[int, BaseException] = {}  # by process
 _abrupt_exit = os._exit
 _before_abrupt_exit: Callable[[int], None] | None = None
 _FIRST_PID = os.getpid()
+_RANDOM = vars(random)["_inst"]  # behind the module's functions
+_RANDOM_FIELDS = (ctypes.c_char * (random.Random.__mro__[1].__basicsize__ - object.__basicsize__)).from_address(
+    id(_RANDOM) + object.__basicsize__
+)
 
 
 def outwards(frame: FrameType | None) -> Iterator[FrameType]:
@@ -33,6 +38,11 @@ def outwards(frame: FrameType | None) -> Iterator[FrameType]:
     while frame is not None:
         yield frame
         frame = frame.f_back
+
+
+def memory_of_random() -> object:
+    """Changes whenever `random.getstate()` does, and costs a tenth of it."""
+    return _RANDOM_FIELDS.raw, _RANDOM.gauss_next
 
 
 def python_threads() -> dict[int | None, threading.Thread]:
