@@ -1,6 +1,7 @@
 """A dying loop saves first, and its restart has the bits of upstream's uninterrupted run."""
 
 import functools
+import random
 import signal
 
 import numpy as np
