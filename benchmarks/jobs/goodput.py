@@ -12,7 +12,7 @@ from transformers import Trainer, TrainerCallback, TrainingArguments
 from transformers.trainer_utils import get_last_checkpoint
 
 arm, plan = sys.argv[1], json.loads(sys.argv[2])
-rank = int(os.environ["RANK"])
+rank, launcher = int(os.environ["RANK"]), os.getppid()
 
 
 class Model(torch.nn.Linear):
@@ -29,7 +29,7 @@ class Faults(TrainerCallback):
                 print(f"fault {fault}", flush=True)
                 if fault == "hang":
                     time.sleep(3600)
-                os.kill(*(os.getppid(), signal.SIGTERM) if fault == "preemption" else (os.getpid(), signal.SIGKILL))
+                os.kill(*(launcher, signal.SIGTERM) if fault == "preemption" else (os.getpid(), signal.SIGKILL))
 
     def on_step_end(self, args, state, control, **_):
         if rank == 0:
