@@ -111,6 +111,13 @@ def test_one_survivor_saves_for_all(rescued, fault, kind, options):
     job.assert_resumes_exactly()
 
 
+def test_a_rank_killed_just_after_one_of_many_fast_steps_keeps_a_recent_rng_state(rescued):
+    job = rescued(steps=1005, every=2000)
+    rescue = job.assert_saved(job.fail("step", 1000, 1, KILL), "rank_exited", [1000], exact=False)
+    assert "the RNG state of rank 1 is from another moment" in rescue["summary"]
+    assert not job.resume().reports
+
+
 def test_when_the_store_goes_with_the_main_rank(rescued):
     job = rescued(ranks=3, store="rank 0")
     rescue = job.assert_saved(job.fail("forward", 13, 0, KILL), "rank_exited", [13], exact=False)

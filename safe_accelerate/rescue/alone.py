@@ -130,15 +130,14 @@ def _reasons(offers: dict[int, Offer]) -> str:
 
 
 def _rng_by_rank(point: Point, offers: dict[int, Offer], rank: int) -> tuple[dict[int, States], list[int]]:
-    """Each rank's states nearest to that point, and the ranks whose states may have moved on after those."""
-    found, unsure = {rank: point.rng}, []
-    for other, offer in offers.items():
-        kept = [each for each in rng.read_slots(rescues.decode(offer.rng)) if each.steps == point.rng.steps]
-        if kept and other != rank:
-            found[other] = theirs = min(kept, key=lambda each: abs(each.points - point.rng.points))
-            if theirs.points != point.rng.points:
-                unsure.append(other)
-    return found, unsure
+    """Each rank's states nearest to that point, and the ranks whose states are from another moment."""
+
+    def distance(each: States) -> tuple[int, int]:
+        return abs(each.steps - point.rng.steps), abs(each.points - point.rng.points)
+
+    kept = {other: list(rng.read_slots(rescues.decode(offer.rng))) for other, offer in offers.items()}
+    found = {other: min(states, key=distance) for other, states in kept.items() if states} | {rank: point.rng}
+    return found, [other for other, states in found.items() if any(distance(states))]
 
 
 def _save(point: Point, offers: dict[int, Offer], rank: int, world_size: int, store: JobStore | None) -> Outcome:

@@ -106,9 +106,9 @@ class Progress:
         self._record_event(0)
         # With a loader these states serve only if this rank dies before its next fetch.
         if not self._fetched_before or time.monotonic() >= self._budget.free_at:
-            now = time.monotonic()
+            began = time.thread_time()
             self._take_rng(0)
-            self._budget.charge(now, time.monotonic() - now)
+            self._budget.charge(time.monotonic(), time.thread_time() - began)
         self._ended_steps = self.steps
 
     def fetch(self, dataset: Any, is_exhausted: bool) -> Point | None:
