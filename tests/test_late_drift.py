@@ -57,6 +57,14 @@ def test_strict_raises_at_the_end_unless_the_main_rank_alone_may_have_meant_it(r
     assert outcome.report["warning_only"]
 
 
+def test_a_model_that_outlives_its_group_is_left_alone(run):
+    source = """group = dist.new_group()
+    earlier = torch.nn.parallel.DistributedDataParallel(model.module, process_group=group)
+    dist.destroy_process_group(group)
+    train(100), a.save_state("c")"""
+    run(JOB.format(source)).assert_healthy()
+
+
 def checksum(values):
     return Checksums({"weight": values}).read()
 

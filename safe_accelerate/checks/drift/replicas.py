@@ -56,6 +56,14 @@ class _Replicas(WeakKeyDictionary[DistributedDataParallel, _Replica]):
         self.samples = WeakKeyDictionary[Any, weights.Sample]()  # on a main rank: by optimizer, after its latest step
         self.topics: deque[str] = deque()  # of comparisons that other ranks may never come to
 
+    def meant_to_agree(self, job: Job) -> list[tuple[DistributedDataParallel, _Replica]]:
+        """A model may outlive its process group."""
+        return [
+            (model, replica)
+            for model, replica in list(self.items())
+            if job.groups.of(model.process_group) and ddp.averages_gradients(model) and not replica.drifts_on_purpose
+        ]
+
     def remove_hook(self) -> None:
         handle, self.forward_hook = self.forward_hook, None
         if handle:
@@ -92,8 +100,8 @@ def on_step(job: Job, optimizer: Any, step: int) -> None:
     if not (_is_due(step) or _is_due(step + 1) or is_asked):
         return
     trained = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
-    for model, replica in list(replicas.items()):
-        if replica.drifts_on_purpose or not ddp.averages_gradients(model) or not (shared := _shared(model, trained)):
+    for model, replica in replicas.meant_to_agree(job):
+        if not (shared := _shared(model, trained)):
             continue
         replica.optimizer, when = ref(optimizer), f"before optimizer step {step:,}"
         if _is_due(step):
@@ -145,9 +153,8 @@ def on_leave(job: Job, error: BaseException | None) -> None:
 def _compare_now(job: Job, when: str, may_edit: bool = False, all_come: bool = False, waits: bool = False) -> None:
     """`may_edit`: the main rank may have prepared its weights for export, as by copying an EMA in."""
     rank, replicas = state.current, state.current[_Replicas]
-    for model, replica in list(replicas.items()) if rank.stop.report is None and not rank.is_capturing else ():
-        shared = _shared(model, set(map(id, model.parameters())))
-        if replica.drifts_on_purpose or not ddp.averages_gradients(model) or not shared:
+    for model, _ in replicas.meant_to_agree(job) if rank.stop.report is None and not rank.is_capturing else ():
+        if not (shared := _shared(model, set(map(id, model.parameters())))):
             continue
         comparison = _comparison(job, model, shared, when, rank.step)
         if waits or (may_edit and replicas.samples):
