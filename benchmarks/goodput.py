@@ -34,9 +34,9 @@ def run(arm, plan):
         for _ in range(2 * len(plan["faults"]) + 1):
             torchrun = [sys.executable, "-m", "torch.distributed.run", f"--master-port={free_port()}"]
             job = launch([[*torchrun, "--nproc-per-node=2", *script]], folder, {"SAFE_ACCELERATE_RESCUE": "1"})
-            output = job.finish(seconds=300).output
-            if not (steps := list(map(int, re.findall(r"finished step (\d+)", output)))):
-                raise RuntimeError(f"{arm} took no step\n{output}")
+            output = (outcome := job.finish(seconds=120)).output
+            if not (steps := list(map(int, re.findall(r"finished step (\d+)", output)))) or None in outcome.codes:
+                raise RuntimeError(f"{arm} took no step, or did not end\n{output}")
             if fault:
                 lost[fault].append(max(finished + 1 - steps[0], 0))
             fault, finished = next(iter(re.findall(r"^fault (\w+)", output, re.MULTILINE)), None), steps[-1]
@@ -50,6 +50,7 @@ def goodput():
     for arm in (each for each in NAMES if each != "ravex" or importlib.util.find_spec("ravex")):
         progress(f"goodput, {NAMES[arm]}")
         seconds, lost = run(arm, plan)
+        progress(f"{seconds:.0f} s, steps lost: {lost}")
         upstream = results.get("goodput, upstream", {}).get("seconds", seconds)
         steps_lost = {fault: statistics.mean(lost[fault]) for fault in FAULTS if fault in lost}
         details = {"seconds": seconds, "steps_a_second": plan["steps"] / seconds, "steps_lost": steps_lost}

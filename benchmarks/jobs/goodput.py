@@ -5,6 +5,7 @@ import os
 import signal
 import sys
 import time
+from datetime import timedelta
 from pathlib import Path
 
 import torch
@@ -38,7 +39,9 @@ class Faults(TrainerCallback):
 
 def train():
     torch.manual_seed(0)
-    options = {"max_steps": plan["steps"], "save_steps": plan["save_steps"], "ddp_timeout": plan["timeout"]}
+    if not torch.distributed.is_initialized():  # on CPU ranks, Trainer does not pass ddp_timeout on
+        torch.distributed.init_process_group("gloo", timeout=timedelta(seconds=plan["timeout"]))
+    options = {"max_steps": plan["steps"], "save_steps": plan["save_steps"]}
     options |= {"use_cpu": True, "ddp_backend": "gloo", "report_to": [], "disable_tqdm": True}
     options |= {"enable_jit_checkpoint": arm == "jit", "save_strategy": "no" if arm == "ravex" else "steps"}
     rows = [{"features": row} for row in torch.randn(16 * plan["steps"], 256)]

@@ -51,10 +51,10 @@ def test_a_host_that_has_queued_the_next_step_does_not_save(rescued):
 
 @pytest.mark.simulated
 def test_steps_get_no_added_collective_and_no_added_wait_for_the_gpu(rescued):
-    # Up to the last step: the drift check at the end of training does read from the GPU.
+    # Steps alone: before a save and at the end of training, the checks do wait for the GPU.
     counting = "from simulator import counters as c; was, end = (c.collectives, c.host_waits), finish; "
     counting += "finish = lambda m: say(f'counted {rank} {c.collectives - was[0]} {c.host_waits - was[1]}') or end(m)"
-    outcomes = [rescued(first=counting).start(upstream=each).finish() for each in (False, True)]
+    outcomes = [rescued(first=counting, every=100).start(upstream=each).finish() for each in (False, True)]
     ours, theirs = (sorted(re.findall(r"counted \d \d+ \d+", each.output)) for each in outcomes)
     assert ours == theirs and len(ours) == 2
 
