@@ -39,7 +39,8 @@ def run(arm, plan):
                 raise RuntimeError(f"{arm} took no step, or did not end\n{output}")
             if fault:
                 lost[fault].append(max(finished + 1 - steps[0], 0))
-            fault, finished = next(iter(re.findall(r"^fault (\w+)", output, re.MULTILINE)), None), steps[-1]
+            # The last one ended this attempt. ravex trains on after SIGTERM, and so meets the next fault too.
+            fault, finished = [None, *re.findall(r"^fault (\w+)", output, re.MULTILINE)][-1], steps[-1]
             if finished >= plan["steps"]:
                 return time.monotonic() - began, dict(lost)
     raise RuntimeError(f"{arm} did not finish")
