@@ -10,7 +10,6 @@ import struct
 import threading
 import time
 from collections.abc import Callable
-from pathlib import Path
 from typing import NamedTuple
 
 import psutil
@@ -35,6 +34,7 @@ _TICKS_PER_SECOND = os.sysconf("SC_CLK_TCK")
 _TCP_BYTES = struct.Struct("=120xQQ")  # tcpi_bytes_acked and tcpi_bytes_received, in Linux's struct tcp_info
 _PORT = struct.Struct("!2xH")
 _NVML_SECONDS = 0.3
+_PROC_FILE_BYTES = 4096
 
 
 class Usage(NamedTuple):
@@ -123,22 +123,28 @@ def _own_usage() -> tuple[Usage, dict[int, Usage]]:
     times = os.times()
     cpu = time.process_time() - time.thread_time() + times.children_user + times.children_system
     _, traffic, faults, _ = _read_usage("/proc/self")
-    threads = {}
+    threads, own, pythons = {}, threading.get_native_id(), {each.native_id for each in threading.enumerate()}
     for task in glob.glob("/proc/self/task/*"):
         with contextlib.suppress(OSError):
-            is_this_thread = task.endswith(f"/{threading.get_native_id()}")
-            if is_this_thread or Path(task, "comm").read_bytes().startswith(b"pt_tcpstore"):
+            thread = int(os.path.basename(task))
+            if thread == own or (thread not in pythons and _read(task, "comm").startswith(b"pt_tcpstore")):
                 usage = _read_usage(task)
-                cpu -= 0 if is_this_thread else usage.cpu
+                cpu -= 0 if thread == own else usage.cpu
                 traffic, faults = traffic - usage.traffic, faults - usage.faults
             else:
-                threads[int(os.path.basename(task))] = _read_thread(task)
+                threads[thread] = _read_thread(task)
     return Usage(cpu, traffic, faults, sum(each.queued for each in threads.values())), threads
+
+
+def _read(folder: str, name: str) -> bytes:
+    """With hundreds of threads, pathlib and a buffer would be most of a sample's cost."""
+    with open(f"{folder}/{name}", "rb", buffering=0) as file:
+        return file.read(_PROC_FILE_BYTES)
 
 
 def _read_thread(folder: str) -> Usage:
     try:
-        running, queued, _ = map(int, Path(folder, "schedstat").read_bytes().split())
+        running, queued, _ = map(int, _read(folder, "schedstat").split())
     except FileNotFoundError:  # as under gVisor
         return Usage(_read_usage(folder).cpu)
     return Usage(running / 1e9, queued=queued / 1e9)
@@ -147,9 +153,9 @@ def _read_thread(folder: str) -> Usage:
 def _read_usage(folder: str) -> Usage:
     cpu = traffic = faults = 0.0
     with contextlib.suppress(OSError, KeyError):
-        fields = Path(folder, "stat").read_bytes().rpartition(b")")[2].split()
+        fields = _read(folder, "stat").rpartition(b")")[2].split()
         cpu, faults = (int(fields[11]) + int(fields[12])) / _TICKS_PER_SECOND, int(fields[7]) + int(fields[9])
-        counters = dict(line.split(b": ") for line in Path(folder, "io").read_bytes().splitlines())
+        counters = dict(line.split(b": ") for line in _read(folder, "io").splitlines())
         traffic = int(counters[b"wchar"]) + int(counters[b"read_bytes"]) + int(counters[b"rchar"]) * _CACHED_READ_WEIGHT
     return Usage(cpu, traffic, faults)
 
