@@ -160,5 +160,5 @@ def test_a_preempted_job_saves_and_goes_on_from_there(slurm, tmp_path, preemptio
     wait_until((tmp_path / "running").exists)
     slurm(*preemption, job.id)
     assert job.wait_for_its_end() == ("COMPLETED", "0:0", 1), job.output
-    (step,) = re.findall(r"Rescued: all ranks saved step (\d+)", job.output)
+    (step,) = set(re.findall(r"Rescued: all ranks saved step (\d+)", job.output))  # `report` shows it again
     assert f"began at step {step}" in job.output and job.output.count("checksum") == 2
