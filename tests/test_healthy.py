@@ -203,6 +203,28 @@ def test_looking_at_threads_keeps_nothing_alive_and_cannot_deadlock(run):
     """, ranks=1).assert_healthy()  # fmt: skip
 
 
+def test_no_finalizer_runs_while_another_threads_frames_are_read(run):
+    """On Python 3.11 one that lets that thread return leaves the reader with freed memory."""
+    run("""
+        import gc
+        from safe_accelerate.runtime import stacks
+        class Garbage:
+            def __del__(self):
+                time.sleep(1e-5)
+        def descend(depth):
+            return descend(depth - 1) if depth else time.sleep(1e-5)
+        def read():
+            for number in range(4000):
+                gc.collect(0), gc.set_threshold(5 + number % 55)
+                garbage = Garbage()
+                garbage.cycle, garbage = garbage, None
+                stacks.stack_of(threading.main_thread().ident)
+        (reader := threading.Thread(target=read)).start()
+        while reader.is_alive():
+            descend(400), descend(3)
+    """, ranks=1).assert_healthy()  # fmt: skip
+
+
 def test_a_script_with_its_own_group_is_not_alone(run):
     run("dist.init_process_group('gloo'); PartialState(); dist.destroy_process_group()").assert_healthy()
 

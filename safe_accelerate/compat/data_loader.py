@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from torch.utils.data import IterableDataset, RandomSampler, SubsetRandomSampler, WeightedRandomSampler
 
-from ..system.interpreter import outwards
+from ..system.interpreter import locals_of, outwards
 
 _FILE = "torch/utils/data/dataloader.py"
 _WRAPPED = re.compile(r"Caught \w+ in (?:DataLoader worker|pin memory|replica) .*?\nOriginal Traceback", re.DOTALL)
@@ -28,7 +28,7 @@ def worker_waited_for(innermost: FrameType | None) -> Worker | None:
     """The worker that owes the batch for which a thread waits."""
     for frame in outwards(innermost):
         if frame.f_code.co_name == "_next_data" and frame.f_code.co_filename.endswith(_FILE):
-            known = vars(frame.f_locals["self"])
+            known = vars(locals_of(frame)["self"])
             if task := known.get("_task_info", {}).get(known.get("_rcvd_idx")):
                 return Worker(task[0], known["_workers"][task[0]].pid)
     return None

@@ -4,13 +4,13 @@ import re
 import sys
 from collections.abc import Sequence
 from datetime import timedelta
-from itertools import islice, takewhile
+from itertools import takewhile
 from types import FrameType
 from typing import Any, NamedTuple
 
 import torch.distributed as dist
 
-from ..system.interpreter import outwards
+from ..system.interpreter import locals_of, outwards
 from . import c10d
 from .recorder_entry import op_named
 
@@ -75,15 +75,15 @@ def operation_in(frame: FrameType) -> Operation | None:
     if frame.f_code.co_filename.endswith(_DISPATCHING_FILES):
         for inner in takewhile(lambda each: each.f_code.co_filename.endswith(_DISPATCHING_FILES), outwards(frame)):
             if inner.f_code.co_name == "__call__":
-                return _functional_collective(inner.f_locals)
+                return _functional_collective(locals_of(inner))
     elif "torch/distributed/" in frame.f_code.co_filename:  # newer torch makes a backend a few calls further in
-        frame = next((each for each in islice(outwards(frame), 4) if each.f_code.co_name == _CREATION), frame)
+        frame = next((each for each in outwards(frame)[:4] if each.f_code.co_name == _CREATION), frame)
     file, function = frame.f_code.co_filename, frame.f_code.co_name
     if file.endswith(_C10D_FILE):
         op = "new_group" if function == _CREATION else _P2P.get(function) or op_named(function)
     else:
         op = HIDDEN_OPS.get(function) if file.endswith(_HIDING_FILES) else None
-    return _read_arguments(op, frame.f_locals) if op else None
+    return _read_arguments(op, locals_of(frame)) if op else None
 
 
 def _functional_collective(variables: Any) -> Operation | None:

@@ -7,6 +7,7 @@ from types import FrameType
 from ..runtime import stacks
 from ..runtime.stacks import ThreadSample
 from ..system.clock import Clock
+from ..system.interpreter import caller_of
 
 _FEW_THREADS = 32
 # With more: the share of the time that looks may take, and the longest pause between two.
@@ -62,5 +63,5 @@ class ThreadSampler:
 
 
 def _mark(frame: FrameType) -> Hashable:
-    caller = frame.f_back
+    caller = caller_of(frame)
     return id(frame), id(frame.f_code), frame.f_lasti, id(caller), caller and caller.f_lasti

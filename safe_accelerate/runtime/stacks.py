@@ -1,6 +1,7 @@
 """Reads stacks as plain data, and what they show of a rank. A kept frame would keep tensors alive."""
 
 import functools
+import itertools
 import linecache
 import math
 import os
@@ -37,13 +38,14 @@ PlainSite = tuple[tuple[str, int, str], ...]
 
 def lines(frame: FrameType | None) -> list[Line]:
     """A stack's frames, innermost first, as everything here is."""
-    return [Line(each.f_code.co_filename, each.f_lineno or 0, each.f_code.co_name) for each in outwards(frame)]
+    make = tuple.__new__  # `Line()` would run Python for each frame of each of hundreds of threads
+    return [make(Line, (it.f_code.co_filename, it.f_lineno or 0, it.f_code.co_name)) for it in outwards(frame)]
 
 
 def lines_of_error(error: BaseException) -> list[Line]:
     walked = list(traceback.walk_tb(error.__traceback__))
     inner = [Line(frame.f_code.co_filename, number or 0, frame.f_code.co_name) for frame, number in reversed(walked)]
-    return inner + (lines(walked[0][0].f_back) if walked else [])
+    return inner + (lines(walked[0][0])[1:] if walked else [])
 
 
 @functools.lru_cache(maxsize=256)
@@ -226,9 +228,9 @@ def scripts_frames(python_backends: Iterable[type] = ()) -> dict[int, FrameType]
     for thread in [threading.get_ident(), *background.running]:
         found.pop(thread, None)
     for thread, frame in found.items() if hidden else ():
-        for each in outwards(frame):
-            if each.f_code in hidden and each.f_back:
-                found[thread] = each.f_back
+        for each, caller in itertools.pairwise(outwards(frame)):
+            if each.f_code in hidden:
+                found[thread] = caller
     return found
 
 

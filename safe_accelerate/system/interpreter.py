@@ -13,7 +13,7 @@ import random
 import sys
 import threading
 import traceback
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from functools import partial
 from types import FrameType
 from typing import Any, NoReturn, cast
@@ -33,11 +33,20 @@ _RANDOM_FIELDS = (ctypes.c_char * (random.Random.__mro__[1].__basicsize__ - obje
 )
 
 
-def outwards(frame: FrameType | None) -> Iterator[FrameType]:
-    """That frame, and then its callers."""
-    while frame is not None:
-        yield frame
-        frame = frame.f_back
+def outwards(frame: FrameType | None) -> list[FrameType]:
+    """That frame, and then its callers. It may be another thread's."""
+    callers = itertools.accumulate(itertools.repeat("f_back"), getattr, initial=frame)
+    return cast("list[FrameType]", _without_collecting(partial(list, itertools.takewhile(bool, callers))))
+
+
+def caller_of(frame: FrameType) -> FrameType | None:
+    """The `f_back` of a frame that may be another thread's."""
+    return cast("FrameType | None", _without_collecting(partial(getattr, frame, "f_back")))
+
+
+def locals_of(frame: FrameType) -> Any:
+    """Likewise its `f_locals`."""
+    return _without_collecting(partial(getattr, frame, "f_locals"))
 
 
 def memory_of_random() -> object:
@@ -56,7 +65,11 @@ def _in_one_call(*steps: Callable[[], Any]) -> list[Any]:
 
 
 def _without_collecting(function: Callable[[], Any]) -> Any:
-    """Calls it with the collector off. Before Python 3.12, a collection in there deadlocks (gh-106883)."""
+    """Calls a native function that reads frames, with the collector off.
+
+    Before Python 3.12 any allocation may collect, and a finalizer may let other threads run. `sys._current_frames`
+    then deadlocks (gh-106883), and `f_back` or `f_locals` goes on with a frame that has been freed.
+    """
     if sys.version_info >= (3, 12) or not gc.isenabled():
         return function()
     was_on, _, found, _ = _in_one_call(gc.isenabled, gc.disable, function, gc.enable)

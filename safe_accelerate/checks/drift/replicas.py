@@ -244,7 +244,7 @@ def _find_the_direct_call(replicas: _Replicas, model: DistributedDataParallel) -
         if torch.compiler.is_compiling() or not replicas.forward_hook or not torch.is_grad_enabled():
             return
         if id(module) in inside:  # with `model.module.encode(x)`, it first fires inside that method
-            callers = list(outwards(sys._getframe(1)))
+            callers = outwards(sys._getframe(1))
             methods = [each for each in callers if isinstance(each.f_locals.get("self"), nn.Module)]
             replica.direct_call_site = tuple(
                 user_code.users_lines(stacks.lines((methods or callers[:1])[-1].f_back))[:1]
