@@ -35,7 +35,8 @@ _RANDOM_FIELDS = (ctypes.c_char * (random.Random.__mro__[1].__basicsize__ - obje
 
 def outwards(frame: FrameType | None) -> list[FrameType]:
     """That frame, and then its callers. It may be another thread's."""
-    callers = itertools.accumulate(itertools.repeat("f_back"), getattr, initial=frame)
+    steps: Iterable[Any] = itertools.chain([frame], itertools.repeat("f_back"))
+    callers = itertools.accumulate(steps, getattr)
     return cast("list[FrameType]", _without_collecting(partial(list, itertools.takewhile(bool, callers))))
 
 
@@ -72,7 +73,11 @@ def _without_collecting(function: Callable[[], Any]) -> Any:
     """
     if sys.version_info >= (3, 12) or not gc.isenabled():
         return function()
-    was_on, _, found, _ = _in_one_call(gc.isenabled, gc.disable, function, gc.enable)
+    try:
+        was_on, _, found, _ = _in_one_call(gc.isenabled, gc.disable, function, gc.enable)
+    except BaseException:
+        gc.enable()
+        raise
     if not was_on:
         gc.disable()
     return found  # not a copy: it holds this very frame, and the caller has to break that cycle
