@@ -227,3 +227,14 @@ def test_a_compiled_optimizer_does_not_have_our_checks_compiled(run):
 def test_a_step_that_is_compiled_whole(run):
     source = "train = torch.compile(train, backend='eager')\n    [train(batch) for batch in load()]"
     assert run(LOOPS.format(source), ranks=1).report["kind"] == "nonfinite"
+
+
+def test_a_store_that_goes_as_a_rank_is_asked_is_no_internal_error(run):
+    run("""
+        from unittest import mock
+        from safe_accelerate.runtime import events, state
+        from safe_accelerate.store.client import StoreLost
+        a = start()
+        events.ASKED.emit(state.current.job, store := mock.Mock(**{"get.side_effect": StoreLost("gone")}))
+        assert store.get.called
+    """).assert_healthy()

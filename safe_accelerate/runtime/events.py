@@ -13,6 +13,7 @@ from ..patching.call import Call
 from ..patching.installer import import_function
 from ..patching.table import SUBSCRIPTIONS
 from ..report.schema import Report
+from ..store.client import StoreLost
 from ..store.job_store import JobStore
 from .groups import Channel
 from .job import Job
@@ -39,6 +40,8 @@ class Event(Generic[P]):
             if feature not in settings.current.disable:
                 try:
                     _import(handler)(*args, **kwargs)
+                except StoreLost:
+                    continue  # no bug of the handler's, and the watchdog will meet it too
                 except Exception as error:
                     contain(error, handler)
 
