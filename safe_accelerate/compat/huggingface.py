@@ -36,7 +36,8 @@ def world_size() -> int:
 
 def prepared(accelerator: Any, kind: str) -> list[Any]:
     """Its models, optimizers, schedulers or dataloaders."""
-    return cast("list[Any]", getattr(accelerator, f"_{kind}"))
+    found: list[Any] = vars(accelerator)[f"_{kind}"]
+    return found
 
 
 def saves_before_returning(accelerator: Any) -> bool:

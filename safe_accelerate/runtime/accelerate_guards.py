@@ -1,8 +1,10 @@
 """The guards on accelerate's calls. They count this rank's progress, and emit the events that features subscribe to."""
 
+import itertools
 import json
 import os
 import threading
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -84,14 +86,15 @@ def backward(call: Call) -> Any:
         result = call() if "hangs" in now.disable else timed(call, "backward", now.timeout, before)
     finally:
         rank.is_in_backward = False
-    rank.share_step()
+    if not rank.steps:
+        rank.share_step()
     if job:
         events.BACKWARD.emit(job, job.groups.training_count() > before)
     return result
 
 
-class _Steps(WeakKeyDictionary[Any, int]):
-    """How many each optimizer has taken."""
+class _Steps(WeakKeyDictionary[Any, Iterator[int]]):
+    """Numbers each optimizer's."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -103,7 +106,7 @@ def step(call: Call) -> Any:
     if not optimizer.gradient_state.sync_gradients or rank.is_capturing:
         return call()
     steps = rank[_Steps]
-    steps[optimizer] = number = steps.get(optimizer, 0) + 1
+    number = next(steps.get(optimizer) or steps.setdefault(optimizer, itertools.count(1)))
     if id(optimizer) in steps.in_this_step or not steps.in_this_step or (number == 1 and rank.steps > 1):
         steps.in_this_step.clear()
         rank.steps += 1

@@ -29,21 +29,36 @@ class Event(Generic[P]):
     def __init__(self, name: str) -> None:
         self.name = name
         self._rows = [(row.feature, row.handler) for row in SUBSCRIPTIONS if row.event == name]
+        self._imported: dict[Callable[P, None], str] = {}  # with their names
+        self._imported_for: settings.Settings | None = None
+
+    def _names(self) -> list[str]:
+        return [handler for feature, handler in self._rows if feature not in settings.current.disable]
 
     def handlers(self) -> list[Callable[P, None]]:
-        return [_import(handler) for feature, handler in self._rows if feature not in settings.current.disable]
+        return list(map(_import, self._names()))
+
+    def _import_all(self) -> None:
+        now, imported = settings.current, {}
+        for name in self._names():
+            try:
+                imported[_import(name)] = name
+            except Exception as error:
+                contain(error, name)
+        self._imported, self._imported_for = imported, now
 
     @dynamo.only_inlined(callees=True)
     def emit(self, *args: P.args, **kwargs: P.kwargs) -> None:
         """Calls the handlers. A bug in one is logged, and keeps neither the others nor the job from going on."""
-        for feature, handler in self._rows:
-            if feature not in settings.current.disable:
-                try:
-                    _import(handler)(*args, **kwargs)
-                except StoreLost:
-                    continue  # no bug of the handler's, and the watchdog will meet it too
-                except Exception as error:
-                    contain(error, handler)
+        if self._imported_for is not settings.current:
+            self._import_all()
+        for handler in (names := self._imported):
+            try:
+                handler(*args, **kwargs)
+            except StoreLost:
+                continue  # no bug of the handler's, and the watchdog will meet it too
+            except Exception as error:
+                contain(error, names[handler])
 
     def make_call(self: "Event[Call]", call: Call) -> Any:
         """Lets a handler make the call in its own way. Its errors are a guard's errors."""

@@ -19,6 +19,7 @@ class _Drawn(NamedTuple):
 
     sampler: object  # its iterator, which is new in each epoch
     indices: deque[Any]
+    is_in_order: bool
 
 
 class _DrawnByIterator(WeakKeyDictionary[Any, _Drawn]):
@@ -32,12 +33,12 @@ def prepared_iter(call: Call) -> Any:
 def _batches(loader: Any, batches: Generator[Any, None, None]) -> Generator[Any, None, None]:
     # It takes one batch ahead from torch's loader. One that dispatches takes all ranks' on the main one.
     taken, has_indices = deque[Any](maxlen=2), huggingface.gives_its_own_batches(loader)
-    number, is_exhausted = 0, False
+    dataset, number, is_exhausted = loader.dataset, 0, False
     try:
         while True:
             fetching, thread = state.current.fetching, threading.get_ident()
             if is_outermost := thread not in fetching:
-                events.FETCH.emit(loader.dataset, is_exhausted)
+                events.FETCH.emit(dataset, is_exhausted)
                 fetching[thread] = taken
             try:
                 batch = [next(batches)]
@@ -49,7 +50,7 @@ def _batches(loader: Any, batches: Generator[Any, None, None]) -> Generator[Any,
             is_exhausted = getattr(loader, "end_of_dataloader", False)
             if is_outermost:
                 indices = taken.popleft() if taken and has_indices else None
-                events.FETCHED.emit(Batch(loader.dataset, loader, number, indices, batch[0], True, is_exhausted))
+                events.FETCHED.emit(Batch(dataset, loader, number, indices, batch[0], True, is_exhausted))
             number += 1
             yield batch.pop()  # a name for it here would keep it in memory during the next fetch
     finally:
@@ -67,7 +68,8 @@ def next_index(call: Call) -> Any:
     indices, iterator, by_iterator = call(), call.args[0], state.current[_DrawnByIterator]
     sampler = data_loader.sampler_iterator(iterator)
     if (drawn := by_iterator.get(iterator)) is None or drawn.sampler is not sampler:
-        drawn = by_iterator[iterator] = _Drawn(sampler, deque(maxlen=_MOST_PREFETCHED))
+        is_in_order = data_loader.gives_indices_in_order(iterator)
+        drawn = by_iterator[iterator] = _Drawn(sampler, deque(maxlen=_MOST_PREFETCHED), is_in_order)
     # A sampler may fill one list again and again.
     drawn.indices.append(tuple(indices) if type(indices) is list else indices)
     return indices
@@ -76,7 +78,7 @@ def next_index(call: Call) -> Any:
 def _indices_given(iterator: Any) -> Any:
     drawn = state.current[_DrawnByIterator].get(iterator)
     indices = drawn.indices.popleft() if drawn and drawn.indices else None
-    return indices if data_loader.gives_indices_in_order(iterator) else None
+    return indices if drawn and drawn.is_in_order else None
 
 
 def plain_next(call: Call) -> Any:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import state
+from . import state, weights
 
 _SLOTS, _WIDTH = 2048, 2  # twice as many as CUDA queues launches
 _NOT_YET = -(2.0**-120)  # a float32 that no loss or sum will be
@@ -51,7 +51,7 @@ class Late:
     def __init__(self, values: Tensor) -> None:
         self._values: list[float] | None = None
         if values.is_cuda:
-            self._slot = state.current[_Ring].put(values.float().view(-1), self)
+            self._slot = state.current[_Ring].put(values.detach().float().view(-1), self)
         else:
             self._values = values.view(-1).tolist() if values.ndim else [values.item()]
 
@@ -59,6 +59,15 @@ class Late:
         if self._values is None and _NOT_YET not in (values := self._slot.tolist()):
             self._values = self._values or values
         return self._values
+
+
+def late_number(value: object) -> Late | None:
+    """None unless it is a tensor of one float that can simply be read."""
+    if not isinstance(value, Tensor):
+        return None
+    values = value if type(value) is Tensor and value.ndim == 0 else weights.local_values(value)
+    is_readable = values is not None and values.numel() == 1 and (values.is_cpu or values.is_cuda)
+    return Late(values) if values is not None and is_readable and values.is_floating_point() else None
 
 
 class _Ring:

@@ -1,5 +1,6 @@
 """When replicas are compared: at a few steps, before weights are saved, after a load and at the end of training."""
 
+import functools
 import sys
 from collections import deque
 from dataclasses import dataclass
@@ -55,6 +56,10 @@ class _Replicas(WeakKeyDictionary[DistributedDataParallel, _Replica]):
         super().__init__()
         self.samples = WeakKeyDictionary[Any, weights.Sample]()  # on a main rank: by optimizer, after its latest step
         self.topics: deque[str] = deque()  # of comparisons that other ranks may never come to
+
+    @functools.cached_property
+    def is_main(self) -> bool:
+        return not huggingface.shared_state().get("local_process_index")
 
     def meant_to_agree(self, job: Job) -> list[tuple[DistributedDataParallel, _Replica]]:
         """A model may outlive its process group."""
@@ -113,12 +118,8 @@ def on_step(job: Job, optimizer: Any, step: int) -> None:
 
 
 def on_after_step(optimizer: Any) -> None:
-    if (replicas := state.current[_Replicas]) and _is_main():
+    if (replicas := state.current[_Replicas]).is_main and replicas:
         replicas.samples[optimizer] = weights.after_step(optimizer)
-
-
-def _is_main() -> bool:
-    return not huggingface.shared_state().get("local_process_index")
 
 
 def on_before_save(is_checkpoint: bool) -> None:
@@ -161,7 +162,7 @@ def _compare_now(job: Job, when: str, may_edit: bool = False, all_come: bool = F
             if not wait_until(lambda: comparison.read_value() is not None, _GPU_SECONDS):  # noqa: B023
                 continue
             has_edited = may_edit and any(each.has_changed() for each in list(replicas.samples.values()))
-            comparison.about.update(has_edited=has_edited, may_edit=may_edit and _is_main())
+            comparison.about.update(has_edited=has_edited, may_edit=may_edit and replicas.is_main)
         if all_come:
             compare.warn_if_different(job, comparison)
         else:

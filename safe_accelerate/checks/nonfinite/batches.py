@@ -55,6 +55,8 @@ class Batches:
     def by_backward(self, backwards: int) -> list[list[Any]]:
         """If the step's fetches say more than their order did. Trainer fetches all of a step's batches first."""
         own = self._latest()
+        if backwards == 1 and not own.is_first_step:
+            return []
         fetched = list(own.in_this_step)
         if own.is_first_step:
             own.is_ahead = len(fetched) == backwards + 1

@@ -12,7 +12,7 @@ from torch import Tensor
 from ...compat import dynamo, huggingface
 from ...runtime import events, policy, stacks, state, weights
 from ...runtime.job import Job
-from ...runtime.readback import Late
+from ...runtime.readback import Late, late_number
 from ...runtime.records import Batch
 from ...store.job_store import JobStore
 from ...system.clock import wait_until
@@ -101,8 +101,8 @@ def _on_gradient(gradients: tuple[Tensor | None, ...]) -> None:
 
 
 def on_clip(norm: Any) -> None:
-    if isinstance(norm, Tensor) and (values := weights.local_values(norm)) is not None and values.numel() == 1:
-        state.current[_Run].history.norm = Late(values)
+    if late := late_number(norm):
+        state.current[_Run].history.norm = late
 
 
 def on_after_step(optimizer: Any) -> None:

@@ -1,16 +1,16 @@
 """What a rank had in its latest steps: each loss and batch, a gradient before the sync, and samples after the step."""
 
 import math
+import operator
 from collections import deque
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
 
 from ...compat import data_loader
-from ...runtime import stacks, weights
-from ...runtime.readback import Late
+from ...runtime import stacks
+from ...runtime.readback import Late, late_number
 from ...runtime.user_code import Line
 from ...runtime.weights import Sample
 from .batches import Batches
@@ -19,6 +19,7 @@ SCAN_EVERY = 100  # steps
 _MOST_BACKWARDS = 256  # in a step; and fewer steps are kept if they have many
 _MOST_KEPT = 2048
 _MOST_INDICES = 256
+_LOSS = operator.attrgetter("loss")
 
 
 def _is_bad(late: Late | None, position: int = 0) -> bool:
@@ -78,7 +79,11 @@ class Step:
 
     @property
     def looks_wrong(self) -> bool:
-        return self.has_bad_weights or self.has_bad_gradients or self.has_bad_loss
+        """Any of those three."""
+        for late in (self.samples, self.norm, *map(_LOSS, self.backwards)):
+            if late and not all(map(math.isfinite, late.read() or ())):
+                return True
+        return False
 
     def seen(self) -> Seen:
         by_loss = [each for each in self.backwards if _is_bad(each.loss)]
@@ -109,9 +114,7 @@ class History:
     norm: Late | None = None
 
     def note_backward(self, loss: Any, site: stacks.PlainSite) -> None:
-        values = weights.local_values(loss) if isinstance(loss, Tensor) else None
-        late = Late(values) if values is not None and values.numel() == 1 and values.is_floating_point() else None
-        self.backwards.append(Backward(late, site, self.batches.for_backward()))
+        self.backwards.append(Backward(late_number(loss), site, self.batches.for_backward()))
 
     def discard_backwards(self) -> None:
         """The script has skipped their step, and cleared their gradients."""
