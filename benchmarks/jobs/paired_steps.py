@@ -16,9 +16,10 @@ import safe_accelerate
 from safe_accelerate.checks.drift import replicas
 from safe_accelerate.checks.drift.checksums import Checksums
 from safe_accelerate.checks.nonfinite import check, history, scan
+from safe_accelerate.rescue import progress
 from safe_accelerate.runtime import state, watchdog_thread
 
-TICKS, ROUNDS = 10, {8: 400, 16: 120}  # by the images' width
+TICKS, ROUNDS = 10, {8: 300, 16: 100}  # by the images' width
 safe_accelerate.on_rescue(print)
 HOOKS = [
     (each, dict(each)) for each in (optimizers._global_optimizer_pre_hooks, optimizers._global_optimizer_post_hooks)
@@ -71,6 +72,7 @@ def timed_step(arm, guarded, plain):
     """Its seconds, and those outside torch's own work."""
     switch(arm in ("ours", "rescue"), arm == "rescue")
     source = guarded if arm in ("ours", "rescue") else plain
+    step(source)  # in a real job, the step before has run the same code
     with torch.autograd.set_detect_anomaly(arm == "detect_anomaly"):
         began, before = time.perf_counter(), in_torch
         for _ in range(TICKS * (arm == "ticks")):
@@ -117,5 +119,6 @@ rare = {
     "scan for NaN": [timed(lambda: scan.Scan(list(weights.values()), 0)) / history.SCAN_EVERY for _ in range(20)],
 }
 result = {"rounds": rounds, "ticks": TICKS, "tick": watchdog_thread.TICK_SECONDS, "rare": rare, "anomaly": anomaly}
-accelerator.print(json.dumps(result | {"model": [model_check() for _ in range(9)]}), "DONE")
+result |= {"rng_share": progress.RNG_COPY_SHARE, "model": [model_check() for _ in range(9)]}
+accelerator.print(json.dumps(result), "DONE")
 accelerator.end_training()

@@ -23,6 +23,7 @@ from ..system.clock import TimeBudget
 from .rng import SLOT_BYTES, States
 
 Position = tuple[int, int]  # optimizer steps, and the safe points since the last of them
+RNG_COPY_SHARE = 0.0003  # of the time, at most, for copies that only a dead rank needs
 _STEPS_PER_BATCH = 16  # a loop that takes more with no fetch is taken to have no loader
 _BATCHES_LOOKED_AT = _STEPS_LOOKED_AT = 8  # for what a script does in every step
 _RNG_STATES_KEPT = 32  # a host that runs ahead of its GPU is some steps past the rank that saves
@@ -65,7 +66,7 @@ class Progress:
         self._at_backward: Sample | None = None  # of the next step
         self._samples_before: tuple[Sample, Sample] | None = None  # the same two, a step earlier
         self._fetched_at: int | None = None  # the steps at the latest fetch
-        self._budget = TimeBudget(share=0.0003, saved_up=0.02, longest_pause=10)
+        self._budget = TimeBudget(share=RNG_COPY_SHARE, saved_up=0.02, longest_pause=10)
         self._looked_at: Point | None = None  # the start of an epoch, which draws a seed
         self.loader_draws = False  # random numbers, as it makes a batch
         self.is_epoch_over = False
