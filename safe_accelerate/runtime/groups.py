@@ -81,6 +81,7 @@ class Channel:
 
     def wait(self, number: int, op: str, **rest: Any) -> Wait:
         rest["has_user_timeout"] = self.has_user_timeout
+        rest["may_be_survived"] = self.kind == "nccl" and not self.errors_are_fatal
         return Wait.of(self.name, number, op, self.members, self.timeout, **rest)
 
     def stop_numbering(self, why: str) -> None:

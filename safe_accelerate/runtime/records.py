@@ -84,6 +84,7 @@ class Wait:
     origin_unsure: bool = False  # it may have been begun elsewhere than at `place`
     peer: int | None = None  # of a send or a recv
     has_user_timeout: bool = False  # the script gave it a timeout, and may catch that
+    may_be_survived: bool = False  # the script handles NCCL's errors itself, and may abort it from any thread
     all_gather: str | None = None  # the topic of a wait of our own, which we can cancel
     is_for_a_save: bool = False  # that wait is cancelled only if it holds up the awaited rank
     error: str | None = None  # the backend gave up on it

@@ -269,12 +269,29 @@ def test_a_script_that_has_asked_to_survive_errors_is_left_to(job):
     import simulator
     simulator.break_link(with_error=True)
     dist.all_reduce(ones(4), async_op=True)
-    time.sleep(6)
+    time.sleep(4 if rank else 10)  # it outlives its peer too
     os._exit(0)
     """
-    outcome = job(source, ranks=2, env={"TORCH_NCCL_ASYNC_ERROR_HANDLING": 0})
+    # After an error, torch holds up new collectives for four times its wait for a dump.
+    env = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": 0, "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": 100}
+    outcome = job(source, ranks=2, env=env)
     outcome.assert_finished()
     assert not outcome.reports
+
+
+@simulated
+def test_such_a_script_is_stopped_at_the_timeout_if_it_hangs_for_a_dead_peer(job):
+    source = """
+    import simulator
+    simulator.break_link()
+    if rank:
+        time.sleep(1)
+        os._exit(0)
+    dist.all_reduce(ones(4))
+    torch.cuda.synchronize()
+    """
+    outcome = job(source, ranks=2, TIMEOUT=6, env={"TORCH_NCCL_ASYNC_ERROR_HANDLING": 0})
+    assert (outcome.codes[0], outcome.report["kind"], outcome.report["suspects"]) == (75, "rank_exited", [1])
 
 
 def test_the_recorders_status_may_be_read_while_groups_start(job):

@@ -28,7 +28,9 @@ dist.destroy_process_group()
 
 
 def test_the_probe_passes_and_the_weights_arrive(run, backend, tmp_path):
-    run(JOB, args=["nccl"], env=selecting(backend), TRANSPORT="gloo-weights").assert_healthy()
+    outcome = run(JOB, args=["nccl"], env=selecting(backend), TRANSPORT="gloo-weights")
+    outcome.assert_finished()
+    assert not outcome.reports  # under load there may be a notice that the probe is slow
     (verdict,) = tmp_path.glob("cache/safe_accelerate/*.json")  # only a probe that ran to its end leaves one
     assert json.loads(verdict.read_text())["cure"] == {}
 

@@ -84,7 +84,7 @@ def _unlike_the_rest(versions: dict[int, Collective]) -> list[int]:
 
 def a_rank_has_left(job: JobSnapshot, stalls: list[Stall]) -> Iterator[Finding]:
     for stall in stalls:
-        if stall.has_user_timeout or not stall.blocks(Blocking.LIKELY):
+        if stall.has_user_timeout or stall.wait.may_be_survived or not stall.blocks(Blocking.LIKELY):
             continue
         gone = [rank for rank in stall.awaited if job.is_gone(rank)]
         if certain := [rank for rank in stall.absent if job.is_gone(rank)]:
