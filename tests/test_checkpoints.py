@@ -439,6 +439,25 @@ def test_a_stop_does_not_wait_for_a_saving_rank_that_has_died_since(job):
     """, ranks=3, after_fault=40).assert_stopped("collective_mismatch")  # fmt: skip
 
 
+def test_a_survivors_rng_state_does_not_go_into_the_checkpoint_before(job):
+    outcome = job("""
+        begin()
+        a.save_state("out/latest")
+        if rank == 0:
+            shutil.copytree("out/latest", "before")
+        a.wait_for_everyone()
+        rank or kill()
+        while not os.path.exists("safe_accelerate_reports"):
+            time.sleep(0.1)
+        time.sleep(0.5)
+        torch.rand(1)
+        a.save_state("out/latest")
+    """)
+    assert outcome.report["suspects"] == [0]
+    before, after = (outcome.folder / name / STATE[3] for name in ("before", "out/latest"))
+    assert after.read_bytes() == before.read_bytes()
+
+
 def test_the_main_rank_can_save_after_the_other_has_died(job):
     outcome = job("""
         begin()

@@ -16,7 +16,7 @@ from ..patching.call import Call
 from ..runtime import backend_errors, lifecycle, policy, reporting, state
 from ..system import atomic, signals
 from ..system.clock import wait_until
-from . import debris, faults, finite, merge
+from . import debris, faults, finite
 from .savers import Alone, RankEnded, Together, Verdict
 from .staging import Destination, Staging
 from .writers import Writers, typed_like
@@ -177,8 +177,10 @@ class _Save:
     def _commit(self, may_delete: bool) -> None:
         staging, savers = self._staging, self._savers
         try:
-            if savers.lacks_main and all(map(checkpoint_files.is_rng_state, merge.names_under(staging.folder))):
-                debris.remove(staging.root)  # in a failing job it would become the newest checkpoint
+            if savers.lacks_main and all(
+                checkpoint_files.is_rng_state(name) or (staging.folder / name).is_dir() for name in staging.new_names()
+            ):
+                debris.remove(staging.root)  # in a failing job it would become the newest checkpoint, or spoil it
                 return savers.fail()
             has_committed = staging.commit()
         except OSError as error:

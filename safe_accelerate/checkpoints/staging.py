@@ -152,6 +152,11 @@ class Staging:
                 shutil.copymode(old, path)
                 disk.drop_from_cache(old)  # as overwriting it would
 
+    def new_names(self) -> list[str]:
+        """What the staging folder holds, less the files of the folder that is saved over."""
+        linked, names = self._linked or {}, merge.names_under(self.folder)
+        return [name for name in names if not merge.is_still_linked(self.folder / name, linked.get(name))]
+
     def deleted(self) -> list[Path]:
         """The older checkpoints whose placeholders upstream has deleted."""
         return [self.given.parent / name for name in self._placeholders if not os.path.lexists(self.parent / name)]
@@ -175,10 +180,8 @@ class Staging:
         return True
 
     def _commit_folder(self) -> None:
-        linked = self._linked or {}
-        for name in merge.names_under(self.folder):
-            if not merge.is_still_linked(self.folder / name, linked.get(name)):
-                atomic.flush(self.folder / name)
+        for name in self.new_names():
+            atomic.flush(self.folder / name)
         if self.destination.is_file:
             with signals.suppress(OSError):
                 shutil.copymode(self.target, self.folder)
@@ -190,7 +193,7 @@ class Staging:
             except OSError:
                 if not self.target.is_dir():  # else it has been made since
                     raise
-        return merge.merge(self.folder, self.target, linked, self.root / debris.JOURNAL)
+        return merge.merge(self.folder, self.target, self._linked or {}, self.root / debris.JOURNAL)
 
     def _move_beside(self, source: Path, target: Path) -> None:
         """For what a hook has made beside the checkpoint, such as a link to it."""
