@@ -17,8 +17,9 @@ LOST_CONTACT = re.compile(
     r"|nccl(Remote|System)Error|NCCL communicator was aborted|Watchdog caught collective operation timeout",
     re.IGNORECASE,
 )
-STORE_TIMED_OUT = re.compile(
-    r"wait timeout after|Socket Timeout|Timed out after \d+ seconds waiting for clients|client socket has timed out",
+STORE_FAILED = re.compile(
+    r"wait timeout after|Socket Timeout|Timed out after \d+ seconds waiting for clients|client socket has timed out"
+    r"|Failed to recv, got 0 bytes|(^|got error: )(Broken pipe|Connection reset by peer)",
     re.IGNORECASE,
 )
 _NCCL_ERRORS = {

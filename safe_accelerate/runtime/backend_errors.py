@@ -63,7 +63,7 @@ def is_lost_contact(error: BaseException) -> bool:
         return False
     # The script's own code may wait for a collective, but a store that it calls is its own affair.
     is_in_torch = user_code.owner(code.co_filename) == user_code.FRAMEWORK
-    return bool(c10d.LOST_CONTACT.search(str(error)) or (is_in_torch and c10d.STORE_TIMED_OUT.search(str(error))))
+    return bool(c10d.LOST_CONTACT.search(str(error)) or (is_in_torch and c10d.STORE_FAILED.search(str(error))))
 
 
 def _failed_wait(error: BaseException) -> Wait | None:

@@ -13,6 +13,21 @@ def test_a_rank_dies(job, death, store):
     assert_death_is_named(job(source, first=CALLBACKS, env=ALERT, store=store), death, 1, 3, 3)
 
 
+def test_a_rank_that_connects_after_the_store_has_died_with_its_peer_is_not_blamed(job):
+    source = """
+    import psutil
+    time.sleep(1 + 0.3 * rank)
+    if rank == 0:
+        for each in psutil.process_iter(["cwd", "environ"]):  # its monitor, which would name it
+            if each.info["cwd"] == os.getcwd() and each.info["environ"].get("RANK") == "0" and each.pid != os.getpid():
+                each.kill()
+        os._exit(3)
+    dist.recv(ones(1), 0)
+    """
+    outcome = job(source, ranks=2, store="rank 0", before="", env=ALERT)
+    assert assert_one_report_and_alert(outcome, suspects=[0])["retryable"]
+
+
 def test_all_ranks_run_out_of_memory(job):
     outcome = job(DEATHS["gpu memory"][0] + "  # culprit\n", first=CALLBACKS, env=ALERT)
     assert "ran out of GPU memory at step 3" in assert_one_report_and_alert(outcome)["summary"]
