@@ -94,6 +94,32 @@ def test_a_rank_that_needs_no_peer_finishes_after_anothers_error(run):
     assert outcome.codes == [0, 1] and "saved alone" in outcome.output
 
 
+def test_a_rank_whose_teardown_waits_for_a_core_still_exits_before_the_others(run):
+    source = """
+        a = start()
+        pids = a.gather(torch.tensor([os.getpid()])).tolist()
+        class SlowTeardown:
+            def __del__(self, now=time.monotonic, kill=os.kill, write=os.write, pids=pids):
+                write(self.pipe[1], b"\\n" * 3)
+                until = now() + 7
+                while now() < until:
+                    pass
+                for each in self.rivals:
+                    kill(each.pid, 9)
+                kill(pids[0], 0)
+                write(1, b"rank 0 is still there")
+        if rank == 1:
+            os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+            sys.last = last = SlowTeardown()
+            last.pipe, spin = os.pipe(), "read line; while :; do :; done"
+            last.rivals = [subprocess.Popen(spin, shell=True, stdin=last.pipe[0]) for _ in range(3)]
+            1 / 0  # culprit
+        a.wait_for_everyone()
+    """
+    (outcome := run(source)).assert_stopped("rank_exited", [1])
+    assert "rank 0 is still there" in outcome.output
+
+
 def test_callbacks_come_before_exit_handlers_and_after_the_group_has_gone(run):
     outcome = run("""
         import atexit

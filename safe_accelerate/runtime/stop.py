@@ -15,7 +15,7 @@ from ..compat import c10d
 from ..log import contained
 from ..store import keys
 from ..system import background, processes, signals
-from ..system.clock import Clock, Deadline
+from ..system.clock import Clock
 from . import alerts, cleanup, reporting, stacks, state
 from .groups import Channel
 from .job import Job
@@ -239,13 +239,17 @@ class Stop:
 
     def _let_the_cause_exit(self) -> None:
         """Waits for a rank on this host that is exiting with its error. The launcher would kill it once we are gone."""
-        report, deadline = self._request.report, Deadline(_TEARDOWN_SECONDS)
-        here = [
-            each for each in report.ranks if each["rank"] in report.suspects and each["host"] == socket.gethostname()
-        ]
-        if not self._is_cause() and _add(self.job, keys.ALERTS_DONE, 0):
-            while any(processes.state_of(each["pid"]) != "gone" for each in here) and not deadline.is_over():
-                _pause(_POLL)
+        if self._is_cause() or not _add(self.job, keys.ALERTS_DONE, 0):
+            return
+        report, host = self._request.report, socket.gethostname()
+        pids = [each["pid"] for each in report.ranks if each["rank"] in report.suspects and each["host"] == host]
+        began = {pid: _time_less_queueing(pid) for pid in pids}
+
+        def is_exiting(pid: int) -> bool:
+            return _time_less_queueing(pid) - began[pid] < _TEARDOWN_SECONDS and processes.state_of(pid) != "gone"
+
+        while any(map(is_exiting, pids)):
+            _pause(_POLL)
 
     def _end(self) -> NoReturn:
         self._status.is_final, began = True, time.monotonic()
@@ -260,6 +264,11 @@ class Stop:
             wait_for_the_others(self.job, self._request, keys.STOPPED)
             self._let_the_cause_exit()
         cleanup.end_process(self._request.report)
+
+
+def _time_less_queueing(pid: int) -> float:
+    """A clock that stands still while the process waits for a core. On a loaded host that is most of a teardown."""
+    return time.monotonic() - processes.seconds_queued(pid)
 
 
 def _is_in_exit_handlers() -> bool:

@@ -45,6 +45,13 @@ def state_of(pid: int) -> str | None:
     return {psutil.STATUS_ZOMBIE: "gone", psutil.STATUS_DEAD: "gone", psutil.STATUS_TRACING_STOP: "traced"}.get(status)
 
 
+def seconds_queued(pid: int) -> float:
+    """For how long its main thread has been ready to run, and waiting for a core. 0 if that is not known."""
+    with contextlib.suppress(OSError):
+        return int(Path(f"/proc/{pid}/schedstat").read_text().split()[1]) / 1e9
+    return 0.0
+
+
 def has_ended(process: psutil.Process) -> bool:
     return not process.is_running() or state_of(process.pid) == "gone"
 
