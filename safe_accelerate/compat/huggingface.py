@@ -36,8 +36,7 @@ def world_size() -> int:
 
 def prepared(accelerator: Any, kind: str) -> list[Any]:
     """Its models, optimizers, schedulers or dataloaders."""
-    found: list[Any] = vars(accelerator)[f"_{kind}"]
-    return found
+    return cast("list[Any]", getattr(accelerator, f"_{kind}"))
 
 
 def saves_before_returning(accelerator: Any) -> bool:

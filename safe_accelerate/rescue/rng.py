@@ -1,7 +1,6 @@
 """A rank's RNG states at one moment, as bytes: cheap to take on every step, and safe to read from the store."""
 
 import ctypes
-import functools
 import random
 import struct
 import zlib
@@ -21,7 +20,6 @@ _PYTHON = struct.Struct("=625I?d")  # its words, and whether a normal variate is
 _NUMPY = struct.Struct("=2496sIId")
 _MT_WORDS = ctypes.c_char * 2500  # 624, and a position
 _TORCH = struct.Struct("=iI")  # the GPU's index, and the length of the CPU's state
-_checksum = functools.lru_cache(1)(zlib.crc32)
 _get_bit_generator = getattr(np.random, "get_bit_generator", lambda: None)  # since NumPy 1.24
 
 
@@ -33,13 +31,6 @@ class _Latest:
         self._numpy: tuple[object, bytes] = None, b""
         self._generator: object = None  # NumPy's, which owns `_words`
         self._words: Any = None
-        self._joined: tuple[tuple[bytes, ...], bytes] = (), b""
-
-    def joined(self, parts: tuple[bytes, ...]) -> bytes:
-        """The same object for as long as they stay the same, so that its checksum is known."""
-        if parts != self._joined[0]:
-            self._joined = parts, b"".join(parts)
-        return self._joined[1]
 
     def pythons(self) -> bytes:
         if (memory := interpreter.memory_of_random()) != self._python[0]:
@@ -78,7 +69,7 @@ class States(NamedTuple):
             cpu,
             torch.cuda.get_rng_state(device).numpy().tobytes() if is_on_gpu else b"",
         )
-        return cls(steps, points, latest.joined(parts))
+        return cls(steps, points, b"".join(parts))
 
     @property
     def torchs_on_cpu(self) -> bytes:
@@ -86,7 +77,7 @@ class States(NamedTuple):
         return self.data[at + _TORCH.size :][:length]
 
     def as_slot(self) -> bytes:
-        return _HEADER.pack(_checksum(self.data), len(self.data), self.steps, self.points) + self.data
+        return _HEADER.pack(zlib.crc32(self.data), len(self.data), self.steps, self.points) + self.data
 
     def put_into(self, saved: dict[str, Any]) -> dict[str, Any]:
         """A copy of what accelerate or Trainer is about to save, with these states in place of the present ones."""

@@ -1,7 +1,6 @@
 """What a rank had in its latest steps: each loss and batch, a gradient before the sync, and samples after the step."""
 
 import math
-import operator
 from collections import deque
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -19,7 +18,6 @@ SCAN_EVERY = 100  # steps
 _MOST_BACKWARDS = 256  # in a step; and fewer steps are kept if they have many
 _MOST_KEPT = 2048
 _MOST_INDICES = 256
-_LOSS = operator.attrgetter("loss")
 
 
 def _is_bad(late: Late | None, position: int = 0) -> bool:
@@ -79,11 +77,7 @@ class Step:
 
     @property
     def looks_wrong(self) -> bool:
-        """Any of those three."""
-        for late in (self.samples, self.norm, *map(_LOSS, self.backwards)):
-            if late and not all(map(math.isfinite, late.read() or ())):
-                return True
-        return False
+        return self.has_bad_weights or self.has_bad_gradients or self.has_bad_loss
 
     def seen(self) -> Seen:
         by_loss = [each for each in self.backwards if _is_bad(each.loss)]
