@@ -188,6 +188,21 @@ def test_a_bug_in_a_guard_is_logged_once_and_the_original_runs_once(monkeypatch,
     caplog.clear()
 
 
+def test_a_handler_whose_import_has_failed_once_is_imported_at_the_next_event(start):
+    source = """
+        import resource
+        from safe_accelerate.runtime import events
+        limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (0, limits[1]))
+        events.CLIP.emit(None)
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+        assert "safe_accelerate.checks.nonfinite.check" not in sys.modules
+        events.CLIP.emit(None)
+        assert "safe_accelerate.checks.nonfinite.check" in sys.modules
+    """
+    start(source, ranks=1, fresh=True).finish(with_bugs=True).assert_finished()
+
+
 def test_an_error_through_a_guard_keeps_nothing_alive():
     class Batch:
         pass

@@ -39,13 +39,14 @@ class Event(Generic[P]):
         return list(map(_import, self._names()))
 
     def _import_all(self) -> None:
-        now, imported = settings.current, {}
-        for name in self._names():
+        now, names, imported = settings.current, self._names(), {}
+        for name in names:
             try:
                 imported[_import(name)] = name
             except Exception as error:
                 contain(error, name)
-        self._imported, self._imported_for = imported, now
+        # An import may fail only for a moment, as with too many open files.
+        self._imported, self._imported_for = imported, now if len(imported) == len(names) else None
 
     @dynamo.only_inlined(callees=True)
     def emit(self, *args: P.args, **kwargs: P.kwargs) -> None:
