@@ -181,6 +181,24 @@ def test_a_collective_that_nobody_waits_for_may_fail(run, upstream):
     """, upstream=upstream).assert_finished()  # fmt: skip
 
 
+@pytest.mark.parametrize("upstream", BOTH)
+def test_a_rank_may_catch_the_error_of_a_store_that_has_gone(run, upstream):
+    outcome = run("""
+        import psutil
+        a = start()
+        host = a.gather(torch.tensor([os.getpid()]))[0].item()
+        while rank and psutil.pid_exists(host):
+            time.sleep(0.1)
+        try:
+            rank and dist.new_group([1])
+        except RuntimeError as error:
+            print("caught", isinstance(error, dist.DistNetworkError))
+            time.sleep(2)
+    """, store="rank 0", upstream=upstream)  # fmt: skip
+    outcome.assert_finished()
+    assert "caught True" in outcome.output
+
+
 def test_the_scripts_own_error_may_read_like_the_backends(run):
     run("""
         def hook(gradient):
