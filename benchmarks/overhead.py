@@ -82,7 +82,6 @@ def paired_steps(forker):
             for arm in ("ours", "rescue"):
                 name = f"step on {pixels} x {pixels} images{' with rescue' * (arm == 'rescue')}, {how}"
                 control = {"target": 1.01, "unit": "x", "control": _step_ratio(rounds, "again", part)}
-                # Rescue's budget for RNG copies goes to the untimed steps, so all of it is added.
                 steps[name] = _step_ratio(rounds, arm, part, others + result["rng_share"] * (arm == "rescue")) | control
     return steps | {
         "training step with detect_anomaly": with_interval(result["anomaly"]) | {"unit": "x"},

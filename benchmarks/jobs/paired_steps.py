@@ -1,6 +1,7 @@
 """Within one job, times steps with our patches switched on and off, and our rarer costs."""
 
 import json
+import math
 import random
 import time
 from unittest import mock
@@ -25,6 +26,8 @@ HOOKS = [
     (each, dict(each)) for each in (optimizers._global_optimizer_pre_hooks, optimizers._global_optimizer_post_hooks)
 ]
 SAVERS = state.current.savers
+# Rescue's budget for RNG copies would also grow while the other arms run. It is added afterwards, at its real rate.
+state.current[progress.Progress]._budget.free_at = math.inf
 
 
 def switch(is_on, with_rescue=False):
