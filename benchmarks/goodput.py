@@ -1,4 +1,4 @@
-"""Useful steps over wall time, for one Trainer job that is started again after each seeded fault."""
+"""One Trainer job: useful steps over wall time if it is started again after each seeded fault, and a healthy step."""
 
 import collections
 import importlib.util
@@ -11,7 +11,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from common import HERE, free_port, launch, progress
+from common import HERE, free_port, launch, progress, with_interval
 
 PLAN = {"steps": 500, "save_steps": 100, "step_seconds": 0.1, "timeout": 10}
 FAULTS = ("preemption", "kill", "hang")
@@ -25,22 +25,28 @@ def seeded_faults():
     return [[20 + 75 * at + draw.randrange(40), kind, draw.randrange(2)] for at, kind in enumerate(kinds)]
 
 
+def attempt(arm, plan, folder):
+    """Its output, and when each of its steps finished."""
+    torchrun = [sys.executable, "-m", "torch.distributed.run", f"--master-port={free_port()}", "--nproc-per-node=2"]
+    script = ["-m", "safe_accelerate.run"] * (arm == "ours") + [HERE / "jobs/goodput.py", arm, json.dumps(plan)]
+    outcome = launch([[*torchrun, *script]], folder, {"SAFE_ACCELERATE_RESCUE": "1"}).finish(seconds=120)
+    steps = [(int(step), float(at)) for step, at in re.findall(r"finished step (\d+) at ([\d.]+)", outcome.output)]
+    if not steps or outcome.hung:
+        raise RuntimeError(f"{arm} took no step, or did not end\n{outcome.output}")
+    return outcome.output, steps
+
+
 def run(arm, plan):
     """The seconds to the last step, and by fault the finished steps that had to be taken again."""
     lost, fault, finished, began = collections.defaultdict(list), None, 0, time.monotonic()
-    script = ["-m", "safe_accelerate.run"] * (arm == "ours") + [HERE / "jobs/goodput.py", arm, json.dumps(plan)]
     with tempfile.TemporaryDirectory() as scratch:
         (folder := Path(scratch, "job")).mkdir()
         for _ in range(2 * len(plan["faults"]) + 1):
-            torchrun = [sys.executable, "-m", "torch.distributed.run", f"--master-port={free_port()}"]
-            job = launch([[*torchrun, "--nproc-per-node=2", *script]], folder, {"SAFE_ACCELERATE_RESCUE": "1"})
-            output = (outcome := job.finish(seconds=120)).output
-            if not (steps := list(map(int, re.findall(r"finished step (\d+)", output)))) or None in outcome.codes:
-                raise RuntimeError(f"{arm} took no step, or did not end\n{output}")
+            output, steps = attempt(arm, plan, folder)
             if fault:
-                lost[fault].append(max(finished + 1 - steps[0], 0))
+                lost[fault].append(max(finished + 1 - steps[0][0], 0))
             # The last one ended this attempt. ravex trains on after SIGTERM, and so meets the next fault too.
-            fault, finished = [None, *re.findall(r"^fault (\w+)", output, re.MULTILINE)][-1], steps[-1]
+            fault, finished = [None, *re.findall(r"^fault (\w+)", output, re.MULTILINE)][-1], steps[-1][0]
             if finished >= plan["steps"]:
                 return time.monotonic() - began, dict(lost)
     raise RuntimeError(f"{arm} did not finish")
@@ -57,3 +63,23 @@ def goodput():
         details = {"seconds": seconds, "steps_a_second": plan["steps"] / seconds, "steps_lost": steps_lost}
         results[f"goodput, {NAMES[arm]}"] = {"value": upstream / seconds, "unit": "x"} | details
     return results
+
+
+def seconds_per_step(arm, steps):
+    """The mean after the first step, so it holds the checks of the early steps and the watchdog's work."""
+    with tempfile.TemporaryDirectory() as scratch:
+        (folder := Path(scratch, "job")).mkdir()
+        _, ended = attempt(arm, PLAN | {"steps": steps, "save_steps": steps, "faults": []}, folder)
+    (first, began), (last, end) = ended[0], ended[-1]
+    return (end - began) / (last - first)
+
+
+def healthy_step(rounds, steps):
+    """The same job with no fault. Its step is mostly a sleep, so separate jobs are steady enough to compare."""
+    draw, arms, took = random.Random(0), ["upstream", "control", "ours"], []
+    for _ in range(rounds):
+        took.append({arm: seconds_per_step(arm, steps) for arm in draw.sample(arms, len(arms))})
+        progress(f"healthy step, in ms: { {arm: round(1000 * took[-1][arm], 2) for arm in arms} }")
+    ours, control = (with_interval([each[arm] / each["upstream"] for each in took]) for arm in ("ours", "control"))
+    seconds = statistics.median(each["upstream"] for each in took)
+    return {"Trainer step with rescue": ours | {"target": 1.01, "control": control, "upstream_seconds": seconds}}

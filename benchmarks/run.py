@@ -13,7 +13,7 @@ import nccl
 import overhead
 from common import HERE, Forker, progress
 from detection import detection
-from goodput import goodput
+from goodput import goodput, healthy_step
 from growth import growth
 from saving import saving
 from scale import scale
@@ -35,6 +35,7 @@ PARTS = {
     "scale": lambda _: scale(),
     "saving": lambda forker: saving(forker, rounds=21),
     "goodput": lambda _: goodput(),
+    "trainer_step": lambda _: healthy_step(rounds=5, steps=300),
     "transport": lambda _: script("transport.py"),
     "device_map": lambda _: script("device_map.py"),
     "nccl": lambda _: nccl.measure(repeats=3),  # needs GPUs, so it runs only when named
