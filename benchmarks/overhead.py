@@ -83,6 +83,8 @@ def paired_steps(forker):
                 name = f"step on {pixels} x {pixels} images{' with rescue' * (arm == 'rescue')}, {how}"
                 control = {"target": 1.01, "unit": "x", "control": _step_ratio(rounds, "again", part)}
                 steps[name] = _step_ratio(rounds, arm, part, others + result["rng_share"] * (arm == "rescue")) | control
+        spared = [1000 * (each["plain"][1] - each["job.lomo"][1]) for each in rounds]
+        steps[f"step on {pixels} x {pixels} images, searches spared"] = with_interval(spared) | {"unit": "ms"}
     return steps | {
         "training step with detect_anomaly": with_interval(result["anomaly"]) | {"unit": "x"},
         **{name: each | {"target": 0.2, "unit": "% of training"} for name, each in rare.items()},

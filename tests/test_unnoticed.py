@@ -148,3 +148,27 @@ def test_a_stop_finds_the_open_files_without_breaking_another_threads_tuple(run)
     """,
         ranks=1,
     ).assert_healthy()
+
+
+@pytest.mark.parametrize(("upstream", "searches"), [(False, 0), (True, 2)], ids=["ours", "upstream"])
+def test_a_step_searches_for_no_module_and_lomo_still_works(run, upstream, searches):
+    source = f"""
+        import pathlib
+        from unittest import mock
+        from accelerate.utils import is_lomo_available
+        a, weight = start(), torch.nn.Parameter(torch.ones(1))
+        weight.grad, optimizer = torch.ones(1), a.prepare(torch.optim.SGD([weight], lr=1))
+        optimizer.step()
+        with mock.patch("importlib.util.find_spec", return_value=None) as search:
+            optimizer.step()
+        assert search.call_count == {searches} and weight == -1
+
+        pathlib.Path("site/lomo_optim-1.dist-info").mkdir(parents=True)
+        pathlib.Path("site/lomo_optim-1.dist-info/METADATA").write_text("Name: lomo_optim")
+        pathlib.Path("site/lomo_optim.py").write_text("from torch.optim import Adam as AdaLomo, Rprop as Lomo")
+        sys.path.append(os.path.abspath("site"))
+        assert is_lomo_available()
+        a.prepare(torch.optim.Rprop([weight])).step()  # for LOMO, accelerate's step does nothing
+        assert weight == -1
+    """
+    run(source, ranks=1, upstream=upstream).assert_healthy()

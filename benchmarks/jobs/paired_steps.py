@@ -3,6 +3,7 @@
 import json
 import math
 import random
+import sys
 import time
 from unittest import mock
 
@@ -26,13 +27,17 @@ HOOKS = [
     (each, dict(each)) for each in (optimizers._global_optimizer_pre_hooks, optimizers._global_optimizer_post_hooks)
 ]
 SAVERS = state.current.savers
+FINDERS = list(sys.meta_path)  # upstream's step searches for a module, so it must not pay for those that we bring
+UPSTREAMS_FINDERS = [each for each in FINDERS if not each.__module__.startswith(("wrapt", "__editable__"))]
 # Rescue's budget for RNG copies would also grow while the other arms run. It is added afterwards, at its real rate.
 state.current[progress.Progress]._budget.free_at = math.inf
 
 
-def switch(is_on, with_rescue=False):
-    for patch in safe_accelerate.api._installer._applied.values():
-        patch.active = is_on
+def switch(arm):
+    is_on, with_rescue = arm in ("ours", "rescue"), arm == "rescue"
+    for row, patch in safe_accelerate.api._installer._applied.items():
+        patch.active = is_on or row.guard == arm
+    sys.meta_path[:] = FINDERS if is_on else UPSTREAMS_FINDERS
     for table, hooks in HOOKS:
         table.update(hooks) if with_rescue else table.clear()
     state.current.is_rescue_on, state.current.savers = with_rescue, SAVERS if with_rescue else {}
@@ -73,7 +78,7 @@ for owner, name in [(model, "forward"), (torch.nn.utils, "clip_grad_norm_"), (ad
 
 def timed_step(arm, guarded, plain):
     """Its seconds, and those outside torch's own work."""
-    switch(arm in ("ours", "rescue"), arm == "rescue")
+    switch(arm)
     source = guarded if arm in ("ours", "rescue") else plain
     step(source)  # in a real job, the step before has run the same code
     with torch.autograd.set_detect_anomaly(arm == "detect_anomaly"):
@@ -104,18 +109,18 @@ def model_check():
     return marks[1] - marks[0]
 
 
-arms, draw, rounds = ["plain", "again", "ticks", "ours", "rescue"], random.Random(0), {}
+arms, draw, rounds = ["plain", "again", "ticks", "job.lomo", "ours", "rescue"], random.Random(0), {}
 for pixels, count in ROUNDS.items():
-    switch(True)
+    switch("ours")
     step(guarded := batches(pixels))
-    switch(False)
+    switch("plain")
     step(plain := batches(pixels))
     orders = [draw.sample(arms, len(arms)) for _ in range(count + 10)]
     rounds[pixels] = [{arm: timed_step(arm, guarded, plain) for arm in order} for order in orders][10:]
-switch(False)
+switch("plain")
 plain = batches()
 anomaly = [timed_step("detect_anomaly", None, plain)[0] / timed_step("plain", None, plain)[0] for _ in range(20)]
-switch(True)
+switch("ours")
 weights = dict(enumerate(scan.trained_parameters(accelerator)))
 rare = {
     "drift check": [timed(lambda: Checksums(weights)) / replicas.EVERY for _ in range(20)],

@@ -61,6 +61,8 @@ PATCHES: tuple[Patch, ...] = (
     Patch("job.ddp", patch_targets.DDP_SET_UP, "runtime.c10d_guards:ddp_set_up", TORCH),
     Patch("job.backward", f"{ACCELERATOR}.backward", "runtime.accelerate_guards:backward", ACCELERATE),
     Patch("job.backward", "accelerate.optimizer:AcceleratedOptimizer.step", "runtime.accelerate_guards:step", ACCELERATE),
+    # Named as an attribute, so that only the alias that `step` calls is replaced.
+    Patch("job.lomo", "accelerate:optimizer.is_lomo_available", "runtime.accelerate_guards:is_lomo_available", ACCELERATE, is_minor=True),
     Patch("job.launch", "accelerate.state:PartialState.set_device", "runtime.accelerate_guards:set_device", ACCELERATE),
     Patch("job.launch", f"{ACCELERATOR}.prepare", "runtime.accelerate_guards:prepare", ACCELERATE),
     Patch("job.fetch", "accelerate.data_loader:DataLoaderShard.__iter__", "runtime.loader_guards:prepared_iter", ACCELERATE),

@@ -3,6 +3,7 @@
 import itertools
 import json
 import os
+import sys
 import threading
 from collections.abc import Iterator
 from pathlib import Path
@@ -117,6 +118,11 @@ def step(call: Call) -> Any:
     result = call()
     events.AFTER_STEP.emit(optimizer)
     return result
+
+
+def is_lomo_available(call: Call) -> Any:
+    """Spares each step two searches of `sys.path`, through our import hook. No LOMO optimizer precedes its import."""
+    return "lomo_optim" in sys.modules and call()
 
 
 def save_state(call: Call) -> Any:
