@@ -18,7 +18,8 @@ class Launcher:
 
     @property
     def is_gone(self) -> bool:
-        return self._process is not None and processes.has_ended(self._process)
+        # A process that ends gives up its children. Asking /proc would be a quarter of a tick's work.
+        return self._process is not None and os.getppid() != self._process.pid and processes.has_ended(self._process)
 
     def report(self, rows: list[Row]) -> Report:
         assert self._process
