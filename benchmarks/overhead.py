@@ -74,18 +74,20 @@ def paired_steps(forker):
         result = json.loads(re.search(r"(.*) DONE", job.output)[1])
     short_step = statistics.median(each["plain"][0] for each in result["rounds"]["8"])
     rare = {name: with_interval([100 * it / short_step for it in each]) for name, each in result["rare"].items()}
+    others = {arm: share + sum(it["value"] for it in rare.values()) / 100 for arm, share in result["watchdog"].items()}
+    others["rescue"] += result["rng_share"]
     steps = {}
     for pixels, rounds in result["rounds"].items():
-        ticks = statistics.median(each["ticks"][1] - each["plain"][1] for each in rounds)
-        others = ticks / result["ticks"] / result["tick"] + sum(each["value"] for each in rare.values()) / 100
         for part, how in enumerate(["whole", "outside torch's work"]):
             for arm in ("ours", "rescue"):
                 name = f"step on {pixels} x {pixels} images{' with rescue' * (arm == 'rescue')}, {how}"
                 control = {"target": 1.01, "unit": "x", "control": _step_ratio(rounds, "again", part)}
-                steps[name] = _step_ratio(rounds, arm, part, others + result["rng_share"] * (arm == "rescue")) | control
+                steps[name] = _step_ratio(rounds, arm, part, others[arm]) | control
         spared = [1000 * (each["plain"][1] - each["job.lomo"][1]) for each in rounds]
         steps[f"step on {pixels} x {pixels} images, searches spared"] = with_interval(spared) | {"unit": "ms"}
     return steps | {
+        "watchdog": {"value": 100 * result["watchdog"]["ours"], "unit": "% of a core"},
+        "watchdog with rescue": {"value": 100 * result["watchdog"]["rescue"], "unit": "% of a core"},
         "training step with detect_anomaly": with_interval(result["anomaly"]) | {"unit": "x"},
         **{name: each | {"target": 0.2, "unit": "% of training"} for name, each in rare.items()},
         "model check, 1,000 tensors": with_interval([1000 * s for s in result["model"]]) | {"target": 50, "unit": "ms"},

@@ -4,6 +4,7 @@ import json
 import math
 import random
 import sys
+import threading
 import time
 from unittest import mock
 
@@ -19,9 +20,9 @@ from safe_accelerate.checks.drift import replicas
 from safe_accelerate.checks.drift.checksums import Checksums
 from safe_accelerate.checks.nonfinite import check, history, scan
 from safe_accelerate.rescue import progress
-from safe_accelerate.runtime import state, watchdog_thread
+from safe_accelerate.runtime import state
 
-TICKS, ROUNDS = 10, {8: 300, 16: 100}  # by the images' width
+ROUNDS = {8: 300, 16: 100}  # by the images' width
 safe_accelerate.on_rescue(print)
 HOOKS = [
     (each, dict(each)) for each in (optimizers._global_optimizer_pre_hooks, optimizers._global_optimizer_post_hooks)
@@ -83,10 +84,17 @@ def timed_step(arm, guarded, plain):
     step(source)  # in a real job, the step before has run the same code
     with torch.autograd.set_detect_anomaly(arm == "detect_anomaly"):
         began, before = time.perf_counter(), in_torch
-        for _ in range(TICKS * (arm == "ticks")):
-            watchdog_thread.current().submit(watchdog_thread.current()._tick)
         step(source)
         return (seconds := time.perf_counter() - began), seconds - (in_torch - before)
+
+
+def watchdogs_share(arm, source):
+    """The CPU time of our threads, as a share of the time that training takes."""
+    switch(arm)
+    clocks = [time.pthread_getcpuclockid(each) for each in sys._current_frames().keys() - {threading.get_ident()}]
+    before = sum(map(time.clock_gettime, clocks))
+    seconds = timed(lambda: [step(source) for _ in range(200)])
+    return (sum(map(time.clock_gettime, clocks)) - before) / seconds
 
 
 def model_check():
@@ -109,7 +117,7 @@ def model_check():
     return marks[1] - marks[0]
 
 
-arms, draw, rounds = ["plain", "again", "ticks", "job.lomo", "ours", "rescue"], random.Random(0), {}
+arms, draw, rounds = ["plain", "again", "job.lomo", "ours", "rescue"], random.Random(0), {}
 for pixels, count in ROUNDS.items():
     switch("ours")
     step(guarded := batches(pixels))
@@ -117,6 +125,8 @@ for pixels, count in ROUNDS.items():
     step(plain := batches(pixels))
     orders = [draw.sample(arms, len(arms)) for _ in range(count + 10)]
     rounds[pixels] = [{arm: timed_step(arm, guarded, plain) for arm in order} for order in orders][10:]
+switch("ours")
+watchdog = {arm: watchdogs_share(arm, batches()) for arm in ("ours", "rescue")}
 switch("plain")
 plain = batches()
 anomaly = [timed_step("detect_anomaly", None, plain)[0] / timed_step("plain", None, plain)[0] for _ in range(20)]
@@ -126,7 +136,7 @@ rare = {
     "drift check": [timed(lambda: Checksums(weights)) / replicas.EVERY for _ in range(20)],
     "scan for NaN": [timed(lambda: scan.Scan(list(weights.values()), 0)) / history.SCAN_EVERY for _ in range(20)],
 }
-result = {"rounds": rounds, "ticks": TICKS, "tick": watchdog_thread.TICK_SECONDS, "rare": rare, "anomaly": anomaly}
+result = {"rounds": rounds, "watchdog": watchdog, "rare": rare, "anomaly": anomaly}
 result |= {"rng_share": progress.RNG_COPY_SHARE, "model": [model_check() for _ in range(9)]}
 accelerator.print(json.dumps(result), "DONE")
 accelerator.end_training()
