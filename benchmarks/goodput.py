@@ -37,18 +37,20 @@ def attempt(arm, plan, folder):
 
 
 def run(arm, plan):
-    """The seconds to the last step, and by fault the finished steps that had to be taken again."""
-    lost, fault, finished, began = collections.defaultdict(list), None, 0, time.monotonic()
+    """The seconds to the last step, those of them in start-ups, and by fault the steps that had to be taken again."""
+    lost, fault, finished, starting, began = collections.defaultdict(list), None, 0, 0.0, time.monotonic()
     with tempfile.TemporaryDirectory() as scratch:
         (folder := Path(scratch, "job")).mkdir()
         for _ in range(2 * len(plan["faults"]) + 1):
+            launched = time.monotonic()
             output, steps = attempt(arm, plan, folder)
+            starting += steps[0][1] - launched
             if fault:
                 lost[fault].append(max(finished + 1 - steps[0][0], 0))
             # The last one ended this attempt. ravex trains on after SIGTERM, and so meets the next fault too.
             fault, finished = [None, *re.findall(r"^fault (\w+)", output, re.MULTILINE)][-1], steps[-1][0]
             if finished >= plan["steps"]:
-                return time.monotonic() - began, dict(lost)
+                return time.monotonic() - began, starting, dict(lost)
     raise RuntimeError(f"{arm} did not finish")
 
 
@@ -56,12 +58,13 @@ def goodput():
     results, plan = {}, PLAN | {"faults": seeded_faults()}
     for arm in (each for each in NAMES if each != "ravex" or importlib.util.find_spec("ravex")):
         progress(f"goodput, {NAMES[arm]}")
-        seconds, lost = run(arm, plan)
-        progress(f"{seconds:.0f} s, steps lost: {lost}")
-        upstream = results.get("goodput, upstream", {}).get("seconds", seconds)
+        seconds, starting, lost = run(arm, plan)
+        progress(f"{seconds:.0f} s, {starting:.0f} s of them in start-ups, steps lost: {lost}")
         steps_lost = {fault: statistics.mean(lost[fault]) for fault in FAULTS if fault in lost}
-        details = {"seconds": seconds, "steps_a_second": plan["steps"] / seconds, "steps_lost": steps_lost}
-        results[f"goodput, {NAMES[arm]}"] = {"value": upstream / seconds, "unit": "x"} | details
+        for name, took in [("goodput", seconds), ("goodput less start-ups", seconds - starting)]:
+            upstream = results.get(f"{name}, upstream", {}).get("seconds", took)
+            details = {"seconds": took, "steps_a_second": plan["steps"] / took, "steps_lost": steps_lost}
+            results[f"{name}, {NAMES[arm]}"] = {"value": upstream / took, "unit": "x"} | details
     return results
 
 

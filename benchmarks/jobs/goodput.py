@@ -34,7 +34,7 @@ class Faults(TrainerCallback):
 
     def on_step_end(self, args, state, control, **_):
         if rank == 0:
-            print(f"finished step {state.global_step} at {time.perf_counter()}", flush=True)
+            print(f"finished step {state.global_step} at {time.monotonic()}", flush=True)
 
 
 def train():
