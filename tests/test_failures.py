@@ -251,6 +251,61 @@ def test_sigterm_ends_a_rank_with_callbacks_even_while_a_native_call_has_the_gil
     assert job.finish(seconds=30, ignoring=[2]).codes == [-15, -15]
 
 
+def test_a_held_sigterm_does_not_crash_a_rank_whose_threads_are_busy(run):
+    """Reading their frames from the handler crashes about half of these children."""
+    run("""
+        from safe_accelerate.system import signal_log
+        def descend(depth):
+            return depth and descend(depth - 1)
+        def work():
+            while True:
+                descend(400)
+        for _ in range(30):
+            if (child := os.fork()) == 0:
+                signal_log.start(os.open(os.devnull, os.O_WRONLY))
+                signal_log.hold_sigterm()
+                threading.Thread(target=work, daemon=True).start()
+                subprocess.run(["sh", "-c", f"sleep 0.01; kill {os.getpid()}"])
+                os._exit(not signal_log.has_held_sigterm_come())
+            assert os.waitpid(child, 0)[1] == 0
+    """, ranks=1).assert_healthy()  # fmt: skip
+
+
+HOLDING = """
+from safe_accelerate.system import signal_log
+a = start()
+while not signal_log.is_holding():
+    time.sleep(0.05)
+a.wait_for_everyone()
+def sigterm_to_a_native_thread():
+    libc, thread = ctypes.CDLL(None), ctypes.c_ulong()
+    libc.pthread_create(ctypes.byref(thread), None, getattr(libc, "raise"), ctypes.c_void_p(signal.SIGTERM))
+    libc.pthread_join(thread, None)
+"""
+
+
+def test_a_held_sigterm_ends_a_rank_though_a_thread_without_python_has_taken_it(run):
+    outcome = run(CALLBACKS + HOLDING + "sigterm_to_a_native_thread(); time.sleep(600)", env=ALERT)
+    assert outcome.codes == [-15, -15] and not outcome.reports, outcome.output
+
+
+def test_a_rank_that_holds_its_sigterm_does_not_blame_a_peer_that_had_it_first(run):
+    source = """
+pids = accelerate.utils.gather_object([os.getpid()])
+while rank and safe_accelerate.system.processes.state_of(pids[0]) != "gone":
+    time.sleep(0.005)
+sigterm_to_a_native_thread()
+a.wait_for_everyone() if rank else time.sleep(600)
+"""
+    outcome = run(CALLBACKS + HOLDING + "import accelerate" + source, env=ALERT)
+    assert (outcome.codes, outcome.reports, alerts(outcome), outcome.output) == ([-15, -15], [], [], "")
+
+
+def test_a_script_that_sets_the_default_action_has_had_no_sigterm(run):
+    source = "signal.signal(signal.SIGTERM, signal.SIG_DFL); time.sleep(2); a.end_training()"
+    run(CALLBACKS + HOLDING + source, env=ALERT).assert_healthy()
+
+
 def test_a_rank_that_alone_is_preempted_is_worth_a_retry(run):
     handler = "signal.signal(signal.SIGTERM, lambda *_: sys.exit())"
     outcome = run(handler + LOOP.format("rank and os.kill(os.getpid(), signal.SIGTERM)"), env=ALERT)

@@ -155,10 +155,16 @@ class Monitor:
                 if is_terminated and (job := state.current.job):
                     self._alert_if_failed(job)
         finally:
-            was_sent = signal_log.is_holding() and not signals.native_handler(signal.SIGTERM)
+            was_sent = signal_log.has_held_sigterm_come()
             signal_log.stop()  # if the shell has been killed, nobody would send the second SIGTERM
             if was_sent:
                 os.kill(os.getpid(), signal.SIGTERM)
+
+    def pass_on_sigterm(self) -> None:
+        """faulthandler logs nothing if a thread without Python has taken the signal."""
+        if not self._is_holding and (ours := self._socket) and signal_log.has_held_sigterm_come():
+            with contextlib.suppress(OSError):
+                ours.send(b"SIGTERM\n", socket.MSG_NOSIGNAL | socket.MSG_DONTWAIT)
 
     def _alert_if_failed(self, job: Job) -> None:
         self._is_holding = True
@@ -231,6 +237,7 @@ def on_launch(*_event: object) -> None:
 def on_tick(_job: Job | None) -> None:
     if (monitor := state.current[Monitor]).oom_kills:
         monitor.update()
+        monitor.pass_on_sigterm()
 
 
 def on_shut_down() -> None:

@@ -18,6 +18,7 @@ from ..runtime.watchdog_thread import TICK_SECONDS
 from ..store import keys
 from ..store.all_gather import AllGather
 from ..store.job_store import JobStore
+from ..system import signal_log
 from ..system.clock import Clock, wait_until
 from .diagnosis import cancelling, explain, rules
 from .diagnosis.rules import Finding
@@ -225,7 +226,8 @@ class Detector:
             rank for rank, text in zip(monitored, exits, strict=True) if text and Exit.decode(text).was_terminated
         }
         if not failure:
-            return None in exits and now - self._left_at < _MONITOR_SECONDS
+            are_all_told = bool(job.terminated) and job.dead <= job.terminated and signal_log.has_held_sigterm_come()
+            return are_all_told or (None in exits and now - self._left_at < _MONITOR_SECONDS)
         self._alerted_at = min(self._alerted_at, now if is_done else self._left_at + settings.CALLBACK_SECONDS)
         is_there = not job.dead and not any(stall.error for stall in finding.stalls)
         return is_there and now - self._alerted_at < _EXIT_SECONDS

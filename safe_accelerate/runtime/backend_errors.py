@@ -4,13 +4,14 @@ import dis
 import threading
 import time
 import traceback
+from contextlib import nullcontext
 from dataclasses import replace
 
 from .. import settings
 from ..compat import c10d, flight_recorder, frames
 from ..errors import SafeAccelerateError
 from ..report.text import shorten
-from ..system import signals
+from ..system import signal_log, signals
 from . import alerts, policy, stacks, state, stop, user_code, watchdog_thread
 from .groups import Channel, RefusedCall
 from .job import Job
@@ -100,7 +101,8 @@ def _await_diagnosis(wait: Wait) -> None:
     if rank.stop.report is not None or not thread.is_working:
         return
     # When a rank crashes, its launcher ends the others within a tenth of a second. Without us they would be dead.
-    with signals.deferred(), signals.sigterm_held(drops_it=stop.make_final):
+    is_ending = signal_log.has_held_sigterm_come()  # a second one will come once the callbacks are done
+    with signals.deferred(), nullcontext() if is_ending else signals.sigterm_held(drops_it=stop.make_final):
         rank.failed_wait = wait
         thread.wake()
         rank.stop.diagnosed.wait(_DIAGNOSIS_SECONDS if policy.may_act() else 1.0)

@@ -29,7 +29,7 @@ class _Log:
     handled: ClassVar[dict[int, float]] = {}  # when each signal last came for a handler in Python
     masks: ClassVar[dict[int, Any]] = {}  # of the threads that are forking
     resets: ClassVar[set[Callable[[], bool]]] = set()
-    is_holding = False
+    held_with: int | None = None  # the kernel's flags for SIGTERM, while it is held
 
 
 def start(descriptor: int) -> None:
@@ -61,17 +61,27 @@ def reset_in_children(function: Callable[[], bool]) -> None:
 
 def hold_sigterm() -> None:
     """The first SIGTERM is now only logged. Whoever reads the log has to send a second, which ends the process."""
-    if _Log.descriptor is not None and is_logged(signal.SIGTERM) and not _Log.is_holding:
-        _Log.is_holding = True
-        # Otherwise nothing would be logged if a thread without Python took the signal.
-        faulthandler.register(signal.SIGTERM, _Log.descriptor, all_threads=True, chain=False)
-        action = signals.native_action(signal.SIGTERM)
-        ctypes.c_uint32.from_buffer(action, _FLAGS_AT).value |= _SA_RESETHAND
+    if _Log.descriptor is not None and is_logged(signal.SIGTERM) and not is_holding():
+        # Never all threads: they run on while their frames are read, which can crash the process.
+        faulthandler.register(signal.SIGTERM, _Log.descriptor, all_threads=False, chain=False)
+        flags = _flags(action := signals.native_action(signal.SIGTERM))
+        _Log.held_with = flags.value = flags.value | _SA_RESETHAND
         signals.set_native_action(signal.SIGTERM, action)
 
 
+def _flags(action: "ctypes.Array[ctypes.c_char]") -> ctypes.c_uint32:
+    return ctypes.c_uint32.from_buffer(action, _FLAGS_AT)
+
+
 def is_holding() -> bool:
-    return _Log.is_holding
+    return _Log.held_with is not None
+
+
+def has_held_sigterm_come() -> bool:
+    """The kernel has then put the default action back. It keeps the flags, unlike a script that does the same."""
+    if not is_holding() or signals.native_handler(signal.SIGTERM):
+        return False
+    return _flags(signals.native_action(signal.SIGTERM)).value == _Log.held_with
 
 
 def stop() -> None:
@@ -84,7 +94,7 @@ def stop() -> None:
     if _Log.descriptor is not None:
         with contextlib.suppress(OSError), open(os.devnull, "wb") as nowhere:
             os.dup2(nowhere.fileno(), _Log.descriptor, inheritable=False)
-    _Log.is_holding = False
+    _Log.held_with = None
 
 
 def note_handled_signals() -> None:
