@@ -17,7 +17,7 @@ import torch
 
 from ..compat import torch_internals
 from ..runtime import state
-from ..system import background
+from ..system import background, processes
 from ..system.clock import Clock
 
 # A sleep-and-retry loop or a logger's heartbeat stays below all three.
@@ -144,10 +144,10 @@ def _read(folder: str, name: str) -> bytes:
 
 def _read_thread(folder: str) -> Usage:
     try:
-        running, queued, _ = map(int, _read(folder, "schedstat").split())
+        running, queued = processes.seconds_running_and_queued(folder)
     except FileNotFoundError:  # as under gVisor
         return Usage(_read_usage(folder).cpu)
-    return Usage(running / 1e9, queued=queued / 1e9)
+    return Usage(running, queued=queued)
 
 
 def _read_usage(folder: str) -> Usage:

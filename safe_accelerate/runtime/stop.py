@@ -29,7 +29,7 @@ _NOTICE_SECONDS = 0.15  # for a guard to notice the stop
 _MOST_ERRORS = 5  # more, and the script is swallowing them
 _JOIN_RETRIES = 3  # torch tries to reach the store for up to this many times its timeout
 _SILENT_PEER_SECONDS = 3.0
-_TEARDOWN_SECONDS = 3.0
+_TEARDOWN_SECONDS, _LONGEST_TEARDOWN = 3.0, 20.0  # less the time that it waits for a core, and with it
 _POLL = 0.02
 
 
@@ -248,7 +248,8 @@ class Stop:
         def is_exiting(pid: int) -> bool:
             return _time_less_queueing(pid) - began[pid] < _TEARDOWN_SECONDS and processes.state_of(pid) != "gone"
 
-        while any(map(is_exiting, pids)):
+        deadline = time.monotonic() + _LONGEST_TEARDOWN
+        while any(map(is_exiting, pids)) and time.monotonic() < deadline:
             _pause(_POLL)
 
     def _end(self) -> NoReturn:

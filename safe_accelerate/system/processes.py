@@ -45,10 +45,17 @@ def state_of(pid: int) -> str | None:
     return {psutil.STATUS_ZOMBIE: "gone", psutil.STATUS_DEAD: "gone", psutil.STATUS_TRACING_STOP: "traced"}.get(status)
 
 
+def seconds_running_and_queued(folder: str) -> tuple[float, float]:
+    """Of the thread with that folder in /proc. With hundreds of threads, pathlib and a buffer would cost the most."""
+    with open(f"{folder}/schedstat", "rb", buffering=0) as file:
+        running, queued, _ = map(int, file.read(256).split())
+    return running / 1e9, queued / 1e9
+
+
 def seconds_queued(pid: int) -> float:
     """For how long its main thread has been ready to run, and waiting for a core. 0 if that is not known."""
     with contextlib.suppress(OSError):
-        return int(Path(f"/proc/{pid}/schedstat").read_text().split()[1]) / 1e9
+        return seconds_running_and_queued(f"/proc/{pid}")[1]
     return 0.0
 
 
