@@ -46,8 +46,8 @@ from safe_accelerate.failures.post_mortem import main
 main(descriptors, first, stat)
 """
 _PACKAGES = os.path.dirname(os.path.dirname(os.path.dirname(__file__)))
-_UPDATE_SECONDS = 1.0
-_MEMORY_SAMPLES = 10  # a kill for lack of memory counts if it came within that many updates
+_UPDATE_SECONDS, _SECONDS_WHILE_STEPPING = 1.0, 5.0  # a stack is of use only in the step that it was taken in
+_MEMORY_SECONDS = 10  # a kill for lack of memory counts if it came within that many
 _FAILURE_SECONDS = 8.0  # for a dead peer's monitor to speak, on a host that may be short of memory
 
 _open: list[socket.socket] = []
@@ -59,11 +59,11 @@ class Monitor:
     def __init__(self) -> None:
         self.why_off: str | None = None
         self.is_reported = False
-        self.oom_kills: deque[int | None] = deque(maxlen=_MEMORY_SAMPLES)
+        self.oom_kills: deque[int | None] = deque(maxlen=_MEMORY_SECONDS)  # one for each second
         self._socket: socket.socket | None = None
         self._file: MemoryFile | None = None
         self._known: dict[str, Any] = {}
-        self._updated_at = 0.0
+        self._updated_at, self._step = time.monotonic(), 0
         self._is_listening = self._is_holding = False
 
     def start(self) -> None:
@@ -117,9 +117,10 @@ class Monitor:
     def update(self, in_full: bool = False) -> None:
         """Writes what the post-mortem has to know."""
         rank, now, file = state.current, time.monotonic(), self._file
-        if in_full or now - self._updated_at >= _UPDATE_SECONDS:
+        seconds, step, self._step = now - self._updated_at, self._step, rank.step
+        if in_full or seconds >= (_UPDATE_SECONDS if step == self._step else _SECONDS_WHILE_STEPPING):
             self._updated_at = now
-            self.oom_kills.append(processes.oom_kills())
+            self.oom_kills += [processes.oom_kills()] * int(min(seconds, _SECONDS_WHILE_STEPPING))
             stack = stacks.stack_of(rank.training_thread)
             row = stacks.own_row("", user_code.place(stack), stacks.phase_of(stack))
             ours = {name: value for name, value in os.environ.items() if name.startswith(settings.PREFIX)}

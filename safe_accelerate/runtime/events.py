@@ -101,7 +101,7 @@ SHUT_DOWN: Event[[]] = Event("shut_down")  # the process exits, or `uninstall` w
 WORKER: Event[[]] = Event("worker")  # in a loader's worker process, as it starts
 
 # On threads of ours.
-TICK: Event[Job | None] = Event("tick")  # four times a second
+TICK: Event[Job | None] = Event("tick")  # four times a second, or twice while short steps keep ending
 CHECK_IN: Event[Job | None] = Event("check_in")  # the training thread may be about to hold the GIL for long
 ASKED: Event[Job, JobStore] = Event("asked")  # some rank has added to the store's snapshot request
 STOPPING: Event[Report] = Event("stopping")  # on the rank that reports a hang; a handler may add to the report

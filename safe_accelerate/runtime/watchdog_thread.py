@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable
 
 from ..log import contain
+from ..store import keys
 from ..system import background, signals
 from ..system.clock import Clock
 from . import events, policy, state, timeouts
@@ -16,6 +17,27 @@ from .job import Job
 TICK_SECONDS = 0.25
 _QUICK_TICK = 0.02  # while ranks are joining, or a guard waits for a diagnosis
 _JOINING_SECONDS = 3.0
+_STEADY_TICKS = 8
+
+
+class _Skipper:
+    """Skips every other tick while each finds a new backward pass. Nothing hangs then, and short steps pay the most."""
+
+    def __init__(self) -> None:
+        self._backwards = self._steady = self._request = 0
+
+    def skips(self, job: Job | None) -> bool:
+        rank, before, self._backwards = state.current, self._backwards, state.current.backwards
+        self._steady = 0 if self._backwards == before or rank.stop.report or _is_in_a_hurry() else self._steady + 1
+        return self._steady > _STEADY_TICKS and self._steady % 2 == 1 and not (job and self._has_news(job))
+
+    def _has_news(self, job: Job) -> bool:
+        """A rank that has failed waits only briefly for the others' answers."""
+        with job.tolerating_loss():
+            if store := job.store:
+                before, self._request = self._request, store.count(keys.SNAPSHOT_REQUEST)
+                return self._request != before
+        return True
 
 
 class WatchdogThread:
@@ -26,6 +48,7 @@ class WatchdogThread:
         self._tasks: queue.SimpleQueue[tuple[Callable[[], object], threading.Event]] = queue.SimpleQueue()
         self._thread: background.Task | None = None
         self._failsafe: Failsafe | None = None
+        self._skipper = _Skipper()
 
     @property
     def is_started(self) -> bool:
@@ -98,7 +121,9 @@ class WatchdogThread:
             handler(state.current.job)
 
     def _tick(self) -> None:
-        if job := state.current.job:
+        if self._skipper.skips(job := state.current.job):
+            return
+        if job:
             job.connect()
             timeouts.update_store(job.groups)
         self._emit(events.TICK)
