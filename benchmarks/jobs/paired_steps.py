@@ -3,6 +3,7 @@
 import json
 import math
 import random
+import statistics
 import sys
 import threading
 import time
@@ -126,7 +127,9 @@ for pixels, count in ROUNDS.items():
     orders = [draw.sample(arms, len(arms)) for _ in range(count + 10)]
     rounds[pixels] = [{arm: timed_step(arm, guarded, plain) for arm in order} for order in orders][10:]
 switch("ours")
-watchdog = {arm: watchdogs_share(arm, batches()) for arm in ("ours", "rescue")}
+guarded = batches()
+shares = [{arm: watchdogs_share(arm, guarded) for arm in ("ours", "rescue")} for _ in range(3)]
+watchdog = {arm: statistics.mean(each[arm] for each in shares) for arm in shares[0]}
 switch("plain")
 plain = batches()
 anomaly = [timed_step("detect_anomaly", None, plain)[0] / timed_step("plain", None, plain)[0] for _ in range(20)]
