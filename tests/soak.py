@@ -71,6 +71,8 @@ def make_plan(seed, faulty, backend):
         operations[step] = "gather" if fault == "shape" else draw.choice(["barrier", "reduce", "train", "async"])
         events += [[step, each, fault, 0] for each in (range(ranks) if fault.startswith("all ") else [rank])]
         plan["fault"] = [fault, rank]
+    if draw.random() < 0.08:  # enough steps for the watchdog to skip ticks, just before any fault
+        events[:0] = [[step if faulty else 0, each, "steps", 3] for each in range(ranks)]
     return plan
 
 

@@ -32,6 +32,12 @@ def train():
     optimizer.step()
 
 
+def steps(seconds):
+    for _ in range(20 * seconds):
+        train()
+        time.sleep(0.05)
+
+
 def work(seconds):
     until = time.monotonic() + seconds
     while time.monotonic() < until:
@@ -74,6 +80,7 @@ OPERATIONS = {
 EVENTS = {
     "sleep": time.sleep,
     "work": work,
+    "steps": steps,
     "kernel": kernel,
     "gpu work": gpu_work,
     "sync": lambda _: ones(1).item(),

@@ -10,7 +10,15 @@ from pathlib import Path
 
 import psutil
 import pytest
-from harness.failures import ALERT, CALLBACKS, DEATHS, alerts, assert_death_is_named, assert_one_report_and_alert
+from harness.failures import (
+    ALERT,
+    CALLBACKS,
+    DEATHS,
+    UNTIL_TICKS_ARE_SKIPPED,
+    alerts,
+    assert_death_is_named,
+    assert_one_report_and_alert,
+)
 
 from safe_accelerate.failures import post_mortem
 from safe_accelerate.report import causes
@@ -204,6 +212,22 @@ def test_host_memory_is_named_on_the_kernels_evidence(run, small_cgroup):
 def test_leaving_on_purpose_is_no_failure(run, leave):
     outcome = run(CALLBACKS + LOOP.format(leave), ranks=1, env=ALERT)
     assert (outcome.output, outcome.reports, outcome.leftovers) == ("FAULT NOW\n", [], [])
+
+
+@pytest.mark.parametrize(
+    ("fault", "kind", "says"),
+    [
+        ("a.gather(torch.ones(1))", "collective_mismatch", "gather"),
+        ("os.kill(os.getpid(), signal.SIGKILL)", "rank_exited", "was killed"),
+    ],
+    ids=["a hang", "a kill"],
+)
+def test_a_fault_after_many_short_steps(run, fault, kind, says):
+    source = (
+        "a = start(); model = a.prepare(torch.nn.Linear(2, 2)); step = lambda: a.backward(model(torch.ones(2)).sum())"
+    )
+    outcome = run(f"{source}{UNTIL_TICKS_ARE_SKIPPED}rank == 1 and {fault}\nstep()", ranks=3, env=ALERT)
+    assert says in assert_one_report_and_alert(outcome, kind, [1])["summary"]
 
 
 SIGNALLED = """

@@ -6,8 +6,10 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
+import torch.distributed as dist
 from harness import loopback_store
 
 from safe_accelerate.hangs.diagnosis.snapshot import Collective, Snapshot
@@ -16,8 +18,9 @@ from safe_accelerate.hangs.sampler import STALL_SECONDS, RankSampler
 from safe_accelerate.hangs.work_meter import WorkMeter
 from safe_accelerate.runtime import state
 from safe_accelerate.runtime.records import Wait
+from safe_accelerate.runtime.watchdog_thread import _Skipper
 from safe_accelerate.store import keys
-from safe_accelerate.store.client import Address, TcpStore
+from safe_accelerate.store.client import Address, TcpStore, TorchStore
 from safe_accelerate.store.job_store import JobStore
 from safe_accelerate.system import processes
 from safe_accelerate.system.clock import Clock, TimeBudget
@@ -53,6 +56,26 @@ def test_a_budget_keeps_work_to_its_share_and_forgives_one_slow_run():
     assert spent == pytest.approx(101, abs=0.2)
     budget.charge(10_000, 500)
     assert budget.free_at == 10_010
+
+
+def test_every_other_tick_is_skipped_while_steps_end_and_nobody_asks(monkeypatch):
+    monkeypatch.setattr(state, "current", state.RankState())
+    skipper, job = _Skipper(), SimpleNamespace(tolerating_loss=contextlib.nullcontext)
+    job.store = JobStore(TorchStore(dist.HashStore()), "attempt", 2)
+
+    def ticks(count, backwards=1):
+        found = []
+        for _ in range(count):
+            state.current.backwards += backwards
+            found.append(skipper.skips(job))
+        return found
+
+    assert ticks(12) == [False] * 8 + [True, False] * 2
+    job.store.add(keys.SNAPSHOT_REQUEST)
+    assert ticks(4) == [False, False, True, False]
+    assert ticks(1, backwards=0) + ticks(10) == [False] * 9 + [True, False]
+    job.store = None
+    assert not any(ticks(4))
 
 
 @pytest.fixture

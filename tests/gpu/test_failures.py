@@ -1,7 +1,14 @@
 """Jobs that die on NCCL, where the peers of a dead rank get no error."""
 
 import pytest
-from harness.failures import ALERT, CALLBACKS, DEATHS, assert_death_is_named, assert_one_report_and_alert
+from harness.failures import (
+    ALERT,
+    CALLBACKS,
+    DEATHS,
+    UNTIL_TICKS_ARE_SKIPPED,
+    assert_death_is_named,
+    assert_one_report_and_alert,
+)
 
 pytestmark = pytest.mark.gpu
 
@@ -11,6 +18,11 @@ pytestmark = pytest.mark.gpu
 def test_a_rank_dies(job, death, store):
     source = f"if rank == 1:\n    {DEATHS[death][0]}\nstep()\n"
     assert_death_is_named(job(source, first=CALLBACKS, env=ALERT, store=store), death, 1, 3, 3)
+
+
+def test_a_hang_after_many_short_steps(job):
+    outcome = job(UNTIL_TICKS_ARE_SKIPPED + "if rank == 1: a.gather(ones(1024)).sum().item()\nstep()\n")
+    outcome.assert_stopped("collective_mismatch", [1])
 
 
 def test_a_rank_that_connects_after_the_store_has_died_with_its_peer_is_not_blamed(job):
