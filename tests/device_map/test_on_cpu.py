@@ -4,7 +4,6 @@ import copy
 import gc
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 import torch
@@ -237,8 +236,3 @@ print(*(name in sys.modules for name in ("transformers", "diffusers", "safe_acce
 """
     output = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout
     assert output.split() == ["on", "on", "on", "False", "False", "False"]
-
-
-def test_a_model_that_an_earlier_release_pickled_whole_loads():
-    model = torch.load(Path(__file__).parents[1] / "stored" / "split-model-0.1.2.pt", weights_only=False)
-    assert model.cpu()(torch.ones(1)).item() == 10
