@@ -10,6 +10,8 @@ from os import PathLike
 from typing import Any, TypeVar, overload
 
 from . import settings
+from .checkpoints import startup
+from .log import contained
 from .patching.installer import Installer
 from .patching.table import PATCHES
 from .report.schema import Report
@@ -28,6 +30,8 @@ def install() -> None:
     settings.load()
     if settings.switched_on():
         _installer.install(settings.current.disable)
+        with contained("the recovery of checkpoints"):
+            startup.recover_after_last_run()
     else:
         _installer.uninstall("SAFE_ACCELERATE=0")
 

@@ -25,6 +25,7 @@ def main() -> None:
         parser.error("name the script to run")
     script, *arguments = options.command
     sys.argv = [script, *sys.argv[1 : -len(options.command)][: 1 if options.local_rank else 0], *arguments]
+    install()  # The import could not yet tell which script this is, and so whose saves to recover.
     # A spawned child unpickles this as it starts, and so imports us too.
     multiprocessing.current_process()._config["safe_accelerate"] = install  # type: ignore[attr-defined]
     if options.is_module:

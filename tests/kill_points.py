@@ -46,7 +46,7 @@ class Sweep:
             return self._judge(killed, again), f"{killed.codes}\n{killed.output}\n-- {again.codes}\n{again.output}"
 
     def kill_surely_at(self, point):
-        """The first rank to come sets the staging folder up, and the last to finish commits it."""
+        """Some events come only on a rank that is early, and some only on one that is late."""
         for delays in ({}, {point[0]: 0.3}, {1 - point[0]: 0.3}, {}):
             if (found := self.kill_at(point, delays=delays))[0] != "not reached":
                 break
@@ -59,10 +59,15 @@ class Sweep:
             return "the restart fails"
         if checksums(again) != self.checksums:
             return "other bits"
-        returned = max(map(int, re.findall(r"saved 0 (\d)", killed.output)), default=0)
+        callers = [0] if self.style == "diffusers" else range(self.ranks)
+        returned = min(max(map(int, re.findall(rf"saved {rank} (\d)", killed.output)), default=0) for rank in callers)
         if int(re.search(r"began 0 at (\d)", again.output)[1]) < returned:
             return "a checkpoint is lost"
-        return "debris" if any((again.folder / "out").rglob(".*")) and not self.upstream else "ok"
+        return "debris" if any(_hidden_names(again.folder)) and not self.upstream else "ok"
+
+
+def _hidden_names(folder):
+    return (path for path in folder.rglob(".*") if "safe_accelerate_set_aside" not in path.parts)
 
 
 def checksums(outcome):

@@ -47,7 +47,7 @@ def test_private_upstream_names_lie_in_compat():
 @pytest.mark.parametrize(
     ("pattern", "owners"),
     [
-        (r"\.(observe|strict)\b", {"runtime/policy.py"}),
+        (r"\.(observe|strict)\b", {"runtime/mode.py"}),
         (r"\bStop\(", {"runtime/policy.py"}),
         (r"os\._exit\(", {"runtime/cleanup.py", "runtime/failsafe.py", "links/probe_child.py", "system/sigterm.py"}),
         (

@@ -1,4 +1,5 @@
-"""Makes a checkpoint whole or absent, and warns of a resume that loses state.
+"""Keeps the last complete checkpoint through any save, and recovers from a save that was killed.
 
-Upstream's own code writes into a staging folder, which is renamed into place once every rank has finished.
+A save is upstream's own, at the real path. We act before it, after it, and when the script starts again.
+docs/internals/checkpoints.md says how the files here fit together.
 """

@@ -1,10 +1,10 @@
-"""Words a failed save: its path, its cause and the free space."""
+"""Words a failed save: its path, its cause, the free space and what is intact."""
 
 import errno
 import os
 import re
 import resource
-from collections.abc import Sequence
+from collections.abc import Callable
 from pathlib import Path
 
 from ..errors import SafeAccelerateError
@@ -12,6 +12,7 @@ from ..report import causes
 from ..report.causes import Cause
 from ..runtime import backend_errors, explained, stacks
 from ..system import disk, signals
+from . import listing
 
 _WRITERS_WORDS = re.compile(r"inline_container\.cc|PytorchStreamWriter|iostream error|I/O error|IoError|os error \d+")
 _ADVICE = {
@@ -21,24 +22,27 @@ _ADVICE = {
     errno.EIO: "The disk or the network file system has failed. A retry may well succeed.",
     errno.ESTALE: "The disk or the network file system has failed. A retry may well succeed.",
 }
+_BLOCK = 2**16
+MAY_BE_TORN = "What it has written is still there, and may be torn."
 
 
-def explain_failed_save(error: Exception, path: Path, written: Sequence[Path], is_kept: bool) -> None:
-    """`is_kept`: the save was staged, so it has harmed nothing."""
+def explain_failed_save(
+    error: Exception, path: Path, last_file: Path | None = None, what_is_intact: Callable[[], str] | None = None
+) -> None:
+    """Gives the error its cause, for the job's report. With `what_is_intact`, also an error that is not the disk's."""
     if any(isinstance(it, SafeAccelerateError) for it in (error, error.__cause__)) or signals.is_from_a_handler(error):
         return
-    text, number = stacks.text_and_lines(error)[0], _error_number(error)
-    is_from_a_writer = isinstance(error, OSError) or _WRITERS_WORDS.search(f"{text} {error.__context__}")
-    if backend_errors.is_lost_contact(error) or not (is_from_a_writer or is_kept):
+    text = stacks.text_and_lines(error)[0]
+    if backend_errors.is_lost_contact(error):
         return
-    if not is_from_a_writer and causes.of_error(text).what != "failed":
-        return  # such as a lack of memory
+    # An error with a cause of its own, such as a lack of memory, keeps that.
+    if not _is_from_a_writer(error) and (not what_is_intact or causes.of_error(text).what != "failed"):
+        return
     with signals.suppress(OSError):
-        free = disk.free_bytes(path.absolute())
-        number = number or (_why_writing_fails(written, free) if is_from_a_writer else None)
+        number = error_number(error, last_file or path.absolute())
         words = getattr(error, "strerror", None) or (os.strerror(number) if number else text)
-        detail = f"{words}; {free / 1e9:,.2f} GB are free"
-        outcome = "Earlier checkpoints are untouched." if is_kept else "What it has written may be torn."
+        detail = f"{words}; {disk.free_bytes(path.absolute()) / 1e9:,.2f} GB are free"
+        outcome = what_is_intact() if what_is_intact else MAY_BE_TORN
         advice = f"{_ADVICE.get(number or 0, 'Its traceback is in the log.')} {outcome}"
         state, retryable = causes.of_error(text).state, number in (errno.EIO, errno.ESTALE)
         cause = Cause(f"could not save {path}", state, advice, retryable, detail, "checkpoint_fault")
@@ -46,21 +50,23 @@ def explain_failed_save(error: Exception, path: Path, written: Sequence[Path], i
         explained.explain(error, cause, warn_if_caught=number in _ADVICE)
 
 
-def _error_number(error: BaseException | None) -> int | None:
+def _is_from_a_writer(error: Exception) -> bool:
+    return isinstance(error, OSError) or bool(_WRITERS_WORDS.search(f"{error} {error.__context__}"))
+
+
+def error_number(error: Exception, file: Path) -> int | None:
+    """Why that file could not be written. torch's writer drops the number, so the file and its disk must tell."""
     if isinstance(error, OSError) and error.errno:
         return error.errno
-    return int(found[1]) if (found := re.search(r"(?:os error|Os \{ code:) (\d+)", str(error))) else None
-
-
-def _why_writing_fails(written: Sequence[Path], free: int) -> int | None:
-    """torch's writer drops the error number, so one more block is written to the file that it failed on."""
-    limit = resource.getrlimit(resource.RLIMIT_FSIZE)[0]
-    try:
-        if written and 0 <= limit <= written[-1].stat().st_size + 2**16:
-            return errno.EFBIG
-        for path in written[-1:]:
-            with path.open("ab") as file:
-                file.write(bytes(2**16))
-    except OSError as error:
-        return error.errno
-    return None if free else errno.ENOSPC
+    if found := re.search(r"(?:os error|Os \{ code:) (\d+)", str(error)):
+        return int(found[1])
+    if not _is_from_a_writer(error):
+        return None
+    if (version := listing.version_of(file)) and 0 <= resource.getrlimit(resource.RLIMIT_FSIZE)[
+        0
+    ] <= version.size + _BLOCK:
+        return errno.EFBIG
+    # A file system may refuse a large write while it still has a few blocks free.
+    if disk.has_room(file.parent, 16 * _BLOCK):
+        return None
+    return errno.ENOSPC if disk.free_bytes(file) < 16 * _BLOCK else errno.EDQUOT

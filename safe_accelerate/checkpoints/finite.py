@@ -6,24 +6,25 @@ import shutil
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from ..compat import huggingface
-from ..runtime import policy, state
+from ..compat import checkpoint_files, huggingface
+from ..runtime import mode, state
 from ..store import keys
 from ..store.client import StoreLost
-from ..system import signals
-
-_PREFIX = "last-finite-"  # scripts take whatever begins with "checkpoint" for one of theirs
+from ..system import disk, signals
+from . import aside, listing
 
 
 @dataclass
 class _Known:
     """What this rank has saved."""
 
-    is_safe: bool = True  # nothing but our own rotation deletes the last finite one, and nothing saves over it
+    is_safe: bool = True  # only upstream's rotation deletes the last finite one, and nothing saves over it
     ruined: set[Path] = field(default_factory=set)
+    copy: Path | None = None  # of the last finite one, if the script may delete or save over that
+    linked: set[tuple[int, int]] = field(default_factory=set)  # the device and inode of each file that the copy shares
 
 
-def _are_weights_ruined() -> bool:
+def are_weights_ruined() -> bool:
     """As of the save that is under way. With sharded weights, another rank may be the one that knows."""
     rank = state.current
     with contextlib.suppress(StoreLost):
@@ -33,51 +34,64 @@ def _are_weights_ruined() -> bool:
 
 
 def note_save(path: Path, is_numbered: bool) -> None:
-    if _are_weights_ruined():
-        state.current[_Known].ruined.add(path.resolve())
-    else:
-        note_load(path, is_numbered)
+    known = state.current[_Known]
+    if are_weights_ruined():
+        known.ruined.add(path.resolve())
+        return
+    note_load(path, is_numbered)
+    if known.copy:  # The script has recovered, and there is a newer finite checkpoint.
+        shutil.rmtree(known.copy, ignore_errors=True)
+        with signals.suppress(OSError):
+            known.copy.parent.rmdir()
+        known.copy, known.linked = None, set()
 
 
 def note_load(path: Path, is_numbered: bool) -> None:
     state.current.last_finite_checkpoint, state.current[_Known].is_safe = path.resolve(), is_numbered
 
 
-def may_be_deleted(checkpoints: list[Path]) -> list[Path]:
+def may_be_deleted(checkpoint: Path) -> bool:
     """If the last finite one is not known, as after a resume from a ruined one, only ruined ones may."""
-    if not checkpoints or not _are_weights_ruined():
-        return checkpoints
-    last, ruined = state.current.last_finite_checkpoint, state.current[_Known].ruined
-    return [each for each in checkpoints if (each.resolve() != last if last else each.resolve() in ruined)]
+    last = state.current.last_finite_checkpoint
+    return not are_weights_ruined() or (checkpoint != last if last else checkpoint in state.current[_Known].ruined)
+
+
+def holds(file: os.stat_result) -> bool:
+    """Whether the copy has a hard link to that file, so that nothing may be written into it."""
+    return (file.st_dev, file.st_ino) in state.current[_Known].linked
 
 
 def on_ruined(is_from_the_start: bool) -> None:
-    """A script that names its own checkpoints may delete one or save over it, so its files get a second name."""
+    """A script that names its own checkpoints may delete one or save over it, so a copy is set aside."""
     rank, known = state.current, state.current[_Known]
     if is_from_the_start:
         rank.last_finite_checkpoint = None
-    if (last := rank.last_finite_checkpoint) is None or known.is_safe or not policy.may_act():
+    if (last := rank.last_finite_checkpoint) is None or known.is_safe or not mode.may_act():
         return
-    kept = last.with_name(_PREFIX + last.name)
     if huggingface.shared_state().get("local_process_index"):
         rank.last_finite_checkpoint = None  # the first rank of each host does it, and names it
         return
     with signals.suppress(OSError):
-        # An earlier job's may be there, and is the user's to delete.
-        while kept.exists() and not _is_same(last, kept):
-            kept = kept.with_name(_PREFIX + kept.name)
-        if not kept.exists():
-            shutil.copytree(last, kept, symlinks=True, copy_function=os.link, ignore=_nested_checkpoints)
-        rank.last_finite_checkpoint, known.is_safe = kept, True
+        place = aside.place_for(last, listing.last_change([last]), size := aside.size_of(last))
+        if disk.file_system_of(place) == "bucket" or not disk.has_room(
+            place, 0 if disk.can_rename(last, place.parent.parent) else size
+        ):
+            return
+        if place != known.copy:
+            with signals.suppress(FileExistsError):  # Another host that shares the disk is making it.
+                shutil.copytree(last, place, symlinks=True, copy_function=_link_if_large, ignore=_nested_checkpoints)
+        rank.last_finite_checkpoint, known.is_safe, known.copy = place, True, place
+        known.linked |= {
+            (about.st_dev, about.st_ino) for each in place.rglob("*") if (about := each.lstat()).st_nlink > 1
+        }
 
 
-def _is_same(folder: Path, other: Path) -> bool:
-    """Whether another host has just linked it."""
-    return any(
-        each.is_file() and (other / each.name).exists() and each.samefile(other / each.name)
-        for each in folder.iterdir()
+def _link_if_large(source: str, target: str) -> None:
+    (shutil.copy2 if os.path.getsize(source) <= listing.SMALL_FILE else aside.link_or_copy)(source, target)
+
+
+def _nested_checkpoints(folder: str, names: list[str]) -> list[str]:
+    has_marker = (
+        any(os.path.exists(os.path.join(folder, name, it)) for it in checkpoint_files.MARKERS) for name in names
     )
-
-
-def _nested_checkpoints(_folder: str, names: list[str]) -> list[str]:
-    return [name for name in names if name.startswith(("checkpoint", _PREFIX, "."))]
+    return [name for name, is_nested in zip(names, has_marker, strict=True) if is_nested or "safe_accelerate" in name]

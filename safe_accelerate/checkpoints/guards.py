@@ -1,168 +1,122 @@
-"""Sends each of upstream's ways to save through a staging folder."""
+"""Works out what each of upstream's ways to save is going to write, and makes the call as a `Save`."""
 
-import contextlib
 import os
-from collections.abc import Callable, Iterator
+import time
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from ..compat import checkpoint_files, huggingface, patch_targets
 from ..patching.call import Call
-from ..patching.temporary import replaced_here
-from . import finite, record, saving
-from .staging import Destination, Staging
-from .writers import typed_like
+from ..runtime import policy, state
+from ..system.clock import TimeBudget
+from . import faults, finite, listing, order, record, room, running
+from .plan import Plan
+from .saving import Save
+
+
+class _SmallFiles(TimeBudget):
+    """A script may write over thousands of them, so keeping their old copies gets a twentieth of the time."""
+
+    def __init__(self) -> None:
+        super().__init__(share=0.05, saved_up=0.1, longest_pause=5.0)
 
 
 def on_save(call: Call) -> None:
     name = call.hook.original.__name__
-    argument = {"save_state": "output_dir", "save": "f"}.get(name, "save_directory")
+    if name == "save_state":
+        return _save_state(call)
     if name == patch_targets.TRAINER_SAVES.rpartition(".")[2]:
         return _save_trainer(call)
-    if name == "save_state" and call.args[0].project_configuration.automatic_checkpoint_naming:
-        return _save_numbered(call)
-    if not isinstance(path := call.argument(argument), str | os.PathLike) or not os.fspath(path):
+    path = call.argument("f" if name == "save" else "save_directory")
+    if not _is_path(path) or running.covering(path):
         return None
-    if moved := saving.inside_running_save(path, is_checkpoint=name == "save_state"):
-        return call.replace_argument(argument, moved)
-    handler = {"save_state": _save_state, "save": _save_file}.get(name, _save_model)
-    return handler(call, Path(path), partial(_with_argument, call, argument))
+    return _save_file(call, path) if name == "save" else _save_model(call, Path(path))
 
 
-@contextlib.contextmanager
-def _with_argument(call: Call, name: str, staging: Staging) -> Iterator[None]:
-    call.replace_argument(name, typed_like(call.argument(name), staging.folder))
-    yield
+def _is_path(value: Any) -> bool:
+    return isinstance(value, str | os.PathLike) and isinstance(text := os.fspath(value), str) and bool(text)
 
 
-def _save_file(call: Call, path: Path, redirect: saving.Redirect) -> None:
-    """A new file replaces nothing, so it is written as upstream writes it."""
-    shared = huggingface.shared_state()
-    is_writer = not shared.get("local_process_index" if call.argument("save_on_each_node") else "process_index")
-    if is_writer and path.is_file() and os.access(path, os.W_OK):
-        saving.save(call, Destination(path, is_file=True), redirect)
+def _make(call: Call, path: Any, plan: Plan | None) -> Save | None:
+    """Without a plan there is nothing to keep, and a failure only gets its report."""
+    if save := Save(plan) if plan and policy.may_act() else None:
+        save.run(call)
     else:
-        saving.in_place(call, path)
-
-
-def _save_model(call: Call, path: Path, redirect: saving.Redirect) -> None:
-    """Each rank commits its own files, unless the model is sharded."""
-    is_sharded = call.argument("distributed_checkpoint") or huggingface.is_sharded_by_transformers(call.args[0])
-    is_writer = is_sharded or call.argument("is_main_process") is not False
-    # The files must be in place before an upload, which may fail.
-    if is_writer and not call.argument("push_to_hub") and path.is_dir() and os.listdir(path):
-        ranks = huggingface.world_size() if is_sharded else 1
-        saving.save(call, Destination(path, is_model=True), redirect, ranks, all_call=True)
-    else:
-        saving.in_place(call, path)
-
-
-def _save_state(call: Call, path: Path, redirect: saving.Redirect, destination: Destination | None = None) -> None:
-    accelerator = call.args[0]
-    if path.is_file() or not huggingface.saves_before_returning(accelerator):
-        return saving.in_place(call, path)
-
-    @contextlib.contextmanager
-    def recording(staging: Staging) -> Iterator[None]:
-        with redirect(staging):
-            yield
-        record.write(staging.folder, accelerator)
-
-    all_call = destination is not None or accelerator.distributed_type in ("FSDP", "DEEPSPEED")
-    if saving.save(call, destination or Destination(path), recording, accelerator.num_processes, all_call):
-        finite.note_save(path, is_numbered=destination is not None)
-    if accelerator.is_main_process and not record.read(path):  # it was saved in place
-        record.write(path, accelerator)
-    call.result = path if isinstance(call.result, Path) else call.result
-    return None
-
-
-def _save_numbered(call: Call) -> None:
-    """With automatic naming upstream deletes first. Here that hits placeholders, and the real ones go at the end."""
-    accelerator = call.args[0]
-    config, folder = accelerator.project_configuration, Path(accelerator.project_dir, "checkpoints")
-    path, limit = folder / f"checkpoint_{accelerator.save_iteration}", config.total_limit
-    names = os.listdir(folder) if folder.is_dir() else []
-    oldest_first = sorted(names, key=lambda name: checkpoint_files.number_in(name) or 0)
-    to_delete = [] if limit is None else oldest_first[: max(len(names) + 1 - limit, 0)]
-    if path.name in names and path.name not in to_delete:
-        config.total_limit = None  # upstream is about to raise, and would delete before it does
         try:
-            return saving.in_place(call, path)
-        finally:
-            config.total_limit = limit
+            call()
+        except Exception as error:
+            faults.explain_failed_save(error, Path(path))
+            raise
+    state.current.saved_paths.append(Path(path))
+    return save
 
-    @contextlib.contextmanager
-    def redirect(staging: Staging) -> Iterator[None]:
-        project_dir = config.project_dir
 
-        def before_writing(barrier: Callable[[], None]) -> None:
-            config.project_dir = project_dir
-            undo()
-            if not staging.has_room and accelerator.is_main_process:
-                saving.say_once(f"{folder} has no room for one more checkpoint, so the oldest is deleted first")
-                staging.delete(finite.may_be_deleted(staging.deleted()))
-            barrier()
+def _is_writer(on_each_node: bool) -> bool:
+    if state.current.is_saving_alone:
+        return True
+    return not huggingface.shared_state().get("local_process_index" if on_each_node else "process_index")
 
-        try:
-            config.project_dir = str(staging.project)
-            with replaced_here(accelerator, "wait_for_everyone", before_writing) as undo:
-                yield
-        finally:
-            config.project_dir = project_dir
 
-    older = [name for name in names if name != path.name] if to_delete else []
-    return _save_state(call, path, redirect, Destination(path, older, is_parent_listed=True, is_replaced=True))
+def _save_file(call: Call, path: Any) -> None:
+    budget, began, plan, is_small = state.current[_SmallFiles], time.monotonic(), None, False
+    if os.path.isfile(path) and _is_writer(call.argument("save_on_each_node")) and os.access(path, os.W_OK):
+        is_small = getattr(listing.version_of(Path(path)), "size", 0) <= listing.SMALL_FILE
+        plan = None if is_small and began < budget.free_at else Plan(Path(path), is_writer=True, is_file=True)
+    if (save := _make(call, path, plan)) and is_small:
+        budget.charge(now := time.monotonic(), now - began - save.upstream_seconds)
+
+
+def _save_model(call: Call, path: Path) -> None:
+    """Other ranks may call too. Most write nothing, and one that does keeps only the files that it replaces."""
+    config = getattr(call.args[0], "project_configuration", None)
+    is_writer = _is_writer(bool(config and config.save_on_each_node)) and call.argument("is_main_process") is not False
+    _make(call, path, Plan(path, is_writer) if path.is_dir() else None)
+    if policy.may_act() and listing.is_named_by_step(path.name):
+        record.mark_as_model(path)
+
+
+def _save_state(call: Call) -> None:
+    accelerator, given = call.args[0], call.argument("output_dir")
+    config = accelerator.project_configuration
+    if is_numbered := config.automatic_checkpoint_naming and _is_path(accelerator.project_dir):
+        given = os.path.join(accelerator.project_dir, "checkpoints", f"checkpoint_{accelerator.save_iteration}")
+    if not _is_path(given):
+        return
+    plan = Plan(
+        path := Path(given),
+        _is_writer(config.save_on_each_node),
+        rng_file_of=checkpoint_files.RNG_STATE.format,
+        essential=checkpoint_files.essential_for_save_state(accelerator),
+        rank=accelerator.process_index,
+        all_call=is_numbered or accelerator.distributed_type in ("FSDP", "DEEPSPEED"),
+        on_each_node=config.save_on_each_node,
+        keeps_one=is_numbered and config.total_limit is not None and config.total_limit <= 1,
+        is_numbered=is_numbered,
+        least_bytes=partial(room.least_bytes, accelerator),
+    )
+    _make(call, path, plan if huggingface.saves_before_returning(accelerator) and not path.is_file() else None)
+    finite.note_save(path, is_numbered)
+    if accelerator.is_main_process:
+        # A rank that saves alone in a rescue counts one process.
+        size = member.world_size if (member := state.current.membership) else accelerator.num_processes
+        record.write(path, size, order.orders_of(accelerator))
 
 
 def _save_trainer(call: Call) -> None:
-    trainer, pushes = call.args[0], list[Callable[[], object]]()
+    trainer, args = call.args[0], call.args[0].args
     run_dir = getattr(trainer, patch_targets.TRAINER_RUN_DIR)(trial=call.argument("trial"))
-    path = Path(run_dir, f"checkpoint-{trainer.state.global_step}")
-    if not huggingface.saves_before_returning(trainer.accelerator):
-        return saving.in_place(call, path)
-
-    @contextlib.contextmanager
-    def redirect(staging: Staging) -> Iterator[None]:
-        def staged_run_dir(*_: Any, **__: Any) -> str:
-            undo()  # a subclass that asks later gets the real one
-            return str(staging.parent)
-
-        def move_best(source: Any, target: Any) -> None:
-            best = trainer.state.best_model_checkpoint
-            if best and Path(best).parent in (Path(source), *saving.staged_parents()):
-                trainer.state.best_model_checkpoint = os.path.join(target, Path(best).name)
-
-        def save_to_json(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-            move_best(staging.parent, run_dir)
-            original(*args, **kwargs)
-            move_best(run_dir, staging.parent)
-
-        def push_later(original: Callable[[str], None], *_: Any, **__: Any) -> None:
-            pushes.append(partial(original, os.path.join(run_dir, path.name)))
-
-        try:
-            move_best(run_dir, staging.parent)  # so that rotation spares its placeholder
-            with (
-                replaced_here(trainer, patch_targets.TRAINER_RUN_DIR, staged_run_dir) as undo,
-                replaced_here(trainer, patch_targets.TRAINER_PUSH, push_later),
-                replaced_here(type(trainer.state), "save_to_json", save_to_json),
-            ):
-                yield
-        finally:
-            move_best(staging.parent, run_dir)
-
-    best = f"checkpoint-{getattr(trainer.state, 'best_global_step', None)}"
-    older = [each.name for each in Path(run_dir).glob("checkpoint-*" if trainer.args.save_total_limit else best)]
-    # Trainer uploads its folder in the background, less the names that begin with an underscore.
-    destination = Destination(path, sorted(set(older) - {path.name}), prefix="_" if trainer.args.push_to_hub else ".")
-    if saving.save(call, destination, redirect, trainer.accelerator.num_processes, all_call=True):
-        finite.note_save(path, is_numbered=True)
-        try:
-            for push in pushes:
-                push()
-        except Exception as error:
-            call.error = error  # it is upstream's
-            raise
-    return None
+    rng_file_of = partial(checkpoint_files.rng_state_name, ".pth", world_size=args.world_size)
+    plan = Plan(
+        path := Path(run_dir, f"checkpoint-{trainer.state.global_step}"),
+        args.should_save,
+        rng_file_of=None if args.save_only_model or state.current.is_saving_alone else rng_file_of,
+        essential=[checkpoint_files.TRAINER_STATE],
+        rank=args.process_index,
+        all_call=True,
+        on_each_node=args.save_on_each_node,
+        keeps_one=args.save_total_limit == 1 or (args.save_total_limit == 2 and args.load_best_model_at_end),
+        least_bytes=partial(room.least_bytes, trainer.accelerator, not args.save_only_model),
+    )
+    _make(call, path, plan if huggingface.saves_before_returning(trainer.accelerator) else None)
+    finite.note_save(path, is_numbered=True)

@@ -1,4 +1,4 @@
-"""Before a load, finishes a killed commit. After it, warns of lost state. If it fails, names a torn checkpoint."""
+"""After a load, warns of lost state. If a load fails, names a torn checkpoint and sets it aside."""
 
 import os
 import traceback
@@ -9,8 +9,10 @@ from ..compat import checkpoint_files, huggingface, patch_targets
 from ..patching.call import Call
 from ..report import causes
 from ..report.causes import Cause
-from ..runtime import backend_errors, explained, policy, stacks
-from . import debris, finite, order, record, torn
+from ..runtime import backend_errors, explained, policy, stacks, state
+from ..system import signals
+from . import finite, journal, listing, order, record, recovery, resuming, torn
+from .torn import Damage
 
 _OTHER_SIZE = (
     "Each step now takes another number of samples, so the skipped batches and the schedule's position mean other data."
@@ -26,13 +28,6 @@ _NO_OPTIMIZER = (
 )
 
 
-def _recover(folder: Path) -> None:
-    if policy.may_act():
-        real = folder.resolve()
-        for home in (real, real.parent, *real.parents[1:2]):
-            debris.clear(home)
-
-
 def on_load(call: Call) -> None:
     accelerator, given = call.args[0], call.argument("input_dir")
     config = accelerator.project_configuration
@@ -41,16 +36,26 @@ def on_load(call: Call) -> None:
     numbered = {number: name for name in names if (number := checkpoint_files.number_in(name)) is not None}
     newest = home / numbered[max(numbered)] if home and numbered else None
     folder = Path(given).expanduser() if isinstance(given, str | os.PathLike) else newest
-    if folder is None or not folder.is_dir():
+    if folder is None:
         return
-    _recover(folder)
+    resuming.before_load(folder)
+    if (
+        given is None
+        and policy.may_act()
+        and (older := resuming.instead_of(folder, is_training=True) or folder) != folder
+    ):
+        call.replace_argument("input_dir", older)
+        folder = Path(older)
+    if not folder.is_dir():
+        return
     try:
         call()
     except Exception as error:
-        _explain_failed_load(error, folder, _needed_by(accelerator))
+        _explain_failed_load(error, folder, _essential_for(accelerator))
         raise
-    if newest and folder.resolve().parent == newest.resolve().parent and policy.may_act():
-        config.iteration = max(config.iteration, max(numbered) + 1)
+    # Upstream numbers from 0 again after a restart. Any other number is one that the script has set, or has come to.
+    if newest and folder.resolve().parent == newest.resolve().parent and policy.may_act() and not config.iteration:
+        config.iteration = max(numbered) + 1
     finite.note_load(folder, is_numbered=newest is not None)
     saved = record.read(folder)
     order.note_load(accelerator, folder, saved.get("orders"))
@@ -59,13 +64,7 @@ def on_load(call: Call) -> None:
         _check_ranks(folder, own, accelerator.num_processes, saved.get("world_size"))
 
 
-def load_trainer_weights(call: Call) -> Any:
-    _recover(Path(call.argument("resume_from_checkpoint")))
-    return call()
-
-
 def on_trainer_resume(trainer: Any, folder: Path) -> None:
-    _recover(folder)
     finite.note_load(folder, is_numbered=True)
     files, size = checkpoint_files, trainer.args.world_size
     missing = [each.replace("*", "") for each in files.TRAINER_OPTIMIZER if not any(folder.glob(each))]
@@ -97,31 +96,64 @@ def _warn(summary: str, advice: str, suspects: list[int] | None = None) -> None:
     explained.warn("checkpoint_fault", summary, advice, stacks.own_row("resumes", stacks.here()), suspects)
 
 
-def _needed_by(accelerator: Any) -> list[str]:
-    has_optimizer = huggingface.prepared(accelerator, "optimizers") and accelerator.distributed_type != "DEEPSPEED"
-    has_scheduler = has_optimizer and huggingface.prepared(accelerator, "schedulers")
-    return [*checkpoint_files.TRAINER_OPTIMIZER[: bool(has_optimizer) + bool(has_scheduler)]]
+def _essential_for(accelerator: Any) -> list[str]:
+    """Empty for a load for inference."""
+    is_training = huggingface.prepared(accelerator, "optimizers")
+    return checkpoint_files.essential_for_save_state(accelerator) if is_training else []
 
 
 def on_error(error: Exception) -> None:
-    """Trainer loads in several steps, with no one call round them."""
+    """The script has died in a load. Setting a torn checkpoint aside lets its next start find a complete one."""
     frames = {frame.f_code.co_name: frame for frame, _ in traceback.walk_tb(error.__traceback__)}
     if "train" in frames and not patch_targets.TRAINER_LOADERS.isdisjoint(frames):
-        folder = frames["train"].f_locals.get("resume_from_checkpoint")
-        if isinstance(folder, str | os.PathLike) and os.path.isdir(folder):
-            _explain_failed_load(error, Path(folder), [checkpoint_files.TRAINER_STATE])
+        folder, essential = frames["train"].f_locals.get("resume_from_checkpoint"), [checkpoint_files.TRAINER_STATE]
+    elif (frame := frames.get("load_state")) and frame.f_globals["__name__"] == "accelerate.accelerator":
+        folder, essential = frame.f_locals.get("input_dir"), _essential_for(frame.f_locals["self"])
+    else:
+        return
+    if isinstance(folder, str | os.PathLike):
+        _explain_failed_load(error, Path(folder), essential, may_move=bool(essential) and policy.may_act())
 
 
-def _explain_failed_load(error: Exception, folder: Path, needed: list[str]) -> None:
-    cause = causes.of_error(stacks.text_and_lines(error)[0])
-    if cause.what == "failed" and not backend_errors.is_lost_contact(error) and (flaws := torn.flaws(folder, needed)):
-        whole = torn.newest_whole(folder, needed)
-        instead = f"The newest whole one is {whole}." if whole else "There is no whole one beside it."
-        advice = (
-            f"Its save was cut off, or it was copied in part. {instead}\nMove the torn folder away, and resume again."
-        )
-        detail = ", ".join(flaws[:3]) + (f"; the newest whole one is {whole.name}" if whole else "")
-        what = f"could not load the torn checkpoint {folder}"
-        explained.explain(
-            error, Cause(what, cause.state, advice, False, detail, "checkpoint_fault"), warn_if_caught=True
-        )
+def _explain_failed_load(error: Exception, folder: Path, essential: list[str], may_move: bool = False) -> None:
+    cause, real = causes.of_error(stacks.text_and_lines(error)[0]), Path(os.path.realpath(folder))
+    if cause.what != "failed" or backend_errors.is_lost_contact(error):
+        return
+    if not real.exists() and (real in state.current[recovery.FoundTorn] or explained.is_explained(error)):
+        damage, (advice, retryable) = Damage(["it has been set aside"]), ("Start the job again.", True)
+    elif (
+        real.is_dir()
+        and (found := torn.damage_of(real, essential) or recovery.damage_of(real))
+        and not found.is_loadable
+    ):
+        damage, (advice, retryable) = found, _make_way(real, may_move)
+    else:
+        return
+    complete = torn.complete_before(real)
+    instead = (
+        f"The newest complete one is {folder.with_name(complete.name)}."
+        if complete
+        else "There is no complete one before it."
+    )
+    advice = f"Its save was cut off, or it was copied in part. {instead}\n{advice}"
+    detail = str(damage) + (f"; the newest complete one is {complete.name}" if complete else "")
+    what = f"could not load the torn checkpoint {folder}"
+    cause = Cause(what, cause.state, advice, retryable, detail, "checkpoint_fault")
+    explained.explain(error, cause, warn_if_caught=True)
+
+
+def _make_way(folder: Path, may_move: bool) -> tuple[str, bool]:
+    """Sets it aside if it is the job's own newest checkpoint. Returns the advice, and whether a retry can work."""
+    by_hand = "Move the torn folder away, and resume again.", False
+    outputs = state.current[resuming.Known].output_folders
+    is_own = torn.complete_before(folder) or not outputs.isdisjoint(folder.parents[:2])
+    is_newest = folder in listing.newest_of_each_series(folder.parent)
+    # A complete checkpoint of another script may lack a file that this one needs.
+    if not (may_move and is_own and is_newest) or (torn.is_complete(folder) and not recovery.damage_of(folder)):
+        return by_hand
+    if not recovery.is_over(folder, journal.about(folder)):
+        return "It has changed within the last minute, so its save may still be under way. Start the job again.", True
+    with signals.suppress(OSError):
+        recovery.set_aside(folder, "is torn")
+        return "It has been set aside. Start the job again.", True
+    return by_hand

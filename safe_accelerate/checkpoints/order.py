@@ -17,8 +17,7 @@ from ..runtime import explained, stacks, state
 
 _ADVICE = (
     "The skipped batches are not those that were trained on, so this epoch repeats some samples and misses others.\n"
-    "Pass DataLoaderConfiguration(use_seedable_sampler=True) and call loader.set_epoch(epoch) before each epoch, "
-    "or use use_stateful_dataloader=True."
+    "Pass DataLoaderConfiguration(use_seedable_sampler=True) and call loader.set_epoch(epoch) before each epoch."
 )
 
 
@@ -42,6 +41,12 @@ class _ResumedSamplers(WeakKeyDictionary[Any, _Resumed]):
 
 def _random_state(sampler: Any) -> str:
     return digest((sampler.generator or torch.default_generator).get_state().tolist())
+
+
+def orders_of(accelerator: Any) -> list[str | None]:
+    """For each prepared loader, a digest of how its latest epoch was shuffled."""
+    samplers = map(shuffling_sampler, huggingface.prepared(accelerator, "dataloaders"))
+    return [None if each is None else state.current[Orders].get(each) for each in samplers]
 
 
 def shuffle(call: Call) -> Any:

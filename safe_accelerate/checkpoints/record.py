@@ -1,35 +1,46 @@
-"""What a resume needs to know and upstream does not save. It is an extended attribute of one of its files."""
+"""What we note on a finished save. It lies in extended attributes, so that the files stay upstream's."""
 
 import json
 import os
 from pathlib import Path
 from typing import Any
 
-from ..compat import checkpoint_files, huggingface
-from ..compat.data_loader import shuffling_sampler
-from ..runtime import state
+from ..compat import checkpoint_files
 from ..system import signals
-from .order import Orders
 
 _ATTRIBUTE = "user.safe_accelerate"
+_MODEL_ATTRIBUTE = "user.safe_accelerate.model"
 
 
-def write(folder: Path, accelerator: Any) -> None:
-    if accelerator.is_main_process:
-        samplers = map(shuffling_sampler, huggingface.prepared(accelerator, "dataloaders"))
-        orders = [None if each is None else state.current[Orders].get(each) for each in samplers]
-        file = folder / checkpoint_files.RNG_STATE.format(0)
-        with signals.suppress(OSError, AttributeError):
-            # A rank that saves alone in a rescue counts one process.
-            size = member.world_size if (member := state.current.membership) else accelerator.num_processes
-            found = {"world_size": size, "orders": orders, "mtime": file.stat().st_mtime_ns}
-            os.setxattr(file, _ATTRIBUTE, json.dumps(found).encode())
+def write(folder: Path, world_size: int, orders: list[str | None]) -> None:
+    """Notes what a resume needs to know and upstream does not save."""
+    file = folder / checkpoint_files.RNG_STATE.format(0)
+    with signals.suppress(OSError, AttributeError):
+        found = {"world_size": world_size, "orders": orders, "mtime": file.stat().st_mtime_ns}
+        os.setxattr(file, _ATTRIBUTE, json.dumps(found).encode())
 
 
 def read(folder: Path) -> dict[str, Any]:
     """Empty for a checkpoint that was written without us, was copied, or lies on a file system with no attributes."""
     with signals.suppress(OSError, AttributeError, ValueError, KeyError, TypeError):
         found = json.loads(os.getxattr(file := folder / checkpoint_files.RNG_STATE.format(0), _ATTRIBUTE))
-        if found["mtime"] == file.stat().st_mtime_ns:  # a save in place keeps the attribute
+        if found["mtime"] == file.stat().st_mtime_ns:  # a save over the file keeps the attribute
             return {"world_size": int(found["world_size"]), "orders": list(found["orders"])}
     return {}
+
+
+def mark_as_model(folder: Path, is_model: bool = True) -> None:
+    """Notes that the script has saved only a model there, so that the folder is not taken for a torn checkpoint."""
+    with signals.suppress(OSError, AttributeError):
+        os.setxattr(folder, _MODEL_ATTRIBUTE, b"") if is_model else os.removexattr(folder, _MODEL_ATTRIBUTE)
+
+
+def is_model(folder: Path) -> bool:
+    with signals.suppress(OSError, AttributeError):
+        return _MODEL_ATTRIBUTE in os.listxattr(folder)
+    return False
+
+
+def is_finished(folder: Path) -> bool:
+    """Whether a save with the import is known to have returned there."""
+    return is_model(folder) or bool(read(folder))

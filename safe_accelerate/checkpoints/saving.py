@@ -1,221 +1,164 @@
-"""One save, from the staging folder to the deletion of older checkpoints."""
+"""One save: its journal entry, upstream's call, and the moment at which the old copy may go."""
 
-import atexit
-import contextlib
-import os
 import threading
-from collections.abc import Callable
-from contextlib import AbstractContextManager
-from pathlib import Path
-from typing import Any, NoReturn
+import time
 
-from ..compat import checkpoint_files
-from ..errors import SafeAccelerateError
-from ..log import say
+from ..log import contained, say
 from ..patching.call import Call
-from ..runtime import backend_errors, lifecycle, policy, reporting, state
-from ..system import atomic, signals
+from ..runtime import lifecycle, state
+from ..system import background, disk, signals
 from ..system.clock import wait_until
-from . import debris, faults, finite
-from .savers import Alone, RankEnded, Together, Verdict
-from .staging import Destination, Staging
-from .writers import Writers, typed_like
+from . import faults, heartbeat, journal, record, running, torn
+from .listing import Listing
+from .old_copy import OldCopy
+from .peers import Peers, Phase
+from .plan import Plan
 
-_REPORT_SECONDS = 3.0
-Redirect = Callable[[Staging], AbstractContextManager[object]]  # makes the call write to the staging folder
-
-
-class _Running(list[tuple[Staging, Writers]]):
-    """The saves that are being written."""
+_PEER_SECONDS = 3.0  # The wait for other ranks lasts this long, or as long as this rank's own save has.
 
 
-class _InBackground(set[object]):
-    """The functions that have been seen to leave a thread behind, which may go on writing."""
+class Save:
+    """This rank's part in one save. Making it prepares the save, and `run` makes upstream's call."""
 
+    def __init__(self, plan: Plan) -> None:
+        self.target, self.thread, self._plan = plan.target, threading.get_ident(), plan
+        self.upstream_seconds = 0.0  # how long the call has taken, once it has returned
+        self._lock, self._patience_ends = threading.RLock(), 0.0
+        lifecycle.watch_exit()
+        earlier = state.current[running.Unsettled].get(self.target)
+        inherited = earlier._hand_over() if isinstance(earlier, Save) else None
+        job = lifecycle.current_job() if plan.is_checkpoint else None
+        self._peers = Peers(job, self.target.name, plan.all_call) if job and job.store_once_joined() else None
+        self._expected = self._peers.expected() if self._peers and plan.is_writer else set()
+        before = plan.list_target() if plan.is_writer else Listing({}, {})
+        self._entry = plan.journal_entry(before, self._expected)
+        self.old_copy = OldCopy(plan, before, self._entry)
+        if plan.is_checkpoint:
+            running.remove_old_entries()
+            record.mark_as_model(self.target, False)
+        if plan.is_checkpoint or self.old_copy.is_saved_over:
+            self._entry.write()
+        if self.old_copy.is_saved_over:
+            self.old_copy.backup = inherited.backup if inherited else None
+            self.old_copy.back_up()
 
-def inside_running_save(path: Any, is_checkpoint: bool) -> Any:
-    """The path to use if it is part of a save that is under way. A second checkpoint of the same name is no part."""
-    for staging, _ in state.current[_Running]:
-        if (whole := Path(os.path.abspath(path))).is_relative_to(staging.project):
-            return path
-        if whole.is_relative_to(staging.given) and not (is_checkpoint and whole == staging.given):
-            return typed_like(path, staging.folder / whole.relative_to(staging.given))
-    return None
+    def _hand_over(self) -> OldCopy | None:
+        """The next save to this target begins. If this one still waits for a rank, that one takes its old copy on."""
+        with self._lock:
+            if self.settle():
+                return None
+            del state.current[running.Unsettled][self.target]
+            return self.old_copy
 
-
-def staged_parents() -> list[Path]:
-    """What the running saves have in place of their parent folder. A rescue may begin while one is blocked."""
-    return [staging.parent for staging, _ in state.current[_Running]]
-
-
-def say_once(text: str) -> None:
-    job = state.current.job
-    with job.tolerating_loss() if job else contextlib.nullcontext():
-        if policy.claim_report("saving in place", job.store if job else None):
-            say(text)
-
-
-def in_place(call: Call, path: Path, why: str | None = None) -> None:
-    """Saves as upstream does."""
-    if why:
-        say_once(f"{path} is saved in place, so a kill during a save can leave it torn: {why}")
-    try:
-        call()
-    except Exception as error:
-        faults.explain_failed_save(error, path, [], is_kept=False)
-        raise
-    state.current.saved_paths.append(path)
-
-
-def save(call: Call, destination: Destination, redirect: Redirect, ranks: int = 1, all_call: bool = False) -> bool:
-    """Makes the call. `ranks` may take part in it. Returns whether this rank's files are in place."""
-    name = destination.path.absolute().name
-    savers: Alone | None = Alone(folder_name := debris.new_name(name, destination.prefix))
-    if call.hook.original in state.current[_InBackground] or not policy.may_act():
-        savers = None
-    elif ranks > 1:
+    def run(self, call: Call) -> None:
+        """Makes the call. Its result or its error stays upstream's."""
+        plan, old_copy, began = self._plan, self.old_copy, time.monotonic()
+        backups = [old_copy.backup.root] if old_copy.backup else []
         try:
-            with signals.deferred():
-                job = lifecycle.current_job()
-                savers = Together.join(job, name, folder_name, all_call) if job else None
-        except RankEnded:
-            _raise_for_ended_rank(call, destination)
-    if savers is None:
-        in_place(call, destination.path)
-        return True
-    try:
-        with contextlib.ExitStack() as stack:
-            for _, writers in state.current[_Running]:  # as when a signal handler saves
-                stack.enter_context(writers.paused())
-            return _Save(call, Staging(destination, savers.folder_name), savers).run(redirect)
-    except OSError as error:
-        call.error = error  # a failed commit is a failed save, and no bug of ours
-        raise
-
-
-def _raise_for_ended_rank(call: Call, destination: Destination) -> NoReturn:
-    """The script must not take this save for done, and delete the one before."""
-    job, failure = state.current.job, None
-
-    def is_reported() -> bool:
-        nonlocal failure
-        policy.raise_stop_error()
-        with job.tolerating_loss() if job else contextlib.nullcontext():
-            failure = job and job.store and reporting.shared_failure(job.store)
-        return bool(failure) and not policy.may_stop_hangs()
-
-    wait_until(is_reported, _REPORT_SECONDS)
-    error = call.error = RuntimeError(f"another rank has ended, so {destination.path} is not saved")
-    raise error from SafeAccelerateError(failure) if failure else None
-
-
-class _Save:
-    """This rank's part in one save."""
-
-    def __init__(self, call: Call, staging: Staging, savers: Alone) -> None:
-        self._call, self._staging, self._savers, self._writers = call, staging, savers, Writers(staging)
-        self._deleted: list[Path] = []
-
-    def run(self, redirect: Redirect) -> bool:
-        staging, savers, threads = self._staging, self._savers, set(threading.enumerate())
-        try:
-            try:
-                staging.open(savers.wait_for_set_up)
-            except RankEnded:
-                _raise_for_ended_rank(self._call, staging.destination)
-            if staging.why_in_place:
-                in_place(self._call, staging.destination.path, staging.why_in_place)
-            else:
-                self._write(redirect)
+            state.current[running.Writing].append(self)
+            with heartbeat.touching(backups or [self.target] * (plan.is_checkpoint and plan.is_writer)):
+                call()
         except BaseException as error:
-            try:
-                self._explain(error)  # while its files are still there
-            finally:
-                is_secondary = isinstance(error.__context__, RankEnded) or backend_errors.is_lost_contact(error)
-                savers.fail(has_a_rank_ended=is_secondary or isinstance(error, SafeAccelerateError))
-            self._drop()
+            old_copy.note_failure()
+            self._entry.mark(journal.FAILED)
+            if isinstance(error, Exception):
+                last_file = next(reversed(old_copy.written), None)
+                faults.explain_failed_save(error, plan.path, last_file, old_copy.what_is_intact)
             raise
-        with signals.deferred():
-            is_in_place = self._finish()
-        if is_in_place:
-            state.current.saved_paths.append(staging.destination.path)
-        if is_in_place and any(not each.daemon for each in set(threading.enumerate()) - threads):
-            self._keep_staged_path()
-        return is_in_place
-
-    def _write(self, redirect: Redirect) -> None:
-        running, own = state.current[_Running], (self._staging, self._writers)
-        try:
-            running.append(own)
-            with redirect(self._staging), self._writers.wrapped():
-                self._call()
         finally:
-            running.remove(own)
-        if not self._staging.is_intact:
-            raise self._staging.lost()
-        self._deleted = self._staging.deleted()
-        for path in set(self._writers.written):  # only this host can flush what it has written
-            atomic.flush(path)
+            state.current[running.Writing].remove(self)
+        self.upstream_seconds = time.monotonic() - began
+        with heartbeat.touching(backups):
+            if self._flush():
+                self._finish()
 
-    def _finish(self) -> bool:
-        staging, savers = self._staging, self._savers
+    def _flush(self) -> bool:
+        """Waits for the disk only if an old copy goes because of this save. Returns False if a write has been lost."""
+        plan = self._plan
         try:
-            verdict = savers.finish_writing()
-        except RankEnded:
-            savers.fail(has_a_rank_ended=True)
-            if not staging.why_in_place:
-                _raise_for_ended_rank(self._call, staging.destination)
-            return True
-        if verdict is Verdict.FAILED:
-            self._drop()
-        elif verdict is Verdict.UNKNOWN and not staging.why_in_place:
-            staging.copy_into_place()
-        elif verdict in (Verdict.WHOLE, Verdict.SHORT):
-            self._commit(may_delete=verdict is Verdict.WHOLE)
-        return verdict not in (Verdict.FAILED, Verdict.LEAVE)
-
-    def _commit(self, may_delete: bool) -> None:
-        staging, savers = self._staging, self._savers
-        try:
-            if savers.lacks_main and all(
-                checkpoint_files.is_rng_state(name) or (staging.folder / name).is_dir() for name in staging.new_names()
-            ):
-                debris.remove(staging.root)  # in a failing job it would become the newest checkpoint, or spoil it
-                return savers.fail()
-            has_committed = staging.commit()
+            if self.old_copy.is_held or (plan.keeps_one and not plan.is_writer):
+                self.old_copy.flush_new_files()
+            elif plan.is_checkpoint:
+                background.Task(self._flush_in_background, is_loop=True)
         except OSError as error:
-            savers.fail()
-            savers.finish_committing(False)
-            self._explain(error)
-            raise
-        if is_committed := savers.finish_committing(has_committed):
-            staging.delete(finite.may_be_deleted(self._deleted) if may_delete else [])
-        elif is_committed is False:
-            self._explain(lost := staging.lost())
-            raise lost
-        elif not has_committed and not wait_until(lambda: not staging.is_intact, _REPORT_SECONDS):
-            _raise_for_ended_rank(self._call, staging.destination)
+            signals.reraise_from_handler(error)
+            self._entry.mark(journal.FAILED)
+            say(f"{plan.path} could not be flushed to the disk ({error.strerror}), so the copy before it is kept.")
+            return False
+        return True
+
+    def _flush_in_background(self) -> None:
+        with signals.suppress(OSError):
+            names = self._plan.list_target().files if self._plan.is_writer else ()
+            for path in [*map(self.target.joinpath, names)] or list(self.old_copy.written):
+                disk.flush([path])
+            disk.flush([self.target, self.target.parent])
+
+    def _finish(self) -> None:
+        if self._peers:
+            self._peers.post(Phase.WRITTEN)
+        if not self.old_copy.is_held:
+            self._entry.mark(journal.SAVED)
+            return self._close()
+        patience = max(_PEER_SECONDS, self.upstream_seconds)
+        self._patience_ends = time.monotonic() + patience
+        state.current[running.Unsettled][self.target] = self
+        if not self.settle(patience):
+            self._entry.mark(journal.SAVED)
+            background.Task(self._settle_in_background, is_loop=True)
         return None
 
-    def _drop(self) -> None:
-        if self._savers.have_all_stopped_writing():
-            debris.remove(self._staging.root)
+    def settle(self, seconds: float = 0.0, is_last_chance: bool = False) -> bool:
+        """Deletes the old copy if the ranks have finished, and returns whether it has gone. Any thread may call this.
 
-    def _explain(self, error: BaseException) -> None:
-        if isinstance(error, Exception) and not self._staging.why_in_place:
-            as_given = self._writers.as_given
-            if isinstance(error, OSError) and isinstance(error.filename, str):
-                error.filename = as_given(error.filename)
-            if any(isinstance(each, str) and each != as_given(each) for each in error.args):
-                error.args = tuple(as_given(each) if isinstance(each, str) else each for each in error.args)
-            faults.explain_failed_save(error, self._staging.destination.path, self._writers.written, is_kept=True)
+        The main rank waits at most `seconds` for them. At the last chance the store has gone, so the files decide.
+        """
+        if seconds and self._plan.is_writer and (peers := self._peers):
+            with state.current.patient(seconds):
+                wait_until(lambda: self._have_ranks_finished() or peers.has_job_failed(), seconds, len(self._expected))
+        with self._lock:
+            if state.current[running.Unsettled].get(self.target) is not self:
+                return True
+            if not (self._are_files_complete() if is_last_chance else self._have_ranks_finished()):
+                return False
+            self._close()
+            del state.current[running.Unsettled][self.target]
+            return True
 
-    def _keep_staged_path(self) -> None:
-        """A thread may still be writing to it. Later saves are made in place."""
-        staging = self._staging
-        state.current[_InBackground].add(self._call.hook.original)
-        with signals.suppress(OSError):
-            staging.parent.mkdir(parents=True, exist_ok=True)
-            staging.folder.symlink_to(staging.target)
-            atexit.register(debris.remove, staging.root)
-        say_once("checkpoints are saved in place from now on: the save has started a thread that outlives it")
+    def _are_files_complete(self) -> bool:
+        """A rank other than the main one must leave its old files while another may yet have to put them back."""
+        is_broken = any(each.status != journal.SAVED for each in journal.about(self.target))
+        return not is_broken and not torn.damage_of(self.target, rng_files=self._entry.rng_files)
+
+    def _have_ranks_finished(self) -> bool:
+        """An expected rank that has not begun in time is taken to stay out of this save, unless the job has failed."""
+        plan, peers = self._plan, self._peers
+        if not peers:
+            return True
+        if not plan.is_writer:
+            return peers.has_main_reached(Phase.OLD_COPY_DELETED)
+        writing, written = peers.progress()
+        if writing:
+            return False
+        if time.monotonic() < self._patience_ends:
+            # This disk cannot show which ranks have saved on the other nodes before.
+            return (peers.others if plan.on_each_node and peers.is_first_from_its_line else self._expected) <= written
+        return self._expected <= written or not ((plan.on_each_node and plan.all_call) or peers.has_job_failed())
+
+    def _settle_in_background(self) -> None:
+        with contained("the end of a save"):
+            pause = 0.02
+            while not self.settle():
+                time.sleep(pause := min(pause * 1.2, 2.0))
+
+    def _close(self) -> None:
+        plan, peers = self._plan, self._peers
+        if peers and plan.is_writer:
+            peers.post(Phase.OLD_COPY_DELETED)
+        self.old_copy.delete()
+        # The entry stays while it may be the only one that leads to a checkpoint which lacks another rank's files.
+        if peers and (plan.is_writer or not peers.has_main_reached(Phase.WRITING)):
+            self._entry.mark(journal.SAVED)
+            state.current[running.NoLongerNeeded].append(self._entry)
+        else:
+            self._entry.remove()

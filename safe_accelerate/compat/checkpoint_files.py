@@ -4,9 +4,13 @@ import re
 import sys
 from typing import Any
 
+from . import huggingface
+
 RNG_STATE = "random_states_{}.pkl"
 TRAINER_RNG_STATE = "rng_state{}.pth"
 TRAINER_STATE = "trainer_state.json"
+# A folder with one of these is a checkpoint. The main rank writes it after the weights and the optimizer.
+MARKERS = RNG_STATE.format(0), TRAINER_STATE
 TRAINER_OPTIMIZER = "*optimizer*", "scheduler*"  # patterns, which fit accelerate's files too
 # Whose state each key of an RNG file holds: first Trainer's keys, and then accelerate's.
 RNG_KEYS = {"python": "python", "numpy": "numpy", "cpu": "cpu", "cuda": "cuda"}
@@ -15,6 +19,61 @@ RNG_KEYS |= {"torch_cuda_manual_seed": "cuda"}
 
 _RNG_STATE = re.compile(r"random_states_\d+\.pkl|rng_state(_\d+)?\.pth")
 _NO_WEIGHTS = re.compile(r"optimizer|scheduler|scaler|sampler|rng_state|training_args|dl_state_dict")
+_STATE = re.compile(
+    r"(optimizer|scheduler|sampler|dl_state_dict|custom_checkpoint|scaler)(_\d+)?\.(bin|pt|pkl)|trainer_state\.json"
+    r"|(model|pytorch_model|pytorch_model_fsdp|adapter_model)(_\d+|-\d+-of-\d+)?\.(safetensors|bin)"
+)
+_TEMPORARY = re.compile(r"\.tmp\w{6}|checkpoint-is-incomplete\.txt")  # of safetensors, and of `enable_jit_checkpoint`
+_OF_A_MODEL = re.compile(r"model|config|README")
+_TENSORS = (".safetensors", ".bin", ".pt", ".pth", ".pkl", ".distcp", ".ckpt", ".metadata")
+
+
+def is_state(name: str) -> bool:
+    """Whether upstream writes a file of that name at the top of a checkpoint, and cannot resume if it is cut short."""
+    return bool(_STATE.fullmatch(name))
+
+
+def is_main_file(name: str) -> bool:
+    """Whether it is one of the few files that show if a checkpoint is complete, however many ranks have written it."""
+    return name in (*MARKERS, ".metadata") or is_state(name)
+
+
+def is_temporary(name: str) -> bool:
+    """Whether upstream has a file of that name only while it saves."""
+    return bool(_TEMPORARY.fullmatch(name))
+
+
+def is_upstreams(name: str) -> bool:
+    return is_state(name) or is_rng_state(name) or is_temporary(name)
+
+
+def may_hold_state(name: str) -> bool:
+    """Whether the name is of a kind that a checkpoint's files have, whoever has written it."""
+    return name.endswith(_TENSORS) or is_upstreams(name.rpartition("/")[2])
+
+
+def may_belong_to_a_model(name: str) -> bool:
+    """Whether `save_pretrained` or `save_model` may write or delete a file of that name."""
+    return bool(_OF_A_MODEL.search(name))
+
+
+def is_weights_of_a_model(name: str) -> bool:
+    """Whether it is a weights file that those write, their index, or their temporary file."""
+    is_weights = may_hold_weights(name) or name.endswith(".index.json")
+    return is_temporary(name) or (is_weights and may_belong_to_a_model(name))
+
+
+def essential_for_save_state(accelerator: Any) -> list[str]:
+    """The files that `save_state` is sure to write, and `load_state` to need. A hook may save the weights elsewhere."""
+    names = [f"custom_checkpoint_{number}.pkl" for number in range(len(huggingface.custom_objects(accelerator)))]
+    if not accelerator.distributed_type.startswith(("NO", "MULTI")) or not huggingface.prepared(
+        accelerator, "optimizers"
+    ):
+        return [*names, RNG_STATE.format(0)]  # Only this file shows that the shards or the weights are complete.
+    for kind in ("optimizer", "scheduler"):
+        count = len(huggingface.prepared(accelerator, f"{kind}s"))
+        names += [f"{kind}_{number}.bin" if number else f"{kind}.bin" for number in range(count)]
+    return names + ["scaler.pt"] * (accelerator.scaler is not None)
 
 
 def is_rng_state(name: str) -> bool:

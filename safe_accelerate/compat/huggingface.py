@@ -39,6 +39,15 @@ def prepared(accelerator: Any, kind: str) -> list[Any]:
     return cast("list[Any]", getattr(accelerator, f"_{kind}"))
 
 
+def custom_objects(accelerator: Any) -> list[Any]:
+    """Those from `register_for_checkpointing`."""
+    return cast("list[Any]", accelerator._custom_objects)
+
+
+def has_save_hooks(accelerator: Any) -> bool:
+    return bool(accelerator._save_model_state_pre_hook)
+
+
 def saves_before_returning(accelerator: Any) -> bool:
     """False for backends that we do not know, and for DeepSpeed's engines that write in the background."""
     engines = {type(it).__name__ for it in (getattr(m, "checkpoint_engine", 0) for m in accelerator._models) if it}

@@ -27,8 +27,7 @@ DIFFUSERS_NO_SPLIT = "diffusers.models.modeling_utils:ModelMixin._get_no_split_m
 TRAINER_RESUMES = "transformers.trainer:Trainer._load_optimizer_and_scheduler"
 TRAINER_CHECKPOINT = "checkpoint"
 TRAINER_SAVES = "transformers.trainer:Trainer._save_checkpoint"
-TRAINER_LOADS_WEIGHTS = "transformers.trainer:Trainer._load_from_checkpoint"
-TRAINER_RUN_DIR, TRAINER_PUSH = "_get_output_dir", "_push_from_checkpoint"  # methods that its save calls
+TRAINER_RUN_DIR = "_get_output_dir"  # a method that its save calls
 TRAINER_LOADERS = {
     "_load_from_checkpoint",
     "load_from_json",
@@ -36,6 +35,5 @@ TRAINER_LOADERS = {
     "_load_rng_state",
     "deepspeed_load_checkpoint",
 }
-# They write a file without Python's `open`: the module, the function, and the position of its path.
-NATIVE_WRITERS = ("torch.serialization", "_open_zipfile_writer", 0), ("safetensors.torch", "serialize_file", 1)
+DCP_OPENS_FILE = "torch.distributed.checkpoint.filesystem:FileSystem.create_stream"
 TRANSFORMERS_DEVICE_MAP = "transformers.modeling_utils:_get_device_map"

@@ -20,7 +20,7 @@ from ..store.all_gather import AllGather
 from ..store.job_store import JobStore
 from ..system import signal_log
 from ..system.clock import Clock, wait_until
-from .diagnosis import cancelling, explain, rules
+from .diagnosis import explain, rules
 from .diagnosis.rules import Finding
 from .diagnosis.snapshot import JobSnapshot, Snapshot
 from .diagnosis.wait_graph import Stall
@@ -163,8 +163,8 @@ class Detector:
         self.sampler.pay_attention()
         if (everyone := self._leader.collect(store, self._snapshot, job.has_formed)) is None:
             return
-        for topic, reason in cancelling.waits_to_cancel(everyone).items():
-            AllGather(store, topic).cancel(reason)
+        for topic in rules.all_gathers_to_cancel(everyone):
+            AllGather(store, topic).cancel()
         self._report(everyone, self._leader.confirm(store, everyone), store)
 
     def _diagnose_alone(self, job: Job | None) -> None:

@@ -1,13 +1,12 @@
 """Results of earlier probes: this process's, and one small file for each other. A bad file only means a new probe."""
 
 import json
-import os
 import time
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from ..system import signals
+from ..system import disk, signals
 from ..system.atomic import write_atomically
 from .workarounds import NcclEnv
 
@@ -25,10 +24,7 @@ class CachedResult(NamedTuple):
 
 
 def _path(key: str) -> Path:
-    for base in (os.environ.get("XDG_CACHE_HOME", ""), os.path.expanduser("~/.cache")):
-        if os.path.isabs(base):  # anything else would land in the job's folder
-            return Path(base, "safe_accelerate", f"link-{key}.json")
-    raise FileNotFoundError("there is no cache folder")
+    return disk.cache_folder() / f"link-{key}.json"
 
 
 def load(key: str) -> CachedResult | None:

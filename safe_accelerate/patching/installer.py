@@ -28,6 +28,17 @@ def _load_and_run(patch: Patch, call: Call) -> Any:
     return call.hook.wrapper(call)
 
 
+class _ModuleView(ModuleType):
+    """Stands for a module inside one upstream module, so that a patch on it changes nobody else's calls."""
+
+    def __init__(self, module: Any) -> None:
+        super().__init__(module.__name__)
+        self.__wrapped__ = module
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.__wrapped__, name)
+
+
 class Installer:
     """Keeps the patches in force in line with the table, the settings and the modules imported so far."""
 
@@ -103,7 +114,9 @@ class Installer:
         if not SpecifierSet(patch.versions).contains(version, prereleases=True):
             self._leave_out(patch, f"it needs {patch.package}{patch.versions}, and {version} is installed")
             return
-        original = wrapt.resolve_path(patch.module, patch.attribute)[2]
+        owner, _, original = wrapt.resolve_path(patch.module, patch.attribute)
+        if patch.is_local:
+            setattr(sys.modules[patch.module], owner.__name__, _ModuleView(owner))
         hook = AppliedPatch(original, functools.partial(_load_and_run, patch), patch.feature == "device_map")
         factory: Any = lambda _original: stand_in(hook)  # noqa: E731
         hook.handle, self._applied[patch] = wrapt.wrap_object(patch.module, patch.attribute, factory), hook
@@ -128,7 +141,10 @@ class Installer:
             applied.active = False
             active_guards.discard(patch.guard)
             # Under another library's wrapper the stand-in has to stay, and only passes calls on.
-            if wrapt.resolve_path(patch.module, patch.attribute)[2] is applied.handle:
+            owner, _, function = wrapt.resolve_path(patch.module, patch.attribute)
+            if isinstance(owner, _ModuleView):
+                setattr(sys.modules[patch.module], owner.__name__, owner.__wrapped__)
+            elif function is applied.handle:
                 wrapt.unwrap_object(patch.module, patch.attribute, applied.handle)
         _rebind((handle, original) for original, handle in swaps)
 

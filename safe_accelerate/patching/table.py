@@ -12,7 +12,14 @@ class Patch:
     """A wrapper on one upstream function."""
 
     def __init__(
-        self, guard: str, target: str, wrapper: str, versions: str, is_minor: bool = False, also: str = ""
+        self,
+        guard: str,
+        target: str,
+        wrapper: str,
+        versions: str,
+        is_minor: bool = False,
+        also: str = "",
+        is_local: bool = False,
     ) -> None:
         self.guard = guard  # its patches go on and off together; the part before a dot is its name in DISABLE
         self.target = target  # module:attribute
@@ -20,6 +27,9 @@ class Patch:
         self.versions = versions  # of the package that holds the target
         self.is_minor = is_minor  # only `status()` says so if it is left out
         self.also = also  # a second feature that needs it
+        self.is_local = (
+            is_local  # the function belongs to a module that the target imports; only the target's calls change
+        )
         self.module, _, self.attribute = target.partition(":")
         self.feature, self.package = guard.partition(".")[0], self.module.partition(".")[0]
 
@@ -72,7 +82,7 @@ PATCHES: tuple[Patch, ...] = (
     Patch("job.fetch", patch_targets.LOADER_NEXT_INDEX, "runtime.loader_guards:next_index", TORCH),
     Patch("job.trainer", "transformers.trainer:Trainer.train", "runtime.accelerate_guards:train", TRANSFORMERS),
     # Hangs.
-    Patch("hangs", f"{ACCELERATOR}.__init__", "runtime.accelerate_guards:accelerator_init", ACCELERATE),
+    Patch("hangs", f"{ACCELERATOR}.__init__", "runtime.accelerate_guards:accelerator_init", ACCELERATE, also="checkpoints"),
     Patch("hangs.autograd", patch_targets.AUTOGRAD_ENGINE, "hangs.rank_waits:autograd_engine", TORCH),
     Patch("hangs.errors", patch_targets.FAILED_COLLECTIVE, "runtime.c10d_guards:failed_collective", TORCH),
     Patch("hangs.operations", f"{OPERATIONS}:gather", "hangs.shape_check:gather", ACCELERATE),
@@ -90,12 +100,20 @@ PATCHES: tuple[Patch, ...] = (
     Patch("hangs.saving", f"{ACCELERATOR}.save_model", "runtime.accelerate_guards:save", ACCELERATE, also="job"),
     Patch("hangs.transformers", "transformers.modeling_utils:PreTrainedModel.save_pretrained", "runtime.accelerate_guards:save", TRANSFORMERS, also="job"),
     Patch("hangs.diffusers", "diffusers.models.modeling_utils:ModelMixin.save_pretrained", "runtime.accelerate_guards:save", DIFFUSERS, also="job"),
-    # Checkpoints. While a save runs, `checkpoints/writers.py` wraps `open` and the native writers too.
+    # Checkpoints.
+    Patch("checkpoints.torch", "torch.serialization:save", "checkpoints.writers:torch_save", TORCH),
+    Patch("checkpoints.safetensors", "safetensors.torch:save_file", "checkpoints.writers:save_file", ">=0.4,<2"),
+    Patch("checkpoints.dcp", patch_targets.DCP_OPENS_FILE, "checkpoints.writers:create_stream", TORCH),
+    Patch("checkpoints.rotation", "accelerate.accelerator:shutil.rmtree", "checkpoints.rotation:rmtree", ACCELERATE, is_local=True),
+    # Trainer's rotation has moved from the first of these modules to the second.
+    Patch("checkpoints.trainer", "transformers.trainer:shutil.rmtree", "checkpoints.rotation:rmtree", TRANSFORMERS, is_local=True),
+    Patch("checkpoints.trainer_rotation", "transformers.trainer_utils:shutil.rmtree", "checkpoints.rotation:rmtree", TRANSFORMERS, is_minor=True, is_local=True),
+    Patch("checkpoints.trainer", "transformers.trainer_utils:get_last_checkpoint", "checkpoints.resuming:get_last_checkpoint", TRANSFORMERS),
+    Patch("checkpoints.trainer", "transformers.training_args:TrainingArguments.__post_init__", "checkpoints.resuming:training_arguments", TRANSFORMERS),
     Patch("checkpoints", "torch.utils.data.sampler:RandomSampler.__iter__", "checkpoints.order:shuffle", TORCH),
     Patch("checkpoints", "torch.utils.data.sampler:SubsetRandomSampler.__iter__", "checkpoints.order:shuffle", TORCH),
     Patch("checkpoints", "torch.utils.data.sampler:WeightedRandomSampler.__iter__", "checkpoints.order:shuffle", TORCH),
     Patch("checkpoints.trainer", patch_targets.TRAINER_SAVES, "runtime.accelerate_guards:save", TRANSFORMERS, also="job"),
-    Patch("checkpoints.trainer", patch_targets.TRAINER_LOADS_WEIGHTS, "checkpoints.loading:load_trainer_weights", TRANSFORMERS),
     Patch("checkpoints.peft", "peft.peft_model:PeftModel.save_pretrained", "runtime.accelerate_guards:save", PEFT),
     # Checks.
     Patch("seed", "accelerate.utils.random:set_seed", "checks.seeds:set_seed", ACCELERATE),
@@ -131,6 +149,8 @@ SUBSCRIPTIONS: tuple[Subscription, ...] = (
     Subscription("nonfinite", "leave", "checks.nonfinite.check:on_leave"),
     Subscription("data", "leave", "checks.indices:on_leave"),
     Subscription("drift", "leave", "checks.drift.replicas:on_leave"),
+    Subscription("checkpoints", "leave", "checkpoints.running:on_leave"),
+    Subscription("checkpoints", "train", "checkpoints.resuming:on_train"),
     Subscription("nonfinite", "error", "checks.nonfinite.check:on_error"),
     # The watchdog also times `set_seed` and answers `status`, so it runs with hangs disabled.
     Subscription("job", "tick", "hangs.detector:on_tick"),
@@ -149,12 +169,15 @@ SUBSCRIPTIONS: tuple[Subscription, ...] = (
     Subscription("job", "shut_down", "rescue.guards:on_shut_down"),
     Subscription("job", "rescue", "rescue.guards:on_rescue"),
     # Checkpoints.
+    Subscription("checkpoints", "accelerator", "checkpoints.resuming:on_accelerator"),
+    Subscription("checkpoints", "prepared", "checkpoints.resuming:on_prepared"),
     Subscription("checkpoints", "save", "checkpoints.guards:on_save"),
     Subscription("checkpoints", "load", "checkpoints.loading:on_load"),
     Subscription("checkpoints", "trainer_resume", "checkpoints.loading:on_trainer_resume"),
     Subscription("checkpoints", "skip", "checkpoints.order:on_skip"),
     Subscription("checkpoints", "error", "checkpoints.loading:on_error"),
     Subscription("checkpoints", "ruined", "checkpoints.finite:on_ruined"),
+    Subscription("checkpoints", "shut_down", "checkpoints.running:on_shut_down"),
     # Failures. While a monitor runs, `os._exit` is wrapped too.
     Subscription("failures", "error", "failures.errors:on_error"),
     Subscription("failures", "launch", "failures.monitor:on_launch"),

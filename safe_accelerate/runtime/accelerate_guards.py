@@ -60,6 +60,7 @@ def accelerator_init(call: Call) -> Any:
     result = call()
     if job := lifecycle.current_job():
         timeouts.lengthen(job.groups, getattr(call.args[0].init_handler, "timeout", None))
+    events.ACCELERATOR.emit(call.args[0])
     return result
 
 

@@ -73,6 +73,7 @@ class Event(Generic[P]):
 INIT: Event[Call, Job | None, ExitStack] = Event("init")
 GROUPS_CHANGED: Event[Job, list[Channel]] = Event("groups_changed")  # takes the channels that have gone
 LAUNCH: Event[Any, Job | None] = Event("launch")  # accelerate's PartialState knows its processes and device
+ACCELERATOR: Event[Any] = Event("accelerator")  # one has been made
 PREPARE: Event[Job] = Event("prepare")  # before `Accelerator.prepare`
 PREPARED: Event[Any] = Event("prepared")  # after it; takes the accelerator
 DDP: Event[Job, Any] = Event("ddp")  # a DistributedDataParallel is being made

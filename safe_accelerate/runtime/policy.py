@@ -1,6 +1,6 @@
 """The one place that decides whether a finding is warned of, raised, repaired, or stops the job.
 
-Features find faults and word them. Only this file reads OBSERVE and STRICT, and only it begins a stop. If the watchdog
+Features find faults and word them. Only this file begins a stop. If the watchdog
 itself is out of action, `failsafe.py` and the alarm in `system/signals.py` enforce the timeouts in its place.
 """
 
@@ -24,7 +24,7 @@ from ..store import keys
 from ..store.job_store import JobStore
 from ..system import background, interpreter
 from ..system.clock import wait_until
-from . import alerts, cleanup, events, reporting, state, stop
+from . import alerts, cleanup, events, mode, reporting, state, stop
 from .job import Job, launch_from_environment
 from .records import StopRequest
 from .stop import RankView, Stop
@@ -32,6 +32,7 @@ from .stop import RankView, Stop
 _HANDLER_SECONDS = 2.0
 
 announce = reporting.announce
+may_act, raises_on_warnings = mode.may_act, mode.raises_on_warnings
 make_stop_final = stop.make_final  # for a script that has no more code that could catch the error
 
 
@@ -46,17 +47,8 @@ class _Decisions:
     requested: StopRequest | None = None
 
 
-def may_act() -> bool:
-    """Whether anything may be repaired, raised or waited for."""
-    return not settings.current.observe
-
-
 def may_stop_hangs() -> bool:
     return may_act() and "hangs" not in settings.current.disable
-
-
-def raises_on_warnings() -> bool:
-    return settings.current.strict and may_act()
 
 
 # Warning.

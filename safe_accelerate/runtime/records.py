@@ -86,7 +86,6 @@ class Wait:
     has_user_timeout: bool = False  # the script gave it a timeout, and may catch that
     may_be_survived: bool = False  # the script handles NCCL's errors itself, and may abort it from any thread
     all_gather: str | None = None  # the topic of a wait of our own, which we can cancel
-    is_for_a_save: bool = False  # that wait is cancelled only if it holds up the awaited rank
     error: str | None = None  # the backend gave up on it
     connecting: float = 0.0  # if NCCL is making its communicator: how long that may take once all ranks have come
     issued: int = 0  # when the host began it, on this rank's own clock

@@ -97,9 +97,8 @@ class RankState(dict[type, Any]):
     are_weights_ruined: bool = False  # by a NaN or an infinity
     # finite.py
     last_finite_checkpoint: Path | None = None
-    # saving.py
-    saved_paths: deque[Path] = field(default_factory=lambda: deque(maxlen=16))  # the latest, as the script gave them
     # guards.py
+    saved_paths: deque[Path] = field(default_factory=lambda: deque(maxlen=16))  # the latest, as the script gave them
     is_rescue_on: bool = False
     # as_main.py
     saves_alone_on: int = 0  # the thread

@@ -24,7 +24,6 @@ class AllGather:
     store: JobStore
     topic: str  # the same on all members, and used only once
     members: Sequence[int] = ()
-    RANK_ENDED, IDLE, ELSEWHERE = "rank ended", "idle", "elsewhere"  # why a member is not coming
 
     def key(self, part: object) -> str:
         return keys.ALL_GATHER.format(self.topic, part)
@@ -53,13 +52,8 @@ class AllGather:
         """Posts the result. False if the all-gather has been cancelled already."""
         return self.store.swap(self.key("result"), None, json.dumps(result)) != _CANCELLED
 
-    def cancel(self, reason: str | None = None) -> None:
-        if reason:
-            self.store.swap(self.key("reason"), None, reason)
+    def cancel(self) -> None:
         self.store.swap(self.key("result"), None, _CANCELLED)
-
-    def why_cancelled(self) -> str | None:
-        return self.store.get(self.key("reason"))
 
     def wait(self, gives_up: Callable[[int], bool]) -> None:
         """Waits for the result, or cancels once `gives_up`, which takes the number of members that have come."""

@@ -10,7 +10,10 @@ JOINED = "joined/{}"  # by rank
 JOINED_COUNT = "joined"
 ONCE = "once/{}"  # by topic; the rank that counts to 1 reports it
 ALL_GATHER = "all_gather/{}/{}"  # by topic and part
-SAVE = "save/{}/{}"  # by the checkpoint's name, and part
+SAVE = "save/{}/{}"  # by series of checkpoints and rank: how far that rank has come with its latest save
+CHECKPOINTS_ON_DISK = (
+    "checkpoints_on_disk/{}/{}"  # by occasion and rank: the complete ones that it has found at a restart
+)
 TENSORS = "tensors/{}/{}"  # by channel and number: what the first rank to reach a collective will send
 TENSORS_ARE_NEW = "tensors/{}/{}/new"  # counts the ranks that have not sent such tensors before
 

@@ -1,17 +1,49 @@
-"""Asks a file system what it can do, without changing it."""
+"""Asks a file system what it can do and how much room it has, and flushes files to it."""
 
 import ctypes
 import errno
+import functools
 import os
 import resource
 import shutil
-import tempfile
+from collections.abc import Callable, Collection
 from pathlib import Path
 
-from . import atomic
+from . import atomic, signals
 
-_TMPFS = 0x01021994
-_FULL = (errno.ENOSPC, errno.EDQUOT)
+FULL = (errno.ENOSPC, errno.EDQUOT)
+_LOST_WRITES = (errno.EIO, *FULL)
+_MOST_FILES_FLUSHED_ONE_BY_ONE = 64
+_BUCKETS = ("s3fs", "mountpoint-s3", "gcsfuse", "blobfuse", "rclone", "goofys", "geesefs")
+
+
+def cache_folder() -> Path:
+    """Our folder in the user's cache. It may not exist yet. Raises FileNotFoundError if the user has no cache."""
+    for base in (os.environ.get("XDG_CACHE_HOME", ""), os.path.expanduser("~/.cache")):
+        if os.path.isabs(base):  # anything else would land in the job's folder
+            return Path(base, "safe_accelerate")
+    raise FileNotFoundError("there is no cache folder")
+
+
+def _existing(path: Path) -> Path:
+    return next(each for each in (path, *path.parents) if each.exists())
+
+
+def file_system_of(path: Path) -> str:
+    """The type of the mount that holds that absolute path, such as "ext4". Every mount of a bucket gives "bucket"."""
+    existing = _existing(path)
+    return _file_system(existing.stat().st_dev, existing if existing.is_dir() else existing.parent)
+
+
+@functools.lru_cache(maxsize=64)
+def _file_system(_device: int, folder: Path) -> str:
+    import psutil
+
+    mounts = [each for each in reversed(psutil.disk_partitions(all=True)) if folder.is_relative_to(each.mountpoint)]
+    if (mount := max(mounts, key=lambda each: len(each.mountpoint), default=None)) is None:
+        return ""
+    is_bucket = mount.fstype.startswith("fuse") and any(name in f"{mount.fstype} {mount.device}" for name in _BUCKETS)
+    return "bucket" if is_bucket else mount.fstype
 
 
 def can_rename(source_folder: Path, target_folder: Path) -> bool:
@@ -20,25 +52,62 @@ def can_rename(source_folder: Path, target_folder: Path) -> bool:
     try:
         atomic.rename(source_folder / missing, target_folder / missing)
     except OSError as error:
-        return error.errno != errno.EXDEV and os.access(source_folder, os.W_OK)
+        signals.reraise_from_handler(error)
+        return error.errno == errno.ENOENT and os.access(target_folder, os.W_OK)
     return True
 
 
 def free_bytes(path: Path) -> int:
-    return shutil.disk_usage(next(each for each in (path, *path.parents) if each.exists())).free
+    return shutil.disk_usage(_existing(path)).free
 
 
-def has_room(folder: Path, size: int) -> bool:
-    """Whether that many bytes fit. A quota shows only in an attempt to reserve them, which writes nothing."""
-    if free_bytes(folder) < size:
-        return False
-    libc, about = ctypes.CDLL(None, use_errno=True), (ctypes.c_long * 32)()
-    fills_memory = not hasattr(libc, "fallocate") or libc.statfs(bytes(folder), about) or about[0] == _TMPFS
-    if not size or fills_memory or resource.getrlimit(resource.RLIMIT_FSIZE)[0] != resource.RLIM_INFINITY:
+def has_room(path: Path, size: int) -> bool:
+    """Whether that many bytes fit there. A quota shows only in an attempt to reserve them, which writes nothing."""
+    import tempfile
+
+    if (kind := file_system_of(path)) == "bucket":
         return True
-    with tempfile.TemporaryFile(dir=folder) as file:  # unlike os.posix_fallocate, this never falls back to writing
+    if free_bytes(path) < size:
+        return False
+    libc, is_limited = ctypes.CDLL(None, use_errno=True), resource.getrlimit(resource.RLIMIT_FSIZE)[0] >= 0
+    if not size or is_limited or kind == "tmpfs" or kind.startswith("fuse") or not hasattr(libc, "fallocate"):
+        return True
+    with signals.suppress(OSError), tempfile.TemporaryFile(dir=_existing(path)) as file:
+        # Unlike os.posix_fallocate, this never falls back to writing.
         has_failed = libc.fallocate(file.fileno(), 0, ctypes.c_int64(0), ctypes.c_int64(size))
-        return not has_failed or ctypes.get_errno() not in _FULL
+        return not has_failed or ctypes.get_errno() not in FULL
+    return True
+
+
+def flush(paths: Collection[Path]) -> None:
+    """Puts these files' data, or these folders' names, on their disk. Raises OSError only if a write has been lost."""
+    if len(paths) > _MOST_FILES_FLUSHED_ONE_BY_ONE:
+        return flush_file_system(next(iter(paths)))
+    for path in paths:
+        _flush(path, os.fsync)
+    return None
+
+
+def flush_file_system(path: Path) -> None:
+    """Flushes the whole file system that holds it. For thousands of files that is quicker than one call for each."""
+
+    def syncfs(descriptor: int) -> None:
+        if (function := getattr(ctypes.CDLL(None, use_errno=True), "syncfs", None)) and function(descriptor):
+            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+
+    _flush(path, syncfs)
+
+
+def _flush(path: Path, function: Callable[[int], None]) -> None:
+    try:
+        descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+        try:
+            function(descriptor)
+        finally:
+            os.close(descriptor)
+    except OSError as error:
+        if error.errno in _LOST_WRITES or signals.is_from_a_handler(error):
+            raise
 
 
 def drop_from_cache(path: Path) -> None:

@@ -45,6 +45,14 @@ def state_of(pid: int) -> str | None:
     return {psutil.STATUS_ZOMBIE: "gone", psutil.STATUS_DEAD: "gone", psutil.STATUS_TRACING_STOP: "traced"}.get(status)
 
 
+def start_time(pid: int) -> int | None:
+    """Clock ticks from the boot to the start of that process, on Linux. None if it has ended."""
+    with signals.suppress(OSError):
+        status, *fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
+        return None if status in (b"Z", b"X") else int(fields[18])
+    return None
+
+
 def seconds_running_and_queued(folder: str) -> tuple[float, float]:
     """Of the thread with that folder in /proc. With hundreds of threads, pathlib and a buffer would cost the most."""
     with open(f"{folder}/schedstat", "rb", buffering=0) as file:

@@ -14,6 +14,7 @@ from .wait_graph import Stall, what_differs
 LATECOMER_GRACE = 1.5  # ranks that arrive this much later still count towards who the minority is
 SILENCE_AFTER_AN_ERROR = 1.5
 SILENCE_AFTER_AN_NCCL_ERROR = 3.0  # which may come long after the wait began, while a dead peer still seems alive
+UNGUARDED_GRACE = 2.0
 HUNG_SO_FAR = 10.0  # a job that is ended from outside after so long a wait for an idle rank was not healthy
 
 
@@ -145,7 +146,7 @@ def a_wait_is_overdue(job: JobSnapshot, stalls: list[Stall]) -> Iterator[Finding
         linked = wait_graph.chain(stall, waiting)
         if stall.error and (_timed_out(stall) or stall.seconds >= _time_for_a_death_to_show(stall)):
             yield _blame(job, linked, "backend_timeout" if _timed_out(stall) else "broken")
-        elif without_progress(job, linked) >= _limit(job, linked):
+        elif _without_progress(job, linked) >= _limit(job, linked):
             yield _blame(job, linked, "idle", wait_graph.in_another_order(stall, stalls))
         elif stall.seconds >= max(wait.longest for wait in stall.waits.values()):
             yield _blame(job, linked, "max_wait")
@@ -174,7 +175,7 @@ def hang_so_far(job: JobSnapshot) -> Finding | None:
     for stall in stalls:
         linked = wait_graph.chain(stall, wait_graph.by_rank(stalls))
         is_known = any(not job.is_unheard(rank) for each in linked for rank in each.awaited)
-        if without_progress(job, linked) >= (HUNG_SO_FAR if is_known else NOTICE_AFTER):
+        if _without_progress(job, linked) >= (HUNG_SO_FAR if is_known else NOTICE_AFTER):
             return _blame(job, linked, "idle")
     if stuck := [
         r for r, each in job.live.items() if each.call and min(each.call.seconds, _idle(job, r)) >= NOTICE_AFTER
@@ -198,7 +199,7 @@ def _idle(job: JobSnapshot, rank: int) -> float:
     return math.inf if snapshot is None or snapshot.left else 0 if snapshot.patient else snapshot.idle
 
 
-def without_progress(job: JobSnapshot, linked: list[Stall]) -> float:
+def _without_progress(job: JobSnapshot, linked: list[Stall]) -> float:
     """Seconds since an arrival, or since work by any rank that the wait depends on."""
     not_waiting_here = [rank for rank in linked[0].waits if job.live[rank].free]
     ranks = {*not_waiting_here, *(rank for stall in linked for rank in stall.awaited)}
@@ -260,3 +261,18 @@ def _in_different_operations(job: JobSnapshot, linked: list[Stall]) -> bool:
 def _may_have_done_its_part(snapshot: Snapshot, wait: Wait) -> bool:
     is_counted = wait.number and snapshot.count(wait.channel) is not None
     return bool(is_counted) or any(other.channel == wait.channel for other in snapshot.waits)
+
+
+def all_gathers_to_cancel(job: JobSnapshot) -> list[str]:
+    """The topics of our own waits for a rank that is not coming, or not before we have moved on."""
+    return [
+        stall.wait.all_gather
+        for stall in wait_graph.find_stalls(job)
+        if stall.wait.all_gather and any(_is_not_coming(job, rank, stall) for rank in stall.awaited)
+    ]
+
+
+def _is_not_coming(job: JobSnapshot, rank: int, stall: Stall) -> bool:
+    if job.is_gone(rank) or (job.is_unheard(rank) and stall.seconds >= UNGUARDED_GRACE):
+        return True
+    return rank in job.live and not job.live[rank].free

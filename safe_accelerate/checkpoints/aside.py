@@ -1,0 +1,74 @@
+"""Moves files to a folder that the script does not list, where they stay until the user deletes them."""
+
+import os
+import shutil
+import time
+from pathlib import Path
+
+from .. import settings
+from ..system import atomic, disk, signals
+from ..system.clock import wait_until
+from . import heartbeat, listing
+
+NAME = "safe_accelerate_set_aside"
+_LARGEST_COPY = 2**30  # A larger one would hold up the restart, and could fill a container's own disk.
+
+
+def _homes(target: Path) -> list[Path]:
+    """The best is beside the reports, where a failed job adds a name in any case."""
+    homes = settings.current.report_dir.parent.resolve(), target.parent.parent
+    return [each / NAME for each in homes if not each.is_relative_to(target)]
+
+
+def place_for(target: Path, moment: float, size: int) -> Path:
+    """A path for files of that checkpoint. All ranks choose the same one, given the same `moment`."""
+    name = f"{time.strftime('%Y%m%d-%H%M%S', time.localtime(moment))}.{int(moment % 1 * 1000):03}-{target.name}"
+    homes = _homes(target)
+    on_its_disk = [each for each in homes if disk.can_rename(target.parent, each.parent)]
+    can_copy = [each for each in homes[:1] if size <= _LARGEST_COPY and os.access(each.parent, os.W_OK)]
+    can_copy = [each for each in can_copy if not on_its_disk and disk.has_room(each, 2 * size)]
+    return [*on_its_disk, *can_copy, target.parent / f".{NAME}"][0] / name[:200]
+
+
+def size_of(folder: Path) -> int:
+    return sum(each.size for each in listing.of(folder).files.values())
+
+
+def move_folder(folder: Path, target: Path | None = None) -> Path | None:
+    """Returns where it now lies, or None if another rank has moved it. Raises OSError if it cannot be moved.
+
+    `target` is the checkpoint that the files belong to, if that is not the folder itself.
+    """
+    try:
+        place = place_for(target or folder, listing.last_change([folder]), size_of(folder))
+        if not folder.exists():
+            return None
+        place.parent.mkdir(exist_ok=True)
+        if disk.can_rename(folder.parent, place.parent):
+            atomic.rename(folder, place)
+            return place
+        atomic.rename(folder, claimed := _claimed(folder))  # Only one rank can, and no rank sees half of it.
+    except FileNotFoundError:
+        return None
+    with heartbeat.touching([claimed]):
+        os.utime(claimed)
+        shutil.move(claimed, place)
+    return place
+
+
+def _claimed(folder: Path) -> Path:
+    return folder.with_name(f".{NAME}-{folder.name}"[:200])
+
+
+def wait_for_move(folder: Path) -> None:
+    """Waits while another rank copies that folder to another disk."""
+    wait_until(lambda: listing.seconds_unchanged([_claimed(folder)]) > 5 * heartbeat.SECONDS)
+
+
+def link_or_copy(source: Path | str, target: Path | str) -> None:
+    try:
+        os.link(source, target)
+    except OSError as error:
+        if isinstance(error, FileExistsError | FileNotFoundError) or signals.is_from_a_handler(error):
+            raise
+        shutil.copy2(source, target)

@@ -1,0 +1,268 @@
+"""Keeps the old files of a checkpoint, a model or a single file while upstream saves over it.
+
+    .safe_accelerate-<digest>/     on the same disk, and if possible in no folder that the script lists
+        files/                     a hard link to each large file, and a copy of each small one
+        manifest.json              what the target held, and what the new save will write
+        void                       the copies are being deleted, so nothing may be restored from them
+
+A hard link is safe from a writer that deletes or renames. For one that writes in place, `before_write` first gives the
+name a new, empty file. Ranks that share a disk share this folder, and the first copy of a file is the one that stays.
+"""
+
+import json
+import os
+import shutil
+import stat
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+
+from .. import settings
+from ..compat import checkpoint_files
+from ..report.text import digest
+from ..system import atomic, disk, signals
+from . import finite, listing
+from .journal import Entry
+from .listing import THE_FILE, Version
+
+PREFIX = ".safe_accelerate-"
+_MOST_BYTES_COPIED = 32 * 2**20
+_WRITTEN_WITH_IT_NS = 10**9  # An index or a config may be written this long after the last weights.
+
+
+@dataclass
+class Manifest:
+    """What the main rank has found before the save."""
+
+    target: str  # relative to the backup's parent
+    began_ns: int
+    essential: list[str]  # this and the next two are as in the journal
+    rng_files: list[str]
+    on_each_node: bool
+    is_moved: bool = False  # upstream was about to delete the folder, and `files` is that folder itself
+    saved: dict[str, Version] = field(default_factory=dict)  # the files and crowded folders of the old checkpoint
+    others: list[str] = field(default_factory=list)  # the other files, such as logs
+    left_by_failure: dict[str, Version] | None = None  # the weights files in the target, if the save has raised
+
+
+class Backup:
+    """One process's view of that folder. Its methods raise OSError, after which the save goes on without it."""
+
+    def __init__(self, root: Path, target: Path) -> None:
+        self.root, self.target, self.files = root, target, root / "files"
+        self.own: dict[str, int] = {}  # the inodes of the copies that `before_write` has made
+
+    @staticmethod
+    def _places(target: Path) -> list[Path]:
+        name = PREFIX + digest([target.parent.name, target.name])
+        return [each / name for each in (target.parent.parent, target.parent, target)]
+
+    @classmethod
+    def find(cls, target: Path) -> "Backup | None":
+        """Only this user's counts, since a restore would put another's files into the checkpoint."""
+        for root in cls._places(target):
+            with signals.suppress(OSError):
+                if stat.S_ISDIR((about := root.lstat()).st_mode) and cls._is_own(about, target):
+                    return cls(root, target)
+        return None
+
+    @staticmethod
+    def _is_own(about: os.stat_result, target: Path) -> bool:
+        """A file system may give all files one owner, as NFS does for root."""
+        return about.st_uid == os.geteuid() or about.st_uid == target.stat().st_uid
+
+    @classmethod
+    def of(cls, target: Path) -> "Backup | None":
+        """The one that exists, or else a new one. None on a bucket, where every link or rename would be a copy."""
+        if disk.file_system_of(target) == "bucket":
+            return None
+        if found := cls.find(target):
+            return found
+        above, beside, inside = cls._places(target)
+        folder, last_resort = (target, inside) if target.is_dir() else (target.parent, beside)
+        # The folder that gets our reports has to tolerate a name of ours, and the one above may not be the project's.
+        best = beside if target.parent == settings.current.report_dir.parent.resolve() else above
+        return cls(best if disk.can_rename(folder, best.parent) and not os.path.lexists(best) else last_resort, target)
+
+    @classmethod
+    def all_under(cls, folder: Path) -> list["Backup"]:
+        """Those of that folder, of what it holds, and of what its subfolders hold."""
+        found = []
+        for home in (folder.parent.parent, folder.parent, folder):
+            for root in (home / name for name in listing.names_in(home) if name.startswith(PREFIX)):
+                manifest = cls(root, home).read_manifest()
+                if manifest and (target := Path(os.path.normpath(home / manifest.target))).is_relative_to(folder):
+                    found.append(cls.find(target))
+        return [each for each in found if each]
+
+    @property
+    def is_void(self) -> bool:
+        return (self.root / "void").exists()
+
+    def read_manifest(self) -> Manifest | None:
+        with signals.suppress(OSError, ValueError, TypeError, AttributeError):
+            manifest = Manifest(**json.loads((self.root / "manifest.json").read_bytes()))
+            manifest.saved = {name: Version(*each) for name, each in manifest.saved.items()}
+            if left := manifest.left_by_failure:
+                manifest.left_by_failure = {name: Version(*each) for name, each in left.items()}
+            return manifest
+        return None
+
+    def _new_manifest(self, entry: Entry) -> Manifest:
+        self.root.mkdir(exist_ok=True)
+        os.utime(self.root)  # It then has the disk's own time, which may not be this host's.
+        target, began_ns = os.path.relpath(self.target, self.root.parent), self.root.stat().st_mtime_ns
+        return Manifest(target, began_ns, entry.essential, entry.rng_files, entry.on_each_node)
+
+    def _write(self, manifest: Manifest) -> Path:
+        atomic.write_atomically(path := self.root / "manifest.json", json.dumps(asdict(manifest)))
+        return path
+
+    def take(self, entry: Entry, found: listing.Listing) -> None:
+        """Keeps the old checkpoint's files, on the main rank and before upstream's call.
+
+        A file that is newer than the old checkpoint, such as a log or a status file, is somebody else's.
+        If an earlier save has failed, its backup is still there and holds the last complete copy, so that stays.
+        """
+        if self.is_void:
+            self.drop()
+        elif earlier := self.read_manifest():
+            earlier.left_by_failure = None
+            return disk.flush([self._write(earlier)])
+        manifest = self._new_manifest(entry)
+        times = [each.mtime_ns for name, each in found.files.items() if listing.may_hold_state(name)]
+        ended_ns = max(times or [manifest.began_ns])
+        saved = {name: each for name, each in found.files.items() if each.mtime_ns <= ended_ns + _WRITTEN_WITH_IT_NS}
+        manifest.saved, manifest.others = saved | found.crowded, sorted(found.files.keys() - saved.keys())
+        to_flush, budget = [self._write(manifest)], _MOST_BYTES_COPIED
+        # On overlayfs a link copies a file up from the image, so it is made only for one that is about to be replaced.
+        may_link = disk.file_system_of(self.target) != "overlay"
+        for name, version in sorted(saved.items(), key=lambda each: each[1].size):
+            with signals.suppress(FileNotFoundError, PermissionError):
+                if version.size <= min(listing.SMALL_FILE, budget):
+                    budget -= version.size
+                    to_flush.append(self._copy(name))
+                elif may_link and listing.may_hold_state(name):
+                    self._link(name)
+        disk.flush([*to_flush, self.files, self.root])
+        return None
+
+    def take_folder(self, entry: Entry) -> None:
+        """Moves the whole target here, where upstream would delete it and then save under the same name."""
+        self.drop()
+        manifest = self._new_manifest(entry)
+        manifest.is_moved = True
+        self._write(manifest)
+        atomic.rename(self.target, self.files)
+
+    def path_of(self, name: str) -> Path:
+        return self.target if name == THE_FILE else self.target / name
+
+    def before_write(self, name: str, is_in_place: bool) -> None:
+        """Keeps a file that one of upstream's writers is about to replace. Any rank and thread may call this."""
+        path, copy = self.path_of(name), self.files / name
+        if not stat.S_ISREG((about := path.lstat()).st_mode) or not os.access(path, os.W_OK):
+            return
+        links = about.st_nlink - _is_same(copy, path) - finite.holds(about)
+        # Upstream writes into the very file, which matters to its other names and to an owner that we cannot set.
+        must_keep_inode = is_in_place and (links > 1 or os.geteuid() not in (0, about.st_uid))
+        if not self.is_void and not os.path.lexists(copy):
+            if must_keep_inode or about.st_size <= listing.SMALL_FILE or not self._link(name):
+                disk.flush([self._copy(name)])
+            self.own[name] = copy.stat().st_ino
+        if is_in_place and must_keep_inode and _is_same(copy, path):
+            disk.flush([self._copy(name, replaces=True)])
+        elif is_in_place and (_is_same(copy, path) or finite.holds(about)):
+            self._replace_by_empty_file(path, about)
+
+    def _link(self, name: str) -> bool:
+        """False where the file cannot be linked, as when it is a mount point."""
+        (self.files / name).parent.mkdir(parents=True, exist_ok=True)
+        try:
+            os.link(self.path_of(name), self.files / name)
+        except OSError as error:
+            signals.reraise_from_handler(error)
+            return isinstance(error, FileExistsError)
+        return True
+
+    def _copy(self, name: str, replaces: bool = False) -> Path:
+        path, copy, draft = self.path_of(name), self.files / name, self.root / os.urandom(8).hex()
+        copy.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            shutil.copyfile(path, draft)
+            _copy_attributes(path, draft)
+            # Another rank makes its copy before it writes, so if there is none by now, ours is of the old file.
+            if replaces or not os.path.lexists(copy):
+                atomic.rename(draft, copy)
+        finally:
+            draft.unlink(missing_ok=True)
+        return copy
+
+    def _replace_by_empty_file(self, path: Path, about: os.stat_result) -> None:
+        self.root.mkdir(exist_ok=True)
+        (draft := self.root / os.urandom(8).hex()).touch()
+        _copy_attributes(path, draft)
+        os.utime(draft)
+        if about.st_size > listing.SMALL_FILE:
+            disk.drop_from_cache(path)  # as writing over it would
+        atomic.rename(draft, path)
+
+    def names(self) -> list[str]:
+        """The files of which it has a copy."""
+        return [str(each.relative_to(self.files)) for each in self.files.rglob("*") if not each.is_dir()]
+
+    def weights_in_target(self) -> dict[str, Version]:
+        """Those at its top, which only the main rank writes."""
+        if self.target.is_file():
+            return {THE_FILE: version} if (version := listing.version_of(self.target)) else {}
+        files = listing.of(self.target, with_subfolders=False).files
+        return {name: each for name, each in files.items() if checkpoint_files.may_hold_weights(name)}
+
+    def note_failure(self) -> None:
+        """Lets a restore see whether the script has caught the error and saved in some other way."""
+        if manifest := self.read_manifest():
+            manifest.left_by_failure = self.weights_in_target()
+            self._write(manifest)
+
+    def give_up(self) -> bool:
+        """Deletes all copies, and keeps other ranks from making more. True for the one process that was the first."""
+        self.own.clear()
+        try:
+            (self.root / "void").touch(exist_ok=False)
+            is_first = True
+        except OSError as error:
+            signals.reraise_from_handler(error)
+            is_first = error.errno in disk.FULL
+        shutil.rmtree(self.files, ignore_errors=True)
+        return is_first
+
+    def drop(self) -> bool:
+        """Deletes the whole folder, in an order that a kill cannot make unsafe. Returns as `give_up` does."""
+        is_first = self.give_up()
+        with signals.suppress(OSError):
+            (self.root / "manifest.json").unlink()
+        shutil.rmtree(self.root, ignore_errors=True)
+        return is_first
+
+    def drop_own(self) -> None:
+        """Deletes this rank's copies, and the folder if no other rank has any in it."""
+        while self.own:
+            name, inode = self.own.popitem()
+            with signals.suppress(OSError):
+                if (self.files / name).stat().st_ino == inode:
+                    (self.files / name).unlink()
+                    for parent in Path(name).parents:
+                        (self.files / parent).rmdir()
+        with signals.suppress(OSError):
+            self.root.rmdir()
+
+
+def _is_same(one: Path, other: Path) -> bool:
+    return os.path.exists(one) and os.path.samefile(one, other)
+
+
+def _copy_attributes(source: Path, target: Path) -> None:
+    """The owner, group, mode, access list and times."""
+    about = source.stat()
+    with signals.suppress(OSError):
+        os.chown(target, about.st_uid, about.st_gid)
+    shutil.copystat(source, target)

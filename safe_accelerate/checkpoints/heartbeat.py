@@ -1,0 +1,33 @@
+"""Lets another host or container see that a folder is still being written, which a process id cannot tell it."""
+
+import contextlib
+import os
+import threading
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from ..system import background
+
+SECONDS = 2.0
+# After so long without a change, a save counts as dead. A writer without us has no heartbeat, a native call may keep
+# the GIL from ours, and NFS may show a change that much later.
+SILENCE_SECONDS = 60.0
+
+
+@contextlib.contextmanager
+def touching(folders: Sequence[Path]) -> Iterator[None]:
+    """Updates their modification times every two seconds while the block runs."""
+    has_ended = threading.Event()
+
+    def beat() -> None:
+        while not has_ended.wait(SECONDS):
+            for folder in folders:
+                with contextlib.suppress(OSError):
+                    os.utime(folder)
+
+    try:
+        if folders:
+            background.Task(beat, is_loop=True)
+        yield
+    finally:
+        has_ended.set()

@@ -1,0 +1,133 @@
+"""One small file for each recent save, in the user's cache folder. A later start learns from it where to look.
+
+An entry only says what a save set out to write, and which process made it. The checkpoint's own files decide whether it
+is torn, so an entry that is out of date does no harm. The import reads this folder, so this module loads nothing heavy.
+"""
+
+import json
+import os
+import sys
+import time
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+
+from ..compat import checkpoint_files
+from ..report.text import digest
+from ..runtime import state
+from ..system import atomic, disk, signals
+
+SAVING, SAVED, FAILED = "saving", "saved", "failed"  # the endings of an entry's name
+_LIFETIME_SECONDS = 30 * 86400
+
+
+@dataclass
+class Script:
+    """The program that this process runs. It is noted at the import, since a script may change `sys.argv`."""
+
+    name: str = field(default_factory=lambda: digest(_program()))
+    command: str = field(default_factory=lambda: digest(sys.argv[1:]))
+
+
+def _program() -> str:
+    """The script's path. While `python -m` or `-c` starts, only the interpreter's own arguments tell what it runs."""
+    if (program := next(iter(sys.argv), "")) in ("-m", "-c"):
+        return sys.orig_argv[-len(sys.argv) :][0]
+    with signals.suppress(OSError):  # The working directory may have been deleted.
+        return os.path.abspath(program)
+    return program
+
+
+@dataclass
+class Entry:
+    """One process's part in one save."""
+
+    target: str  # the real path of the folder or file
+    is_writer: bool  # it writes the weights, and not only its own shard or RNG state
+    essential: list[str]  # the files without which the checkpoint cannot be loaded
+    rng_files: list[str]  # this rank's first, and then those of the ranks that it expects; empty for a model or a file
+    has_other_files: bool  # the folder held more than upstream's own files beforehand
+    old_mtime_ns: int  # of the newest state file in it beforehand, or 0
+    on_each_node: bool
+    script: str
+    command: str
+    machine: str
+    pid: int
+    started: int | None  # when the process began, since process ids are used again
+    status: str = SAVING
+
+    @property
+    def is_for_a_checkpoint(self) -> bool:
+        return bool(self.essential or self.rng_files)
+
+    def is_of_use(self) -> bool:
+        """Whether a later start could need it, although this process has ended well. Another rank may not have."""
+        if self.on_each_node or not self.is_alive() or not os.path.isdir(self.target):
+            return self.on_each_node
+        if self.is_writer:
+            return not all(Path(self.target, name).exists() for name in self.rng_files)
+        return not any(Path(self.target, name).exists() for name in checkpoint_files.MARKERS)
+
+    @property
+    def _stem(self) -> str:
+        return f"{self.script}-{digest(self.target)}-{digest([self.machine, self.pid, self.started])}"
+
+    @property
+    def _path(self) -> Path:
+        return _folder() / f"{self._stem}.{self.status}"
+
+    def write(self) -> None:
+        """Does nothing where the cache cannot be written. The checkpoint's files then have to tell on their own."""
+        with signals.suppress(OSError):
+            _folder().mkdir(parents=True, exist_ok=True)
+            for status in (SAVED, FAILED):  # An earlier save of this process to the same target may have left one.
+                self._path.with_suffix(f".{status}").unlink(missing_ok=True)
+            self._path.write_text(json.dumps(asdict(self)), encoding="ascii")
+
+    def mark(self, status: str) -> None:
+        """Renames the entry, which works on a full disk too."""
+        with signals.suppress(OSError):
+            before, self.status = self._path, status
+            atomic.rename(before, self._path)
+
+    def remove(self) -> None:
+        with signals.suppress(OSError):
+            self._path.unlink()
+
+    def is_alive(self) -> bool | None:
+        """Whether its process still runs. None if that process was on another host or in another container."""
+        from ..system import processes
+
+        if not self.machine or self.machine != processes.pid_namespace():
+            return None
+        return processes.start_time(self.pid) == self.started
+
+
+def _folder() -> Path:
+    return disk.cache_folder() / "saves"
+
+
+def of_this_script() -> list[Entry]:
+    return _read(f"{state.current[Script].name}-")
+
+
+def about(target: Path) -> list[Entry]:
+    """The entries of all scripts for that real path."""
+    return _read(f"-{digest(str(target))}-")
+
+
+def _read(part_of_name: str) -> list[Entry]:
+    found = []
+    with signals.suppress(OSError):
+        for name in (each for each in os.listdir(_folder()) if part_of_name in each):
+            # A kill may have cut the file short, or its process may have just renamed it.
+            with signals.suppress(OSError, ValueError, TypeError):
+                found.append(Entry(**json.loads((_folder() / name).read_bytes()) | {"status": name.rpartition(".")[2]}))
+    return found
+
+
+def remove_expired() -> None:
+    """Removes the entries of scripts that were never started again."""
+    with signals.suppress(OSError), os.scandir(_folder()) as files:
+        for each in files:
+            if time.time() - each.stat().st_mtime > _LIFETIME_SECONDS:
+                os.unlink(each.path)

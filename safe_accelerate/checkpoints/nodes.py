@@ -1,0 +1,57 @@
+"""With `save_on_each_node`, lets all nodes resume from one checkpoint. A kill may have left the newest on only some."""
+
+import contextlib
+import json
+from collections.abc import Iterable
+from pathlib import Path
+
+from ..runtime import state
+from ..runtime.job import Job
+from ..store import keys
+from ..store.client import StoreLost
+from ..system import signals
+from ..system.clock import wait_until
+from . import aside, listing, recovery, torn
+
+_SECONDS = 10.0
+_NEWEST = 3
+
+
+def agree(job: Job, newest: Iterable[Path]) -> None:
+    """Sets aside this disk's checkpoints that are newer than the newest one which is complete on every node.
+
+    All ranks call it as the script starts, each with the newest checkpoint of every series that it knows. A rank that
+    has none does not wait. If a rank does not come, or the nodes have no checkpoint in common, nothing is moved.
+    """
+    series = [_complete_ones(each) for each in newest]
+    found_torn = [each.name for each in state.current[recovery.FoundTorn]]
+    posts = _exchange(job, [[[each.name for each in folders] for folders in series], found_torn], any(series))
+    torn_anywhere = {name for _, names in posts for name in names}
+    for folders in filter(None, series):
+        kind = listing.series_of(folders[0].name)
+        on_disks = [
+            set(names) for lists, _ in posts for names in lists if names and listing.series_of(names[0]) == kind
+        ]
+        common = set.intersection(*on_disks) if on_disks else set()
+        for folder in folders:
+            is_ahead = common and listing.number_of(folder.name) > max(map(listing.number_of, common))
+            if listing.number_of(folder.name) and (is_ahead or (folder.name in torn_anywhere and len(folders) == 1)):
+                with signals.suppress(OSError):
+                    recovery.set_aside(folder, "is not complete on every node")
+                aside.wait_for_move(folder)
+
+
+def _complete_ones(newest: Path) -> list[Path]:
+    return list(filter(torn.is_complete, [newest, *listing.older_than(newest)[:_NEWEST]]))
+
+
+def _exchange(job: Job, own: object, waits: bool) -> list[tuple[list[list[str]], list[str]]]:
+    """Returns every rank's post, or none."""
+    occasion = job.nth("checkpoints on disk")
+    names = [keys.CHECKPOINTS_ON_DISK.format(occasion, rank) for rank in range(job.world_size)]
+    with contextlib.suppress(StoreLost):
+        if store := job.store_once_joined():
+            store.set(names[job.rank], json.dumps(own))
+            if waits and wait_until(lambda: all(store.get_many(names)), _SECONDS, job.world_size):
+                return [json.loads(text or "") for text in store.get_many(names)]
+    return []

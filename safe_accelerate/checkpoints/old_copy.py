@@ -1,0 +1,205 @@
+"""The complete copy that a save replaces: the files that it saves over, or the checkpoint that its rotation deletes."""
+
+import contextlib
+import os
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from ..compat import checkpoint_files
+from ..log import say
+from ..runtime import policy
+from ..system import disk, signals
+from . import aside, faults, finite, listing, restore, room, torn
+from .backup import Backup
+from .journal import Entry
+from .listing import THE_FILE, Listing
+from .plan import Plan
+
+_MOST_SMALL_FILES = 64  # that a hook writes with `torch.save`, and that are copied one by one as it does
+
+
+class OldCopy:
+    """Keeps it from the start of upstream's call until `delete`. If that cannot be done, the call goes on without."""
+
+    def __init__(self, plan: Plan, before: Listing, entry: Entry) -> None:
+        self._plan, self._target, self._before, self._entry = plan, plan.target, before, entry
+        self.backup: Backup | None = None
+        self.rotated: list[Path] = []  # what upstream's rotation has chosen, and we have not deleted yet
+        self.written: dict[Path, None] = {}  # by upstream's writers, in order
+        self.is_saved_over = self._is_saved_over()
+
+    def _is_saved_over(self) -> bool:
+        plan = self._plan
+        if plan.is_file or plan.is_numbered:
+            return plan.is_file
+        if not plan.is_checkpoint:
+            has_weights = any(map(checkpoint_files.may_hold_weights, listing.names_in(self._target)))
+            return has_weights or bool(Backup.find(self._target))
+        if plan.is_writer:  # After a save that has failed, only the backup may be complete.
+            return torn.has_marker(self._target) or bool(Backup.find(self._target))
+        return any((self._target / name).exists() for name in self._entry.rng_files) or not self._entry.rng_files
+
+    @property
+    def is_held(self) -> bool:
+        """Whether this rank has anything to delete at the end."""
+        return bool(self.rotated or (self.backup and (self._plan.is_writer or self.backup.own)))
+
+    @contextlib.contextmanager
+    def _or_no_backup(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            signals.reraise_from_handler(error)
+            if self.backup:  # A backup that lacks a file would restore a mixture of two saves.
+                self.backup.give_up()
+
+    # Saving over it.
+
+    def back_up(self) -> None:
+        """Before upstream's call. Only the main rank keeps files now, and the others as they write them."""
+        with self._or_no_backup():
+            self.backup = self.backup or Backup.of(self._target)
+            if self.backup and self._plan.is_writer:
+                self._give_up() if self._must_go_first() else self.backup.take(self._entry, self._before)
+
+    def before_write(self, path: Path, is_in_place: bool) -> None:
+        """Called on any thread, as one of upstream's writers is about to open a file of this save."""
+        is_again, self.written[path] = path in self.written, None
+        if not self.backup or is_again or not os.path.lexists(path):
+            return
+        name = THE_FILE if path == self._target else str(path.relative_to(self._target))
+        with self._or_no_backup():
+            is_due = len(self.written) <= _MOST_SMALL_FILES or checkpoint_files.is_upstreams(name)
+            if is_due or path.stat().st_size > listing.SMALL_FILE:
+                self.backup.before_write(name, is_in_place)
+
+    # Rotation.
+
+    def put_off_deletion(self, checkpoint: Path) -> bool:
+        """Called as upstream's rotation is about to delete that folder. Returns whether upstream has to leave it."""
+        if checkpoint.parent != self._target.parent:
+            return False
+        if checkpoint != self._target and not finite.may_be_deleted(checkpoint):
+            return True
+        with signals.suppress(OSError):
+            if self._has_flushed_a_newer_one(checkpoint):
+                return False
+        self.rotated.append(checkpoint)
+        with signals.suppress(OSError):
+            if self._plan.is_numbered and self._must_go_first():  # Trainer rotates once it has written everything.
+                self._give_up()
+        return checkpoint != self._target or self._move_out_of_the_way()
+
+    def _has_flushed_a_newer_one(self, checkpoint: Path) -> bool:
+        """Looks for a complete one from an earlier save. Its flush began then, so this seldom has to wait."""
+        rng_files = list(filter(checkpoint_files.is_rng_state, listing.names_in(checkpoint)))
+        for each in listing.newer_than(checkpoint):
+            is_earlier = each != self._target and each not in self.rotated
+            if is_earlier and torn.has_marker(each) and not torn.damage_of(each, rng_files=rng_files):
+                _flush(each, listing.of(each))
+                return True
+        return False
+
+    def _move_out_of_the_way(self) -> bool:
+        """Automatic naming has come to the number of the very checkpoint that it deletes."""
+        if self._target not in self.rotated:
+            return True
+        self.rotated.remove(self._target)
+        with self._or_no_backup():
+            if (backup := Backup.of(self._target)) and not backup.root.is_relative_to(self._target):
+                self.backup, self._before = backup, Listing({}, {})
+                backup.take_folder(self._entry)
+                return True
+        return False
+
+    # A disk with room for only one.
+
+    def _size(self) -> int:
+        size = sum(map(aside.size_of, self.rotated))
+        if not self.backup or self.backup.is_void:
+            return size
+        replaced = sum(each.size for name, each in self._before.files.items() if listing.may_hold_state(name))
+        return size + (replaced or aside.size_of(self.backup.files))
+
+    def _may_go_early(self) -> bool:
+        return not (self._plan.is_checkpoint and finite.are_weights_ruined())
+
+    def _must_go_first(self) -> bool:
+        return self._may_go_early() and room.must_delete_first(self._target, self._size(), self._plan.least_bytes())
+
+    def make_room_after(self, error: Exception, path: Path, thing: Any) -> bool:
+        """Called when a writer has raised. Returns whether we have now freed the room for it to try again."""
+        with signals.suppress(OSError):
+            if self.is_held and self._size() and faults.error_number(error, path) in disk.FULL and self._may_go_early():
+                sizes = {each: getattr(listing.version_of(each), "size", 0) for each in list(self.written)}
+                rest = max(self._plan.least_bytes() - sum(sizes.values()), room.bytes_in(thing) - sizes[path])
+                if room.would_fit(self._target, self._size(), rest):
+                    self._give_up()
+                    return True
+        return False
+
+    def _give_up(self) -> None:
+        if policy.claim_report("no room for two checkpoints", None):
+            say(
+                f"the disk has no room for {self._plan.path} beside the copy that it replaces, so that copy goes "
+                "first. A kill during such a save can leave no complete one."
+            )
+        self._delete_rotated()
+        if self.backup:
+            self.backup.root.mkdir(exist_ok=True)
+            self.backup.give_up()
+
+    # The end of the save.
+
+    def note_failure(self) -> None:
+        """Leaves the backup for the next start or load, unless the save has failed before it changed anything."""
+        with signals.suppress(OSError):
+            if (backup := self.backup) and self._plan.is_writer:
+                if backup.is_void or not restore.has_changes(backup):
+                    backup.drop()
+                else:
+                    backup.note_failure()
+
+    def what_is_intact(self) -> str:
+        """One or two sentences for the report of a failed save."""
+        backup = self.backup
+        if backup and backup.files.exists() and not backup.is_void:
+            kept = f"The files that it was replacing are kept in {backup.root}, and the next start puts them back."
+            lost = ", ".join(restore.lost_files(backup)[:3])
+            return kept + (f" There is no old copy of {lost}, which the save has changed in place." if lost else "")
+        if self.is_saved_over and self._before.files:
+            is_intact = self._plan.list_target() == self._before
+            return "It has changed no file." if is_intact else "It has written over old files that could not be kept."
+        if self._plan.is_checkpoint and (complete := torn.complete_before(self._target)):
+            return f"The newest complete checkpoint is {self._plan.path.with_name(complete.name)}."
+        return faults.MAY_BE_TORN
+
+    def flush_new_files(self) -> None:
+        """Flushes what has to be on the disk before the old copy goes. Raises OSError if a write has been lost."""
+        plan, folder = self._plan, self._target.parent if self._plan.is_file else self._target
+        if self.rotated:
+            return _flush(folder, plan.list_target())
+        if not self.backup:
+            return disk.flush([*self.written, folder])
+        now = plan.list_target().files if plan.is_writer else {}
+        changed = [name for name, version in now.items() if version != self._before.files.get(name)]
+        # A hook's thousands of small files have no old copy, so nothing waits for them.
+        return disk.flush({*map(self.backup.path_of, [*changed, *self.backup.own]), folder})
+
+    def delete(self) -> None:
+        if self.backup:
+            self.backup.drop() if self._plan.is_writer else self.backup.drop_own()
+        self._delete_rotated()
+
+    def _delete_rotated(self) -> None:
+        while self.rotated:
+            shutil.rmtree(self.rotated.pop(0), ignore_errors=True)
+
+
+def _flush(folder: Path, found: Listing) -> None:
+    if found.crowded:
+        return disk.flush_file_system(folder)
+    files = [folder / name for name in found.files]
+    return disk.flush([*files, *{each.parent for each in files} | {folder, folder.parent}])

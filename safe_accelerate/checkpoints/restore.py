@@ -1,0 +1,157 @@
+"""Puts the old files back after a save over them was killed or has failed.
+
+Ranks on several hosts may do this at once, and any may be killed in it, so every step can be repeated. Nothing is
+deleted but a backup that is no longer needed: the files of the broken save are set aside.
+"""
+
+import errno
+import fcntl
+import os
+import shutil
+from pathlib import Path
+
+from ..compat import checkpoint_files
+from ..log import say
+from ..system import atomic, signals
+from . import aside, heartbeat, listing, torn
+from .backup import Backup, Manifest
+from .listing import THE_FILE
+
+
+def put_back(backup: Backup) -> None:
+    """The caller knows that the save is over. Raises OSError if the files cannot be moved."""
+    descriptor = os.open(backup.root, os.O_RDONLY)
+    try:
+        with signals.suppress(OSError):  # Not every file system has locks, and they may not reach other hosts.
+            fcntl.flock(descriptor, fcntl.LOCK_EX)
+        _put_back(backup)
+    finally:
+        os.close(descriptor)
+
+
+def _put_back(backup: Backup) -> None:
+    manifest, target = backup.read_manifest(), backup.target
+    if backup.is_void or not backup.files.exists() or (manifest and _is_new_one_better(backup, manifest)):
+        backup.drop()
+    elif manifest and manifest.is_moved:
+        place = aside.move_folder(target)
+        atomic.rename(backup.files, target)
+        _finish(backup, place, [])
+    elif not target.exists() or (manifest and _was_saved_again(backup, manifest)):
+        if place := aside.move_folder(backup.files, target):
+            say(f"{target} has changed since a save over it was cut off. The files from before that are in {place}.")
+        backup.drop()
+    else:
+        lost = lost_files(backup)
+        _finish(backup, _swap_files(backup, manifest, lost), lost)
+
+
+def _finish(backup: Backup, place: Path | None, lost: list[str]) -> None:
+    if backup.drop() and (place or lost):
+        text = f"a save over {backup.target} was cut off, so the files from before it have been put back."
+        text += f" What it had written is in {place}." if place else ""
+        say(text + (f" There was no old copy of {', '.join(lost[:3])}, which may be torn." if lost else ""))
+
+
+def _is_rewritten(backup: Backup, manifest: Manifest, name: str) -> bool:
+    before = listing.version_of(backup.files / name) or manifest.saved.get(name)
+    return listing.version_of(backup.path_of(name)) not in (None, before)
+
+
+def _is_new_one_better(backup: Backup, manifest: Manifest) -> bool:
+    """Whether the save had written all its files, or all that count to a script which has since relied on it."""
+    target, own, of_peers = backup.target, manifest.rng_files[:1], manifest.rng_files[1:]
+    if THE_FILE in manifest.saved:
+        return _is_rewritten(backup, manifest, THE_FILE) and torn.is_whole_archive(target)
+    if not manifest.essential or not all(_is_rewritten(backup, manifest, name) for name in manifest.essential + own):
+        return False
+    damage = torn.damage_of(target, manifest.essential, own)
+    if damage and (not damage.is_loadable or any(torn.is_cut_short(target / name) for name in own)):
+        return False
+    # One node's disk cannot show whether the other nodes had finished.
+    if not damage and not manifest.on_each_node and all(_is_rewritten(backup, manifest, name) for name in of_peers):
+        return True
+    return torn.has_script_relied_on(target, manifest.began_ns)
+
+
+def _was_saved_again(backup: Backup, manifest: Manifest) -> bool:
+    """Whether someone has written other weights there since, which a restore would take away."""
+    weights = backup.weights_in_target()
+    if manifest.left_by_failure is not None:
+        return not weights.items() <= (manifest.saved.items() | manifest.left_by_failure.items())
+    last_sign_of_life = backup.root.stat().st_mtime + heartbeat.SILENCE_SECONDS
+    later = [backup.path_of(name) for name, each in weights.items() if each.mtime_ns / 1e9 > last_sign_of_life]
+    return bool(later) and not any(map(torn.is_cut_short, later))
+
+
+def lost_files(backup: Backup) -> list[str]:
+    """The files and folders of the old checkpoint that the save has changed, and of which there is no true copy."""
+    manifest, lost = backup.read_manifest(), []
+    for name, old in manifest.saved.items() if manifest else ():
+        path, copy = backup.path_of(name), backup.files / name
+        has_copy = copy.is_file() and not (path.exists() and copy.samefile(path))
+        if name and not has_copy and listing.version_of(path) != old:
+            lost.append(name)
+    return lost
+
+
+def has_changes(backup: Backup) -> bool:
+    """Whether a restore would have anything to do or to say."""
+    manifest = backup.read_manifest()
+    is_moved = manifest and manifest.is_moved
+    return bool(is_moved or lost_files(backup) or _changed(backup) or _added(backup, manifest))
+
+
+def _changed(backup: Backup) -> list[str]:
+    return [name for name in backup.names() if _must_go_back(backup.path_of(name), backup.files / name)]
+
+
+def _must_go_back(path: Path, copy: Path) -> bool:
+    """False for a file that is unchanged, and for a log, to which lines have only been added."""
+    now, before = listing.version_of(path), listing.version_of(copy)
+    if not before or not now or now == before:
+        return before is not None and now is None
+    if listing.may_hold_state(copy.name) or now.size <= before.size:
+        return True
+    with path.open("rb") as file:
+        return file.read(before.size) != copy.read_bytes()
+
+
+def _added(backup: Backup, manifest: Manifest | None) -> list[str]:
+    """The files that the broken save has added, which a load could take for part of the old one."""
+    if not manifest or THE_FILE in manifest.saved:
+        return []
+    known = {*manifest.saved, *manifest.others, *backup.names()}
+    crowded = tuple(name for name in manifest.saved if not name or name.endswith("/"))  # Their files were not listed.
+    names = listing.of(backup.target, with_subfolders=bool(manifest.essential)).files.keys() - known
+    is_part = checkpoint_files.may_hold_state if manifest.essential else checkpoint_files.is_weights_of_a_model
+    return [name for name in names if is_part(name) and not name.startswith(crowded)]
+
+
+def _swap_files(backup: Backup, manifest: Manifest | None, lost: list[str]) -> Path | None:
+    """Returns the folder to which the broken save's files have gone, or None if it had changed none."""
+    added, changed = _added(backup, manifest), [name for name in _changed(backup) if name not in lost]
+    if not added and not changed:
+        return None
+    size = sum(getattr(listing.version_of(backup.path_of(name)), "size", 0) for name in added + changed)
+    moment = manifest.began_ns / 1e9 if manifest else backup.root.stat().st_mtime
+    place = aside.place_for(backup.target, moment, size)
+    for name in added + changed:
+        path, displaced = backup.path_of(name), place / (backup.target.name if name == THE_FILE else name)
+        displaced.parent.mkdir(parents=True, exist_ok=True)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with signals.suppress(FileExistsError, FileNotFoundError):
+            aside.link_or_copy(path, displaced)  # A move could take the old file that another rank has just put back.
+        with signals.suppress(FileNotFoundError):
+            path.unlink() if name in added else _move_back(backup.files / name, path)
+    return place
+
+
+def _move_back(copy: Path, path: Path) -> None:
+    try:
+        atomic.rename(copy, path)
+    except OSError as error:
+        if error.errno not in (errno.EBUSY, errno.EXDEV):
+            raise
+        shutil.copy2(copy, path)  # The file is a mount point, so it can only be written into.
+        copy.unlink()

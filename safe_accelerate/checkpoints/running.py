@@ -1,0 +1,78 @@
+"""The saves of this process that are not over. It loads nothing heavy, since every `torch.save` looks here."""
+
+import os
+import sys
+import threading
+from pathlib import Path
+from typing import Any, Protocol
+
+from ..runtime import state
+from ..system import signals
+from .journal import Entry
+
+_SECONDS_AT_THE_END = 60.0
+
+
+class OldCopyHooks(Protocol):
+    """What the guards on writers and on rotation need of `old_copy.OldCopy`."""
+
+    def before_write(self, path: Path, is_in_place: bool) -> None: ...
+    def make_room_after(self, error: Exception, path: Path, thing: Any) -> bool: ...
+    def put_off_deletion(self, checkpoint: Path) -> bool: ...
+
+
+class OpenSave(Protocol):
+    """What the other modules need of `saving.Save`."""
+
+    target: Path
+    thread: int
+
+    @property
+    def old_copy(self) -> OldCopyHooks: ...
+    def settle(self, seconds: float = 0.0, is_last_chance: bool = False) -> bool: ...
+
+
+class Writing(list[OpenSave]):
+    """The saves in which upstream's call is running, the innermost last."""
+
+
+class Unsettled(dict[Path, OpenSave]):
+    """By target, the saves that have returned and still keep an old copy, because another rank had not finished."""
+
+
+class NoLongerNeeded(list[Entry]):
+    """The journal entries that go when this process next saves, or ends well."""
+
+
+def covering(path: Any) -> tuple[OpenSave, Path] | None:
+    """The running save whose target is that path or holds it, and the real path."""
+    if (saves := state.current[Writing]) and isinstance(path, str | os.PathLike):
+        with signals.suppress(OSError, ValueError):
+            real = Path(os.path.realpath(os.fsdecode(path)))
+            return next(((each, real) for each in saves[::-1] if real.is_relative_to(each.target)), None)
+    return None
+
+
+def on_this_thread() -> OpenSave | None:
+    return next((each for each in state.current[Writing][::-1] if each.thread == threading.get_ident()), None)
+
+
+def remove_old_entries() -> None:
+    while entries := state.current[NoLongerNeeded]:
+        entries.pop().remove()
+
+
+def on_leave(_job: object, error: BaseException | None) -> None:
+    """Waits for a rank that is still writing, while the store is there to tell when it has finished."""
+    for save in list(state.current[Unsettled].values()):
+        save.settle(0 if error else _SECONDS_AT_THE_END)
+
+
+def on_shut_down() -> None:
+    """After a failure the entries stay, so that the next start looks at what the other ranks have left."""
+    if state.current.stop.report is None and not hasattr(sys, "last_value"):
+        for save in list(state.current[Unsettled].values()):
+            save.settle(is_last_chance=True)
+        if not state.current[Unsettled]:
+            state.current[NoLongerNeeded][:] = [each for each in state.current[NoLongerNeeded] if not each.is_of_use()]
+            remove_old_entries()
