@@ -1,61 +1,14 @@
-"""Saves: healthy ones are as upstream's, and one that is killed or fails costs no checkpoint."""
+"""Saves: healthy ones are as upstream's, and one that fails says what is intact."""
 
-import os
 import textwrap
 
 import pytest
-from harness.programs import PRELUDE
-
-TRAIN = PRELUDE + (
-    """
-import errno, json, resource, shutil
-from pathlib import Path
-from accelerate.utils import ProjectConfiguration
-def begin(limit=None, timeout=None, **options):
-    global a, model, optimizer
-    a = start(timeout, project_config=ProjectConfiguration("out", automatic_checkpoint_naming=bool(limit),
-                                                           total_limit=limit, **options))
-    set_seed(0)
-    model = torch.nn.Linear(64, 64)
-    model, optimizer = a.prepare(model, torch.optim.AdamW(model.parameters()))
-    step()
-def step():
-    a.backward(model(torch.ones(2, 64)).sum())
-    optimizer.step()
-def hook(function):
-    a.register_save_state_pre_hook(lambda models, weights, folder: function(folder))
-def kill(*_):
-    print("FAULT NOW")
-    os.kill(os.getpid(), signal.SIGKILL)
-def limit_files(size):
-    signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (size, resource.RLIM_INFINITY))
-def end():
-    a.wait_for_everyone()
-    a.end_training()
-"""
-)
-STATE = ["model.safetensors", "optimizer.bin", "random_states_0.pkl", "random_states_1.pkl"]
+from harness.checkpoints import STATE, TRAIN, names, tree
 
 
 @pytest.fixture
 def job(run):
     return lambda source, **options: run(source, prelude=TRAIN, **options)
-
-
-def names(folder):
-    return sorted(os.listdir(folder))
-
-
-def tree(folder):
-    """Less the RNG states' bytes, since pickle names their storages by address."""
-    paths = [path for path in folder.rglob("*") if path.name != "train.py"]
-
-    def describe(path):
-        is_compared = path.is_file() and not path.name.startswith("random_states")
-        return os.readlink(path) if path.is_symlink() else (path.stat().st_mode, is_compared and path.read_bytes())
-
-    return {str(path.relative_to(folder)): describe(path) for path in paths}
 
 
 HEALTHY = {
@@ -217,6 +170,47 @@ HEALTHY = {
         a.save_state("out/a")
         a.save_state("out/b")
     """,
+    "a hook that lists its folder and the parent, as the main rank alone saves over it": """
+        begin()
+        def habits(folder):
+            a.save([1], os.path.join(folder, "extra.pt"))
+            with open("listings.txt", "a") as file:
+                print(folder, sorted(os.listdir(folder)), sorted(os.listdir("out")), file=file)
+        hook(habits)
+        for _ in range(3):
+            step()
+            rank or a.save_state("out/latest")
+    """,
+    "large files with another owner, another mode and a second name": """
+        begin()
+        large = lambda number: torch.full((2**21,), float(number))
+        hook(lambda folder: rank or [torch.save(large(number), f"{folder}/{name}.pt") for name in ("ema", "linked")])
+        for number in range(3):
+            a.save_state("out/latest")
+            if (rank, number) == (0, 0):
+                os.chmod("out/latest/ema.pt", 0o640)
+                os.geteuid() or os.chown("out/latest/ema.pt", 1234, 4321)
+                os.link("out/latest/linked.pt", "out/served.pt")
+            a.wait_for_everyone()
+    """,
+    "a number that automatic naming deletes and uses again": """
+        begin(limit=1)
+        for _ in range(2):
+            a.project_configuration.iteration = 0
+            rank and time.sleep(1)  # or it would find the folder that the main rank is about to delete
+            a.save_state()
+            a.wait_for_everyone()
+            Path(f"out/checkpoints/checkpoint_0/old{rank}{_}").touch()
+    """,
+    "saves on two threads at once": """
+        begin()
+        def save(name):
+            for _ in range(20):
+                a.save_model(model.module, f"out/{name}")
+                a.save([name], f"out/{name}.pt")
+        threads = [threading.Thread(target=save, args=[name]) for name in "ab"]
+        [each.start() for each in threads], [each.join() for each in threads]
+    """,
 }
 
 
@@ -225,18 +219,20 @@ def test_a_healthy_save_leaves_upstreams_files(job, name):
     source = textwrap.dedent(HEALTHY[name]) + "end()"
     ours, theirs = job(source), job(source, upstream=True)
     theirs.assert_finished()
-    ours.assert_finished() if "thread" in name else ours.assert_healthy()
+    ours.assert_healthy()
     assert tree(ours.folder) == tree(theirs.folder)
-    assert "unfinished" not in ours.output
+    assert not list(ours.folder.parent.glob("cache/safe_accelerate/saves/*.saving"))
 
 
 def test_many_saves_by_changing_sets_of_ranks(job):
-    job("""
+    outcome = job("""
         begin(limit=2)
         config = a.project_configuration
         for number in range(int(os.environ.get("ROUNDS", 15))):
             config.automatic_checkpoint_naming, config.iteration = True, number
-            assert len(os.listdir(a.save_state())) == 6
+            saved = a.save_state()
+            a.wait_for_everyone()
+            assert len(os.listdir(saved)) == 6
             config.automatic_checkpoint_naming = False
             assert os.path.exists(f"{a.save_state('out/latest')}/random_states_{rank}.pkl")
             if rank in (0, 2):
@@ -245,147 +241,125 @@ def test_many_saves_by_changing_sets_of_ranks(job):
             step()
         end()
         assert sorted(os.listdir("out")) == ["checkpoints", "latest", "model", "pair"], os.listdir("out")
-    """, ranks=4).assert_healthy()  # fmt: skip
-
-
-def test_logs_show_the_scripts_path_and_open_is_put_back(job):
-    outcome = job("""
-        import builtins, logging
-        logging.basicConfig(level=logging.INFO)
-        begin()
-        before = builtins.open
-        a.save_state("out/a")
-        assert builtins.open is before
-    """, ranks=1)  # fmt: skip
+    """, ranks=4)  # fmt: skip
     outcome.assert_healthy()
-    assert "Saving current state to out/a\n" in outcome.output
+    assert names(outcome.folder) == ["out", "train.py"]
 
 
-def test_a_save_adds_no_collective_and_the_main_rank_alone_waits_only_once(job):
+def test_a_hook_sees_the_real_path_and_nothing_built_in_is_replaced(job):
     job("""
-        from safe_accelerate.checkpoints import savers
+        import builtins, io, logging
+        begin(limit=1)
+        look = lambda: (builtins.open, io.open, os.stat, os.rename, shutil.rmtree, logging.Logger.makeRecord)
+        before, seen = look(), []
+        hook(lambda folder: seen.append((folder, look() == before, a.project_configuration.total_limit)))
+        a.save_state()
+        a.save_state()
+        assert seen == [(f"out/checkpoints/checkpoint_{number}", True, 1) for number in range(2)], seen
+        assert shutil.rmtree.__code__.co_filename == shutil.__file__
+    """, ranks=1).assert_healthy()  # fmt: skip
+
+
+def test_a_save_that_deletes_nothing_waits_for_no_rank_and_adds_no_collective(job):
+    """Each rank in turn stays in its hook until the other one's save has returned."""
+    job("""
         begin()
         count = lambda: dist.group.WORLD._get_sequence_number_for_group()
+        def stay(_):
+            while rank == slow and not os.path.exists(f"returned{slow}"):
+                time.sleep(0.02)
+        hook(stay)
+        from safe_accelerate.checkpoints import saving
+        saving._PEER_SECONDS = 600
         before = count()
-        a.save_state("out/all")
+        for slow in (0, 1):
+            a.save_state(f"out/checkpoint-{slow}")
+            Path(f"returned{slow}").touch()
         assert count() == before
-        waits, wait = [], savers.Together._wait
-        savers.Together._wait = lambda *args: waits.append(args) or wait(*args)
-        for number in range(4):
-            step()
-            if rank == 0:
-                a.save_state(f"out/checkpoint-{number}")
-        assert len(waits) <= 2, waits
         end()
     """).assert_healthy()
 
 
-def test_each_file_is_flushed_before_it_has_its_name_and_the_name_before_the_old_one_goes(job):
-    job("""
-        begin(limit=1)
-        a.save_state()
-        flushed, fsync = [], os.fsync
-        def note(descriptor):
-            flushed.append((Path(f"/proc/self/fd/{descriptor}").resolve().name, os.listdir("out/checkpoints")))
-            fsync(descriptor)
-        os.fsync = note
-        a.save_state()
-        early = {name for name, seen in flushed if seen == ["checkpoint_0"]}
-        assert early >= {"checkpoint_1", *os.listdir("out/checkpoints/checkpoint_1")}, flushed
-        assert ("checkpoints", 2) in [(name, len(seen)) for name, seen in flushed]
+@pytest.mark.parametrize(("limit", "old"), [(1, "out/checkpoints/checkpoint_0"), (None, ".safe_accelerate-*")])
+def test_the_old_copy_stays_while_another_rank_writes_and_goes_without_the_main_rank_waiting_for_it(job, limit, old):
+    job(f"""
+        begin({limit})
+        def stay(_):
+            while (rank, number) == (1, 1) and not os.path.exists("returned"):
+                time.sleep(0.02)
+        hook(stay)
+        for number in range(2):
+            step()
+            a.save_state("out/latest")
+        if rank == 0:
+            assert list(Path().glob("{old}"))
+            Path("returned").touch()
+        while list(Path().glob("{old}")):
+            time.sleep(0.02)
+        end()
+    """).assert_healthy()
+
+
+FLUSHES = """
+    flushed, fsync = [], os.fsync
+    def note(descriptor):
+        is_waited_for = threading.get_ident() == threading.main_thread().ident
+        name = Path(f"/proc/self/fd/{descriptor}").resolve().name
+        flushed.append((name, is_waited_for, bool(list(Path().glob(OLD)))))
+        fsync(descriptor)
+    os.fsync = note
+"""
+
+
+@pytest.mark.parametrize(("limit", "old"), [(1, "out/checkpoints/checkpoint_0"), (None, ".safe_accelerate-*/files")])
+def test_the_new_files_are_flushed_before_the_only_old_copy_goes(job, limit, old):
+    job(FLUSHES + f"""
+    OLD = "{old}"
+    begin({limit})
+    a.save_state("out/latest")
+    saved = a.save_state("out/latest")
+    early = {{name for name, is_waited_for, has_old in flushed if is_waited_for and has_old}}
+    assert early >= {{saved.name, *os.listdir(saved)}} and not list(Path().glob(OLD)), flushed
     """, ranks=1).assert_healthy()  # fmt: skip
 
 
-@pytest.mark.parametrize("victim", [0, 1])
+def test_any_other_save_is_flushed_in_the_background(job):
+    job(FLUSHES + """
+    OLD = "none"
+    begin()
+    a.save_state("out/checkpoint-1")
+    while not {name for name, _, _ in flushed} >= {"out", "checkpoint-1", *os.listdir("out/checkpoint-1")}:
+        time.sleep(0.02)
+    assert not any(is_waited_for for _, is_waited_for, _ in flushed)
+    """, ranks=1).assert_healthy()  # fmt: skip
+
+
+def test_a_write_that_the_disk_has_lost_keeps_the_old_checkpoint(job):
+    outcome = job("""
+        begin(limit=1)
+        a.save_state()
+        def fail(_):
+            raise OSError(errno.EIO, "Input/output error")
+        os.fsync = fail
+        a.save_state()
+    """, ranks=1)  # fmt: skip
+    outcome.assert_finished()
+    assert "could not be flushed" in outcome.output
+    assert names(outcome.folder / "out/checkpoints") == ["checkpoint_0", "checkpoint_1"]
+
+
 @pytest.mark.parametrize("store", ["launcher", "rank 0"])
-def test_a_rank_that_is_killed_in_a_save_costs_no_checkpoint_and_no_other_rank_returns(job, victim, store):
+@pytest.mark.parametrize("victim", [0, 1])
+def test_a_rank_that_is_killed_in_a_save_costs_no_checkpoint(job, victim, store):
     outcome = job(f"""
         begin(limit=1)
         a.save_state()
         hook(lambda _: rank == {victim} and (time.sleep(0.3), kill()))
         a.save_state()
-        print("returned")
+        step()
     """, store=store)  # fmt: skip
     outcome.assert_stopped("rank_exited", [victim])
-    assert "returned\n" not in outcome.output
-    assert names(outcome.folder / "out/checkpoints") == ["checkpoint_0"]
     assert names(outcome.folder / "out/checkpoints/checkpoint_0") == STATE
-
-
-@pytest.mark.parametrize(
-    ("name", "limit"), [("open", 1), ("_set_up", 1), ("_commit_folder", 1), ("_commit_folder", None)]
-)
-def test_a_rank_that_is_killed_in_our_own_steps_costs_no_checkpoint(job, name, limit):
-    outcome = job(f"""
-        from safe_accelerate.checkpoints.staging import Staging
-        begin({limit})
-        a.save_state("out/checkpoints/checkpoint_0")
-        a.wait_for_everyone()
-        if rank:
-            Staging.{name} = kill
-        else:
-            time.sleep(0.5)
-            Staging.commit = lambda self, commit=Staging.commit: time.sleep(0.5) or commit(self)
-        a.save_state("out/checkpoints/checkpoint_0")
-        print("returned")
-    """, after_fault=30)  # fmt: skip
-    outcome.assert_stopped("rank_exited", [1])
-    assert "returned\n" not in outcome.output and "in place" not in outcome.output
-    assert [names(each) for each in outcome.folder.glob("out/checkpoints/checkpoint*")] == [STATE]
-
-
-def test_a_rank_does_not_save_alone_once_the_store_has_gone_with_the_main_rank(job):
-    outcome = job("""
-        begin()
-        for number in (1, 2):
-            if number == 2:
-                a.wait_for_everyone()
-                time.sleep(0.5) if rank else kill()
-            a.save_state(f"out/checkpoint-{number}")
-    """, store="rank 0")  # fmt: skip
-    outcome.assert_stopped("rank_exited", [0])
-    assert names(outcome.folder / "out") == ["checkpoint-1"]
-
-
-@pytest.mark.parametrize("late", [0, 1])
-def test_a_late_rank_is_waited_for(job, late):
-    outcome = job(f"""
-        begin()
-        if rank == {late}:
-            work(1.5)
-            hook(kill)
-        a.save_state("out/checkpoint-1")
-        step()
-    """)
-    outcome.assert_stopped("rank_exited", [late])
-    assert not list(outcome.folder.glob("out/checkpoint*"))
-
-
-def test_a_rank_that_came_too_late_once_still_waits_for_the_main_one(job):
-    outcome = job("""
-        begin()
-        for number in (1, 2):
-            while (rank, number) == (1, 1) and not os.path.exists("out/checkpoint-1"):
-                time.sleep(0.1)
-            if (rank, number) == (0, 2):
-                time.sleep(0.5)
-                hook(kill)
-            a.save_state(f"out/checkpoint-{number}")
-            step()
-    """)
-    outcome.assert_stopped("rank_exited", [0])
-    assert [names(each) for each in outcome.folder.glob("out/checkpoint*")] == [STATE]
-
-
-def test_a_save_whose_staging_folder_is_deleted_raises_and_deletes_nothing(job):
-    outcome = job("""
-        begin(limit=1)
-        a.save_state()
-        hook(lambda folder: (shutil.rmtree(Path(folder).parents[2]), os.makedirs(folder)))
-        a.save_state()  # culprit
-    """, ranks=1)  # fmt: skip
-    outcome.assert_stopped("checkpoint_fault")
-    assert names(outcome.folder / "out/checkpoints") == ["checkpoint_0"]
 
 
 def test_a_handler_can_save_and_exit_during_a_save_of_the_same_name(job):
@@ -411,7 +385,6 @@ def test_a_rank_that_hangs_in_a_save_ends_the_job_at_the_scripts_timeout(job):
         step()
     """)
     outcome.assert_stopped("rank_late", [0])
-    assert not list(outcome.folder.glob("out/checkpoint*"))
 
 
 def test_a_collective_in_one_ranks_hook_is_still_a_mismatch(job):
@@ -437,25 +410,6 @@ def test_a_stop_does_not_wait_for_a_saving_rank_that_has_died_since(job):
             a.save_state("out/a")
         a.gather(torch.ones(rank))
     """, ranks=3, after_fault=40).assert_stopped("collective_mismatch")  # fmt: skip
-
-
-def test_a_survivors_rng_state_does_not_go_into_the_checkpoint_before(job):
-    outcome = job("""
-        begin()
-        a.save_state("out/latest")
-        if rank == 0:
-            shutil.copytree("out/latest", "before")
-        a.wait_for_everyone()
-        rank or kill()
-        while not os.path.exists("safe_accelerate_reports"):
-            time.sleep(0.1)
-        time.sleep(0.5)
-        torch.rand(1)
-        a.save_state("out/latest")
-    """)
-    assert outcome.report["suspects"] == [0]
-    before, after = (outcome.folder / name / STATE[3] for name in ("before", "out/latest"))
-    assert after.read_bytes() == before.read_bytes()
 
 
 def test_the_main_rank_can_save_after_the_other_has_died(job):
@@ -487,8 +441,8 @@ def test_a_failed_save_keeps_the_last_checkpoint_and_says_why(job, size):
     for words in ("out/checkpoints/checkpoint_1", "File too large", "GB are free"):
         assert words in outcome.report["summary"]
     assert outcome.codes[0] == 1 and not outcome.report["retryable"]
-    assert names(outcome.folder / "out") == ["checkpoints"]
-    assert names(outcome.folder / "out/checkpoints") == ["checkpoint_0"]
+    assert "The newest complete checkpoint is out/checkpoints/checkpoint_0." in outcome.report["advice"]
+    assert names(outcome.folder / "out/checkpoints/checkpoint_0") == STATE
 
 
 def test_a_failed_save_that_the_script_catches_is_a_warning_and_the_next_one_works(job):
@@ -500,7 +454,7 @@ def test_a_failed_save_that_the_script_catches_is_a_warning_and_the_next_one_wor
             try:
                 a.save_state("out/latest")  # culprit
             except RuntimeError:
-                assert rank == 0 and not os.path.exists("out/latest")
+                assert rank == 0
                 limit_files(resource.RLIM_INFINITY if number else 25_000)
             step()
         end()
@@ -508,101 +462,102 @@ def test_a_failed_save_that_the_script_catches_is_a_warning_and_the_next_one_wor
     outcome.assert_finished()
     assert (outcome.report["kind"], outcome.report["fatal"]) == ("checkpoint_fault", False)
     assert names(outcome.folder / "out") == ["latest"] and names(outcome.folder / "out/latest") == STATE
+    assert not list(outcome.folder.glob(".*"))
 
 
-def test_an_error_that_is_not_the_disks_may_be_caught_in_silence(job):
-    job("""
+def test_a_failed_save_leaves_what_upstream_leaves(job):
+    source = """
+        class Unpicklable:
+            load_state_dict = None
+            def state_dict(self):
+                return (each for each in ())
         begin()
-        a.save(1, "file.pt")
-        for path, thing in (("file.pt", lambda: 0), ("missing/file.pt", 1)):
+        a.save_state("out/latest")
+        step()
+        a.register_for_checkpointing(Unpicklable())
+        for folder in ("out/latest", "out/new"):
             try:
-                a.save(thing, path)
-            except Exception as error:
-                assert "unfinished" not in str(error)
-        assert torch.load("file.pt") == 1 and sorted(os.listdir()) == ["file.pt", "train.py"]
-    """, ranks=1).assert_healthy()  # fmt: skip
+                a.save_state(folder)
+            except TypeError as error:
+                print(error)
+    """
+    ours, theirs = job(source, ranks=1), job(source, ranks=1, upstream=True)
+    ours.assert_healthy()
+    assert ours.output == theirs.output and tree(ours.folder / "out") == tree(theirs.folder / "out")
 
 
-@pytest.mark.parametrize("upstream", [False, pytest.param(True, marks=pytest.mark.upstream)])
-@pytest.mark.parametrize("save", ["a.save(model.state_dict(), 'model/file')", "a.save_model(model, 'model', 9, False)"])
-def test_a_kill_leaves_no_torn_file_in_place_of_a_whole_one(job, save, upstream):
+@pytest.mark.parametrize(
+    ("damage", "words"),
+    [
+        ("1 / 0", "It has changed no file."),
+        ("torch.save(0, f'{folder}/large.pt'), 1 / 0", "and the next start puts them back."),
+        ("open(f'{folder}/large.pt', 'w').close(), 1 / 0", "There is no old copy of large.pt"),
+    ],
+    ids=["nothing", "through torch", "in place"],
+)
+def test_the_report_of_a_failed_save_over_a_folder_says_what_is_intact(job, damage, words):
     outcome = job(f"""
         begin()
-        os.mkdir("model")
-        {save}
-        shutil.copytree("model", "before")
-        step()
-        limit_files(10_000)
-        signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
-        {save}
-    """, ranks=1, upstream=upstream)  # fmt: skip
-    assert outcome.codes == [-25]
-    whole = {name: each for name, each in tree(outcome.folder / "model").items() if not name.startswith(".")}
-    assert (whole == tree(outcome.folder / "before")) != upstream
+        os.makedirs("out/latest")
+        torch.save(torch.ones(2**21), "out/latest/large.pt")
+        a.save_state("out/latest")
+        hook(lambda folder: ({damage}))
+        a.save_state("out/latest")
+    """, ranks=1)  # fmt: skip
+    outcome.assert_stopped("checkpoint_fault")
+    assert words in outcome.report["advice"]
+    assert ("no old copy" in outcome.report["advice"]) == ("no old copy" in words)
 
 
-def test_a_number_that_exists_raises_as_upstream_but_deletes_nothing(job):
+def test_a_number_that_exists_raises_as_upstream_but_keeps_a_checkpoint(job):
     job("""
         begin(limit=2)
         a.save_state()
         a.save_state()
         a.project_configuration.iteration = 1
-        a.wait_for_everyone()
         try:
             a.save_state()
         except ValueError as error:
             assert "out/checkpoints/checkpoint_1 (1) already exists" in str(error)
         assert sorted(os.listdir("out/checkpoints")) == ["checkpoint_0", "checkpoint_1"]
+    """, ranks=1).assert_healthy()  # fmt: skip
+
+
+REFUSALS = {
+    "no links or renames": "os.link = os.replace = os.rename = refuse",
+    "no cache": "os.environ['XDG_CACHE_HOME'] = '/dev/null/cache'",
+    "no attributes": "os.setxattr = os.getxattr = os.listxattr = refuse",
+}
+
+
+@pytest.mark.parametrize("name", REFUSALS)
+def test_where_our_part_cannot_be_done_the_save_is_upstreams(job, name):
+    outcome = job(f"""
+        def refuse(*_, **__):
+            raise OSError(errno.ENOSYS, "Function not implemented")
+        {REFUSALS[name]}
+        begin()
+        hook(lambda folder: rank or torch.save(torch.ones(2**21), f"{{folder}}/large.pt"))
+        for _ in range(3):
+            step()
+            a.save_state("out/latest")
         a.wait_for_everyone()
-        a.project_configuration.iteration = 0  # upstream deletes this one, and saves it anew
-        Path("out/checkpoints/checkpoint_0/old").touch()
-        a.wait_for_everyone()
-        a.save_state()
-        assert len(os.listdir("out/checkpoints/checkpoint_0")) == 4 and len(os.listdir("out/checkpoints")) == 2
+        a.load_state("out/latest", map_location="cpu")
         end()
-    """).assert_healthy()
-
-
-NO_RENAMES = """
-def refuse(source, target, replace=os.replace):
-    if os.path.isdir(source):
-        raise OSError(errno.ENOSYS, "Function not implemented")
-    replace(source, target)
-os.replace = os.rename = refuse
-"""
-NO_ROOM = "shutil.disk_usage = lambda _, usage=shutil.disk_usage('.'): usage._replace(free=20_000)\n"
-
-
-@pytest.mark.parametrize(
-    ("disk", "limit", "words"),
-    [(NO_RENAMES, 1, "cannot be renamed"), (NO_ROOM, 1, "is deleted first"), (NO_ROOM, None, "no room for a second")],
-    ids=["no renames", "no room", "no room to save over"],
-)
-def test_where_staging_cannot_work_it_does_as_upstream_and_says_so_once(job, disk, limit, words):
-    outcome = job(f"""{disk}
-begin(limit={limit})
-a.save_state("out/latest")
-def check(folder):
-    assert len(os.listdir("out/checkpoints")) <= ("unfinished" not in folder) if {limit} else folder == "out/latest"
-hook(check)
-for _ in range(2):
-    saved = a.save_state("out/latest")
-a.wait_for_everyone()
-assert len(os.listdir(saved)) == 4 and len(os.listdir("out")) == len(os.listdir(saved.parent)) == 1
-end()
-""")
-    outcome.assert_finished()
-    assert outcome.output.count(words) == outcome.output.count("safe_accelerate") == 1, outcome.output
+    """)
+    outcome.assert_healthy()
+    assert names(outcome.folder) == ["out", "train.py"] and names(outcome.folder / "out/latest") == ["large.pt", *STATE]
 
 
 @pytest.mark.parametrize("setting", [{"DISABLE": "checkpoints"}, {"OBSERVE": "1"}, {"DISABLE": "hangs"}], ids=str)
 def test_settings(job, setting):
     job(f"""
-        begin()
-        folders = []
-        hook(folders.append)
-        if rank == 0:
-            a.save_state("out/a")
-            assert (folders == ["out/a"]) == {"hangs" not in setting.values()}
+        begin(limit=1)
+        a.save_state()
+        a.wait_for_everyone()
+        seen = []
+        hook(lambda _: seen.append(os.path.exists("out/checkpoints/checkpoint_0")))
+        a.save_state()
+        assert rank or seen == [{"hangs" in setting.values()}]
         end()
     """, **setting).assert_healthy()  # fmt: skip

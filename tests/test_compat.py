@@ -18,7 +18,8 @@ C10D, DDP = "torch/distributed/distributed_c10d.py", "torch/nn/parallel/distribu
 OPERATIONS, MODULE = "accelerate/utils/operations.py", "torch/nn/modules/module.py"
 FILES = {  # where upstream defines or uses each name; read as text, since importing them all takes long
     "accelerate/accelerator.py": "save_state() load_state() save_model() get_state_dict() prepare_model() backward() "
-    "gather_for_metrics() init_handler _models _optimizers _schedulers _dataloaders",
+    "gather_for_metrics() init_handler _models _optimizers _schedulers _dataloaders _custom_objects "
+    "_save_model_state_pre_hook load_state(input_dir) shutil",
     "accelerate/big_modeling.py": "add_warning()",
     "accelerate/data_loader.py": "_fetch_batches() end_of_dataloader slice_fn skip_batches BatchSamplerShard",
     "accelerate/hooks.py": "_hf_hook _old_forward pre_forward() tied_params_map tied_params_names "
@@ -31,7 +32,7 @@ FILES = {  # where upstream defines or uses each name; read as text, since impor
     "diffusers/models/modeling_utils.py": "_no_split_modules save_pretrained()",
     "pdb.py": "interaction()",
     "pydevd.py": "do_wait_suspend() _do_wait_suspend()",
-    "safetensors/torch.py": "save_file() serialize_file",
+    "safetensors/torch.py": "save_file(tensors,filename)",
     "threading.py": "_shutdown() _register_atexit()",
     "multiprocessing/spawn.py": "_inheriting",
     "torch/_dynamo/compiled_autograd.py": "compiled_autograd_enabled",
@@ -54,6 +55,7 @@ FILES = {  # where upstream defines or uses each name; read as text, since impor
     "torch/distributed/algorithms/ddp_comm_hooks/powerSGD_hook.py": "",
     C10D: "_new_process_group_helper(global_ranks_in_group,backend,group_name,timeout) send(tensor,dst,group) "
     "recv(tensor,src,group) monitored_barrier(timeout) all_reduce(tensor,group) default_pg_nccl_timeout",
+    "torch/distributed/checkpoint/filesystem.py": "create_stream(path,mode)",
     "torch/distributed/checkpoint/state_dict.py": "get_model_state_dict() get_optimizer_state_dict()",
     "torch/distributed/fsdp/_common_utils.py": "_fsdp_flattened",
     "torch/distributed/fsdp/fully_sharded_data_parallel.py": "summon_full_params()",
@@ -71,7 +73,7 @@ FILES = {  # where upstream defines or uses each name; read as text, since impor
     "torch/multiprocessing/reductions.py": "rebuild_storage_fd()",
     "torch/multiprocessing/spawn.py": "_wrap(fn)",
     "torch/optim/optimizer.py": "wrapper()",
-    "torch/serialization.py": "save() _open_zipfile_writer(name_or_buffer)",
+    "torch/serialization.py": "save(obj,f)",
     "torch/utils/data/_utils/worker.py": "_worker_loop()",
     "torch/utils/data/dataloader.py": "_next_data() _task_info _rcvd_idx _workers _dataset _sampler_iter "
     "_num_yielded _index_sampler",
@@ -79,9 +81,10 @@ FILES = {  # where upstream defines or uses each name; read as text, since impor
     "torch/utils/_device.py": "",
     "transformers/trainer.py": "_save_checkpoint() _save() _load_from_checkpoint() get_batch_samples() training_step() "
     "_inner_training_loop() evaluation_loop() evaluate() predict() _evaluate() "
-    "_load_optimizer_and_scheduler(checkpoint) _save_checkpoint(trial) _get_output_dir(trial) _push_from_checkpoint() "
+    "_load_optimizer_and_scheduler(checkpoint) _save_checkpoint(trial) _get_output_dir(trial) shutil "
     "_load_from_checkpoint(resume_from_checkpoint) train(resume_from_checkpoint) _load_rng_state() load_from_json "
     "deepspeed_load_checkpoint _trial model_wrapped",
+    "transformers/trainer_utils.py": "get_last_checkpoint(folder)",
     "transformers/modeling_utils.py": "_tp_size distributed_config save_pretrained(is_main_process)",
     "transformers/generation/utils.py": "generate(synced_gpus)",
 }

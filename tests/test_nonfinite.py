@@ -3,6 +3,7 @@
 import pytest
 import torch
 from harness import Forker, needs, programs
+from harness.checkpoints import names, set_aside
 from harness.numerics import HANDLED, IN_LOSS, RUINED, assert_origin, loop
 from safetensors.torch import load_file
 from test_trainer_checkpoints import TRAINER
@@ -96,23 +97,38 @@ def is_finite(folder):
 
 
 @pytest.mark.parametrize(
-    ("save", "kept", "count"),
+    ("save", "kept", "listed"),
     [
-        ("a.save_state()", "checkpoints/checkpoint_1", 2),
-        ("a.save_state('out/latest')", "last-finite-latest", 2),
+        ("a.save_state()", "out/checkpoints/checkpoint_1", ["checkpoints"]),
+        ("a.save_state('out/latest')", "safe_accelerate_set_aside/*-latest", ["latest"]),
         (
             "rank or (__import__('shutil').rmtree(f'out/c{number - 2}', True), a.save_state(f'out/c{number}'))",
-            "last-finite-c4",
-            2,
+            "safe_accelerate_set_aside/*-c4",
+            ["c16"],
         ),
     ],
     ids=["rotated", "saved over", "deleted by the script"],
 )
-def test_the_last_finite_checkpoint_is_named_and_kept(run, save, kept, count):
+def test_the_last_finite_checkpoint_is_named_and_kept(run, save, kept, listed):
     outcome = run(loop(loss=IN_LOSS, each=f"number % 2 or ({save})"))
-    folder = outcome.folder / "out" / kept
+    (folder,) = outcome.folder.glob(kept)
     assert outcome.report["last_finite_checkpoint"] == str(folder) and is_finite(folder)
-    assert len(list(folder.parent.iterdir())) == count
+    assert names(outcome.folder / "out") == listed and len(names(folder.parent)) == 1 + ("checkpoints" in listed)
+
+
+def test_the_copy_of_the_last_finite_one_outlives_a_write_in_place_and_goes_once_the_script_has_recovered(run):
+    each = """\
+ema = lambda *_: rank or torch.save(torch.full((2**21,), number), 'out/latest/ema.pt')
+number == 1 and a.register_save_state_pre_hook(ema)
+number % 2 or a.save_state('out/latest')
+if number == 9:
+    a.wait_for_everyone()
+    (kept,) = __import__('glob').glob('safe_accelerate_set_aside/*')
+    assert torch.load(f'{kept}/ema.pt')[0] == 4
+    a.load_state(kept, map_location='cpu')"""
+    outcome = run(loop(loss=IN_LOSS, each=each))
+    outcome.assert_finished()
+    assert is_finite(outcome.folder / "out/latest") and not set_aside(outcome.folder)
 
 
 def test_a_script_that_goes_back_to_a_finite_checkpoint_rotates_as_before(run):

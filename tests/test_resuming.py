@@ -4,7 +4,7 @@ import textwrap
 
 import accelerate
 import pytest
-from test_checkpoints import TRAIN, names
+from harness.checkpoints import TRAIN, names
 
 
 @pytest.fixture
@@ -52,7 +52,8 @@ def test_ours_load_without_us(resume):
 )
 @pytest.mark.skipif(accelerate.__version__ < "1", reason="it raises a KeyError of its own for a lost RNG state")
 def test_lost_state_is_warned_of_once(resume, damage, ranks, saved_by_upstream, words):
-    outcome = resume(SAVE, LOAD.format(damage), ranks, saved_by_upstream)
+    load = LOAD.format(damage).replace("load_state()", f"load_state('{NEWEST}')")
+    outcome = resume(SAVE, load, ranks, saved_by_upstream)
     outcome.assert_finished()
     assert outcome.report["kind"] == "checkpoint_fault" and words in outcome.report["summary"]
 
@@ -61,19 +62,33 @@ def test_a_load_for_inference_is_quiet(resume):
     resume(SAVE, f"a = start()\na.prepare(torch.nn.Linear(64, 64))\na.load_state('{NEWEST}')", (2, 1)).assert_healthy()
 
 
-@pytest.mark.parametrize(
-    ("damage", "words"),
-    [
-        (f"os.truncate('{NEWEST}/optimizer.bin', 999)", "optimizer.bin is cut short"),
-        (f"os.truncate('{NEWEST}/model.safetensors', 999)", "model.safetensors is cut short"),
-        (f"os.remove('{NEWEST}/optimizer.bin')", "optimizer is missing"),
-    ],
-)
-def test_a_torn_checkpoint_is_named_with_the_newest_whole_one(resume, damage, words):
-    outcome = resume(SAVE, LOAD.format(f"rank or {damage}"), saved_by_upstream=True)
+def test_a_number_that_the_script_has_set_stays(resume):
+    second = "begin(limit=3, iteration=7)\na.load_state()\na.save_state()\nend()"
+    assert names(resume(SAVE, second).folder / "out/checkpoints")[-1] == "checkpoint_7"
+
+
+DAMAGE = [
+    (f"os.truncate('{NEWEST}/optimizer.bin', 999)", "optimizer.bin is cut short"),
+    (f"os.truncate('{NEWEST}/model.safetensors', 999)", "model.safetensors is cut short"),
+    (f"os.remove('{NEWEST}/optimizer.bin')", "optimizer.bin is missing"),
+    (f"os.remove('{NEWEST}/model.safetensors')", "it has no weights"),
+]
+
+
+@pytest.mark.parametrize(("damage", "words"), DAMAGE)
+def test_a_load_of_a_torn_checkpoint_names_it_and_the_newest_complete_one(resume, damage, words):
+    load = LOAD.format(f"rank or {damage}").replace("load_state()", f"load_state('{NEWEST}')")
+    outcome = resume(SAVE, load, saved_by_upstream=True)
     outcome.assert_stopped("checkpoint_fault")
     assert outcome.codes == [1, 1]
-    assert all(each in outcome.report["summary"] for each in (NEWEST, words, "whole one is checkpoint_1"))
+    assert all(each in outcome.report["summary"] for each in (NEWEST, words, "complete one is checkpoint_1"))
+
+
+@pytest.mark.parametrize(("damage", "words"), DAMAGE)
+def test_a_load_of_the_newest_passes_over_a_torn_one(resume, damage, words):
+    load = LOAD.format(f"rank or {damage}").replace("  # culprit", "")
+    (outcome := resume(SAVE, load, saved_by_upstream=True)).assert_finished()
+    assert outcome.output.count(f"({words}), and checkpoint_1 is used instead") == 1
 
 
 EPOCH = """

@@ -7,7 +7,7 @@ import textwrap
 import kill_points
 import pytest
 from harness import Forker, needs, programs
-from test_checkpoints import TRAIN, names, tree
+from harness.checkpoints import TRAIN, names, tree
 
 pytestmark = [needs("peft"), needs("diffusers"), pytest.mark.xdist_group("checkpoints")]
 
@@ -92,10 +92,11 @@ def test_a_resume_that_loses_state_warns(run, name, words):
     ids=["missing", "cut"],
 )
 def test_a_torn_checkpoint_is_named(run, damage):
-    outcome = run(RESUME.format(damage.format("out/checkpoint-2")), prelude=TRAINER, ranks=1)
+    source = RESUME.replace("=True", "='out/checkpoint-2'").format(damage.format("out/checkpoint-2"))
+    outcome = run(source, prelude=TRAINER, ranks=1)
     outcome.assert_stopped("checkpoint_fault")
     assert "torn checkpoint out/checkpoint-2" in outcome.report["summary"]
-    assert "whole one is checkpoint-1" in outcome.report["summary"]
+    assert "complete one is checkpoint-1" in outcome.report["summary"]
 
 
 def test_a_failure_after_a_resume_has_the_true_step_and_phase(run):
@@ -112,24 +113,26 @@ def test_a_failure_after_a_resume_has_the_true_step_and_phase(run):
 @pytest.mark.parametrize(
     "wrap", ["", "model = peft.get_peft_model(model, peft.LoraConfig(target_modules=['c_attn']))"], ids=["full", "LoRA"]
 )
-def test_save_pretrained_that_fails_leaves_the_old_files(run, wrap):
-    outcome = run(f"""
+def test_save_pretrained_that_fails_gets_its_old_files_back(forker, script, wrap):
+    path = script(f"""
         import peft
         {wrap}
-        model.save_pretrained("model", max_shard_size="5KB")
-        shutil.copytree("model", "before")
-        limit_files(1000)
-        try:
+        if not os.path.exists("before"):
+            model.save_pretrained("model", max_shard_size="5KB")
+            shutil.copytree("model", "before")
+            model.config.n_inner = 7
+            import safetensors.torch
+            write = safetensors.torch.serialize_file
+            safetensors.torch.serialize_file = lambda *args, **more: (limit_files(100), write(*args, **more))
             model.save_pretrained("model")
-        except Exception:
-            limit_files(resource.RLIM_INFINITY)
         shutil.copytree("model", "after")
         model.save_pretrained("model")
         assert not list(Path("model").glob("*-of-*")) and not list(Path().glob(".*"))
-    """, prelude=TRAINER, ranks=1)  # fmt: skip
-    outcome.assert_finished()
-    assert "could not save model" in outcome.report["summary"]
-    assert tree(outcome.folder / "after") == tree(outcome.folder / "before")
+    """, TRAINER)  # fmt: skip
+    failed, again = (forker.start(path, path.parent, 1).finish() for _ in range(2))
+    assert failed.codes == [1]
+    again.assert_finished()
+    assert tree(path.parent / "after") == tree(path.parent / "before")
 
 
 @pytest.mark.parametrize("victim", [0, 1])

@@ -51,7 +51,6 @@ def move_folder(folder: Path, target: Path | None = None) -> Path | None:
     except FileNotFoundError:
         return None
     with heartbeat.touching([claimed]):
-        os.utime(claimed)
         shutil.move(claimed, place)
     return place
 

@@ -1,8 +1,9 @@
 """Keeps the old files of a checkpoint, a model or a single file while upstream saves over it.
 
     .safe_accelerate-<digest>/     on the same disk, and if possible in no folder that the script lists
-        files/                     a hard link to each large file, and a copy of each small one
+        files/                     a hard link to each file of upstream's and each large one, and a copy of the rest
         manifest.json              what the target held, and what the new save will write
+        written                    upstream's call has returned on the main rank
         void                       the copies are being deleted, so nothing may be restored from them
 
 A hard link is safe from a writer that deletes or renames. For one that writes in place, `before_write` first gives the
@@ -98,6 +99,14 @@ class Backup:
     def is_void(self) -> bool:
         return (self.root / "void").exists()
 
+    @property
+    def is_written(self) -> bool:
+        return (self.root / "written").exists()
+
+    def note_written(self) -> None:
+        with signals.suppress(OSError):
+            (self.root / "written").touch()
+
     def read_manifest(self) -> Manifest | None:
         with signals.suppress(OSError, ValueError, TypeError, AttributeError):
             manifest = Manifest(**json.loads((self.root / "manifest.json").read_bytes()))
@@ -127,6 +136,7 @@ class Backup:
             self.drop()
         elif earlier := self.read_manifest():
             earlier.left_by_failure = None
+            (self.root / "written").unlink(missing_ok=True)
             return disk.flush([self._write(earlier)])
         manifest = self._new_manifest(entry)
         times = [each.mtime_ns for name, each in found.files.items() if listing.may_hold_state(name)]
@@ -137,12 +147,14 @@ class Backup:
         # On overlayfs a link copies a file up from the image, so it is made only for one that is about to be replaced.
         may_link = disk.file_system_of(self.target) != "overlay"
         for name, version in sorted(saved.items(), key=lambda each: each[1].size):
-            with signals.suppress(FileNotFoundError, PermissionError):
-                if version.size <= min(listing.SMALL_FILE, budget):
-                    budget -= version.size
+            is_guarded = name == THE_FILE or (checkpoint_files.is_upstreams(name) and not name.endswith(".json"))
+            if not is_guarded and version.size <= min(listing.SMALL_FILE, budget):
+                with signals.suppress(OSError):
                     to_flush.append(self._copy(name))
-                elif may_link and listing.may_hold_state(name):
-                    self._link(name)
+                    budget -= version.size
+                    continue
+            if may_link and listing.may_hold_state(name):
+                self._link(name)
         disk.flush([*to_flush, self.files, self.root])
         return None
 
@@ -166,7 +178,7 @@ class Backup:
         # Upstream writes into the very file, which matters to its other names and to an owner that we cannot set.
         must_keep_inode = is_in_place and (links > 1 or os.geteuid() not in (0, about.st_uid))
         if not self.is_void and not os.path.lexists(copy):
-            if must_keep_inode or about.st_size <= listing.SMALL_FILE or not self._link(name):
+            if must_keep_inode or not self._link(name):
                 disk.flush([self._copy(name)])
             self.own[name] = copy.stat().st_ino
         if is_in_place and must_keep_inode and _is_same(copy, path):

@@ -43,7 +43,7 @@ def explain_failed_save(
         words = getattr(error, "strerror", None) or (os.strerror(number) if number else text)
         detail = f"{words}; {disk.free_bytes(path.absolute()) / 1e9:,.2f} GB are free"
         outcome = what_is_intact() if what_is_intact else MAY_BE_TORN
-        advice = f"{_ADVICE.get(number or 0, 'Its traceback is in the log.')} {outcome}"
+        advice = f"{_ADVICE.get(number or 0, 'Its traceback is in the log.')}\n{outcome}"
         state, retryable = causes.of_error(text).state, number in (errno.EIO, errno.ESTALE)
         cause = Cause(f"could not save {path}", state, advice, retryable, detail, "checkpoint_fault")
         # A script may try one format, catch the error, and save in another.

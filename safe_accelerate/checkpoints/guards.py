@@ -10,7 +10,7 @@ from ..compat import checkpoint_files, huggingface, patch_targets
 from ..patching.call import Call
 from ..runtime import policy, state
 from ..system.clock import TimeBudget
-from . import faults, finite, listing, order, record, room, running
+from . import faults, finite, listing, order, record, resuming, room, running
 from .plan import Plan
 from .saving import Save
 
@@ -83,6 +83,7 @@ def _save_state(call: Call) -> None:
         given = os.path.join(accelerator.project_dir, "checkpoints", f"checkpoint_{accelerator.save_iteration}")
     if not _is_path(given):
         return
+    resuming.note_node(accelerator)
     plan = Plan(
         path := Path(given),
         _is_writer(config.save_on_each_node),

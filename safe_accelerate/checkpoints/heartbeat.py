@@ -6,7 +6,7 @@ import threading
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from ..system import background
+from ..system import background, signals
 
 SECONDS = 2.0
 # After so long without a change, a save counts as dead. A writer without us has no heartbeat, a native call may keep
@@ -16,17 +16,21 @@ SILENCE_SECONDS = 60.0
 
 @contextlib.contextmanager
 def touching(folders: Sequence[Path]) -> Iterator[None]:
-    """Updates their modification times every two seconds while the block runs."""
+    """Updates their modification times now, and every two seconds while the block runs."""
     has_ended = threading.Event()
+
+    def touch() -> None:
+        for folder in folders:
+            with signals.suppress(OSError):
+                os.utime(folder)
 
     def beat() -> None:
         while not has_ended.wait(SECONDS):
-            for folder in folders:
-                with contextlib.suppress(OSError):
-                    os.utime(folder)
+            touch()
 
     try:
         if folders:
+            touch()
             background.Task(beat, is_loop=True)
         yield
     finally:

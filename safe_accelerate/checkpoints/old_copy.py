@@ -34,12 +34,14 @@ class OldCopy:
         plan = self._plan
         if plan.is_file or plan.is_numbered:
             return plan.is_file
+        # After a save that has failed, only its backup may be complete.
+        if plan.is_writer and (backup := Backup.find(self._target)) and backup.read_manifest():
+            return True
         if not plan.is_checkpoint:
-            has_weights = any(map(checkpoint_files.may_hold_weights, listing.names_in(self._target)))
-            return has_weights or bool(Backup.find(self._target))
-        if plan.is_writer:  # After a save that has failed, only the backup may be complete.
-            return torn.has_marker(self._target) or bool(Backup.find(self._target))
-        return any((self._target / name).exists() for name in self._entry.rng_files) or not self._entry.rng_files
+            return any(map(checkpoint_files.may_hold_weights, listing.names_in(self._target)))
+        if plan.is_writer:
+            return torn.has_marker(self._target)
+        return any((self._target / name).exists() for name in self._entry.rng_files)
 
     @property
     def is_held(self) -> bool:

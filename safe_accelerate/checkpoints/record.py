@@ -35,12 +35,16 @@ def mark_as_model(folder: Path, is_model: bool = True) -> None:
         os.setxattr(folder, _MODEL_ATTRIBUTE, b"") if is_model else os.removexattr(folder, _MODEL_ATTRIBUTE)
 
 
-def is_model(folder: Path) -> bool:
+def _has(path: Path, attribute: str) -> bool:
     with signals.suppress(OSError, AttributeError):
-        return _MODEL_ATTRIBUTE in os.listxattr(folder)
+        return attribute in os.listxattr(path)
     return False
+
+
+def is_model(folder: Path) -> bool:
+    return _has(folder, _MODEL_ATTRIBUTE)
 
 
 def is_finished(folder: Path) -> bool:
     """Whether a save with the import is known to have returned there."""
-    return is_model(folder) or bool(read(folder))
+    return is_model(folder) or _has(folder / checkpoint_files.RNG_STATE.format(0), _ATTRIBUTE)

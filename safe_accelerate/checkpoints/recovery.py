@@ -32,6 +32,9 @@ class SavedOnEachNode(set[Path]):
 def from_journal(entries: Sequence[Entry]) -> None:
     """Deals with the saves of this script's earlier runs. Only the same command waits for one on another host."""
     command = state.current[journal.Script].command
+    for each in entries:
+        if each.is_writer and each.on_each_node and checkpoint_files.TRAINER_STATE not in each.essential:
+            state.current[torn.Markers].update(each.rng_files[:1])
     for target in sorted({Path(each.target) for each in entries}, reverse=True):
         own = [each for each in entries if each.target == str(target)]
         is_same_command = any(each.command == command for each in own)
@@ -93,7 +96,7 @@ def is_over(target: Path, entries: Sequence[Entry], may_wait: bool = False) -> b
         return False
     if alive == {False} or (is_broken and (journal.SAVING, None) not in found):
         return True
-    paths = [target, *([backup.root] if (backup := Backup.find(target)) else [])]
+    paths = [target, *([backup.root] if not target.is_dir() and (backup := Backup.find(target)) else [])]
     changed_at = listing.last_change(paths)
     left = min(changed_at + heartbeat.SILENCE_SECONDS - time.time(), heartbeat.SILENCE_SECONDS)
     if left > 0 and may_wait:

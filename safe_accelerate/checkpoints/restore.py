@@ -53,44 +53,41 @@ def _finish(backup: Backup, place: Path | None, lost: list[str]) -> None:
         say(text + (f" There was no old copy of {', '.join(lost[:3])}, which may be torn." if lost else ""))
 
 
-def _is_rewritten(backup: Backup, manifest: Manifest, name: str) -> bool:
-    before = listing.version_of(backup.files / name) or manifest.saved.get(name)
-    return listing.version_of(backup.path_of(name)) not in (None, before)
-
-
 def _is_new_one_better(backup: Backup, manifest: Manifest) -> bool:
-    """Whether the save had written all its files, or all that count to a script which has since relied on it."""
-    target, own, of_peers = backup.target, manifest.rng_files[:1], manifest.rng_files[1:]
-    if THE_FILE in manifest.saved:
-        return _is_rewritten(backup, manifest, THE_FILE) and torn.is_whole_archive(target)
-    if not manifest.essential or not all(_is_rewritten(backup, manifest, name) for name in manifest.essential + own):
+    """Whether all ranks had written their files, or the main one had and its script has since relied on that."""
+    target = backup.target
+    if not backup.is_written or (target.is_file() and torn.is_cut_short(target)):
         return False
-    damage = torn.damage_of(target, manifest.essential, own)
-    if damage and (not damage.is_loadable or any(torn.is_cut_short(target / name) for name in own)):
-        return False
+    damage = torn.damage_of(target, manifest.essential, manifest.rng_files)
+    versions = [
+        (listing.version_of(target / name), listing.version_of(backup.files / name)) for name in manifest.rng_files
+    ]
     # One node's disk cannot show whether the other nodes had finished.
-    if not damage and not manifest.on_each_node and all(_is_rewritten(backup, manifest, name) for name in of_peers):
+    if not damage and not manifest.on_each_node and all(new != old for new, old in versions):
         return True
-    return torn.has_script_relied_on(target, manifest.began_ns)
+    return (not damage or damage.is_loadable) and torn.has_script_relied_on(target, manifest.began_ns)
 
 
 def _was_saved_again(backup: Backup, manifest: Manifest) -> bool:
     """Whether someone has written other weights there since, which a restore would take away."""
-    weights = backup.weights_in_target()
-    if manifest.left_by_failure is not None:
-        return not weights.items() <= (manifest.saved.items() | manifest.left_by_failure.items())
-    last_sign_of_life = backup.root.stat().st_mtime + heartbeat.SILENCE_SECONDS
-    later = [backup.path_of(name) for name, each in weights.items() if each.mtime_ns / 1e9 > last_sign_of_life]
+    weights, last_sign_of_life = backup.weights_in_target(), backup.root.stat().st_mtime_ns
+    if manifest.left_by_failure is None:
+        last_sign_of_life += int(heartbeat.SILENCE_SECONDS * 1e9)
+    others = weights.items() - (manifest.left_by_failure or {}).items()
+    later = [backup.path_of(name) for name, version in others if version.mtime_ns >= last_sign_of_life]
     return bool(later) and not any(map(torn.is_cut_short, later))
 
 
 def lost_files(backup: Backup) -> list[str]:
     """The files and folders of the old checkpoint that the save has changed, and of which there is no true copy."""
-    manifest, lost = backup.read_manifest(), []
-    for name, old in manifest.saved.items() if manifest else ():
+    if (manifest := backup.read_manifest()) is None:
+        return []
+    lost = []
+    for name, old in manifest.saved.items():
         path, copy = backup.path_of(name), backup.files / name
-        has_copy = copy.is_file() and not (path.exists() and copy.samefile(path))
-        if name and not has_copy and listing.version_of(path) != old:
+        has_copy, now = copy.is_file() and not (path.exists() and copy.samefile(path)), listing.version_of(path)
+        is_changed = not now or now.size != old.size or (now != old and now.mtime_ns >= manifest.began_ns)
+        if name and is_changed and not has_copy:
             lost.append(name)
     return lost
 

@@ -5,11 +5,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from ..compat import huggingface
+from ..compat import checkpoint_files, huggingface
 from ..log import say
 from ..patching.call import Call
 from ..runtime import lifecycle, policy, state
-from . import listing, nodes, old_staging, recovery
+from . import listing, nodes, old_staging, recovery, torn
 
 
 @dataclass
@@ -45,7 +45,15 @@ def _on_output_folder(folder: Any, on_each_node: bool) -> None:
         nodes.agree(job, {(each.parent, listing.series_of(each.name)): each for each in newest}.values())
 
 
+def note_node(accelerator: Any) -> None:
+    """With `save_on_each_node`, this node's first rank is the one that writes the weights to its disk."""
+    if accelerator.project_configuration.save_on_each_node:
+        first_rank = accelerator.process_index - accelerator.local_process_index
+        state.current[torn.Markers].add(checkpoint_files.RNG_STATE.format(first_rank))
+
+
 def on_accelerator(accelerator: Any) -> None:
+    note_node(accelerator)
     _on_output_folder(accelerator.project_dir, accelerator.project_configuration.save_on_each_node)
 
 

@@ -54,9 +54,11 @@ class Save:
         """Makes the call. Its result or its error stays upstream's."""
         plan, old_copy, began = self._plan, self.old_copy, time.monotonic()
         backups = [old_copy.backup.root] if old_copy.backup else []
+        is_folder_in_use = plan.is_writer and not plan.is_file and (plan.is_checkpoint or bool(backups))
+        folders = [*backups, *[self.target] * is_folder_in_use]
         try:
             state.current[running.Writing].append(self)
-            with heartbeat.touching(backups or [self.target] * (plan.is_checkpoint and plan.is_writer)):
+            with heartbeat.touching(folders):
                 call()
         except BaseException as error:
             old_copy.note_failure()
@@ -68,7 +70,9 @@ class Save:
         finally:
             state.current[running.Writing].remove(self)
         self.upstream_seconds = time.monotonic() - began
-        with heartbeat.touching(backups):
+        if old_copy.backup and plan.is_writer:
+            old_copy.backup.note_written()
+        with heartbeat.touching(folders if old_copy.is_held else []):
             if self._flush():
                 self._finish()
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ..compat import checkpoint_files
+from ..runtime import state
 from ..system import signals
 from . import listing, record
 
@@ -49,13 +50,18 @@ def is_cut_short(path: Path) -> bool:
         return False
 
 
-def is_whole_archive(path: Path) -> bool:
-    """True only for a complete file of torch's or safetensors' format."""
-    return not is_cut_short(path) and (path.suffix == ".safetensors" or zipfile.is_zipfile(path))
+class Markers(set[str]):
+    """The names of the files that show a checkpoint's main part to be written.
+
+    With `save_on_each_node`, the RNG file of a node's first rank is one too.
+    """
+
+    def __init__(self) -> None:
+        super().__init__(checkpoint_files.MARKERS)
 
 
 def has_marker(folder: Path) -> bool:
-    return any(os.path.exists(folder / each) and not is_cut_short(folder / each) for each in checkpoint_files.MARKERS)
+    return any(os.path.exists(folder / each) and not is_cut_short(folder / each) for each in state.current[Markers])
 
 
 def damage_of(folder: Path, essential: Sequence[str] = (), rng_files: Sequence[str] = ()) -> Damage | None:
@@ -94,7 +100,8 @@ def damage_without_journal(folder: Path) -> Damage | None:
     has_weights, had_weights = (any(map(checkpoint_files.may_hold_weights, each)) for each in (files, earlier))
     if had_weights and not has_weights:
         return Damage([*(damage.flaws if damage else ()), "it has no weights"])
-    is_certain = not has_weights or any(_shows_a_checkpoint(folder, name) for name in files)
+    has_training_state = any(map(_is_training_state, files)) and not has_marker(folder)
+    is_certain = not has_weights or has_training_state or any(is_cut_short(folder / name) for name in files)
     return damage and damage._replace(may_be_a_model=not is_certain)
 
 
@@ -104,7 +111,7 @@ def _expected_like(earlier: Collection[str], files: Collection[str]) -> tuple[li
         name for name in earlier if checkpoint_files.is_state(name) and not checkpoint_files.may_hold_weights(name)
     ]
     if checkpoint_files.TRAINER_STATE not in names:
-        return names, [checkpoint_files.RNG_STATE.format(0)]
+        return names, sorted(state.current[Markers].intersection(earlier))
     is_only_model = not any(map(checkpoint_files.is_rng_state, files))  # as with `save_only_model`
     return [checkpoint_files.TRAINER_STATE] if is_only_model else names, []
 
@@ -113,9 +120,8 @@ def _is_empty(folder: Path) -> bool:
     return not listing.names_in(folder)
 
 
-def _shows_a_checkpoint(folder: Path, name: str) -> bool:
-    is_training_state = checkpoint_files.is_upstreams(name) and not checkpoint_files.may_hold_weights(name)
-    return is_training_state or is_cut_short(folder / name)
+def _is_training_state(name: str) -> bool:
+    return checkpoint_files.is_upstreams(name) and not checkpoint_files.may_hold_weights(name)
 
 
 def has_script_relied_on(folder: Path, since_ns: int) -> bool:

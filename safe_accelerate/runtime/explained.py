@@ -38,11 +38,14 @@ def warn_of_caught() -> None:
 
 
 def warn(kind: str, summary: str, advice: str, row: Row, suspects: list[int] | None = None) -> None:
-    """Warns, once in the job for each advice, of what any rank may find. `suspects` defaults to this rank."""
+    """Warns, once in the job for each first line of advice, of what any rank may find.
+
+    `suspects` defaults to this rank.
+    """
     job = state.current.job
     report = Report.of(kind, summary, advice, [row], [row.rank] if suspects is None else suspects)
     with job.tolerating_loss() if job else contextlib.nullcontext():
-        if policy.claim_report(advice, store := job.store if job else None):
+        if policy.claim_report(advice.partition("\n")[0], store := job.store if job else None):
             if store or not (member := state.current.membership) or member.world_size == 1:
                 return policy.announce(report)
             reporting.announce_unless_saved(report, f"caught {launch_from_environment()}", logging.WARNING)

@@ -149,6 +149,6 @@ SHARDED_SAVES = """\
 def assert_sharded_saves(outcome, victim):
     outcome.assert_stopped("rank_exited", [victim])
     out = outcome.folder / "out"
-    assert [each.name for each in (out / "checkpoints").iterdir()] == ["checkpoint_1"]
+    assert not list(outcome.folder.glob(".*"))
     kept, latest = ({each.name for each in it.rglob("*")} for it in (out / "checkpoints/checkpoint_1", out / "latest"))
     assert kept == latest and len(kept) > 5
