@@ -117,6 +117,13 @@ def differential(session):
 
 
 @nox.session
+def real_scripts(session):
+    """Run TRL's SFTTrainer and diffusers' train_unconditional.py unedited, kill them in a save, and restart them."""
+    install(session, "test", "datasets", "tensorboard", "trl", torch=("torch==2.14.1", "torchvision==0.29.1"))
+    session.run("python", "tests/real_scripts.py", *session.posargs)
+
+
+@nox.session
 def injection(session):
     """Make each function that the watchdog calls raise, and then block, in a hung job."""
     install(session, "test")

@@ -1,13 +1,17 @@
-"""Runs seeded random healthy jobs with and without the import, and compares exit codes, output and files."""
+"""Runs seeded random healthy jobs with and without the import, and compares exit codes, output, files and owners."""
 
 import argparse
 import ast
 import collections
+import contextlib
 import difflib
+import hashlib
 import json
 import os
 import random
 import re
+import stat
+import subprocess
 import sys
 import tempfile
 import time
@@ -16,11 +20,24 @@ from pathlib import Path
 
 from harness import Forker
 
-JOB = Path(__file__).with_name("differential_job.py")
-TABLES = {
-    node.targets[0].id: [key.value for key in node.value.keys]
-    for node in ast.parse(JOB.read_text()).body
-    if isinstance(node, ast.Assign) and isinstance(node.value, ast.Dict)
+JOB, SAVES_JOB = (Path(__file__).with_name(f"differential_{name}.py") for name in ("job", "saves_job"))
+
+
+def tables_in(script):
+    """The keys of each dictionary at its top."""
+    return {
+        node.targets[0].id: [key.value for key in node.value.keys]
+        for node in ast.parse(script.read_text()).body
+        if isinstance(node, ast.Assign) and isinstance(node.value, ast.Dict)
+    }
+
+
+TABLES, SAVING_HABITS = tables_in(JOB), tables_in(SAVES_JOB)["HABITS"]
+STYLES = ["numbered", "latest", "latest", "rotates first", "rotates afterwards", "model", "Trainer"]
+MOUNTS = {
+    "tmpfs": "mount -t tmpfs tmpfs mounted",
+    "overlay": "mkdir low up work && mount -t overlay -o lowerdir=low,upperdir=up,workdir=work overlay mounted",
+    "bindfs": "mkdir source && bindfs source mounted",
 }
 REACTIONS = ["note", "gather", "RuntimeError", "TimeoutError", "KeyboardInterrupt", "SystemExit"]
 # After the first of several collectives, a handler that raises or gathers breaks the job upstream too.
@@ -51,19 +68,52 @@ def make_plan(seed):
     }
 
 
+def make_saving_plan(seed):
+    draw = random.Random(f"{seed} saves")
+    style, limit, ranks = draw.choice(STYLES), draw.choice([None, 1, 1, 2]), draw.choice([1, 2, 2, 3])
+    habits = draw.sample(SAVING_HABITS, draw.randint(1, 5))
+    if (style, limit) == ("numbered", 1):  # Upstream has deleted the only checkpoint by then, and we have kept it.
+        habits = [each for each in habits if each != "list the parent"]
+    main_only = style != "numbered" and draw.random() < 0.3
+    plan = {"seed": seed, "ranks": ranks, "store": draw.choice(["launcher", "rank 0"]), "exit": "return"}
+    return plan | {"style": style, "limit": limit, "habits": habits, "main only": main_only}
+
+
+def describe(path):
+    """Its kind, owner, mode and number of names, and what it holds."""
+    about = path.lstat()
+    head = f"{stat.filemode(about.st_mode)} {about.st_uid}:{about.st_gid}"
+    if path.is_symlink() or path.is_dir():
+        return f"{head} {os.readlink(path) if path.is_symlink() else ''}"
+    if path.name.startswith(("random_states", "rng_state", "training_args")):  # Their pickles hold addresses or times.
+        return f"{head} {about.st_nlink}"
+    data = path.read_bytes()
+    text = hashlib.sha256(data).hexdigest() if b"\0" in data else data.decode(errors="backslashreplace")
+    return f"{head} {about.st_nlink}\n{text}"
+
+
 def observe(forker, plan, upstream):
     """All that a user could see of one run, as lines."""
     with tempfile.TemporaryDirectory() as scratch:
         (folder := Path(scratch, "job")).mkdir()
-        job = forker.start(JOB, folder, plan["ranks"], {}, [json.dumps(plan)], upstream, plan["store"])
+        job = forker.start(
+            SAVES_JOB if "style" in plan else JOB,
+            folder,
+            plan["ranks"],
+            {},
+            [json.dumps(plan)],
+            upstream,
+            plan["store"],
+        )
         outcome = job.finish()
         lines = [f"exit codes {outcome.codes}", f"{len(outcome.leftovers)} processes left", outcome.output]
-        for path in sorted(path for path in folder.rglob("*") if path.is_file()):
-            name, text = str(path.relative_to(folder)), path.read_bytes().decode(errors="backslashreplace")
+        for path in sorted(folder.rglob("*")):
+            name, text = str(path.relative_to(folder)), describe(path)
             if plan["exit"] in REPORTED:
                 text = re.sub(r"(?sm)(^\n)?safe_accelerate[: ].*?(Full report: \S+|Dummy-\d+)\n", "", text)
             if plan["exit"] not in REPORTED or not name.startswith("safe_accelerate_reports"):
                 lines += [f"{name}: {line}" for line in text.replace(scratch, "").split("\n")]
+        lines += [f"beside the job: {name}" for name in os.listdir(scratch) if "safe_accelerate" in name]
     return lines
 
 
@@ -83,15 +133,32 @@ def diff(theirs, ours):
     return "\n".join(difflib.unified_diff(theirs, ours, "upstream", "ours", lineterm="", n=1))
 
 
+@contextlib.contextmanager
+def jobs_on(file_system):
+    """Mounts one of that kind, which needs root, and has the jobs run there."""
+    with tempfile.TemporaryDirectory() as scratch:
+        subprocess.run(f"mkdir mounted && {MOUNTS[file_system]}", shell=True, cwd=scratch, check=True)
+        try:
+            tempfile.tempdir = f"{scratch}/mounted"
+            yield
+        finally:
+            tempfile.tempdir = None
+            subprocess.run(["umount", "--lazy", f"{scratch}/mounted"], check=True)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--jobs", type=int, default=1000)
     parser.add_argument("--first-seed", type=int, default=0)
     parser.add_argument("--parallel", type=int, default=6 * os.cpu_count())
+    parser.add_argument("--saves", action="store_true", help="run jobs that save, with hooks and overrides")
+    parser.add_argument("--file-system", choices=MOUNTS, help="mount one of this kind for the jobs' folders")
     options = parser.parse_args()
-    plans = [make_plan(seed) for seed in range(options.first_seed, options.first_seed + options.jobs)]
-    forker, tally, began = Forker(), collections.Counter(), time.monotonic()
-    with ThreadPoolExecutor(options.parallel) as pool:
+    seeds = range(options.first_seed, options.first_seed + options.jobs)
+    plans = list(map(make_saving_plan if options.saves else make_plan, seeds))
+    forker, tally, began = Forker(["transformers.trainer"] * options.saves), collections.Counter(), time.monotonic()
+    mount = jobs_on(options.file_system) if options.file_system else contextlib.nullcontext()
+    with mount, ThreadPoolExecutor(options.parallel) as pool:
         results = pool.map(lambda plan: compare(forker, plan), plans)
         for done, (plan, (result, details)) in enumerate(zip(plans, results, strict=True), 1):
             tally[result] += 1

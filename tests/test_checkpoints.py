@@ -201,6 +201,7 @@ HEALTHY = {
             a.save_state()
             a.wait_for_everyone()
             Path(f"out/checkpoints/checkpoint_0/old{rank}{_}").touch()
+            a.wait_for_everyone()
     """,
     "saves on two threads at once": """
         begin()
@@ -520,6 +521,18 @@ def test_a_number_that_exists_raises_as_upstream_but_keeps_a_checkpoint(job):
         except ValueError as error:
             assert "out/checkpoints/checkpoint_1 (1) already exists" in str(error)
         assert sorted(os.listdir("out/checkpoints")) == ["checkpoint_0", "checkpoint_1"]
+    """, ranks=1).assert_healthy()  # fmt: skip
+
+
+def test_a_dataset_in_the_folder_is_not_taken_for_part_of_the_checkpoint(job):
+    job("""
+        begin()
+        os.mkdir("out")
+        with open("out/train.bin", "w") as file:
+            file.truncate(2 * shutil.disk_usage(".").free)
+        for _ in range(2):
+            a.save_state("out")
+        os.remove("out/train.bin")
     """, ranks=1).assert_healthy()  # fmt: skip
 
 

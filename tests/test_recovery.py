@@ -157,6 +157,46 @@ def test_a_first_checkpoint_that_is_torn_is_set_aside_too(attempts):
     job.start().finish().assert_finished()
 
 
+def test_a_script_that_saves_only_models_finds_its_last_complete_one(attempts):
+    job = attempts("""
+        begin()
+        for number in (1, 2) if FIRST else ():
+            number == 2 and tear(1000)
+            a.save_model(model, f"out/checkpoint-{number}")
+        assert os.listdir("out") == ["checkpoint-1"]
+    """, ranks=1)  # fmt: skip
+    job.fail()
+    job.start().finish().assert_finished()
+
+
+def test_a_torn_one_that_was_passed_over_is_set_aside_where_rotation_would_delete_it(attempts):
+    job = attempts("""
+        begin(limit=1)
+        FIRST or resume(None)
+        a.save_state()
+        FIRST and tear()
+        a.save_state()
+    """, ranks=1)  # fmt: skip
+    job.fail()
+    job.move_to_a_new_container(seconds_later=0)
+    job.resume_at(1)
+    assert names(job.folder / "out/checkpoints") == ["checkpoint_3"]
+    assert names(*set_aside(job.folder)) == STATE[:2]
+
+
+def test_a_last_save_by_the_main_rank_alone_from_the_usual_line_stays(attempts):
+    job = attempts("""
+        begin()
+        for number in (1, 2, 3) if FIRST else ():
+            step()
+            if number < 3 or rank == 0:
+                a.save_state(f"out/checkpoint-{number}")
+        end()
+    """)
+    for _ in range(2):
+        job.start().finish().assert_healthy()
+
+
 def test_the_scripts_own_files_stay_where_a_first_save_into_their_folder_is_torn(attempts):
     job = attempts("""
         if FIRST:
@@ -222,6 +262,7 @@ HEALTHY_ENDINGS = {
     "; a.save_state('out/checkpoint-3')",
     "an optimizer that the script deletes": "a.save_state('out/checkpoint-3'); a.wait_for_everyone()"
     "; rank or os.remove('out/checkpoint-3/optimizer.bin')",
+    "logs of the next step": "os.makedirs('out/checkpoint-3', exist_ok=True); Path('out/checkpoint-3/log').touch()",
     "another job's folder": "os.makedirs('out/run_2', exist_ok=True); a.save_state('out/run_1')",
 }
 
@@ -327,6 +368,71 @@ def test_the_old_files_come_back(attempts, fault, is_new_container):
     assert all(
         (job.folder / "out/latest" / it).read_bytes() == (job.folder / "before" / it).read_bytes() for it in STATE
     )
+
+
+@pytest.mark.parametrize("fault", ["between two files", "in a hook's large file"])
+def test_a_quick_restart_in_a_new_container_waits_until_it_can_put_them_back(attempts, fault):
+    (job := attempts(LATEST.format(fault=OVER[fault]))).fail()
+    os.utime(job.folder / "out/latest")
+    job.move_to_a_new_container(seconds_later=54)
+    job.resume_at(2)
+
+
+def test_an_old_entry_is_no_proof_about_a_save_that_another_host_is_making(attempts):
+    stay = "hook(lambda _: (print('saving'), [time.sleep(0.05) for _ in iter(lambda: os.path.exists('go'), True)]))"
+    job = attempts(f"""
+        begin()
+        if os.environ["ATTEMPT"] == "3":
+            sys.exit()
+        a.save_state("out/latest")
+        hook(lambda folder: Path(folder, "optimizer.bin").unlink())
+        hook(kill) if FIRST else {stay}
+        a.save_state("out/latest")
+    """, ranks=1)  # fmt: skip
+    job.fail()
+    for entry in job.cache.glob("safe_accelerate/saves/*"):
+        os.utime(entry, (time.time() - 120,) * 2)
+    job.age(120)
+    (elsewhere := job.start(env={"XDG_CACHE_HOME": job.folder.parent / "other"})).wait_for("saving")
+    job.start().finish().assert_healthy()
+    assert not (job.folder / "out/latest/optimizer.bin").exists()
+    (job.folder / "go").touch()
+    elsewhere.finish().assert_finished()
+
+
+def test_what_is_written_after_a_failed_save_stays(attempts):
+    job = attempts("""
+        if FIRST:
+            os.mkdir("out"), Path("out/config.yaml").write_text("old")
+        begin()
+        if not FIRST:
+            sys.exit(resume("out"))
+        a.save_state("out")
+        step()
+        limit_files(25_000)
+        try:
+            a.save_state("out")
+        except RuntimeError:
+            limit_files(resource.RLIM_INFINITY)
+            time.sleep(0.1)
+            a.save_model(model, "out/final"), torch.save(1, "out/emergency.pt")
+            Path("out/config.yaml").write_text("new")
+    """, ranks=1)  # fmt: skip
+    job.start().finish().assert_finished()
+    job.resume_at(1)
+    assert names(job.folder / "out") == ["config.yaml", "emergency.pt", "final", *STATE[:3]]
+    assert (job.folder / "out/config.yaml").read_text() == "new" and names(job.folder / "out/final") == STATE[:1]
+
+
+def test_a_folder_that_the_user_has_emptied_stays_empty(attempts):
+    (job := attempts("    FIRST or sys.exit()" + LATEST.format(fault=IN_A_HOOK), ranks=1)).fail()
+    for path in [*job.folder.glob(".safe_accelerate-*/manifest.json"), *job.cache.glob("safe_accelerate/saves/*")]:
+        os.utime(path, (time.time() - 200,) * 2)
+    shutil.rmtree(latest := job.folder / "out/latest")
+    latest.mkdir()
+    job.age(100)
+    job.start().finish().assert_finished()
+    assert names(latest) == [] and set(names(*set_aside(job.folder))) >= set(STATE[:3])
 
 
 def test_a_log_in_the_folder_keeps_its_last_lines(attempts):

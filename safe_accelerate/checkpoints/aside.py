@@ -50,8 +50,7 @@ def move_folder(folder: Path, target: Path | None = None) -> Path | None:
         atomic.rename(folder, claimed := _claimed(folder))  # Only one rank can, and no rank sees half of it.
     except FileNotFoundError:
         return None
-    with heartbeat.touching([claimed]):
-        shutil.move(claimed, place)
+    _copy_away(claimed, place)
     return place
 
 
@@ -59,9 +58,18 @@ def _claimed(folder: Path) -> Path:
     return folder.with_name(f".{NAME}-{folder.name}"[:200])
 
 
-def wait_for_move(folder: Path) -> None:
-    """Waits while another rank copies that folder to another disk."""
-    wait_until(lambda: listing.seconds_unchanged([_claimed(folder)]) > 5 * heartbeat.SECONDS)
+def _copy_away(claimed: Path, place: Path) -> None:
+    with heartbeat.touching([claimed]):
+        shutil.copytree(claimed, place, symlinks=True, dirs_exist_ok=True)
+        shutil.rmtree(claimed, ignore_errors=True)
+
+
+def finish_move(folder: Path) -> None:
+    """Waits while another rank copies that folder to another disk, and does it here if that rank has been killed."""
+    claimed = _claimed(folder)
+    wait_until(lambda: listing.seconds_unchanged([claimed]) > heartbeat.MARGIN_SECONDS)
+    if claimed.exists():
+        _copy_away(claimed, place_for(folder, listing.last_change([claimed]), size_of(claimed)))
 
 
 def link_or_copy(source: Path | str, target: Path | str) -> None:

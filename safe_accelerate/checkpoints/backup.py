@@ -4,6 +4,7 @@
         files/                     a hard link to each file of upstream's and each large one, and a copy of the rest
         manifest.json              what the target held, and what the new save will write
         written                    upstream's call has returned on the main rank
+        restoring                  the save is over, and a process has begun to put the files back
         void                       the copies are being deleted, so nothing may be restored from them
 
 A hard link is safe from a writer that deletes or renames. For one that writes in place, `before_write` first gives the
@@ -26,7 +27,7 @@ from .journal import Entry
 from .listing import THE_FILE, Version
 
 PREFIX = ".safe_accelerate-"
-_MOST_BYTES_COPIED = 32 * 2**20
+_MOST_BYTES_COPIED, _MOST_COPIES_FLUSHED = 32 * 2**20, 32
 _WRITTEN_WITH_IT_NS = 10**9  # An index or a config may be written this long after the last weights.
 
 
@@ -50,6 +51,7 @@ class Backup:
 
     def __init__(self, root: Path, target: Path) -> None:
         self.root, self.target, self.files = root, target, root / "files"
+        self.manifest_path = root / "manifest.json"  # Its modification time is the save's last sign of life.
         self.own: dict[str, int] = {}  # the inodes of the copies that `before_write` has made
 
     @staticmethod
@@ -82,7 +84,9 @@ class Backup:
         folder, last_resort = (target, inside) if target.is_dir() else (target.parent, beside)
         # The folder that gets our reports has to tolerate a name of ours, and the one above may not be the project's.
         best = beside if target.parent == settings.current.report_dir.parent.resolve() else above
-        return cls(best if disk.can_rename(folder, best.parent) and not os.path.lexists(best) else last_resort, target)
+        is_usable = disk.can_rename(folder, best.parent) and not os.path.lexists(best)
+        # Another rank may have made it in this very moment.
+        return cls(best, target) if is_usable else cls.find(target) or cls(last_resort, target)
 
     @classmethod
     def all_under(cls, folder: Path) -> list["Backup"]:
@@ -103,13 +107,21 @@ class Backup:
     def is_written(self) -> bool:
         return (self.root / "written").exists()
 
+    @property
+    def is_being_restored(self) -> bool:
+        return (self.root / "restoring").exists()
+
+    def note_restoring(self) -> None:
+        with signals.suppress(OSError):
+            (self.root / "restoring").touch()
+
     def note_written(self) -> None:
         with signals.suppress(OSError):
             (self.root / "written").touch()
 
     def read_manifest(self) -> Manifest | None:
         with signals.suppress(OSError, ValueError, TypeError, AttributeError):
-            manifest = Manifest(**json.loads((self.root / "manifest.json").read_bytes()))
+            manifest = Manifest(**json.loads(self.manifest_path.read_bytes()))
             manifest.saved = {name: Version(*each) for name, each in manifest.saved.items()}
             if left := manifest.left_by_failure:
                 manifest.left_by_failure = {name: Version(*each) for name, each in left.items()}
@@ -123,8 +135,8 @@ class Backup:
         return Manifest(target, began_ns, entry.essential, entry.rng_files, entry.on_each_node)
 
     def _write(self, manifest: Manifest) -> Path:
-        atomic.write_atomically(path := self.root / "manifest.json", json.dumps(asdict(manifest)))
-        return path
+        atomic.write_atomically(self.manifest_path, json.dumps(asdict(manifest)))
+        return self.manifest_path
 
     def take(self, entry: Entry, found: listing.Listing) -> None:
         """Keeps the old checkpoint's files, on the main rank and before upstream's call.
@@ -136,7 +148,8 @@ class Backup:
             self.drop()
         elif earlier := self.read_manifest():
             earlier.left_by_failure = None
-            (self.root / "written").unlink(missing_ok=True)
+            for name in ("written", "restoring"):
+                (self.root / name).unlink(missing_ok=True)
             return disk.flush([self._write(earlier)])
         manifest = self._new_manifest(entry)
         times = [each.mtime_ns for name, each in found.files.items() if listing.may_hold_state(name)]
@@ -155,7 +168,7 @@ class Backup:
                     continue
             if may_link and listing.may_hold_state(name):
                 self._link(name)
-        disk.flush([*to_flush, self.files, self.root])
+        disk.flush([self.root, self.files, *to_flush[:_MOST_COPIES_FLUSHED]])
         return None
 
     def take_folder(self, entry: Entry) -> None:
@@ -223,11 +236,12 @@ class Backup:
         return [str(each.relative_to(self.files)) for each in self.files.rglob("*") if not each.is_dir()]
 
     def weights_in_target(self) -> dict[str, Version]:
-        """Those at its top, which only the main rank writes."""
+        """The weights files at its top that a load would read. Only the main rank writes them."""
         if self.target.is_file():
             return {THE_FILE: version} if (version := listing.version_of(self.target)) else {}
         files = listing.of(self.target, with_subfolders=False).files
-        return {name: each for name, each in files.items() if checkpoint_files.may_hold_weights(name)}
+        names = [name for name in files if checkpoint_files.is_state(name) or (self.files / name).exists()]
+        return {name: files[name] for name in names if checkpoint_files.may_hold_weights(name)}
 
     def note_failure(self) -> None:
         """Lets a restore see whether the script has caught the error and saved in some other way."""
@@ -251,7 +265,7 @@ class Backup:
         """Deletes the whole folder, in an order that a kill cannot make unsafe. Returns as `give_up` does."""
         is_first = self.give_up()
         with signals.suppress(OSError):
-            (self.root / "manifest.json").unlink()
+            self.manifest_path.unlink()
         shutil.rmtree(self.root, ignore_errors=True)
         return is_first
 

@@ -72,26 +72,27 @@ def on_ruined(is_from_the_start: bool) -> None:
         rank.last_finite_checkpoint = None  # the first rank of each host does it, and names it
         return
     with signals.suppress(OSError):
-        place = aside.place_for(last, listing.last_change([last]), size := aside.size_of(last))
-        if disk.file_system_of(place) == "bucket" or not disk.has_room(
-            place, 0 if disk.can_rename(last, place.parent.parent) else size
-        ):
+        names = _files_of(last)
+        size = sum((last / name).stat().st_size for name in names)
+        place = aside.place_for(last, listing.last_change([last]), size)
+        can_link = disk.can_rename(last, place.parent.parent) and disk.file_system_of(place) != "bucket"
+        if not names or not (can_link or disk.has_room(place, 2 * size)):
             return
-        if place != known.copy:
-            with signals.suppress(FileExistsError):  # Another host that shares the disk is making it.
-                shutil.copytree(last, place, symlinks=True, copy_function=_link_if_large, ignore=_nested_checkpoints)
+        for name in names:
+            (place / name).parent.mkdir(parents=True, exist_ok=True)
+            with signals.suppress(FileExistsError, shutil.SameFileError):  # Another host may share the disk.
+                is_small = (last / name).stat().st_size <= listing.SMALL_FILE
+                (shutil.copy2 if is_small else aside.link_or_copy)(last / name, place / name)
         rank.last_finite_checkpoint, known.is_safe, known.copy = place, True, place
         known.linked |= {
             (about.st_dev, about.st_ino) for each in place.rglob("*") if (about := each.lstat()).st_nlink > 1
         }
 
 
-def _link_if_large(source: str, target: str) -> None:
-    (shutil.copy2 if os.path.getsize(source) <= listing.SMALL_FILE else aside.link_or_copy)(source, target)
-
-
-def _nested_checkpoints(folder: str, names: list[str]) -> list[str]:
-    has_marker = (
-        any(os.path.exists(os.path.join(folder, name, it)) for it in checkpoint_files.MARKERS) for name in names
-    )
-    return [name for name, is_nested in zip(names, has_marker, strict=True) if is_nested or "safe_accelerate" in name]
+def _files_of(checkpoint: Path) -> list[str]:
+    """Its folder may hold a dataset or logs too. So of a subfolder with very many files, only the shards count."""
+    found = listing.of(checkpoint)
+    in_crowded = (prefix + name for prefix in found.crowded for name in listing.names_in(checkpoint / prefix))
+    is_large = {name for name, each in found.files.items() if each.size > listing.SMALL_FILE}
+    names = [name for name in found.files if name not in is_large or listing.may_hold_state(name)]
+    return sorted({*names, *filter(checkpoint_files.is_per_rank, in_crowded)})

@@ -12,6 +12,7 @@ from ..runtime import policy, state
 from ..system.clock import TimeBudget
 from . import faults, finite, listing, order, record, resuming, room, running
 from .plan import Plan
+from .resuming import is_path
 from .saving import Save
 
 
@@ -29,13 +30,9 @@ def on_save(call: Call) -> None:
     if name == patch_targets.TRAINER_SAVES.rpartition(".")[2]:
         return _save_trainer(call)
     path = call.argument("f" if name == "save" else "save_directory")
-    if not _is_path(path) or running.covering(path):
+    if not is_path(path) or running.covering(path):
         return None
     return _save_file(call, path) if name == "save" else _save_model(call, Path(path))
-
-
-def _is_path(value: Any) -> bool:
-    return isinstance(value, str | os.PathLike) and isinstance(text := os.fspath(value), str) and bool(text)
 
 
 def _make(call: Call, path: Any, plan: Plan | None) -> Save | None:
@@ -71,17 +68,18 @@ def _save_model(call: Call, path: Path) -> None:
     """Other ranks may call too. Most write nothing, and one that does keeps only the files that it replaces."""
     config = getattr(call.args[0], "project_configuration", None)
     is_writer = _is_writer(bool(config and config.save_on_each_node)) and call.argument("is_main_process") is not False
-    _make(call, path, Plan(path, is_writer) if path.is_dir() else None)
-    if policy.may_act() and listing.is_named_by_step(path.name):
+    is_numbered = listing.is_named_by_step(path.name)
+    _make(call, path, Plan(path, is_writer) if path.is_dir() or (is_numbered and not path.exists()) else None)
+    if policy.may_act() and is_numbered:
         record.mark_as_model(path)
 
 
 def _save_state(call: Call) -> None:
     accelerator, given = call.args[0], call.argument("output_dir")
     config = accelerator.project_configuration
-    if is_numbered := config.automatic_checkpoint_naming and _is_path(accelerator.project_dir):
+    if is_numbered := config.automatic_checkpoint_naming and is_path(accelerator.project_dir):
         given = os.path.join(accelerator.project_dir, "checkpoints", f"checkpoint_{accelerator.save_iteration}")
-    if not _is_path(given):
+    if not is_path(given):
         return
     resuming.note_node(accelerator)
     plan = Plan(

@@ -1,7 +1,7 @@
 """One small file for each recent save, in the user's cache folder. A later start learns from it where to look.
 
 An entry only says what a save set out to write, and which process made it. The checkpoint's own files decide whether it
-is torn, so an entry that is out of date does no harm. The import reads this folder, so this module loads nothing heavy.
+is torn. The import reads this folder, so this module loads nothing heavy.
 """
 
 import json
@@ -11,7 +11,6 @@ import time
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
-from ..compat import checkpoint_files
 from ..report.text import digest
 from ..runtime import state
 from ..system import atomic, disk, signals
@@ -54,44 +53,44 @@ class Entry:
     pid: int
     started: int | None  # when the process began, since process ids are used again
     status: str = SAVING
+    touched_at: float = 0.0  # its latest heartbeat, in an entry that has been read
 
     @property
     def is_for_a_checkpoint(self) -> bool:
         return bool(self.essential or self.rng_files)
-
-    def is_of_use(self) -> bool:
-        """Whether a later start could need it, although this process has ended well. Another rank may not have."""
-        if self.on_each_node or not self.is_alive() or not os.path.isdir(self.target):
-            return self.on_each_node
-        if self.is_writer:
-            return not all(Path(self.target, name).exists() for name in self.rng_files)
-        return not any(Path(self.target, name).exists() for name in checkpoint_files.MARKERS)
 
     @property
     def _stem(self) -> str:
         return f"{self.script}-{digest(self.target)}-{digest([self.machine, self.pid, self.started])}"
 
     @property
-    def _path(self) -> Path:
+    def path(self) -> Path:
         return _folder() / f"{self._stem}.{self.status}"
+
+    def paths(self) -> list[Path]:
+        """Its own path, or none where the user has no cache."""
+        with signals.suppress(OSError):
+            return [self.path]
+        return []
 
     def write(self) -> None:
         """Does nothing where the cache cannot be written. The checkpoint's files then have to tell on their own."""
         with signals.suppress(OSError):
             _folder().mkdir(parents=True, exist_ok=True)
             for status in (SAVED, FAILED):  # An earlier save of this process to the same target may have left one.
-                self._path.with_suffix(f".{status}").unlink(missing_ok=True)
-            self._path.write_text(json.dumps(asdict(self)), encoding="ascii")
+                self.path.with_suffix(f".{status}").unlink(missing_ok=True)
+            self.path.write_text(json.dumps(asdict(self)), encoding="ascii")
 
     def mark(self, status: str) -> None:
         """Renames the entry, which works on a full disk too."""
         with signals.suppress(OSError):
-            before, self.status = self._path, status
-            atomic.rename(before, self._path)
+            before, self.status = self.path, status
+            atomic.rename(before, self.path)
+            os.utime(self.path)
 
     def remove(self) -> None:
         with signals.suppress(OSError):
-            self._path.unlink()
+            self.path.unlink()
 
     def is_alive(self) -> bool | None:
         """Whether its process still runs. None if that process was on another host or in another container."""
@@ -121,7 +120,8 @@ def _read(part_of_name: str) -> list[Entry]:
         for name in (each for each in os.listdir(_folder()) if part_of_name in each):
             # A kill may have cut the file short, or its process may have just renamed it.
             with signals.suppress(OSError, ValueError, TypeError):
-                found.append(Entry(**json.loads((_folder() / name).read_bytes()) | {"status": name.rpartition(".")[2]}))
+                known = {"status": name.rpartition(".")[2], "touched_at": (_folder() / name).stat().st_mtime}
+                found.append(Entry(**json.loads((_folder() / name).read_bytes()) | known))
     return found
 
 

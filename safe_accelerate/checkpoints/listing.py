@@ -15,7 +15,7 @@ from ..system import signals
 
 THE_FILE = ".file"  # the name that stands for the target itself, where that is a single file
 SMALL_FILE = 4 * 2**20  # Up to this size a file is copied rather than linked, which is safe from any writer.
-_MOST_NAMES = 256
+_MOST_NAMES, _MOST_SERIES = 256, 16
 _MOST_NAMES_READ = 4096  # in one subfolder
 _NAMED_BY_STEP = re.compile(r"(checkpoint|ckpt|chkpt|step|epoch|iter)\D{0,8}\d", re.IGNORECASE)
 
@@ -76,12 +76,15 @@ def names_in(folder: Path) -> list[str]:
 
 
 def last_change(paths: Iterable[Path]) -> float:
-    """When any of these, or any file of a checkpoint inside them, was last written. 0 if none exists."""
+    """When any of these, or a file inside them, was last written. 0 if none exists.
+
+    Where a folder is not one step's own, only a checkpoint's kinds of file count, and not the logs of a restarted job.
+    """
     versions: list[Version | None] = []
     for path in paths:
-        found = of(path)
+        found, is_one_step = of(path), is_named_by_step(path.name)
         versions += [version_of(path), *found.crowded.values()]
-        versions += [each for name, each in found.files.items() if checkpoint_files.may_hold_state(name)]
+        versions += [each for name, each in found.files.items() if is_one_step or may_hold_state(name)]
     return max((each.mtime_ns for each in versions if each), default=0) / 1e9
 
 
@@ -103,8 +106,15 @@ def is_named_by_step(name: str) -> bool:
     return bool(_NAMED_BY_STEP.search(name))
 
 
+def _folders_in(parent: Path) -> list[str]:
+    with signals.suppress(OSError), os.scandir(parent) as entries:
+        return [each.name for each in entries if each.is_dir()]
+    return []
+
+
 def _series_around(folder: Path) -> list[Path]:
-    names = [each for each in names_in(folder.parent) if series_of(each) == series_of(folder.name)]
+    series = series_of(folder.name)
+    names = [each for each in _folders_in(folder.parent) if series_of(each) == series]
     return [folder.with_name(each) for each in sorted(names, key=number_of)]
 
 
@@ -120,5 +130,5 @@ def newer_than(folder: Path) -> list[Path]:
 
 def newest_of_each_series(parent: Path) -> list[Path]:
     """Only series that are named by step count."""
-    names = sorted(filter(is_named_by_step, names_in(parent)), key=number_of)
-    return [parent / name for name in {series_of(each): each for each in names}.values()]
+    names = sorted(filter(is_named_by_step, _folders_in(parent)), key=number_of)
+    return [parent / name for name in list({series_of(each): each for each in names}.values())[:_MOST_SERIES]]

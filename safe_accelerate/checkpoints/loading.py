@@ -11,7 +11,8 @@ from ..report import causes
 from ..report.causes import Cause
 from ..runtime import backend_errors, explained, policy, stacks, state
 from ..system import signals
-from . import finite, journal, listing, order, record, recovery, resuming, torn
+from . import finite, journal, judging, listing, liveness, order, record, recovery, resuming, torn
+from .backup import Backup
 from .torn import Damage
 
 _OTHER_SIZE = (
@@ -119,16 +120,15 @@ def _explain_failed_load(error: Exception, folder: Path, essential: list[str], m
     cause, real = causes.of_error(stacks.text_and_lines(error)[0]), Path(os.path.realpath(folder))
     if cause.what != "failed" or backend_errors.is_lost_contact(error):
         return
+    damage = judging.damage_of(real) or (None if torn.is_complete(real) else torn.damage_of(real, essential))
     if not real.exists() and (real in state.current[recovery.FoundTorn] or explained.is_explained(error)):
-        damage, (advice, retryable) = Damage(["it has been set aside"]), ("Start the job again.", True)
-    elif (
-        real.is_dir()
-        and (found := torn.damage_of(real, essential) or recovery.damage_of(real))
-        and not found.is_loadable
-    ):
-        damage, (advice, retryable) = found, _make_way(real, may_move)
-    else:
+        damage, advice, retryable = Damage(["it has been set aside"]), "Start the job again.", True
+    elif not real.is_dir() or not damage or damage.is_loadable:
         return
+    elif Backup.find(real):
+        advice, retryable = "Its old files are kept, and go back once that save is over. Start the job again.", True
+    else:
+        advice, retryable = _make_way(real, may_move)
     complete = torn.complete_before(real)
     instead = (
         f"The newest complete one is {folder.with_name(complete.name)}."
@@ -148,10 +148,9 @@ def _make_way(folder: Path, may_move: bool) -> tuple[str, bool]:
     outputs = state.current[resuming.Known].output_folders
     is_own = torn.complete_before(folder) or not outputs.isdisjoint(folder.parents[:2])
     is_newest = folder in listing.newest_of_each_series(folder.parent)
-    # A complete checkpoint of another script may lack a file that this one needs.
-    if not (may_move and is_own and is_newest) or (torn.is_complete(folder) and not recovery.damage_of(folder)):
+    if not (may_move and is_own and is_newest):
         return by_hand
-    if not recovery.is_over(folder, journal.about(folder)):
+    if not liveness.is_over(folder, journal.about(folder)):
         return "It has changed within the last minute, so its save may still be under way. Start the job again.", True
     with signals.suppress(OSError):
         recovery.set_aside(folder, "is torn")

@@ -38,7 +38,7 @@ def agree(job: Job, newest: Iterable[Path]) -> None:
             if listing.number_of(folder.name) and (is_ahead or (folder.name in torn_anywhere and len(folders) == 1)):
                 with signals.suppress(OSError):
                     recovery.set_aside(folder, "is not complete on every node")
-                aside.wait_for_move(folder)
+                    aside.finish_move(folder)
 
 
 def _complete_ones(newest: Path) -> list[Path]:

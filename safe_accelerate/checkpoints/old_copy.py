@@ -9,9 +9,9 @@ from typing import Any
 
 from ..compat import checkpoint_files
 from ..log import say
-from ..runtime import policy
+from ..runtime import policy, state
 from ..system import disk, signals
-from . import aside, faults, finite, listing, restore, room, torn
+from . import aside, faults, finite, listing, recovery, restore, room, torn
 from .backup import Backup
 from .journal import Entry
 from .listing import THE_FILE, Listing
@@ -64,7 +64,10 @@ class OldCopy:
         with self._or_no_backup():
             self.backup = self.backup or Backup.of(self._target)
             if self.backup and self._plan.is_writer:
-                self._give_up() if self._must_go_first() else self.backup.take(self._entry, self._before)
+                if self._must_go_first():
+                    self._give_up()
+                else:
+                    self.backup.take(self._entry, self._before)
 
     def before_write(self, path: Path, is_in_place: bool) -> None:
         """Called on any thread, as one of upstream's writers is about to open a file of this save."""
@@ -86,6 +89,9 @@ class OldCopy:
         if checkpoint != self._target and not finite.may_be_deleted(checkpoint):
             return True
         with signals.suppress(OSError):
+            if checkpoint in state.current[recovery.PassedOver] and not torn.is_complete(checkpoint):
+                recovery.set_aside(checkpoint, "is torn")
+                return True
             if self._has_flushed_a_newer_one(checkpoint):
                 return False
         self.rotated.append(checkpoint)
@@ -118,18 +124,25 @@ class OldCopy:
 
     # A disk with room for only one.
 
-    def _size(self) -> int:
+    def _size(self, is_surely_replaced: bool = False) -> int:
+        """Of the old copy. The folder may also hold tensors that no save writes, such as a dataset."""
         size = sum(map(aside.size_of, self.rotated))
         if not self.backup or self.backup.is_void:
             return size
-        replaced = sum(each.size for name, each in self._before.files.items() if listing.may_hold_state(name))
-        return size + (replaced or aside.size_of(self.backup.files))
+        names = [name for name in self._before.files if listing.may_hold_state(name)]
+        if is_surely_replaced and not self._plan.is_file:
+            names = [name for name in names if checkpoint_files.is_state(name) or checkpoint_files.is_per_rank(name)]
+        if not self._before.files:  # This is not the main rank, or the whole folder has been moved.
+            return size + aside.size_of(self.backup.files)
+        return size + sum(self._before.files[name].size for name in names)
 
     def _may_go_early(self) -> bool:
         return not (self._plan.is_checkpoint and finite.are_weights_ruined())
 
     def _must_go_first(self) -> bool:
-        return self._may_go_early() and room.must_delete_first(self._target, self._size(), self._plan.least_bytes())
+        return self._may_go_early() and room.must_delete_first(
+            self._target, self._size(is_surely_replaced=True), self._plan.least_bytes()
+        )
 
     def make_room_after(self, error: Exception, path: Path, thing: Any) -> bool:
         """Called when a writer has raised. Returns whether we have now freed the room for it to try again."""
@@ -191,8 +204,10 @@ class OldCopy:
         return disk.flush({*map(self.backup.path_of, [*changed, *self.backup.own]), folder})
 
     def delete(self) -> None:
-        if self.backup:
-            self.backup.drop() if self._plan.is_writer else self.backup.drop_own()
+        if self.backup and self._plan.is_writer:
+            self.backup.drop()
+        elif self.backup:
+            self.backup.drop_own()
         self._delete_rotated()
 
     def _delete_rotated(self) -> None:

@@ -46,5 +46,5 @@ def is_model(folder: Path) -> bool:
 
 
 def is_finished(folder: Path) -> bool:
-    """Whether a save with the import is known to have returned there."""
-    return is_model(folder) or _has(folder / checkpoint_files.RNG_STATE.format(0), _ATTRIBUTE)
+    """Whether a `save_state` with the import is known to have returned there."""
+    return _has(folder / checkpoint_files.RNG_STATE.format(0), _ATTRIBUTE)

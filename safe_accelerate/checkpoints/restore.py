@@ -24,6 +24,7 @@ def put_back(backup: Backup) -> None:
     try:
         with signals.suppress(OSError):  # Not every file system has locks, and they may not reach other hosts.
             fcntl.flock(descriptor, fcntl.LOCK_EX)
+        backup.note_restoring()
         _put_back(backup)
     finally:
         os.close(descriptor)
@@ -37,7 +38,7 @@ def _put_back(backup: Backup) -> None:
         place = aside.move_folder(target)
         atomic.rename(backup.files, target)
         _finish(backup, place, [])
-    elif not target.exists() or (manifest and _was_saved_again(backup, manifest)):
+    elif not target.exists() or (manifest and (_was_saved_again(backup, manifest) or _was_cleared(backup, manifest))):
         if place := aside.move_folder(backup.files, target):
             say(f"{target} has changed since a save over it was cut off. The files from before that are in {place}.")
         backup.drop()
@@ -70,12 +71,37 @@ def _is_new_one_better(backup: Backup, manifest: Manifest) -> bool:
 
 def _was_saved_again(backup: Backup, manifest: Manifest) -> bool:
     """Whether someone has written other weights there since, which a restore would take away."""
-    weights, last_sign_of_life = backup.weights_in_target(), backup.root.stat().st_mtime_ns
+    weights, last_sign_of_life = backup.weights_in_target(), backup.manifest_path.stat().st_mtime_ns
     if manifest.left_by_failure is None:
         last_sign_of_life += int(heartbeat.SILENCE_SECONDS * 1e9)
     others = weights.items() - (manifest.left_by_failure or {}).items()
     later = [backup.path_of(name) for name, version in others if version.mtime_ns >= last_sign_of_life]
     return bool(later) and not any(map(torn.is_cut_short, later))
+
+
+def _was_cleared(backup: Backup, manifest: Manifest) -> bool:
+    """Whether the user has emptied the folder since, to start afresh."""
+    has_old_names = any(backup.path_of(name).exists() for name in manifest.saved if name)
+    return not has_old_names and _is_later(backup, manifest, backup.target)
+
+
+def _is_later(backup: Backup, manifest: Manifest, path: Path) -> bool:
+    """Whether it was written after the save had raised or died."""
+    margin = 0 if manifest.left_by_failure is not None else heartbeat.MARGIN_SECONDS
+    version, last_sign_of_life = listing.version_of(path), backup.manifest_path.stat().st_mtime_ns
+    return bool(version and version.mtime_ns > last_sign_of_life + margin * 1e9)
+
+
+def _by_the_save(backup: Backup, manifest: Manifest | None, names: list[str]) -> list[str]:
+    """Leaves out what the script or the user has written since. Other ranks may have gone on with their own files."""
+
+    def is_surely_its(name: str) -> bool:
+        is_upstreams = checkpoint_files.is_upstreams(name) or checkpoint_files.is_per_rank(name)
+        return is_upstreams or name == THE_FILE or torn.is_cut_short(backup.path_of(name))
+
+    return [
+        it for it in names if not manifest or is_surely_its(it) or not _is_later(backup, manifest, backup.path_of(it))
+    ]
 
 
 def lost_files(backup: Backup) -> list[str]:
@@ -127,11 +153,12 @@ def _added(backup: Backup, manifest: Manifest | None) -> list[str]:
 
 def _swap_files(backup: Backup, manifest: Manifest | None, lost: list[str]) -> Path | None:
     """Returns the folder to which the broken save's files have gone, or None if it had changed none."""
-    added, changed = _added(backup, manifest), [name for name in _changed(backup) if name not in lost]
+    added = _by_the_save(backup, manifest, _added(backup, manifest))
+    changed = _by_the_save(backup, manifest, [name for name in _changed(backup) if name not in lost])
     if not added and not changed:
         return None
     size = sum(getattr(listing.version_of(backup.path_of(name)), "size", 0) for name in added + changed)
-    moment = manifest.began_ns / 1e9 if manifest else backup.root.stat().st_mtime
+    moment = manifest.began_ns / 1e9 if manifest else backup.files.stat().st_mtime
     place = aside.place_for(backup.target, moment, size)
     for name in added + changed:
         path, displaced = backup.path_of(name), place / (backup.target.name if name == THE_FILE else name)
@@ -140,7 +167,10 @@ def _swap_files(backup: Backup, manifest: Manifest | None, lost: list[str]) -> P
         with signals.suppress(FileExistsError, FileNotFoundError):
             aside.link_or_copy(path, displaced)  # A move could take the old file that another rank has just put back.
         with signals.suppress(FileNotFoundError):
-            path.unlink() if name in added else _move_back(backup.files / name, path)
+            if name in added:
+                path.unlink()
+            else:
+                _move_back(backup.files / name, path)
     return place
 
 

@@ -9,7 +9,7 @@ from ..compat import checkpoint_files, huggingface
 from ..log import say
 from ..patching.call import Call
 from ..runtime import lifecycle, policy, state
-from . import listing, nodes, old_staging, recovery, torn
+from . import heartbeat, judging, listing, nodes, old_staging, recovery, torn
 
 
 @dataclass
@@ -26,15 +26,15 @@ def _real(path: Any) -> Path:
     return Path(os.path.realpath(os.path.expanduser(path)))
 
 
-def _is_path(value: Any) -> bool:
-    return isinstance(value, str | os.PathLike) and bool(os.fspath(value))
+def is_path(value: Any) -> bool:
+    return isinstance(value, str | os.PathLike) and isinstance(text := os.fspath(value), str) and bool(text)
 
 
 def _on_output_folder(folder: Any, on_each_node: bool) -> None:
     known, newest = state.current[Known], list(state.current[recovery.SavedOnEachNode])
     if not policy.may_act():
         return
-    if _is_path(folder) and (real := _real(folder)) not in known.output_folders:
+    if is_path(folder) and (real := _real(folder)) not in known.output_folders:
         known.output_folders.add(real)
         recovery.in_output_folder(real)
         newest += [each for parent in (real, real / "checkpoints") for each in listing.newest_of_each_series(parent)]
@@ -66,7 +66,7 @@ def training_arguments(call: Call) -> Any:
 def on_prepared(accelerator: Any) -> None:
     """An optimizer shows that this job trains, and has not come to evaluate a model in that folder."""
     known, folder = state.current[Known], accelerator.project_dir
-    is_training = _is_path(folder) and huggingface.prepared(accelerator, "optimizers")
+    is_training = is_path(folder) and huggingface.prepared(accelerator, "optimizers")
     if is_training and policy.may_act() and (real := _real(folder)) not in known.trained_in:
         known.trained_in.add(real)
         recovery.in_output_folder(real, is_training=True)
@@ -74,7 +74,7 @@ def on_prepared(accelerator: Any) -> None:
 
 def get_last_checkpoint(call: Call) -> Any:
     """Passes over a torn checkpoint that cannot be moved yet."""
-    if not policy.may_act() or not _is_path(folder := call.argument("folder")):
+    if not policy.may_act() or not is_path(folder := call.argument("folder")):
         return call()
     recovery.in_output_folder(_real(folder))
     if (last := call()) and (last := instead_of(last, is_training=call.caller().f_code.co_name == "train")):
@@ -85,7 +85,7 @@ def get_last_checkpoint(call: Call) -> Any:
 
 def on_train(call: Call) -> None:
     """Only now is it clear that the script wants to resume from what `get_last_checkpoint` has given it."""
-    if _is_path(given := call.argument("resume_from_checkpoint")):
+    if is_path(given := call.argument("resume_from_checkpoint")):
         before_load(given)
         if os.fspath(given) in state.current[Known].last_checkpoints:
             call.replace_argument("resume_from_checkpoint", instead_of(given, is_training=True) or given)
@@ -95,7 +95,8 @@ def before_load(folder: Any) -> None:
     """Puts back old files, if a save over that folder was cut off. The script has chosen it, so it is not moved."""
     if policy.may_act():
         old_staging.clear(real := _real(folder))
-        recovery.recover(real, may_move=False)
+        with state.current.patient(heartbeat.SILENCE_SECONDS):
+            recovery.recover(real, may_move=False)
 
 
 def instead_of(newest: Any, is_training: bool) -> Any:
@@ -104,11 +105,12 @@ def instead_of(newest: Any, is_training: bool) -> Any:
     # The other ranks of this job may still be writing what this one has saved.
     if any(_real(each) == real for each in list(state.current.saved_paths)):
         return newest
-    damage = recovery.damage_of(real)
-    if not damage or (damage.may_be_a_model and not is_training):
+    damage = judging.damage_of(real)
+    if not damage or (damage.doubt is torn.Doubt.MAY_BE_A_MODEL and not is_training):
         return newest
-    if not (older := recovery.better_than(real, damage)) and damage.is_loadable:
+    if not (older := judging.better_than(real, damage)) and damage.is_loadable:
         return newest
+    state.current[recovery.PassedOver].add(real)
     if not huggingface.shared_state().get("local_process_index") and policy.claim_report(f"torn {real}", None):
         then = f"{older.name} is used instead" if older else "there is no complete one before it"
         say(f"the checkpoint {newest} is not complete ({damage}), and {then}.")

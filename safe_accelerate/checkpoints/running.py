@@ -74,5 +74,6 @@ def on_shut_down() -> None:
         for save in list(state.current[Unsettled].values()):
             save.settle(is_last_chance=True)
         if not state.current[Unsettled]:
-            state.current[NoLongerNeeded][:] = [each for each in state.current[NoLongerNeeded] if not each.is_of_use()]
+            # This process cannot know whether the other nodes have ended well too.
+            state.current[NoLongerNeeded][:] = [each for each in state.current[NoLongerNeeded] if not each.on_each_node]
             remove_old_entries()

@@ -8,13 +8,14 @@ from ..patching.call import Call
 from ..runtime import lifecycle, state
 from ..system import background, disk, signals
 from ..system.clock import wait_until
-from . import faults, heartbeat, journal, record, running, torn
+from . import faults, heartbeat, journal, listing, record, running, torn
 from .listing import Listing
 from .old_copy import OldCopy
 from .peers import Peers, Phase
 from .plan import Plan
 
 _PEER_SECONDS = 3.0  # The wait for other ranks lasts this long, or as long as this rank's own save has.
+_ENTRY_SECONDS = 10.0  # By then a rank that has died before its part of the save has been reported.
 
 
 class Save:
@@ -36,7 +37,9 @@ class Save:
         if plan.is_checkpoint:
             running.remove_old_entries()
             record.mark_as_model(self.target, False)
-        if plan.is_checkpoint or self.old_copy.is_saved_over:
+        is_new_model = plan.is_writer and not plan.is_file and listing.is_named_by_step(self.target.name)
+        self._is_journaled = plan.is_checkpoint or self.old_copy.is_saved_over or is_new_model
+        if self._is_journaled:
             self._entry.write()
         if self.old_copy.is_saved_over:
             self.old_copy.backup = inherited.backup if inherited else None
@@ -53,12 +56,13 @@ class Save:
     def run(self, call: Call) -> None:
         """Makes the call. Its result or its error stays upstream's."""
         plan, old_copy, began = self._plan, self.old_copy, time.monotonic()
-        backups = [old_copy.backup.root] if old_copy.backup else []
-        is_folder_in_use = plan.is_writer and not plan.is_file and (plan.is_checkpoint or bool(backups))
-        folders = [*backups, *[self.target] * is_folder_in_use]
+        signs_of_life = self._entry.paths() if self._is_journaled else []
+        if plan.is_writer and self._is_journaled:
+            signs_of_life += [self.target] * (not plan.is_file)
+            signs_of_life += [old_copy.backup.manifest_path] if old_copy.backup else []
         try:
             state.current[running.Writing].append(self)
-            with heartbeat.touching(folders):
+            with heartbeat.touching(signs_of_life):
                 call()
         except BaseException as error:
             old_copy.note_failure()
@@ -72,7 +76,7 @@ class Save:
         self.upstream_seconds = time.monotonic() - began
         if old_copy.backup and plan.is_writer:
             old_copy.backup.note_written()
-        with heartbeat.touching(folders if old_copy.is_held else []):
+        with heartbeat.touching(signs_of_life if old_copy.is_held else []):
             if self._flush():
                 self._finish()
 
@@ -161,8 +165,25 @@ class Save:
             peers.post(Phase.OLD_COPY_DELETED)
         self.old_copy.delete()
         # The entry stays while it may be the only one that leads to a checkpoint which lacks another rank's files.
-        if peers and (plan.is_writer or not peers.has_main_reached(Phase.WRITING)):
+        if peers and (self._entry.on_each_node or not self._have_others_begun()):
             self._entry.mark(journal.SAVED)
             state.current[running.NoLongerNeeded].append(self._entry)
+            if plan.is_writer and not self._entry.on_each_node:
+                background.Task(self._remove_entry_later, is_loop=True)
         else:
             self._entry.remove()
+
+    def _have_others_begun(self) -> bool:
+        """Whether the ranks that this one counts on have entries of their own."""
+        assert self._peers
+        if self._plan.is_writer:
+            return self._expected <= set().union(*self._peers.progress())
+        return self._peers.has_main_reached(Phase.WRITING)
+
+    def _remove_entry_later(self) -> None:
+        """An expected rank that stays away from a job that goes on has not taken part."""
+        assert self._peers
+        with contained("the end of a save"):
+            wait_until(self._have_others_begun, _ENTRY_SECONDS, len(self._expected))
+            if self._entry in state.current[running.NoLongerNeeded] and not self._peers.has_job_failed():
+                self._entry.remove()

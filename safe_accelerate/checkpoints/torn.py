@@ -1,19 +1,29 @@
 """Tells a torn checkpoint from a complete one, by its files' names and headers. Nothing is unpickled."""
 
+import enum
 import json
 import os
 import zipfile
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from ..compat import checkpoint_files
 from ..runtime import state
 from ..system import signals
-from . import listing, record
+from . import listing
 
 _MOST_HEADER_BYTES = 100_000_000  # safetensors' own limit
 _LARGEST_POINTER = 4096
+
+
+class Doubt(enum.Enum):
+    """What else a folder that lacks files could be, where no journal says that a save was writing to it."""
+
+    NONE = "It has a file that only a save which was cut off leaves."
+    MAY_BE_A_MODEL = "It has weights, and a script may have saved no more than that."
+    MAY_BE_UNUSED = "It has next to nothing, and a script may have made it for a save to come."
+    MAY_BE_IN_USE = "It has other files, such as logs, which a running job may be writing."
 
 
 class Damage(NamedTuple):
@@ -21,7 +31,7 @@ class Damage(NamedTuple):
 
     flaws: list[str]  # in words
     is_loadable: bool = False  # upstream would resume from it, without some RNG state or a file of the script's own
-    may_be_a_model: bool = False  # a script that saved only its weights there would have left the same files
+    doubt: Doubt = Doubt.NONE
 
     def __str__(self) -> str:
         return ", ".join(self.flaws[:3])
@@ -83,45 +93,6 @@ def is_complete(folder: Path) -> bool:
 def complete_before(folder: Path) -> Path | None:
     """The newest complete checkpoint of the same series that has a lower number."""
     return next(filter(is_complete, listing.older_than(folder)), None)
-
-
-def damage_without_journal(folder: Path) -> Damage | None:
-    """Judges a numbered folder of which nothing is known, by what the one before it holds.
-
-    A folder with no marker counts as torn only where the script's saves are seen to have one.
-    """
-    if not folder.is_dir() or folder.is_symlink():
-        return None
-    before = next((each for each in listing.older_than(folder) if each.is_dir() and not _is_empty(each)), None)
-    if not before or not has_marker(before) or record.is_finished(folder):
-        return damage_of(folder)
-    files, earlier = listing.of(folder).files, listing.of(before).files
-    damage = damage_of(folder, *_expected_like(earlier, files))
-    has_weights, had_weights = (any(map(checkpoint_files.may_hold_weights, each)) for each in (files, earlier))
-    if had_weights and not has_weights:
-        return Damage([*(damage.flaws if damage else ()), "it has no weights"])
-    has_training_state = any(map(_is_training_state, files)) and not has_marker(folder)
-    is_certain = not has_weights or has_training_state or any(is_cut_short(folder / name) for name in files)
-    return damage and damage._replace(may_be_a_model=not is_certain)
-
-
-def _expected_like(earlier: Collection[str], files: Collection[str]) -> tuple[list[str], list[str]]:
-    """The essential files and the RNG files of a checkpoint, given those of the one before it."""
-    names = [
-        name for name in earlier if checkpoint_files.is_state(name) and not checkpoint_files.may_hold_weights(name)
-    ]
-    if checkpoint_files.TRAINER_STATE not in names:
-        return names, sorted(state.current[Markers].intersection(earlier))
-    is_only_model = not any(map(checkpoint_files.is_rng_state, files))  # as with `save_only_model`
-    return [checkpoint_files.TRAINER_STATE] if is_only_model else names, []
-
-
-def _is_empty(folder: Path) -> bool:
-    return not listing.names_in(folder)
-
-
-def _is_training_state(name: str) -> bool:
-    return checkpoint_files.is_upstreams(name) and not checkpoint_files.may_hold_weights(name)
 
 
 def has_script_relied_on(folder: Path, since_ns: int) -> bool:

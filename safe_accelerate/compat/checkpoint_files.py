@@ -24,6 +24,7 @@ _STATE = re.compile(
     r"|(model|pytorch_model|pytorch_model_fsdp|adapter_model)(_\d+|-\d+-of-\d+)?\.(safetensors|bin)"
 )
 _TEMPORARY = re.compile(r"\.tmp\w{6}|checkpoint-is-incomplete\.txt")  # of safetensors, and of `enable_jit_checkpoint`
+_SHARD = re.compile(r"rank_?\d|\.distcp$|\.metadata$")
 _OF_A_MODEL = re.compile(r"model|config|README")
 _TENSORS = (".safetensors", ".bin", ".pt", ".pth", ".pkl", ".distcp", ".ckpt", ".metadata")
 
@@ -31,6 +32,16 @@ _TENSORS = (".safetensors", ".bin", ".pt", ".pth", ".pkl", ".distcp", ".ckpt", "
 def is_state(name: str) -> bool:
     """Whether upstream writes a file of that name at the top of a checkpoint, and cannot resume if it is cut short."""
     return bool(_STATE.fullmatch(name))
+
+
+def is_needed_to_resume(name: str) -> bool:
+    """Whether `load_state` fails without that file, in a job like the one that has written it."""
+    return is_state(name) and name.startswith(("optimizer", "scheduler", "custom_checkpoint"))
+
+
+def is_per_rank(name: str) -> bool:
+    """Whether a rank other than the main one may write a file of that name."""
+    return is_rng_state(name) or bool(_SHARD.search(name))
 
 
 def is_main_file(name: str) -> bool:

@@ -82,7 +82,7 @@ def has_room(path: Path, size: int) -> bool:
 def flush(paths: Collection[Path]) -> None:
     """Puts these files' data, or these folders' names, on their disk. Raises OSError only if a write has been lost."""
     if len(paths) > _MOST_FILES_FLUSHED_ONE_BY_ONE:
-        return flush_file_system(next(iter(paths)))
+        return flush_file_system(next(iter(paths)).parent)
     for path in paths:
         _flush(path, os.fsync)
     return None
