@@ -1,6 +1,9 @@
 """The time of a `save_state` on two ranks, as a ratio to plain upstream, which does not flush."""
 
-import json
+import contextlib
+import os
+import random
+import re
 import statistics
 
 from common import progress, started, with_interval
@@ -18,15 +21,34 @@ SAVES = {
 }
 
 
+_WARM_UP = 3
+
+
+def _take_turns(forker, rounds, what, where):
+    """Each arm is a job of its own, and saves while the others wait. Returns each round's seconds, by arm."""
+    with contextlib.ExitStack() as stack:
+        jobs, draw, count = {}, random.Random(0), rounds + _WARM_UP
+        for arm in ("ours", "upstream", "control"):
+            jobs[arm] = job = stack.enter_context(started(forker, "save.py", arm, count, what, where))
+            for rank in range(2):
+                os.mkfifo(job.folder.parent / f"turn{rank}")
+        for done in range(count):
+            for job in draw.sample(list(jobs.values()), len(jobs)):
+                for rank in range(2):
+                    (job.folder.parent / f"turn{rank}").write_bytes(b"")
+                job.wait_for("seconds", done + 1, seconds=300)
+        for job in jobs.values():
+            job.finish().assert_healthy()
+        times = {arm: re.findall(r"seconds (\S+)", job.output)[_WARM_UP:] for arm, job in jobs.items()}
+    return [{arm: float(times[arm][number]) for arm in times} for number in range(rounds)]
+
+
 def saving(forker, rounds):
     results = {}
     for name, (what, where, target) in SAVES.items():
         progress(name)
-        with started(forker, "save.py", "ours", rounds, what, where) as job:
-            (outcome := job.finish(seconds=1200)).assert_healthy()
-        times, added = json.loads(outcome.output.partition("result ")[2].splitlines()[0])
+        times = _take_turns(forker, rounds, what, where)
         ours, control = (with_interval([each[arm] / each["upstream"] for each in times]) for arm in ("ours", "control"))
         seconds = statistics.median(each["upstream"] for each in times)
-        details = {"target": target, "unit": "x", "control": control, "upstream_seconds": seconds}
-        results[name] = ours | details | {"peak_mib_added": added}
+        results[name] = ours | {"target": target, "unit": "x", "control": control, "upstream_seconds": seconds}
     return results

@@ -1,12 +1,9 @@
-"""Saves in one arm after another, in one job, and prints the seconds of each. Upstream's arms run uninstalled."""
+"""Takes a step and saves each time that its pipes are written to, and prints the seconds of the save."""
 
-import safe_accelerate
+import safe_accelerate  # noqa: F401
 
-import json
 import logging
 import os
-import random
-import resource
 import shutil
 import sys
 import time
@@ -23,8 +20,6 @@ accelerator = Accelerator(cpu=True, project_config=ProjectConfiguration("out", N
 width, depth = (2048, 20) if what == "large" else (64, 1)
 model = torch.nn.Sequential(*(torch.nn.Linear(width, width, bias=False) for _ in range(depth)))
 model, optimizer = accelerator.prepare(model, torch.optim.AdamW(model.parameters()))
-accelerator.backward(model(torch.ones(1, width)).sum())
-optimizer.step()
 
 
 def write_small_files(_models, _weights, folder):
@@ -44,25 +39,27 @@ def save():
     return None
 
 
-def seconds(arm):
-    safe_accelerate.install() if arm == "ours" else safe_accelerate.uninstall()
+def seconds():
+    Path(f"../turn{accelerator.process_index}").read_bytes()
     if accelerator.is_main_process and where == "new":
         shutil.rmtree("out", ignore_errors=True)
+    accelerator.wait_for_everyone()
+    accelerator.backward(model(torch.ones(1, width)).sum())
+    optimizer.step()
     os.sync()  # Between two real saves the disk has time to catch up.
-    time.sleep(0.5)
+    if accelerator.is_main_process and what == "large":
+        torch.ones(2**29)  # A virtual machine hands free pages back to its host, and their next use is slow.
     accelerator.wait_for_everyone()
     began = time.perf_counter()
     save()
     accelerator.wait_for_everyone()
-    return time.perf_counter() - began
+    took = time.perf_counter() - began
+    os.sync()
+    return took
 
 
 if what == "small":
     accelerator.register_save_state_pre_hook(write_small_files)
-arms, draw = ["ours", "upstream", "control"], random.Random(0)
-seconds("upstream"), seconds("upstream")
-peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-times = [{arm: seconds(arm) for arm in draw.sample(arms, len(arms))} for _ in range(rounds)]
-added = (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - peak) / 1024
-accelerator.print("result", json.dumps([times, added]))
+for _ in range(rounds):
+    accelerator.print("seconds", seconds())
 accelerator.end_training()

@@ -1,6 +1,7 @@
 """Works out what each of upstream's ways to save is going to write, and makes the call as a `Save`."""
 
 import os
+import stat
 import time
 from functools import partial
 from pathlib import Path
@@ -9,25 +10,27 @@ from typing import Any
 from ..compat import checkpoint_files, huggingface, patch_targets
 from ..patching.call import Call
 from ..runtime import policy, state
+from ..system import signals
 from ..system.clock import TimeBudget
 from . import faults, finite, listing, order, record, resuming, room, running
 from .plan import Plan
 from .resuming import is_path
 from .saving import Save
 
+_TRAINER_SAVES = patch_targets.TRAINER_SAVES.rpartition(".")[2]
+
 
 class _SmallFiles(TimeBudget):
-    """A script may write over thousands of them, so keeping their old copies gets a twentieth of the time."""
+    """A script may write over thousands of them, so keeping their old copies gets a fiftieth of the time."""
 
     def __init__(self) -> None:
-        super().__init__(share=0.05, saved_up=0.1, longest_pause=5.0)
+        super().__init__(share=0.02, saved_up=0.1, longest_pause=5.0)
 
 
 def on_save(call: Call) -> None:
-    name = call.hook.original.__name__
-    if name == "save_state":
+    if (name := call.hook.original.__name__) == "save_state":
         return _save_state(call)
-    if name == patch_targets.TRAINER_SAVES.rpartition(".")[2]:
+    if name == _TRAINER_SAVES:
         return _save_trainer(call)
     path = call.argument("f" if name == "save" else "save_directory")
     if not is_path(path) or running.covering(path):
@@ -45,7 +48,7 @@ def _make(call: Call, path: Any, plan: Plan | None) -> Save | None:
         except Exception as error:
             faults.explain_failed_save(error, Path(path))
             raise
-    state.current.saved_paths.append(Path(path))
+    state.current.saved_paths.append((time.monotonic(), os.fspath(path)))
     return save
 
 
@@ -56,12 +59,25 @@ def _is_writer(on_each_node: bool) -> bool:
 
 
 def _save_file(call: Call, path: Any) -> None:
-    budget, began, plan, is_small = state.current[_SmallFiles], time.monotonic(), None, False
-    if os.path.isfile(path) and _is_writer(call.argument("save_on_each_node")) and os.access(path, os.W_OK):
-        is_small = getattr(listing.version_of(Path(path)), "size", 0) <= listing.SMALL_FILE
-        plan = None if is_small and began < budget.free_at else Plan(Path(path), is_writer=True, is_file=True)
-    if (save := _make(call, path, plan)) and is_small:
-        budget.charge(now := time.monotonic(), now - began - save.upstream_seconds)
+    """It may be called for each of thousands of small files, so one with nothing to keep has to cost next to nothing."""
+    if not _is_writer(call.argument("save_on_each_node")):
+        return
+    size = _size_if_regular(path) if os.access(path, os.W_OK) else None
+    is_small = size is not None and size <= listing.SMALL_FILE
+    if size is None or (is_small and time.monotonic() < state.current[_SmallFiles].free_at):
+        _make(call, path, None)
+        return
+    began = time.monotonic()
+    if (save := _make(call, path, Plan(Path(path), is_writer=True, is_file=True))) and is_small:
+        state.current[_SmallFiles].charge(now := time.monotonic(), now - began - save.upstream_seconds)
+
+
+def _size_if_regular(path: Any) -> int | None:
+    try:
+        return about.st_size if stat.S_ISREG((about := os.stat(path)).st_mode) else None
+    except OSError as error:
+        signals.reraise_from_handler(error)
+        return None
 
 
 def _save_model(call: Call, path: Path) -> None:

@@ -27,7 +27,7 @@ def _real(path: Any) -> Path:
 
 
 def is_path(value: Any) -> bool:
-    return isinstance(value, str | os.PathLike) and isinstance(text := os.fspath(value), str) and bool(text)
+    return isinstance(value, (str, os.PathLike)) and isinstance(text := os.fspath(value), str) and bool(text)
 
 
 def _on_output_folder(folder: Any, on_each_node: bool) -> None:
@@ -103,7 +103,7 @@ def instead_of(newest: Any, is_training: bool) -> Any:
     """The path to use in place of the highest number: that one, an older one that is complete, or None."""
     real = _real(newest)
     # The other ranks of this job may still be writing what this one has saved.
-    if any(_real(each) == real for each in list(state.current.saved_paths)):
+    if any(_real(each) == real for _, each in list(state.current.saved_paths)):
         return newest
     damage = judging.damage_of(real)
     if not damage or (damage.doubt is torn.Doubt.MAY_BE_A_MODEL and not is_training):

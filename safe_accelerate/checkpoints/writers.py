@@ -5,10 +5,13 @@ import sys
 from typing import Any
 
 from ..patching.call import Call
+from ..runtime import state
 from . import running
 
 
 def torch_save(call: Call) -> Any:
+    if not state.current[running.Writing]:
+        return call()
     return _write(call, call.argument("f"), call.argument("obj"), is_in_place=True)
 
 

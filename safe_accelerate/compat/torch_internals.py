@@ -130,8 +130,16 @@ def local_shard(tensor: Tensor) -> Any:
     return getattr(tensor, "_local_tensor", tensor)
 
 
-def largest_magnitudes(tensors: list[Tensor]) -> list[Tensor]:
-    return list(torch._foreach_norm(tensors, math.inf))
+def nonfinite_witnesses(tensors: list[Tensor]) -> list[Tensor]:
+    """For tensors on one device. Each result is NaN or infinite if a value is, and is otherwise some finite number."""
+    if not tensors[0].is_cpu:
+        return list(torch._foreach_norm(tensors, math.inf))
+    # On the CPU that norm is twenty times slower than a sum, which settles all but an infinity and an overflow.
+    sums = [each.sum().abs() for each in tensors]
+    return [
+        total if total.isfinite() else torch._foreach_norm([each], math.inf)[0]
+        for each, total in zip(tensors, sums, strict=True)
+    ]
 
 
 def after_backward(callback: Callable[[], None]) -> None:

@@ -3,6 +3,7 @@
 import logging
 import os
 import threading
+import time
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from functools import partial
@@ -52,7 +53,7 @@ def step_at(point: Point | None) -> int:
 def save(point: Point, rng_by_rank: Mapping[int, States], world_size: int) -> Saved:
     """Saves as of that point. Each of these ranks gets an RNG file, if the script's save writes one."""
     rank, trainer, step = state.current, state.current[Training].trainer, step_at(point)
-    before, files, rng_ranks, error = list(rank.saved_paths), list[str](), set[int](), None
+    began, files, rng_ranks, error = time.monotonic(), list[str](), set[int](), None
 
     def torch_save(original: Callable[..., None], obj: Any, f: Any, *args: Any, **kwargs: Any) -> None:
         path = Path(f) if isinstance(f, str | os.PathLike) else None
@@ -82,7 +83,7 @@ def save(point: Point, rng_by_rank: Mapping[int, States], world_size: int) -> Sa
     except BaseException as raised:
         error = stacks.text_and_lines(raised)[0]
         say("the rescue's save raised", logging.ERROR, raised)
-    paths = [str(each) for each in rank.saved_paths if not any(each is old for old in before)]
+    paths = [path for returned_at, path in list(rank.saved_paths) if returned_at > began]
     paths += [each for each in files if os.path.exists(each) and not any(map(Path(each).is_relative_to, paths))]
     return Saved(step, list(dict.fromkeys(map(os.path.abspath, paths))), sorted(rng_ranks), _caveats(point), error)
 

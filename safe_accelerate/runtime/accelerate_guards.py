@@ -5,6 +5,7 @@ import json
 import os
 import sys
 import threading
+import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,7 @@ from .. import settings
 from ..compat import checkpoint_files, huggingface, patch_targets
 from ..patching.call import Call
 from ..system import signals
+from ..system.clock import TimeBudget
 from . import backend_errors, events, explained, lifecycle, policy, stacks, state, timeouts, watchdog_thread
 from .state import RunningCall
 
@@ -134,20 +136,31 @@ def save_state(call: Call) -> Any:
     return save(call)
 
 
+class _CheckIns(TimeBudget):
+    """A script may call `save` for thousands of small files, and a check-in takes longer than one of those."""
+
+    def __init__(self) -> None:
+        super().__init__(share=0.02, saved_up=0.02, longest_pause=1.0)
+
+
 def save(call: Call) -> Any:
     """Tells the other ranks of a save beforehand, since it may hold the GIL from start to end."""
-    saving, thread, name = state.current.saving, threading.get_ident(), call.hook.original.__name__
-    if name != "save" and thread not in saving:  # that one takes any object
+    rank, thread, name = state.current, threading.get_ident(), call.hook.original.__name__
+    if name != "save" and thread not in rank.saving:  # that one takes any object
         events.BEFORE_SAVE.emit(name not in ("save_model", "save_pretrained"))
-    if thread in saving or lifecycle.current_job() is None:
+    if thread in rank.saving or lifecycle.current_job() is None:
         return events.SAVE.make_call(call)
-    saving.add(thread)
+    checks_in = (began := time.monotonic()) >= rank[_CheckIns].free_at or name != "save"
+    rank.saving.add(thread)
     try:
-        watchdog_thread.current().check_in()
+        if checks_in:
+            watchdog_thread.current().check_in()
+            rank[_CheckIns].charge(now := time.monotonic(), 2 * (now - began))
         return events.SAVE.make_call(call)
     finally:
-        saving.discard(thread)
-        watchdog_thread.current().check_in(wait=0)
+        rank.saving.discard(thread)
+        if checks_in:
+            watchdog_thread.current().check_in(wait=0)
 
 
 def load_state(call: Call) -> Any:

@@ -63,7 +63,9 @@ class Event(Generic[P]):
 
     def make_call(self: "Event[Call]", call: Call) -> Any:
         """Lets a handler make the call in its own way. Its errors are a guard's errors."""
-        for handler in self.handlers():
+        if self._imported_for is not settings.current:
+            self._import_all()
+        for handler in self._imported:
             handler(call)
         return call.result if call.is_made else call()
 

@@ -98,7 +98,8 @@ class RankState(dict[type, Any]):
     # finite.py
     last_finite_checkpoint: Path | None = None
     # guards.py
-    saved_paths: deque[Path] = field(default_factory=lambda: deque(maxlen=16))  # the latest, as the script gave them
+    # The latest saves: when each returned, on the monotonic clock, and its path as the script gave it.
+    saved_paths: deque[tuple[float, str]] = field(default_factory=lambda: deque(maxlen=16))
     is_rescue_on: bool = False
     # as_main.py
     saves_alone_on: int = 0  # the thread

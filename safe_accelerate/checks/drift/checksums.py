@@ -9,6 +9,7 @@ from ...compat.torch_internals import SAME_WIDTH_INTEGER
 from ...runtime.readback import Readback
 
 _CHUNK = 2**20  # elements; the factors and one product take 8 MiB each
+_LARGE_ON_A_CPU, _SAMPLED = 2**22, 2**16  # elements; there a whole checksum takes longer than a save
 _GOLDEN, _MIXER = 0x1E3779B97F4A7C15, 0x3F58476D1CE4E5B9
 
 
@@ -18,10 +19,16 @@ class Checksums:
     That is exact in any order of addition, and neither opposite changes nor a permutation cancel.
     """
 
-    def __init__(self, parameters: dict[str, Tensor]) -> None:
+    def __init__(self, parameters: dict[str, Tensor], is_in_a_hurry: bool = False) -> None:
+        """In a hurry it reads only the first values of each parameter, where a large model lies on the CPU."""
+        on_cpu = [each for each in parameters.values() if each.is_cpu]
+        is_sampled = is_in_a_hurry and sum(each.numel() for each in on_cpu) > _LARGE_ON_A_CPU
+        most = max(_SAMPLED // len(on_cpu), 1) if is_sampled else None
         self._names, by_device = list(parameters), defaultdict[torch.device, list[tuple[str, Tensor]]](list)
         for name, parameter in parameters.items():
-            by_device[parameter.device] += [(name, chunk) for chunk in _bits(parameter).split(_CHUNK)]
+            by_device[parameter.device] += [
+                (name, chunk) for chunk in _bits(parameter)[: most if parameter.is_cpu else None].split(_CHUNK)
+            ]
         self._owners, sums = [name for chunks in by_device.values() for name, _ in chunks], []
         for device, chunks in by_device.items():
             factors = _factors(max(len(chunk) for _, chunk in chunks), device)

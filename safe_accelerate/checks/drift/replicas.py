@@ -128,7 +128,7 @@ def on_before_save(is_checkpoint: bool) -> None:
     if not (job := lifecycle.current_job()) or not replicas or replicas.saved_at == (rank.backwards, replicas.loads):
         return
     replicas.saved_at = rank.backwards, replicas.loads
-    _compare_now(job, f"as weights are saved after step {rank.step:,}", may_edit=not is_checkpoint)
+    _compare_now(job, f"as weights are saved after step {rank.step:,}", may_edit=not is_checkpoint, is_saving=True)
     _ask_all(job)
 
 
@@ -151,13 +151,15 @@ def on_leave(job: Job, error: BaseException | None) -> None:
         _compare_now(job, "at the end of training", may_edit=True, all_come=not state.current.is_exiting, waits=True)
 
 
-def _compare_now(job: Job, when: str, may_edit: bool = False, all_come: bool = False, waits: bool = False) -> None:
+def _compare_now(
+    job: Job, when: str, may_edit: bool = False, all_come: bool = False, waits: bool = False, is_saving: bool = False
+) -> None:
     """`may_edit`: the main rank may have prepared its weights for export, as by copying an EMA in."""
     rank, replicas = state.current, state.current[_Replicas]
     for model, _ in replicas.meant_to_agree(job) if rank.stop.report is None and not rank.is_capturing else ():
         if not (shared := _shared(model, set(map(id, model.parameters())))):
             continue
-        comparison = _comparison(job, model, shared, when, rank.step)
+        comparison = _comparison(job, model, shared, when, rank.step, is_saving)
         if waits or (may_edit and replicas.samples):
             if not wait_until(lambda: comparison.read_value() is not None, _GPU_SECONDS):  # noqa: B023
                 continue
@@ -202,7 +204,7 @@ def _shared(model: DistributedDataParallel, trained: set[int]) -> dict[str, Tens
 
 
 def _comparison(
-    job: Job, model: DistributedDataParallel, shared: dict[str, Tensor], when: str, step: int
+    job: Job, model: DistributedDataParallel, shared: dict[str, Tensor], when: str, step: int, is_saving: bool = False
 ) -> Comparison:
     replica, unsynced = state.current[_Replicas][model], state.current[_Replicas].unsynced_backward
     in_no_sync = not (model.require_backward_grad_sync and model.require_forward_param_sync)
@@ -232,7 +234,9 @@ def _comparison(
     topic = f"drift {replica.name} {position * when.startswith('before')} {when} {step}"
     topic += f" {job.nth(topic)}"  # a new optimizer counts its steps from 1 again
     ranks = dist.get_process_group_ranks(model.process_group)
-    return Comparison(topic, ranks, Checksums(shared).read, about, explain, f"drift {replica.name}")
+    return Comparison(
+        topic, ranks, Checksums(shared, is_in_a_hurry=is_saving).read, about, explain, f"drift {replica.name}"
+    )
 
 
 def _find_the_direct_call(replicas: _Replicas, model: DistributedDataParallel) -> None:

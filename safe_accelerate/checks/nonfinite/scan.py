@@ -26,7 +26,7 @@ def names_by_id(accelerator: Any) -> dict[int, str]:
 
 
 class Scan:
-    """Each parameter's largest magnitude, which is NaN if any value is. It makes no copy of them."""
+    """One number for each parameter, which is NaN or infinite if any value is. It makes no copy of them."""
 
     def __init__(self, parameters: list[Tensor], step: int) -> None:
         self.step, alike = step, defaultdict[tuple[torch.device, torch.dtype], dict[int, Tensor]](dict)
@@ -34,14 +34,14 @@ class Scan:
             if (values := weights.local_values(parameter)) is not None and values.element_size() > 1:
                 alike[values.device, values.dtype][id(parameter)] = values
         self.ids = [each for group in alike.values() for each in group]
-        largest = [torch.stack(torch_internals.largest_magnitudes(list(each.values()))) for each in alike.values()]
-        self._largest = Readback([each.double() for each in largest])
+        numbers = [torch.stack(torch_internals.nonfinite_witnesses(list(each.values()))) for each in alike.values()]
+        self._numbers = Readback([each.double() for each in numbers])
 
     @property
     def has_arrived(self) -> bool:
-        return self._largest.read() is not None
+        return self._numbers.read() is not None
 
     def found(self) -> tuple[set[int], set[int]]:
         """The ids of those with a NaN, and of those with an infinity."""
-        pairs = list(zip(self.ids, self._largest.read() or (), strict=False))
+        pairs = list(zip(self.ids, self._numbers.read() or (), strict=False))
         return {at for at, value in pairs if math.isnan(value)}, {at for at, value in pairs if math.isinf(value)}
