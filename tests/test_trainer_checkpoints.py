@@ -135,7 +135,6 @@ def test_save_pretrained_that_fails_gets_its_old_files_back(forker, script, wrap
     assert tree(path.parent / "after") == tree(path.parent / "before")
 
 
-@pytest.mark.parametrize("victim", [0, 1])
-def test_sharded_state_under_DeepSpeed(run, victim):
-    source = programs.source_of("DeepSpeed").replace("        finish(", programs.SHARDED_SAVES + "        finish(")
-    programs.assert_sharded_saves(run(source, env={"VICTIM": victim}), victim)
+@pytest.mark.parametrize(("style", "victim"), programs.SHARDED_KILLS)
+def test_sharded_state_under_DeepSpeed(forker, script, style, victim):
+    programs.assert_restarts_after_a_kill(forker, script, "DeepSpeed", style, victim)

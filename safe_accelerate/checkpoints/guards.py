@@ -59,7 +59,7 @@ def _is_writer(on_each_node: bool) -> bool:
 
 
 def _save_file(call: Call, path: Any) -> None:
-    """It may be called for each of thousands of small files, so one with nothing to keep has to cost next to nothing."""
+    """It may be called for each of thousands of small files, so one with nothing to keep has to be cheap."""
     if not _is_writer(call.argument("save_on_each_node")):
         return
     size = _size_if_regular(path) if os.access(path, os.W_OK) else None

@@ -23,6 +23,20 @@ def test_a_healthy_save(job, callers):
     assert [len(list(each.iterdir())) for each in (outcome.folder / "out").iterdir()] == [files] * 3
 
 
+@pytest.mark.parametrize("limit", [1, None], ids=["rotated", "saved over"])
+def test_the_old_copy_goes_although_a_ranks_gpu_is_behind(job, limit):
+    outcome = job(f"""
+        a.project_configuration.set_directories("out")
+        a.project_configuration.automatic_checkpoint_naming = a.project_configuration.total_limit = {limit}
+        for number in range(3):
+            torch.cuda._sleep(SECOND * (rank == 1 and number == 1))
+            step()
+            a.save_state("out/latest")
+    """)
+    outcome.assert_healthy()
+    assert len(list(outcome.folder.rglob("optimizer.bin"))) == 1 and not list(outcome.folder.glob(".*"))
+
+
 def test_a_collective_in_one_ranks_hook_is_still_a_mismatch(job):
     job("""
         a.register_save_state_pre_hook(lambda *_: rank or a.gather(ones(3)).tolist())  # culprit
@@ -45,9 +59,7 @@ class TestSharded:
         yield forker
         forker.close()
 
-    def test_fsdp2(self, run, backend):
-        source = programs.source_of("FSDP2 plugin").replace(
-            "        finish(", programs.SHARDED_SAVES + "        finish("
-        )
-        env = selecting(backend) | SLEEPING | {"ON_GPU": 1, "VICTIM": 1}
-        programs.assert_sharded_saves(run(source, env=env, TRANSPORT="native"), 1)
+    @pytest.mark.parametrize(("style", "victim"), programs.SHARDED_KILLS)
+    def test_fsdp2(self, forker, script, backend, style, victim):
+        env = selecting(backend) | SLEEPING | {"ON_GPU": 1, "SAFE_ACCELERATE_TRANSPORT": "native"}
+        programs.assert_restarts_after_a_kill(forker, script, "FSDP2 plugin", style, victim, env)

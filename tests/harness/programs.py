@@ -1,6 +1,7 @@
 """What test jobs begin with, and training scripts on code that we did not write. With BUG set, each has a hang."""
 
 import importlib.util
+import re
 from pathlib import Path
 
 import accelerate
@@ -131,24 +132,33 @@ def assert_passes_as_upstream(forker, tmp_path, name, env):
 
 
 SHARDED_SAVES = """\
-        a.project_configuration.set_directories("out")
-        a.project_configuration.automatic_checkpoint_naming, a.project_configuration.total_limit = True, 1
-        a.save_state()
-        a.save_state()
-        a.load_state()
-        a.project_configuration.automatic_checkpoint_naming = False
-        for _ in range(2):
+        config, digest = a.project_configuration, lambda: sum(each.sum().item() for each in local_parameters())
+        local_parameters = lambda: [getattr(each, "to_local", each.detach)() for each in model.parameters()]
+        config.set_directories("out")
+        config.automatic_checkpoint_naming, config.total_limit = os.environ["STYLE"] == "numbered", 1
+        if os.path.exists("out"):
+            a.load_state(None if config.automatic_checkpoint_naming else "out/latest")
+            print(f"loaded {rank} {digest()}\\n", end="")
+        else:
+            for _ in range(2):
+                a.save_state("out/latest")
+            print(f"saved {rank} {digest()}\\n", end="")
+            a.backward(model(**batch).loss)
+            optimizer.step()
+            a.register_save_state_pre_hook(lambda *_: rank == int(os.environ["VICTIM"]) and os.kill(os.getpid(), 9))
             a.save_state("out/latest")
-        a.load_state("out/latest")
-        a.project_configuration.automatic_checkpoint_naming = True
-        a.register_save_state_pre_hook(lambda *_: rank == int(os.environ["VICTIM"]) and os.kill(os.getpid(), 9))
-        a.save_state()
+            a.wait_for_everyone()
 """
+SHARDED_KILLS = [("numbered", 0), ("latest", 0), ("latest", 1)]
 
 
-def assert_sharded_saves(outcome, victim):
-    outcome.assert_stopped("rank_exited", [victim])
-    out = outcome.folder / "out"
-    assert not list(outcome.folder.glob(".*"))
-    kept, latest = ({each.name for each in it.rglob("*")} for it in (out / "checkpoints/checkpoint_1", out / "latest"))
-    assert kept == latest and len(kept) > 5
+def assert_restarts_after_a_kill(forker, script, name, style, victim, env=None):
+    """The hook that kills a rank runs once all shards have been written, so every one of them has to go back."""
+    path = script(source_of(name).replace("        finish(", SHARDED_SAVES + "        finish("))
+    env = (env or {}) | {"STYLE": style, "VICTIM": victim}
+    killed, again = (forker.start(path, path.parent, 2, env, store="torchrun").finish() for _ in range(2))
+    assert killed.codes[victim] == -9, killed.output
+    again.assert_finished()
+    saved, loaded = re.findall(r"saved (\d \S+)", killed.output), re.findall(r"loaded (\d \S+)", again.output)
+    assert len(saved) == 2 and sorted(saved) == sorted(loaded), killed.output + again.output
+    assert not list(path.parent.glob(".*"))
