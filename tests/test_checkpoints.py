@@ -335,6 +335,18 @@ def test_any_other_save_is_flushed_in_the_background(job):
     """, ranks=1).assert_healthy()  # fmt: skip
 
 
+def test_no_file_is_held_open_after_a_save_on_nfs(job):
+    job(FLUSHES + """
+    import psutil
+    OLD, root = "none", psutil.disk_partitions(all=True)[0]._replace(mountpoint=os.getcwd(), fstype="nfs4")
+    psutil.disk_partitions = lambda all: [root]
+    begin()
+    a.save_state("out/checkpoint-1")
+    time.sleep(0.5)
+    assert not flushed
+    """, ranks=1).assert_healthy()  # fmt: skip
+
+
 def test_a_write_that_the_disk_has_lost_keeps_the_old_checkpoint(job):
     outcome = job("""
         begin(limit=1)

@@ -361,6 +361,7 @@ OVER = {
 def test_the_old_files_come_back(attempts, fault, is_new_container):
     (job := attempts(LATEST.format(fault=OVER[fault]))).fail()
     assert names(job.folder / "out") == ["latest"]
+    assert [each.stat().st_mode & 0o777 for each in job.folder.glob(".safe_accelerate-*")] == [0o700]
     if is_new_container:
         job.move_to_a_new_container()
     job.resume_at(2)

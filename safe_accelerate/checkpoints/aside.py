@@ -30,6 +30,11 @@ def place_for(target: Path, moment: float, size: int) -> Path:
     return [*on_its_disk, *can_copy, target.parent / f".{NAME}"][0] / name[:200]
 
 
+def make_home(place: Path) -> None:
+    """Makes the folder that holds it. That is private, since the folder that the files come from may be."""
+    place.parent.mkdir(mode=0o700, exist_ok=True)
+
+
 def size_of(folder: Path) -> int:
     return sum(each.size for each in listing.of(folder).files.values())
 
@@ -43,7 +48,7 @@ def move_folder(folder: Path, target: Path | None = None) -> Path | None:
         place = place_for(target or folder, listing.last_change([folder]), size_of(folder))
         if not folder.exists():
             return None
-        place.parent.mkdir(exist_ok=True)
+        make_home(place)
         if disk.can_rename(folder.parent, place.parent):
             atomic.rename(folder, place)
             return place
@@ -59,6 +64,7 @@ def _claimed(folder: Path) -> Path:
 
 
 def _copy_away(claimed: Path, place: Path) -> None:
+    make_home(place)
     with heartbeat.touching([claimed]):
         shutil.copytree(claimed, place, symlinks=True, dirs_exist_ok=True)
         shutil.rmtree(claimed, ignore_errors=True)

@@ -119,6 +119,10 @@ class Backup:
         with signals.suppress(OSError):
             (self.root / "written").touch()
 
+    def make(self) -> None:
+        """It is private, since the folder that the files come from may be."""
+        self.root.mkdir(mode=0o700, exist_ok=True)
+
     def read_manifest(self) -> Manifest | None:
         with signals.suppress(OSError, ValueError, TypeError, AttributeError):
             manifest = Manifest(**json.loads(self.manifest_path.read_bytes()))
@@ -129,7 +133,7 @@ class Backup:
         return None
 
     def _new_manifest(self, entry: Entry) -> Manifest:
-        self.root.mkdir(exist_ok=True)
+        self.make()
         os.utime(self.root)  # It then has the disk's own time, which may not be this host's.
         target, began_ns = os.path.relpath(self.target, self.root.parent), self.root.stat().st_mtime_ns
         return Manifest(target, began_ns, entry.essential, entry.rng_files, entry.on_each_node)
@@ -201,6 +205,7 @@ class Backup:
 
     def _link(self, name: str) -> bool:
         """False where the file cannot be linked, as when it is a mount point."""
+        self.make()
         (self.files / name).parent.mkdir(parents=True, exist_ok=True)
         try:
             os.link(self.path_of(name), self.files / name)
@@ -211,6 +216,7 @@ class Backup:
 
     def _copy(self, name: str, replaces: bool = False) -> Path:
         path, copy, draft = self.path_of(name), self.files / name, self.root / os.urandom(8).hex()
+        self.make()
         copy.parent.mkdir(parents=True, exist_ok=True)
         try:
             shutil.copyfile(path, draft)
@@ -223,7 +229,7 @@ class Backup:
         return copy
 
     def _replace_by_empty_file(self, path: Path, about: os.stat_result) -> None:
-        self.root.mkdir(exist_ok=True)
+        self.make()
         (draft := self.root / os.urandom(8).hex()).touch()
         _copy_attributes(path, draft)
         os.utime(draft)

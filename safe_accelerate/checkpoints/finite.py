@@ -78,6 +78,7 @@ def on_ruined(is_from_the_start: bool) -> None:
         can_link = disk.can_rename(last, place.parent.parent) and disk.file_system_of(place) != "bucket"
         if not names or not (can_link or disk.has_room(place, 2 * size)):
             return
+        aside.make_home(place)
         for name in names:
             (place / name).parent.mkdir(parents=True, exist_ok=True)
             with signals.suppress(FileExistsError, shutil.SameFileError):  # Another host may share the disk.

@@ -163,7 +163,7 @@ class OldCopy:
             )
         self._delete_rotated()
         if self.backup:
-            self.backup.root.mkdir(exist_ok=True)
+            self.backup.make()
             self.backup.give_up()
 
     # The end of the save.

@@ -116,7 +116,8 @@ def set_aside(folder: Path, why: str, only_state: bool = False) -> None:
 def _move_state_files(folder: Path) -> Path | None:
     place, has_moved = aside.place_for(folder, listing.last_change([folder]), sys.maxsize), False
     for name in filter(checkpoint_files.is_upstreams, listing.names_in(folder)):
-        place.mkdir(parents=True, exist_ok=True)
+        aside.make_home(place)
+        place.mkdir(exist_ok=True)
         with contextlib.suppress(FileNotFoundError):
             atomic.rename(folder / name, place / name)
             has_moved = True

@@ -160,6 +160,7 @@ def _swap_files(backup: Backup, manifest: Manifest | None, lost: list[str]) -> P
     size = sum(getattr(listing.version_of(backup.path_of(name)), "size", 0) for name in added + changed)
     moment = manifest.began_ns / 1e9 if manifest else backup.files.stat().st_mtime
     place = aside.place_for(backup.target, moment, size)
+    aside.make_home(place)
     for name in added + changed:
         path, displaced = backup.path_of(name), place / (backup.target.name if name == THE_FILE else name)
         displaced.parent.mkdir(parents=True, exist_ok=True)

@@ -86,7 +86,7 @@ class Save:
         try:
             if self.old_copy.is_held or (plan.keeps_one and not plan.is_writer):
                 self.old_copy.flush_new_files()
-            elif plan.is_checkpoint:
+            elif plan.is_checkpoint and not disk.minds_open_files(self.target):
                 background.Task(self._flush_in_background, is_loop=True)
         except OSError as error:
             signals.reraise_from_handler(error)

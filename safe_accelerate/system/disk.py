@@ -46,6 +46,11 @@ def _file_system(_device: int, folder: Path) -> str:
     return "bucket" if is_bucket else mount.fstype
 
 
+def minds_open_files(path: Path) -> bool:
+    """Whether a file that we hold open there could make the script's deletion of its folder fail, as on NFS."""
+    return file_system_of(path).startswith(("nfs", "fuse", "bucket", "cifs", "smb"))
+
+
 def can_rename(source_folder: Path, target_folder: Path) -> bool:
     """Whether they lie on one mount. The kernel checks that before it looks for the file, so none is needed."""
     missing = f".{os.urandom(8).hex()}"
