@@ -134,7 +134,8 @@ def injection(session):
 def deepspeed(session):
     """Train under DeepSpeed on CPU ranks. It compiles an extension, so it needs a C++ compiler."""
     install(session, "test", "deepspeed")
-    session.run("pytest", "-q", "-k", "DeepSpeed", "--timeout=900", env={"JOB_DEADLINE": "300"})
+    env = {"JOB_DEADLINE": "300", "TORCH_EXTENSIONS_DIR": str(session.cache_dir / "extensions")}  # It is built once.
+    session.run("pytest", "-q", "-k", "DeepSpeed", "--timeout=900", env=env)
 
 
 @nox.session

@@ -156,7 +156,11 @@ def main():
     options = parser.parse_args()
     seeds = range(options.first_seed, options.first_seed + options.jobs)
     plans = list(map(make_saving_plan if options.saves else make_plan, seeds))
-    forker, tally, began = Forker(["transformers.trainer"] * options.saves), collections.Counter(), time.monotonic()
+    forker, tally, began = (
+        Forker(["transformers.trainer", "safe_accelerate"] * options.saves),
+        collections.Counter(),
+        time.monotonic(),
+    )
     mount = jobs_on(options.file_system) if options.file_system else contextlib.nullcontext()
     with mount, ThreadPoolExecutor(options.parallel) as pool:
         results = pool.map(lambda plan: compare(forker, plan), plans)

@@ -1,9 +1,8 @@
-"""One rank of a random healthy job that saves. Its plan, made by differential.py, is the first argument.
+import safe_accelerate
 
-Only the main rank has habits, and all that it prints and writes follows from the plan.
-"""
-
-import safe_accelerate  # noqa: F401
+# One rank of a random healthy job that saves. Its plan, made by differential.py, is the first argument.
+# Only the main rank has habits, and all that it prints and writes follows from the plan.
+# The import comes first, so that the harness forks this job from a parent that has loaded the package.
 
 import json
 import os
@@ -159,6 +158,7 @@ def save(model):
     if style == "model":
         os.makedirs("out/model", exist_ok=True)
         during_save("out/model")
+        accelerator.wait_for_everyone()  # Every rank writes the index of the shards.
         accelerator.save_model(model, "out/model", max_shard_size=["1KB", "1GB"][step % 2])
     elif rank == 0 or not plan["main only"]:
         print(accelerator.save_state("out/latest" if style == "latest" else f"out/step_{step}"))
