@@ -607,6 +607,26 @@ def test_the_old_one_stays_if_the_new_one_cannot_fit_in_any_case(run, limit):
 
 
 @needs_mounts
+def test_a_script_that_frees_room_after_a_full_disk_can_save_again(run):
+    outcome = run("""
+        mount("-t", "tmpfs", "-o", "size=17m", "tmpfs")
+        begin()
+        grow(4)
+        a.save_state("out/latest")
+        Path("out/cache").write_bytes(bytes(10 * 2**20))
+        step()
+        try:
+            a.save_state("out/latest")
+        except Exception:
+            os.remove("out/cache")
+            a.save_state("out/latest")
+        a.load_state("out/latest")
+        assert not os.path.exists("out/cache") and not list(Path("out").rglob(".*"))
+    """, prelude=TRAIN + MOUNT, ranks=1)  # fmt: skip
+    outcome.assert_finished()
+
+
+@needs_mounts
 @pytest.mark.parametrize("source", [numbered(), LATEST.format(fault=IN_A_HOOK)], ids=["numbered", "saved over"])
 def test_an_output_folder_that_is_a_volume_of_its_own(forker, script, source):
     """Nothing can be renamed out of it."""

@@ -132,9 +132,9 @@ class OldCopy:
         names = [name for name in self._before.files if listing.may_hold_state(name)]
         if is_surely_replaced and not self._plan.is_file:
             names = [name for name in names if checkpoint_files.is_state(name) or checkpoint_files.is_per_rank(name)]
-        if not self._before.files:  # This is not the main rank, or the whole folder has been moved.
-            return size + aside.size_of(self.backup.files)
-        return size + sum(self._before.files[name].size for name in names)
+        replaced = sum(self._before.files[name].size for name in names)
+        # The backup holds more than the target does after a save that has failed, or where the folder was moved.
+        return size + max(replaced, aside.size_of(self.backup.files))
 
     def _may_go_early(self) -> bool:
         return not (self._plan.is_checkpoint and finite.are_weights_ruined())
