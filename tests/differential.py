@@ -80,16 +80,16 @@ def make_saving_plan(seed):
 
 
 def describe(path):
-    """Its kind, owner, mode and number of names, and what it holds."""
+    """Its kind, owner and mode, and what it holds."""
     about = path.lstat()
     head = f"{stat.filemode(about.st_mode)} {about.st_uid}:{about.st_gid}"
     if path.is_symlink() or path.is_dir():
         return f"{head} {os.readlink(path) if path.is_symlink() else ''}"
     if path.name.startswith(("random_states", "rng_state", "training_args")):  # Their pickles hold addresses or times.
-        return f"{head} {about.st_nlink}"
+        return head
     data = path.read_bytes()
     text = hashlib.sha256(data).hexdigest() if b"\0" in data else data.decode(errors="backslashreplace")
-    return f"{head} {about.st_nlink}\n{text}"
+    return f"{head}\n{text}"
 
 
 def observe(forker, plan, upstream):

@@ -436,6 +436,17 @@ def test_a_folder_that_the_user_has_emptied_stays_empty(attempts):
     assert names(latest) == [] and set(names(*set_aside(job.folder))) >= set(STATE[:3])
 
 
+def test_on_fuse_the_old_files_are_copied_and_come_back(attempts):
+    fuse = """
+    import psutil
+    mount = psutil.disk_partitions(all=True)[0]._replace(mountpoint=os.getcwd(), fstype="fuse.sshfs")
+    psutil.disk_partitions = lambda all: [mount]"""
+    (job := attempts(fuse + LATEST.format(fault=OVER["between two files"]), ranks=1)).fail()
+    assert {each.stat().st_nlink for each in (job.folder / "out/latest").iterdir()} == {1}
+    job.resume_at(2)
+    assert tree(job.folder / "out/latest") == tree(job.folder / "before")
+
+
 def test_a_log_in_the_folder_keeps_its_last_lines(attempts):
     fault = "hook(lambda folder: (print('last words', file=log), kill()))"
     source = "    os.makedirs('out/latest', exist_ok=True); log = open('out/latest/log', 'a', buffering=1)"

@@ -205,6 +205,8 @@ class Backup:
 
     def _link(self, name: str) -> bool:
         """False where the file cannot be linked, as when it is a mount point."""
+        if not disk.shows_hard_links(self.target):
+            return False
         self.make()
         (self.files / name).parent.mkdir(parents=True, exist_ok=True)
         try:

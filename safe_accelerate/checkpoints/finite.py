@@ -75,7 +75,7 @@ def on_ruined(is_from_the_start: bool) -> None:
         names = _files_of(last)
         size = sum((last / name).stat().st_size for name in names)
         place = aside.place_for(last, listing.last_change([last]), size)
-        can_link = disk.can_rename(last, place.parent.parent) and disk.file_system_of(place) != "bucket"
+        can_link = disk.can_rename(last, place.parent.parent) and disk.shows_hard_links(last)
         if not names or not (can_link or disk.has_room(place, 2 * size)):
             return
         aside.make_home(place)
@@ -83,7 +83,7 @@ def on_ruined(is_from_the_start: bool) -> None:
             (place / name).parent.mkdir(parents=True, exist_ok=True)
             with signals.suppress(FileExistsError, shutil.SameFileError):  # Another host may share the disk.
                 is_small = (last / name).stat().st_size <= listing.SMALL_FILE
-                (shutil.copy2 if is_small else aside.link_or_copy)(last / name, place / name)
+                (aside.link_or_copy if can_link and not is_small else shutil.copy2)(last / name, place / name)
         rank.last_finite_checkpoint, known.is_safe, known.copy = place, True, place
         known.linked |= {
             (about.st_dev, about.st_ino) for each in place.rglob("*") if (about := each.lstat()).st_nlink > 1

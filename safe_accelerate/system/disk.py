@@ -51,6 +51,11 @@ def minds_open_files(path: Path) -> bool:
     return file_system_of(path).startswith(("nfs", "fuse", "bucket", "cifs", "smb"))
 
 
+def shows_hard_links(path: Path) -> bool:
+    """False on FUSE, where two names of one file may each have their own inode number and a stale count of links."""
+    return not file_system_of(path).startswith(("fuse", "bucket"))
+
+
 def can_rename(source_folder: Path, target_folder: Path) -> bool:
     """Whether they lie on one mount. The kernel checks that before it looks for the file, so none is needed."""
     missing = f".{os.urandom(8).hex()}"
