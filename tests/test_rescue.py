@@ -151,7 +151,10 @@ def test_state_that_is_not_provably_whole_is_not_saved(rescued, fault, options, 
 def test_a_save_that_raises_is_said_and_the_job_still_ends(rescued):
     job = rescued(first="a.register_save_state_pre_hook(lambda *_: done > 10 and rank and 1 / 0)")
     outcome = job.fail("step", 13, "all", "terminate(), time.sleep(0.3)")
-    job.assert_nothing_saved(outcome, "raised on rank 1: ZeroDivisionError")
+    rescue = outcome.report["rescue"]
+    assert not outcome.hung and not rescue["saved"] and "raised on rank 1: ZeroDivisionError" in rescue["summary"]
+    restart = job.start(pause=0, first="").finish()  # The main rank's files are left, as upstream leaves them.
+    assert "began at step 10" in restart.output and "checkpoint-13 is torn" in restart.output
     assert outcome.codes == [75, 75]
 
 

@@ -11,6 +11,7 @@ from ..system.clock import wait_until
 from . import heartbeat, listing
 
 NAME = "safe_accelerate_set_aside"
+_RECENT_SECONDS = 3600
 _LARGEST_COPY = 2**30  # A larger one would hold up the restart, and could fill a container's own disk.
 
 
@@ -57,6 +58,16 @@ def move_folder(folder: Path, target: Path | None = None) -> Path | None:
         return None
     _copy_away(claimed, place)
     return place
+
+
+def was_just_moved(folder: Path) -> bool:
+    """Whether some rank of this job, or of a recent one, has set that folder aside."""
+    homes = [*_homes(folder), folder.parent / f".{NAME}"]
+    places = [home / name for home in homes for name in listing.names_in(home) if name.endswith(f"-{folder.name}")]
+    with signals.suppress(OSError):
+        is_there = _claimed(folder).exists() or any(time.time() - it.stat().st_ctime < _RECENT_SECONDS for it in places)
+        return is_there and not folder.exists()
+    return False
 
 
 def _claimed(folder: Path) -> Path:

@@ -11,7 +11,7 @@ from ..report import causes
 from ..report.causes import Cause
 from ..runtime import backend_errors, explained, policy, stacks, state
 from ..system import signals
-from . import finite, journal, judging, listing, liveness, order, record, recovery, resuming, torn
+from . import aside, finite, journal, judging, listing, liveness, order, record, recovery, resuming, torn
 from .backup import Backup
 from .torn import Damage
 
@@ -121,14 +121,17 @@ def _explain_failed_load(error: Exception, folder: Path, essential: list[str], m
     if cause.what != "failed" or backend_errors.is_lost_contact(error):
         return
     damage = judging.damage_of(real) or (None if torn.is_complete(real) else torn.damage_of(real, essential))
-    if not real.exists() and (real in state.current[recovery.FoundTorn] or explained.is_explained(error)):
-        damage, advice, retryable = Damage(["it has been set aside"]), "Start the job again.", True
-    elif not real.is_dir() or not damage or damage.is_loadable:
-        return
-    elif Backup.find(real):
-        advice, retryable = "Its old files are kept, and go back once that save is over. Start the job again.", True
-    else:
+    advice, retryable = "", False
+    if damage and not damage.is_loadable and real.is_dir():
         advice, retryable = _make_way(real, may_move)
+    if aside.was_just_moved(real):  # Another rank may have done that at any moment.
+        damage, advice, retryable = (
+            damage or Damage(["it is gone"]),
+            "It has been set aside. Start the job again.",
+            True,
+        )
+    if not damage or not advice:
+        return
     complete = torn.complete_before(real)
     instead = (
         f"The newest complete one is {folder.with_name(complete.name)}."
@@ -143,7 +146,9 @@ def _explain_failed_load(error: Exception, folder: Path, essential: list[str], m
 
 
 def _make_way(folder: Path, may_move: bool) -> tuple[str, bool]:
-    """Sets it aside if it is the job's own newest checkpoint. Returns the advice, and whether a retry can work."""
+    """Sets it aside if it is the job's own newest one. Returns the advice in case it stays, and if a retry can work."""
+    if Backup.find(folder):
+        return "Its old files are kept, and go back once that save is over. Start the job again.", True
     by_hand = "Move the torn folder away, and resume again.", False
     outputs = state.current[resuming.Known].output_folders
     is_own = torn.complete_before(folder) or not outputs.isdisjoint(folder.parents[:2])
@@ -154,5 +159,4 @@ def _make_way(folder: Path, may_move: bool) -> tuple[str, bool]:
         return "It has changed within the last minute, so its save may still be under way. Start the job again.", True
     with signals.suppress(OSError):
         recovery.set_aside(folder, "is torn")
-        return "It has been set aside. Start the job again.", True
     return by_hand

@@ -20,10 +20,6 @@ def explain(error: Exception, cause: Cause, warn_if_caught: bool) -> None:
     state.current.explained[_key(error)] = cause, row if warn_if_caught else None
 
 
-def is_explained(error: BaseException) -> bool:
-    return _key(error) in state.current.explained
-
-
 def cause_of(errors: Iterable[BaseException]) -> Cause | None:
     """That of the first which has one. It then gives no warning."""
     return next((found[0] for each in errors if (found := state.current.explained.pop(_key(each), None))), None)
