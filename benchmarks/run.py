@@ -33,7 +33,7 @@ PARTS = {
     "growth": growth,
     "detection": lambda forker: detection(forker, repeats=2),
     "scale": lambda _: scale(),
-    "saving": lambda forker: saving(forker, rounds=21),
+    "saving": saving,
     "goodput": lambda _: goodput(),
     "trainer_step": lambda _: healthy_step(rounds=5, steps=300),
     "transport": lambda _: script("transport.py"),

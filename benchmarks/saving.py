@@ -21,7 +21,7 @@ SAVES = {
 }
 
 
-_WARM_UP = 3
+_WARM_UP = 2
 
 
 def _take_turns(forker, rounds, what, where):
@@ -43,11 +43,11 @@ def _take_turns(forker, rounds, what, where):
     return [{arm: float(times[arm][number]) for arm in times} for number in range(rounds)]
 
 
-def saving(forker, rounds):
+def saving(forker):
     results = {}
     for name, (what, where, target) in SAVES.items():
         progress(name)
-        times = _take_turns(forker, rounds, what, where)
+        times = _take_turns(forker, 21 if (what, where) == ("large", "new") else 7, what, where)
         ours, control = (with_interval([each[arm] / each["upstream"] for each in times]) for arm in ("ours", "control"))
         seconds = statistics.median(each["upstream"] for each in times)
         results[name] = ours | {"target": target, "unit": "x", "control": control, "upstream_seconds": seconds}

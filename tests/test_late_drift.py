@@ -27,7 +27,7 @@ DRIFTS = {
     "edit(1), a.save_model(model, 'c')": "as weights are saved",
     "edit(1), rank or a.save_state('c'), train(25, 0.05)": "before optimizer step 32",
     "a.save_state('c'), a.register_load_state_pre_hook(lambda models, _: rank and models.clear()), train(1), "
-    "a.load_state('c', map_location='cpu')": "after load_state",
+    "a.wait_for_everyone(), a.load_state('c', map_location='cpu')": "after load_state",
     "edit(0), train(3)": "at the end of training",
     "edit(1)": "at the end of training",
 }
