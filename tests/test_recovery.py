@@ -436,6 +436,13 @@ def test_a_folder_that_the_user_has_emptied_stays_empty(attempts):
     assert names(latest) == [] and set(names(*set_aside(job.folder))) >= set(STATE[:3])
 
 
+def test_a_rank_that_saves_after_the_store_has_died_with_the_main_one_keeps_its_old_file(attempts):
+    (job := attempts(LATEST.format(fault="time.sleep(1) if rank else kill()"))).fail(store="rank 0")
+    job.resume_at(2)
+    before, after = (job.folder / name / STATE[3] for name in ("before", "out/latest"))
+    assert after.stat().st_mtime_ns == before.stat().st_mtime_ns
+
+
 def test_on_fuse_the_old_files_are_copied_and_come_back(attempts):
     fuse = """
     import psutil

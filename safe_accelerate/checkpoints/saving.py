@@ -30,6 +30,7 @@ class Save:
         inherited = earlier._hand_over() if isinstance(earlier, Save) else None
         job = lifecycle.current_job() if plan.is_checkpoint else None
         self._peers = Peers(job, self.target.name, plan.all_call) if job and job.store_once_joined() else None
+        self._has_lost_store = bool(job and job.lost)
         self._expected = self._peers.expected() if self._peers and plan.is_writer else set()
         before = plan.list_target() if plan.is_writer else Listing({}, {})
         self._entry = plan.journal_entry(before, self._expected)
@@ -142,7 +143,8 @@ class Save:
         """An expected rank that has not begun in time is taken to stay out of this save, unless the job has failed."""
         plan, peers = self._plan, self._peers
         if not peers:
-            return True
+            # The store may have died with the main rank. The files then decide, as this process ends.
+            return plan.is_writer or not self._has_lost_store
         if not plan.is_writer:
             return peers.has_main_reached(Phase.OLD_COPY_DELETED)
         writing, written = peers.progress()
