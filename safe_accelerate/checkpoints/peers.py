@@ -1,4 +1,4 @@
-"""Each rank tells the store how far it has come with a save. Only a rank that holds the last complete copy reads that.
+"""Each rank tells the store how far it has come with a save. Only a rank that holds an old copy waits for that.
 
 Any ranks may call a save. Those that took part last time, from the same line of the script, are expected again.
 """
