@@ -94,7 +94,7 @@ def loop():
 
     @safe_accelerate.on_rescue
     def save():
-        at("save")
+        globals()["at"]("save")  # Named plainly, the faults' variables would count as state that the save reads.
         a.save_state(f"out/checkpoint-{done}")
 
     exec(given.first, globals())
@@ -156,7 +156,7 @@ def with_trainer():
 
     class Own(transformers.Trainer):
         def save_model(self, *args, **kwargs):
-            at("save")
+            globals()["at"]("save")
             super().save_model(*args, **kwargs)
 
     options = {"max_steps": given.steps, "save_steps": given.every, "per_device_train_batch_size": 2, "report_to": []}

@@ -54,7 +54,7 @@ def test_upstream_goes_back_to_its_last_checkpoint(rescued, fault):
 def test_a_long_evaluation_is_cut_short(rescued, sharded):
     job = rescued(evaluation=40, sharded=sharded)
     outcome = job.fail("evaluation", 14, "all", "given.pause = 1; rank or terminate()")
-    assert "evaluation" in job.assert_preempted(outcome, [14], exact=False)["summary"]
+    assert "evaluation" in job.assert_preempted(outcome, [14], has_caveats=True)["caveats"][0]
     job.assert_resumes_exactly()
 
 
@@ -105,7 +105,7 @@ def test_one_survivor_saves_for_all(rescued, fault, kind, options):
         outcome := job.fail(*fault),
         kind,
         [13],
-        exact=None if fault[0] == "step" or "accumulation" in options else True,
+        has_caveats=None if fault[0] == "step" or "accumulation" in options else False,
     )
     assert len(rescue["ranks"]) == 1 and [each["rescue"] for each in alerts(outcome)] == [rescue]
     job.assert_resumes_exactly()
@@ -113,21 +113,21 @@ def test_one_survivor_saves_for_all(rescued, fault, kind, options):
 
 def test_a_rank_killed_just_after_one_of_many_fast_steps_keeps_a_recent_rng_state(rescued):
     job = rescued(steps=1005, every=2000)
-    rescue = job.assert_saved(job.fail("step", 1000, 1, KILL), "rank_exited", [1000], exact=False)
-    assert "the RNG state of rank 1 is from another moment" in rescue["summary"]
+    rescue = job.assert_saved(job.fail("step", 1000, 1, KILL), "rank_exited", [1000], has_caveats=True)
+    assert "The RNG state of rank 1 is from another moment." in rescue["caveats"]
     assert not job.resume().reports
 
 
 def test_when_the_store_goes_with_the_main_rank(rescued):
     job = rescued(ranks=3, store="rank 0")
-    rescue = job.assert_saved(job.fail("forward", 13, 0, KILL), "rank_exited", [13], exact=False)
-    assert "lacks the RNG state of" in rescue["summary"]
+    rescue = job.assert_saved(job.fail("forward", 13, 0, KILL), "rank_exited", [13], has_caveats=True)
+    assert "lacks the RNG state of" in rescue["caveats"][-1]
     assert "began at step 13" in job.resume().output
 
 
 def test_a_rank_dies_in_an_ordinary_save(rescued):
     job = rescued(first="a.register_save_state_pre_hook(lambda *_: at('hook'))", evaluation=1, every=7)
-    job.assert_saved(job.fail("hook", 14, 0, KILL), "rank_exited", [14], exact=None)
+    job.assert_saved(job.fail("hook", 14, 0, KILL), "rank_exited", [14], has_caveats=None)
     job.assert_resumes_exactly()
 
 
@@ -182,7 +182,8 @@ PLAIN = "torch.utils.data.DataLoader(range(10**6))"
 def test_numbered_checkpoints_and_barriers_in_the_save(run, batches, fault):
     save = "a.wait_for_everyone(), a.save_state(), dist.barrier(), a.gather(torch.ones(1))"
     outcome = run(LOOP.format(save=save, batches=batches, fault=fault), store="torchrun", DISABLE="data")
-    (folder,) = (outcome.folder / "out/checkpoints").iterdir()
+    regular, folder = sorted((outcome.folder / "out/checkpoints").iterdir())
+    assert regular.name == "checkpoint_0" and (regular / "optimizer.bin").exists()
     rescue = outcome.report["rescue"]
     assert rescue["paths"] == [str(folder)] and folder.name == "checkpoint_1" and "went on" not in outcome.output
     assert torch.load(folder / "optimizer.bin")["state"][0]["step"] == rescue["step"] >= 5
@@ -263,7 +264,7 @@ SCRIPT = """
     a = start()
     model, other = torch.nn.Linear(2, 2), torch.nn.Linear(2, 2)
     optimizer, second = (a.prepare(each, torch.optim.AdamW(each.parameters()))[1] for each in (model, other))
-    loader = a.prepare(torch.utils.data.DataLoader(range(10**5), generator=torch.Generator(){}))
+    loader = a.prepare(torch.utils.data.DataLoader(range(10**5), generator=torch.Generator()))
     safe_accelerate.on_rescue(lambda: a.save_state(f"c{{step}}"))
     def train(model=model, optimizer=optimizer):
         a.backward(model(torch.ones(2)).sum()), optimizer.step(), time.sleep(0.01)
@@ -277,21 +278,22 @@ SCRIPT = """
 
 
 @pytest.mark.parametrize(
-    ("options", "source", "words"),
+    ("source", "words"),
     [
-        ("", "next(iter(loader))\n    for step in range(10**5): train(), terminate()", "no data loader"),
-        ("", "for step, _ in enumerate(loader): 1 / (5 - step), train()", "`step`, which save() reads, has moved"),
-        (", collate_fn=lambda _: torch.rand(1)", "for _ in loader: train(); step += 1; terminate()", "draws random"),
-        ("", "try: [(1 / (5 - n), train()) for n, _ in enumerate(loader)]\n    finally: swap()", "changed its"),
-        ("", "for _ in loader: train(), swap(); step += 1; terminate()", "will be exact"),
-        ("", "for _ in (it := iter(loader)): train(), terminate(), next(it), train(other, second); step += 1",
-         "will be exact"),
+        ("next(iter(loader))\n    for step in range(10**5): train(), terminate()", "no data loader"),
+        ("for step, _ in enumerate(loader): 1 / (5 - step), train()", "`step`, which has changed"),
+        ("try: [(1 / (5 - n), train()) for n, _ in enumerate(loader)]\n    finally: swap()", "changed its"),
+        ("for _ in loader: train(), swap(); step += 1; terminate()", ""),
+        ("for _ in (it := iter(loader)): train(), terminate(), next(it), train(other, second); step += 1",
+         ""),
     ],
-    ids=["one fetch", "enumerate", "random batches", "swapped in finally", "clipped after each step", "two optimizers"],
+    ids=["one fetch", "enumerate", "swapped in finally", "clipped after each step", "two optimizers"],
 )  # fmt: skip
-def test_the_report_is_right_about_the_resume(run, options, source, words):
-    outcome = run(SCRIPT.format(options, source), ranks=1)
-    assert words in (rescue := outcome.report["rescue"])["summary"] and rescue["exact"] == ("will be" in words)
+def test_the_report_names_what_may_be_inconsistent(run, source, words):
+    outcome = run(SCRIPT.format(source), ranks=1)
+    rescue = outcome.report["rescue"]
+    assert words in " ".join([rescue["summary"], *rescue["caveats"]]) and not rescue["exact"], outcome.output
+    assert words or (rescue["saved"] and not rescue["caveats"]), outcome.output
 
 
 @pytest.mark.parametrize("context", ["fork", "forkserver"])

@@ -1,10 +1,11 @@
 """With RESCUE on, an unedited Trainer script saves before it dies. `nox -s preemptions` runs the seeded sweep whole."""
 
 import functools
+import os
 
 import pytest
 from harness import Forker, needs, needs_recorder, programs
-from harness.rescues import CRASH, KILL, LONE_GATHER, Rescued
+from harness.rescues import CRASH, KILL, LONE_GATHER, Rescued, checksums
 
 pytestmark = [needs("peft"), needs_recorder, pytest.mark.xdist_group("trainer rescue")]
 
@@ -25,7 +26,7 @@ def rescued(forker, tmp_path):
 def test_sigterm(rescued, fault):
     job = rescued()
     outcome = job.fail(*fault, "terminate(), time.sleep(0.6)")
-    job.assert_preempted(outcome, range(fault[1], fault[1] + 2), exact=None if fault[1] == 23 else True)
+    job.assert_preempted(outcome, range(fault[1], fault[1] + 2), has_caveats=None if fault[1] == 23 else False)
     job.assert_resumes_exactly()
 
 
@@ -45,7 +46,7 @@ BEST = {"load_best_model_at_end": True, "eval_steps": 5, "metric_for_best_model"
 )
 def test_one_survivor_saves_for_all(rescued, fault, kind):
     job = rescued()
-    job.assert_saved(job.fail(*fault), kind, [fault[1]], exact=None)
+    job.assert_saved(job.fail(*fault), kind, [fault[1]], has_caveats=None)
     assert (job.folder / f"out/checkpoint-{fault[1]}/extra").exists()
     job.assert_resumes_exactly()
 
@@ -55,8 +56,8 @@ def test_the_best_checkpoint_is_kept_when_a_rank_dies_before_a_save(rescued):
     outcome = job.fail(
         "evaluation", 5, "all", f"time.sleep(0.5); given.fault = ['save', 20, 0, {KILL!r}]; has_failed = False"
     )
-    job.assert_saved(outcome, "rank_exited", [20], exact=None)
-    assert job.checkpoints == [5, 20]
+    job.assert_saved(outcome, "rank_exited", [20], has_caveats=None)
+    assert job.checkpoints == [5, 15, 20]
     assert (
         '"best_model_checkpoint": "out/checkpoint-5"'
         in (job.folder / "out/checkpoint-20/trainer_state.json").read_text()
@@ -72,3 +73,54 @@ def test_it_is_off_unless_asked_for(rescued):
     job = rescued(env={"SAFE_ACCELERATE_RESCUE": ""})
     outcome = job.fail("step", 13, "all", "terminate()")
     assert outcome.codes == [-15, -15] and not outcome.reports and job.checkpoints == [10]
+
+
+PLAIN_TRAINER = """
+    import hashlib, random, transformers
+    class Model(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.body = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Dropout(0.2))
+        def forward(self, features):
+            return {{"loss": self.body(features).square().mean()}}
+    class Preempt(transformers.TrainerCallback):
+        def on_step_end(self, args, state, control, **_):
+            if state.global_step == 7 and "PREEMPT" in os.environ:
+                os.kill(os.getpid(), 15)
+    class Rollouts(transformers.Trainer):
+        rollout = None
+        def compute_loss(self, model, inputs, **_):
+            if self.state.global_step % 2 == 0 or self.rollout is None:
+                self.rollout = torch.randn(2, 4)
+            return model(self.rollout)["loss"]
+    def noisy(rows, draw=random.Random(0)):
+        return {{"features": torch.stack([each["features"] for each in rows]) + {draw}}}
+    set_seed(0)
+    rows = [{{"features": row}} for row in torch.randn(40, 4)]
+    options = dict(max_steps=12, save_steps=4, save_total_limit=1, per_device_train_batch_size=2, use_cpu=True)
+    arguments = transformers.TrainingArguments("out", report_to=[], disable_tqdm=True, **options)
+    trainer = {kind}(model := Model(), arguments, noisy, rows, callbacks=[Preempt()])
+    trainer.train(resume_from_checkpoint=transformers.trainer_utils.get_last_checkpoint("out"))
+    print("checksum 0", hashlib.sha256(model.body[0].weight.detach().numpy().tobytes()).hexdigest())
+"""
+
+
+@pytest.mark.parametrize(
+    ("kind", "draw", "is_exact"),
+    [
+        ("transformers.Trainer", "0", True),
+        ("Rollouts", "0", False),
+        ("transformers.Trainer", "draw.random()", False),
+        ("transformers.Trainer", "torch.rand(1)", False),
+    ],
+    ids=["plain", "a rollout serves two steps", "the collator's own generator", "the collator draws"],
+)
+def test_exact_is_true_only_if_the_resume_is(forker, script, kind, draw, is_exact):
+    path, control = (script(PLAIN_TRAINER.format(kind=kind, draw=draw)) for _ in range(2))
+    os.mkdir(path.parent / "out"), os.mkdir(control.parent / "out")
+    rescue = forker.start(path, path.parent, 1, {"SAFE_ACCELERATE_RESCUE": 1, "PREEMPT": 1}).finish().report["rescue"]
+    assert rescue["summary"] == f"Rescued: rank 0 saved step 7 to {path.parent}/out/checkpoint-7."
+    assert sorted(os.listdir(path.parent / "out")) == ["checkpoint-4", "checkpoint-7"]
+    resumed, uninterrupted = (checksums(forker.start(each, each.parent, 1).finish()) for each in (path, control))
+    assert resumed and rescue["exact"] == is_exact == (resumed == uninterrupted)
+    assert os.listdir(path.parent / "out") == ["checkpoint-12"]

@@ -21,14 +21,21 @@ def _homes(target: Path) -> list[Path]:
     return [each / NAME for each in homes if not each.is_relative_to(target)]
 
 
-def place_for(target: Path, moment: float, size: int) -> Path:
+def home_for(target: Path, size: int | None) -> Path:
+    """The folder for that many bytes of a checkpoint's files. With no size, it lies on the checkpoint's own disk."""
+    homes = _homes(target)
+    if on_its_disk := [each for each in homes if disk.can_rename(target.parent, each.parent)]:
+        return on_its_disk[0]
+    may_copy = size is not None and size <= _LARGEST_COPY and homes and os.access(homes[0].parent, os.W_OK)
+    if may_copy and disk.has_room(homes[0], 2 * (size or 0)):
+        return homes[0]
+    return target.parent / f".{NAME}"
+
+
+def place_for(target: Path, moment: float, size: int | None) -> Path:
     """A path for files of that checkpoint. All ranks choose the same one, given the same `moment`."""
     name = f"{time.strftime('%Y%m%d-%H%M%S', time.localtime(moment))}.{int(moment % 1 * 1000):03}-{target.name}"
-    homes = _homes(target)
-    on_its_disk = [each for each in homes if disk.can_rename(target.parent, each.parent)]
-    can_copy = [each for each in homes[:1] if size <= _LARGEST_COPY and os.access(each.parent, os.W_OK)]
-    can_copy = [each for each in can_copy if not on_its_disk and disk.has_room(each, 2 * size)]
-    return [*on_its_disk, *can_copy, target.parent / f".{NAME}"][0] / name[:200]
+    return home_for(target, size) / name[:200]
 
 
 def make_home(place: Path) -> None:

@@ -277,6 +277,12 @@ class Backup:
         shutil.rmtree(self.root, ignore_errors=True)
         return is_first
 
+    def move_files_to(self, place: Path) -> None:
+        """Takes the copies out of this folder once the save is complete, so that `drop` leaves them."""
+        (self.root / "void").touch()
+        shutil.rmtree(place, ignore_errors=True)
+        atomic.rename(self.files, place)
+
     def drop_own(self) -> None:
         """Deletes this rank's copies, and the folder if no other rank has any in it."""
         while self.own:

@@ -9,15 +9,13 @@ from typing import Any
 
 from ..compat import checkpoint_files, huggingface, patch_targets
 from ..patching.call import Call
-from ..runtime import policy, state
+from ..runtime import events, policy, state
 from ..system import signals
 from ..system.clock import TimeBudget
-from . import faults, finite, listing, order, record, resuming, room, running
+from . import faults, finite, listing, order, record, rescued, resuming, room, running
 from .plan import Plan
 from .resuming import is_path
 from .saving import Save
-
-_TRAINER_SAVES = patch_targets.TRAINER_SAVES.rpartition(".")[2]
 
 
 class _SmallFiles(TimeBudget):
@@ -28,20 +26,44 @@ class _SmallFiles(TimeBudget):
 
 
 def on_save(call: Call) -> None:
+    if (path := _path_of(call)) is None:
+        return None
     if (name := call.hook.original.__name__) == "save_state":
-        return _save_state(call)
-    if name == _TRAINER_SAVES:
-        return _save_trainer(call)
-    path = call.argument("f" if name == "save" else "save_directory")
-    if not is_path(path) or running.covering(path):
+        return _save_state(call, Path(path))
+    if huggingface.is_trainers_save(call.hook.original):
+        return _save_trainer(call, Path(path))
+    if running.covering(path):
         return None
     return _save_file(call, path) if name == "save" else _save_model(call, Path(path))
+
+
+def on_save_in_a_rescue(call: Call) -> None:
+    """It comes before `on_save`, and also runs with checkpoints disabled."""
+    if (path := _path_of(call)) is not None:
+        rescued.before_save(call, Path(path), lambda: events.SAVE.make_call(call))
+
+
+def _path_of(call: Call) -> Any:
+    """Where upstream is going to save. None if that is no path, as for a buffer."""
+    if huggingface.is_trainers_save(call.hook.original):
+        run_dir = getattr(trainer := call.args[0], patch_targets.TRAINER_RUN_DIR)(trial=call.argument("trial"))
+        return Path(run_dir, f"checkpoint-{trainer.state.global_step}")
+    name = {"save_state": "output_dir", "save": "f"}.get(call.hook.original.__name__, "save_directory")
+    if name == "output_dir" and _is_numbered(accelerator := call.args[0]):
+        return os.path.join(accelerator.project_dir, "checkpoints", f"checkpoint_{accelerator.save_iteration}")
+    return given if is_path(given := call.argument(name)) else None
+
+
+def _is_numbered(accelerator: Any) -> bool:
+    return bool(accelerator.project_configuration.automatic_checkpoint_naming) and is_path(accelerator.project_dir)
 
 
 def _make(call: Call, path: Any, plan: Plan | None) -> Save | None:
     """Without a plan there is nothing to keep, and a failure only gets its report."""
     if save := Save(plan) if plan and policy.may_act() else None:
         save.run(call)
+        if save.has_replaced_a_checkpoint:
+            rescued.after_save(save.target)
     else:
         try:
             call()
@@ -90,16 +112,12 @@ def _save_model(call: Call, path: Path) -> None:
         record.mark_as_model(path)
 
 
-def _save_state(call: Call) -> None:
-    accelerator, given = call.args[0], call.argument("output_dir")
-    config = accelerator.project_configuration
-    if is_numbered := config.automatic_checkpoint_naming and is_path(accelerator.project_dir):
-        given = os.path.join(accelerator.project_dir, "checkpoints", f"checkpoint_{accelerator.save_iteration}")
-    if not is_path(given):
-        return
+def _save_state(call: Call, path: Path) -> None:
+    accelerator = call.args[0]
+    config, is_numbered = accelerator.project_configuration, _is_numbered(accelerator)
     resuming.note_node(accelerator)
     plan = Plan(
-        path := Path(given),
+        path,
         _is_writer(config.save_on_each_node),
         rng_file_of=checkpoint_files.RNG_STATE.format,
         essential=checkpoint_files.essential_for_save_state(accelerator),
@@ -118,12 +136,11 @@ def _save_state(call: Call) -> None:
         record.write(path, size, order.orders_of(accelerator))
 
 
-def _save_trainer(call: Call) -> None:
+def _save_trainer(call: Call, path: Path) -> None:
     trainer, args = call.args[0], call.args[0].args
-    run_dir = getattr(trainer, patch_targets.TRAINER_RUN_DIR)(trial=call.argument("trial"))
     rng_file_of = partial(checkpoint_files.rng_state_name, ".pth", world_size=args.world_size)
     plan = Plan(
-        path := Path(run_dir, f"checkpoint-{trainer.state.global_step}"),
+        path,
         args.should_save,
         rng_file_of=None if args.save_only_model or state.current.is_saving_alone else rng_file_of,
         essential=[checkpoint_files.TRAINER_STATE],

@@ -11,7 +11,7 @@ from ..compat import checkpoint_files
 from ..log import say
 from ..runtime import policy, state
 from ..system import disk, signals
-from . import aside, faults, finite, listing, recovery, restore, room, torn
+from . import aside, faults, finite, listing, recovery, rescued, restore, room, torn
 from .backup import Backup
 from .journal import Entry
 from .listing import THE_FILE, Listing
@@ -29,6 +29,7 @@ class OldCopy:
         self.rotated: list[Path] = []  # what upstream's rotation has chosen, and we have not deleted yet
         self.written: dict[Path, None] = {}  # by upstream's writers, in order
         self.is_saved_over = self._is_saved_over()
+        self._kept_in = rescued.place_for_old_copy(self._target) if plan.is_checkpoint and self.is_saved_over else None
 
     def _is_saved_over(self) -> bool:
         plan = self._plan
@@ -137,7 +138,7 @@ class OldCopy:
         return size + max(replaced, aside.size_of(self.backup.files))
 
     def _may_go_early(self) -> bool:
-        return not (self._plan.is_checkpoint and finite.are_weights_ruined())
+        return not (self._kept_in or (self._plan.is_checkpoint and finite.are_weights_ruined()))
 
     def _must_go_first(self) -> bool:
         return self._may_go_early() and room.must_delete_first(
@@ -205,6 +206,10 @@ class OldCopy:
 
     def delete(self) -> None:
         if self.backup and self._plan.is_writer:
+            with signals.suppress(OSError):
+                if self._kept_in and self.backup.files.exists():
+                    aside.make_home(self._kept_in)
+                    self.backup.move_files_to(self._kept_in)
             self.backup.drop()
         elif self.backup:
             self.backup.drop_own()

@@ -7,9 +7,11 @@ from typing import Any
 
 from ..compat import checkpoint_files
 from ..system import signals
+from . import listing
 
 _ATTRIBUTE = "user.safe_accelerate"
 _MODEL_ATTRIBUTE = "user.safe_accelerate.model"
+_RESCUED_ATTRIBUTE = "user.safe_accelerate.rescued"
 
 
 def write(folder: Path, world_size: int, orders: list[str | None]) -> None:
@@ -33,6 +35,24 @@ def mark_as_model(folder: Path, is_model: bool = True) -> None:
     """Notes that the script has saved only a model there, so that the folder is not taken for a torn checkpoint."""
     with signals.suppress(OSError, AttributeError):
         os.setxattr(folder, _MODEL_ATTRIBUTE, b"") if is_model else os.removexattr(folder, _MODEL_ATTRIBUTE)
+
+
+def _version_of(path: Path) -> bytes:
+    """It changes when the main rank saves there again, which keeps the attributes."""
+    names = [name for name in listing.names_in(path) if checkpoint_files.is_main_file(name)]
+    return str(max((each.stat().st_mtime_ns for each in map(path.joinpath, names or ["."])), default=0)).encode()
+
+
+def mark_as_rescued(path: Path) -> None:
+    with signals.suppress(OSError, AttributeError):
+        os.setxattr(path, _RESCUED_ATTRIBUTE, _version_of(path))
+
+
+def is_rescued(path: Path) -> bool:
+    """Whether a rescue is known to have written that checkpoint or file."""
+    with signals.suppress(OSError, AttributeError):
+        return os.getxattr(path, _RESCUED_ATTRIBUTE) == _version_of(path)
+    return False
 
 
 def _has(path: Path, attribute: str) -> bool:

@@ -23,7 +23,7 @@ def least_bytes(accelerator: Any, with_optimizer: bool = True) -> int:
     optimizers = huggingface.prepared(accelerator, "optimizers")
     trained = [each for optimizer in optimizers for each in weights.parameters_of(optimizer) if each.requires_grad]
     states = [list(getattr(each, "state", {}).values()) for each in optimizers if with_optimizer]
-    return bytes_in([states, [] if huggingface.has_save_hooks(accelerator) else trained])
+    return bytes_in([states, [] if huggingface.save_hooks(accelerator) else trained])
 
 
 def would_fit(target: Path, old_size: int, still_to_write: int) -> bool:

@@ -8,7 +8,7 @@ from ..patching.call import Call
 from ..runtime import lifecycle, state
 from ..system import background, disk, signals
 from ..system.clock import wait_until
-from . import faults, heartbeat, journal, listing, record, running, torn
+from . import faults, finite, heartbeat, journal, listing, record, running, torn
 from .listing import Listing
 from .old_copy import OldCopy
 from .peers import Peers, Phase
@@ -45,6 +45,12 @@ class Save:
         if self.old_copy.is_saved_over:
             self.old_copy.backup = inherited.backup if inherited else None
             self.old_copy.back_up()
+
+    @property
+    def has_replaced_a_checkpoint(self) -> bool:
+        """Whether this is the main rank, and it saves finite weights over an earlier checkpoint."""
+        plan = self._plan
+        return plan.is_writer and plan.is_checkpoint and self.old_copy.is_saved_over and not finite.are_weights_ruined()
 
     def _hand_over(self) -> OldCopy | None:
         """The next save to this target begins. If this one still waits for a rank, that one takes its old copy on."""

@@ -1,5 +1,6 @@
 """The private state of accelerate, transformers, diffusers and datasets. This imports none of them."""
 
+import os
 import sys
 from datetime import timedelta
 from types import FrameType
@@ -7,6 +8,8 @@ from typing import Any, cast
 
 NO_SPLIT_MODULES = "_no_split_modules"  # a model's attribute: the classes that a device_map keeps whole
 DATASET_INDICES = "_indices"  # a dataset's attribute: its rows, once it has been selected from or shuffled
+# The methods of a Trainer or of a callback that take part in saving a checkpoint.
+TRAINER_SAVE_METHODS = ("on_save", "state", "save_model", "_save", "_save_checkpoint", "_save_optimizer_and_scheduler")
 
 
 def shared_state(name: str = "PartialState") -> dict[str, Any]:
@@ -44,8 +47,25 @@ def custom_objects(accelerator: Any) -> list[Any]:
     return cast("list[Any]", accelerator._custom_objects)
 
 
-def has_save_hooks(accelerator: Any) -> bool:
-    return bool(accelerator._save_model_state_pre_hook)
+def save_hooks(accelerator: Any) -> list[Any]:
+    return list(accelerator._save_model_state_pre_hook.values())
+
+
+def unwrapped(prepared: Any) -> list[Any]:
+    """A prepared model or scheduler, and what lies inside each of its wrappers."""
+    found = [prepared]
+    for each in found:
+        inside = vars(each).get("_modules", {}) | {"scheduler": vars(each).get("scheduler")}
+        found += [it for name in ("module", "_orig_mod", "scheduler") if (it := inside.get(name)) is not None]
+    return found
+
+
+def has_several_nodes() -> bool:
+    return os.environ.get("LOCAL_WORLD_SIZE") != os.environ.get("WORLD_SIZE")
+
+
+def is_trainers_save(function: Any) -> bool:
+    return bool(function.__name__ == "_save_checkpoint")
 
 
 def saves_before_returning(accelerator: Any) -> bool:

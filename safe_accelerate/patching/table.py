@@ -168,6 +168,10 @@ SUBSCRIPTIONS: tuple[Subscription, ...] = (
     Subscription("job", "tick", "rescue.guards:on_tick"),
     Subscription("job", "shut_down", "rescue.guards:on_shut_down"),
     Subscription("job", "rescue", "rescue.guards:on_rescue"),
+    Subscription("job", "before_save", "rescue.guards:on_before_save"),
+    # During a rescue's own save, that thread's calls to delete or replace a checkpoint are guarded.
+    Subscription("job", "rescue_save", "checkpoints.rescued:on_rescue_save"),
+    Subscription("job", "save", "checkpoints.guards:on_save_in_a_rescue"),
     # Checkpoints.
     Subscription("checkpoints", "accelerator", "checkpoints.resuming:on_accelerator"),
     Subscription("checkpoints", "prepared", "checkpoints.resuming:on_prepared"),

@@ -123,7 +123,7 @@ class Report(dict[str, Any]):
         summary = wrapped(printable(self.summary), first_column=len(_PREFIX))
         blocks = [summary, table.lines(self.ranks, self.suspects), stack, wrapped(self.advice)]
         if isinstance(rescue := self.get("rescue"), dict):
-            blocks.append(wrapped(str(rescue.get("summary", ""))))
+            blocks.append(wrapped("\n".join(map(str, [rescue.get("summary", ""), *rescue.get("caveats", ())]))))
         return "\n\n".join("\n".join(block) for block in blocks if block)
 
 

@@ -7,6 +7,8 @@ from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
 
+import torch
+
 from .. import settings
 from ..report import files
 from ..report.schema import Report
@@ -17,16 +19,19 @@ from ..runtime.rescues import Outcome
 from ..store import keys
 from ..store.client import StoreLost
 from ..store.job_store import JobStore
-from ..system import processes
+from ..system import disk, gil_guard, processes
+from ..system.activity import Activity
 from ..system.clock import Deadline, wait_until
-from . import as_main, rng, script, whole
+from . import as_main, doubts, gpu, rng, script, stand_in, whole
 from .progress import Point, Progress
 from .rng import States
+from .script_state import Training
 
 _POINT_SECONDS = 1.5  # for this rank's training thread to get to its next fetch
 _GPU_SECONDS = 3.0  # for CUDA to answer
 _OFFER_SECONDS = 3.0  # for the others' offers
 _BLOCKED_SECONDS = 1.0  # a save of the script's own that writes nothing for so long waits for a peer
+_IDLE_SECONDS = 15.0  # the rescue's save is given up after so long with no activity
 
 
 @dataclass
@@ -35,19 +40,22 @@ class Rescue:
 
     is_saving: bool = False  # still true if we have given up on the save, so that no step changes what it reads
     done: tuple[int, Outcome | None] | None = None  # after which step, and with what result
+    stream: torch.cuda.Stream | None = None  # one that has answered since the failure
 
 
 def rescue(report: Report, store: JobStore | None) -> None:
     """Training goes on only as far as the next fetch, backward pass or step."""
     own, progress, member = state.current[Rescue], state.current[Progress], state.current.membership
     if own.done is None or own.done[0] != progress.steps:  # one failure may have two reports
-        outcome = _take_part(report, store, *((member.rank, member.world_size) if member else (0, 1)))
+        with gil_guard.killed_if_frozen("the rescue") if progress.steps else contextlib.nullcontext():
+            outcome = _take_part(report, store, *((member.rank, member.world_size) if member else (0, 1)))
         own.done = progress.steps, outcome
     if outcome := own.done[1]:
         rescues.add_to(report, outcome)
 
 
 def _take_part(report: Report, store: JobStore | None, rank: int, world_size: int) -> Outcome | None:
+    stand_in.compare(store)
     point, offer = _own_offer(rank, world_size)
     offers = {rank: offer}
     chosen: int | None = rank
@@ -78,13 +86,16 @@ def _take_part(report: Report, store: JobStore | None, rank: int, world_size: in
 
 
 def _own_offer(rank: int, world_size: int) -> tuple[Point | None, Offer]:
-    progress, point = state.current[Progress], None
+    own, progress, point = state.current[Rescue], state.current[Progress], None
     why_not: str | None = "gets no answer from its GPU"
 
     def check() -> None:
         nonlocal why_not
         try:
-            with as_main.past_blocked_streams(progress.device):
+            own.stream = progress.gpu.free_stream(_GPU_SECONDS) if progress.gpu else None
+            if progress.gpu and not own.stream:
+                return
+            with gpu.working_on(own.stream):
                 # A GPU that is only behind finishes its step meanwhile.
                 wait_until(lambda: not progress.steps or progress.has_step_finished(), _POINT_SECONDS)
                 why_not = whole.why_not_now(point)
@@ -141,16 +152,17 @@ def _rng_by_rank(point: Point, offers: dict[int, Offer], rank: int) -> tuple[dic
 
 
 def _save(point: Point, offers: dict[int, Offer], rank: int, world_size: int, store: JobStore | None) -> Outcome:
-    own, results, trainer = state.current[Rescue], list[script.Saved](), state.current[script.Training].trainer
+    own, results, trainer = state.current[Rescue], list[script.Saved](), state.current[Training].trainer
     rng_by_rank, unsure = _rng_by_rank(point, offers, rank)
 
     def save() -> None:
         try:
-            with as_main.past_blocked_streams(state.current[Progress].device), as_main.only_process(trainer):
-                caveats = whole.caveats(point)
-                caveats += [f"the RNG state of {name_ranks(unsure)} is from another moment"] if unsure else []
-                saved = script.save(point, rng_by_rank, world_size)
-                results.append(saved._replace(caveats=saved.caveats + caveats))
+            with gpu.working_on(own.stream):
+                found = doubts.about_the_state(point, is_alone=True)
+                with as_main.only_process(trainer):
+                    saved = script.save(point, rng_by_rank, world_size, found)
+            moment = [f"The RNG state of {name_ranks(unsure)} is from another moment."] if unsure else []
+            results.append(saved._replace(caveats=saved.caveats + moment))
         finally:
             own.is_saving = False
 
@@ -162,14 +174,14 @@ def _save(point: Point, offers: dict[int, Offer], rank: int, world_size: int, st
 
     own.is_saving = True
     is_running = policy.run_beside(save)
-    _wait_while(is_saving, settings.CALLBACK_SECONDS)
+    _wait_while(is_saving, _IDLE_SECONDS)
     if results:
         return script.outcome({rank: results[0]}, world_size)
-    why = f"the save on rank {rank} wrote nothing for {settings.CALLBACK_SECONDS:g} s"
+    why = f"the save on rank {rank} did nothing for {_IDLE_SECONDS:g} s"
     return rescues.nothing_saved(why, "The rescue failed")
 
 
 def _wait_while(condition: Callable[[], bool], seconds: float) -> None:
-    """Or until this process has written nothing for that long."""
-    deadline = Deadline(seconds)
-    wait_until(lambda: not condition() or deadline.is_over(processes.megabytes_written()))
+    """Waits while the condition holds, or until this process has shown no sign of saving for that long."""
+    deadline, activity = Deadline(seconds), Activity(os.getpid())
+    wait_until(lambda: not condition() or deadline.is_over(activity.signs(bool(disk.flushing))))

@@ -1,4 +1,4 @@
-"""Lets one thread save as the main rank of a job of one, on a GPU stream of its own. Other threads see no change."""
+"""Lets one thread save as the main rank of a job of one. Other threads see no change."""
 
 import contextlib
 import sys
@@ -7,32 +7,13 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Any, NoReturn
 
-import torch
 import torch.distributed as dist
 
 from ..patching.temporary import attribute_here, replaced_here
 from ..runtime import state
 
-_POOL_STREAMS = 32  # torch hands them out in turn, to NCCL too
 _NEED_NO_ANSWER = ("all_reduce", "reduce", "broadcast", "broadcast_object_list", "monitored_barrier")
 _NEED_THE_PEERS = ("all_gather", "all_gather_into_tensor", "all_gather_object", "gather", "gather_object")
-
-
-@contextlib.contextmanager
-def past_blocked_streams(device: torch.device) -> Iterator[None]:
-    """The training stream may wait for a collective that never ends. Aborting that would run the steps behind it."""
-    if device.type != "cuda":
-        yield
-        return
-    streams = (torch.cuda.Stream(device) for _ in range(_POOL_STREAMS))
-    stream = next((each for each in streams if each.query()), torch.cuda.Stream(device))
-    with (
-        torch.cuda.device(device),
-        torch.cuda.stream(stream),
-        replaced_here(torch.cuda, "synchronize", lambda *_, **__: stream.synchronize()),
-        replaced_here(torch.cuda, "empty_cache", lambda _: None),  # cudaFree waits for the whole device
-    ):
-        yield
 
 
 @contextlib.contextmanager

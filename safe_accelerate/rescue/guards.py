@@ -20,11 +20,11 @@ from ..runtime.job import Job
 from ..runtime.records import Batch
 from ..store.job_store import JobStore
 from ..system import signal_log, sigterm
-from . import alone, preemption
+from . import alone, preemption, stand_in
 from .alone import Rescue
 from .preemption import Preemption
 from .progress import Point, Progress
-from .script import Training
+from .script_state import Training
 
 
 def turn_on() -> None:
@@ -42,7 +42,7 @@ def _turn_off() -> None:
     rank = state.current
     rank.is_rescue_on = False
     rank[Preemption].catcher.release()
-    for kind in (Progress, Training):
+    for kind in (Progress, Training, stand_in.Evidence):
         rank.pop(kind, None)
 
 
@@ -171,8 +171,14 @@ def on_worker() -> None:
         sigterm.leave_to_parent()
 
 
-def on_tick(_job: Job | None) -> None:
+def on_before_save(is_checkpoint: bool) -> None:
+    if is_checkpoint and _is_followed() and not state.current[Preemption].is_saving:
+        state.current[Progress].note_checkpoint()
+
+
+def on_tick(job: Job | None) -> None:
     if state.current.is_rescue_on and not state.current.is_exiting:
+        stand_in.compare(job.store if job and job.rank else None)
         preemption.on_tick()
 
 

@@ -27,17 +27,18 @@ from ..store import keys
 from ..store.all_gather import AllGather, Cancelled
 from ..store.client import StoreLost
 from ..store.job_store import JobStore
-from ..system import processes
+from ..system import disk, gil_guard
+from ..system.activity import Activity
 from ..system.clock import Deadline, wait_until
 from ..system.sigterm import SigtermCatcher
-from . import script, whole
+from . import doubts, script, whole
 from .progress import Point, Position, Progress
 
 _EVALUATION_SECONDS = 2.0  # a short evaluation may end, which keeps the resume exact
 # How long the ranks may take to get to a safe point, before one saves the step before alone. A launcher's grace is
 # 30 s, and 5 s for `accelerate launch` with one process.
 _POINT_SECONDS, _ONE_PROCESS_SECONDS = 10.0, 2.5
-_STALL_SECONDS = 20.0  # without progress, where no rank can save alone
+_STALL_SECONDS = 20.0  # without progress on any rank, where no rank can save alone
 _LONGEST_SECONDS = 120.0  # even with it
 _DEATH_SECONDS = 3.0  # for a dead peer's monitor to say why the launcher has sent the signal
 _ADVICE = "A scheduler sends that when it preempts or cancels a job. Run the job again, and let it resume."
@@ -57,6 +58,8 @@ class Preemption:
     first: Row | None = None  # the first rank to get the signal
     is_saving: bool = False  # all ranks are at one safe point
     stall: Deadline | None = None
+    is_stalled: bool = False  # as the other ranks have been told
+    activity: Activity = field(default_factory=lambda: Activity(os.getpid()))
     lock: threading.Lock = field(default_factory=threading.Lock)
 
     def is_pending(self) -> bool:
@@ -112,15 +115,28 @@ def on_tick() -> None:
         if store := _store():
             _raise_earliest(store, progress.position)
             failure = reporting.shared_failure(store)
-    own.stall = own.stall or Deadline(settings.CALLBACK_SECONDS if own.is_saving else _STALL_SECONDS)
-    is_stalled = own.stall.is_over((progress.position, rank.backwards, processes.megabytes_written()))
+    progress.is_preempted = True
     if failure or rank.stop.report:  # the launcher has sent it, since the job has failed
         policy.request_stop(StopRequest(failure or rank.stop.report or Report()))
-    elif rank.hang_so_far:
+    elif rank.hang_so_far and not own.is_saving:
         summary = f"{rank.hang_so_far.summary}, and then the job was ended from outside"
         policy.request_stop(StopRequest(Report(rank.hang_so_far, summary=summary), _world_size()))
-    elif is_stalled or (not own.is_saving and _should_save_alone()):
+    elif _have_all_stalled() or (not own.is_saving and _should_save_alone()):
         _give_up()
+
+
+def _have_all_stalled() -> bool:
+    """Often one rank writes everything. It cannot speak while its write keeps the GIL, so the idle ones are counted."""
+    own, rank = state.current[Preemption], state.current
+    stall = own.stall = own.stall or Deadline(settings.CALLBACK_SECONDS if own.is_saving else _STALL_SECONDS)
+    is_stalled = stall.is_over((rank[Progress].position, rank.backwards, own.activity.signs(bool(disk.flushing))))
+    with contextlib.suppress(StoreLost):
+        if (store := _store()) and time.monotonic() - (own.since or 0) < settings.current.longest_wait(0):
+            if is_stalled != own.is_stalled:
+                store.add(keys.RESCUE_STALLED, 1 if is_stalled else -1)
+                own.is_stalled = is_stalled
+            return is_stalled and store.count(keys.RESCUE_STALLED) >= store.world_size
+    return is_stalled
 
 
 def _should_save_alone() -> bool:
@@ -156,9 +172,10 @@ def stop_at(point: Point | None, is_last: bool = False) -> None:
     _learn()
     is_due = point and ((point.is_training and not point.is_between_optimizers) or own.is_late() or is_last)
     is_fit = point and is_due and not progress.have_weights_changed(point)
-    if point and is_fit and _all_come_to(point, _DEATH_SECONDS if is_last else None):
+    own_doubts = doubts.about_the_state(point, is_alone=False) if point and is_fit else []
+    if point and is_fit and _all_come_to(point, own_doubts, _DEATH_SECONDS if is_last else None):
         own.is_saving, own.stall = True, None
-        _save_together(point)
+        _save_together(point, own_doubts or _others_doubts(point))
     elif is_last:
         _give_up()
     elif not state.current.stop.is_final:
@@ -167,7 +184,15 @@ def stop_at(point: Point | None, is_last: bool = False) -> None:
     policy.exit_for_stop()
 
 
-def _all_come_to(point: Point, seconds: float | None) -> bool:
+def _others_doubts(point: Point) -> list[str]:
+    """All ranks have to agree on whether a checkpoint may be replaced."""
+    with contextlib.suppress(StoreLost):
+        if store := _store():
+            return list(json.loads(store.get(keys.RESCUE_DOUBTS.format(point.position)) or "[]"))
+    return []
+
+
+def _all_come_to(point: Point, own_doubts: list[str], seconds: float | None) -> bool:
     if (store := _store()) is None:
         return _world_size() == 1 and state.current.stop.report is None
     key, have_come = keys.AT_POINT.format(point.position), False
@@ -181,16 +206,21 @@ def _all_come_to(point: Point, seconds: float | None) -> bool:
 
     with contextlib.suppress(StoreLost):
         if _raise_earliest(store, point.position) == point.position:
+            if own_doubts:
+                store.set(keys.RESCUE_DOUBTS.format(point.position), json.dumps(own_doubts))
             store.add(key)
             wait_until(lambda: is_decided(store), seconds or settings.current.longest_wait(0), store.world_size)
     return have_come and state.current.stop.report is None
 
 
-def _save_together(point: Point) -> None:
+def _save_together(point: Point, state_doubts: list[str]) -> None:
     store, size = _store(), _world_size()
     row = _own_row("stopped at a safe point")
     has_steps = state.current[Progress].steps
-    saved = script.save(point, {row.rank: point.rng}, size) if has_steps else script.Saved(row.step or 0, [], [], [])
+    saved = script.Saved(row.step or 0, [], [], [])
+    if has_steps:
+        with gil_guard.killed_if_frozen("the rescue"):
+            saved = script.save(point, {row.rank: point.rng}, size, state_doubts)
 
     def announce(by_rank: dict[int, script.Saved], rows: list[Row]) -> Report:
         outcome: Outcome = script.outcome(by_rank, size)

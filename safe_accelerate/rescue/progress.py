@@ -3,13 +3,11 @@
 By then the script has stepped its scheduler, its counter and its EMA. This runs on every step, and never waits.
 """
 
-import contextlib
 import math
 import threading
 import time
 from collections import deque
 from dataclasses import dataclass, field
-from types import FunctionType
 from typing import Any
 from weakref import WeakKeyDictionary, ref
 
@@ -17,15 +15,20 @@ import torch
 
 from ..compat import c10d, huggingface
 from ..runtime import state, weights
+from ..runtime.readback import Late
 from ..runtime.records import Batch
-from ..runtime.weights import Sample
 from ..system.clock import TimeBudget
+from . import script_state, stand_in
+from .gpu import Gpu
 from .rng import SLOT_BYTES, States
+from .script_state import Training
+from .swaps import Swaps
 
 Position = tuple[int, int]  # optimizer steps, and the safe points since the last of them
 RNG_COPY_SHARE = 0.0003  # of the time, at most, for copies that only a dead rank needs
+VALUES_SHARE = 0.002  # likewise, for reading the values that the script's save reads
 _STEPS_PER_BATCH = 16  # a loop that takes more with no fetch is taken to have no loader
-_BATCHES_LOOKED_AT = _STEPS_LOOKED_AT = 8  # for what a script does in every step
+_BATCHES_LOOKED_AT = 8  # for what a script does in every step
 _RNG_STATES_KEPT = 32  # a host that runs ahead of its GPU is some steps past the rank that saves
 
 
@@ -39,7 +42,8 @@ class Point:
     is_training: bool  # and not an evaluation's fetch, or the end of an epoch
     is_after_forward: bool = False  # in a loop with no loader
     is_between_optimizers: bool = False  # as after the step of a GAN's first one
-    counters: dict[str, int] = field(default_factory=dict)
+    values: dict[str, object] | None = None  # that the script's save reads; None if there was no time to read them
+    scheduler_steps: list[int] = field(default_factory=list)
     accumulation_step: int = 0
     loader_states: list[tuple[Any, Any]] = field(default_factory=list)
 
@@ -61,15 +65,18 @@ class Progress:
         self._accelerator: ref[Any] | None = None
         self._last_optimizer: ref[Any] | None = None
         self._ended_steps = self._steps_on_device = self._resumed_at = self._looks = 0
-        self._events: list[Any] = []  # on the GPU: the end of the step, and the safe point
-        self._after_step: Sample | None = None
-        self._at_backward: Sample | None = None  # of the next step
-        self._samples_before: tuple[Sample, Sample] | None = None  # the same two, a step earlier
+        self.gpu: Gpu | None = None
+        self._step_end: Late | None = None  # This and the next arrive once the GPU has come that far.
+        self._point_reached: Late | None = None
+        self.swaps = Swaps()
+        self.is_preempted = False  # Time no longer matters then, so no sample is left out.
+        self.fetches_early = False  # The loop fetches its next batch before it steps its scheduler.
+        self._values_budget = TimeBudget(share=VALUES_SHARE, saved_up=0.1, longest_pause=10)
+        self._saved_at = -1  # the steps at the latest checkpoint
         self._fetched_at: int | None = None  # the steps at the latest fetch
         self._budget = TimeBudget(share=RNG_COPY_SHARE, saved_up=0.02, longest_pause=10)
         self._looked_at: Point | None = None  # the start of an epoch, which draws a seed
         self.loader_draws = False  # random numbers, as it makes a batch
-        self.is_epoch_over = False
         self._fetched: list[int] = []  # the ids of datasets since the last step
         self._fetched_before: list[int] = []
         self._training_data: set[int] = set()
@@ -81,8 +88,7 @@ class Progress:
     def begin_step(self, optimizer: Any = None) -> None:
         self.point, self._thread = None, threading.get_ident()
         self.steps += 1
-        if self._after_step and self._at_backward:
-            self._samples_before, self._at_backward = (self._after_step, self._at_backward), None
+        self.swaps.begin_step()
         self.position, self.backwards = (self.steps, 0), 0
         self._fetched, self._fetched_before = [], self._fetched or self._fetched_before
         self.is_captured |= state.current.is_capturing
@@ -99,12 +105,14 @@ class Progress:
             return
         optimizer = self._last_optimizer and self._last_optimizer()
         if optimizer:
-            self._after_step = weights.after_step(optimizer, is_new=True)
-            if self._after_step.values is not None:
-                self.device = self._after_step.values.device
+            self.swaps.end_step([*self.optimizers, optimizer], self.accelerator, self.is_preempted)
+            if self.swaps.after_step and (sample := self.swaps.after_step.values) is not None:
+                self.device = sample.device
             elif self.steps == 1:
                 self.device = next((each.device for each in weights.parameters_of(optimizer)), self.device)
-        self._record_event(0)
+        if self.device.type == "cuda":
+            self.gpu = self.gpu if self.gpu and self.gpu.device == self.device else Gpu(self.device)
+            self._step_end = self.gpu.mark()
         # With a loader these states serve only if this rank dies before its next fetch.
         if not self._fetched_before or time.monotonic() >= self._budget.free_at:
             began = time.thread_time()
@@ -135,7 +143,6 @@ class Progress:
             self._looks += 1
             self.loader_draws |= States.take(0, 0, self.device).data != point.rng.data
         self._looked_at = point if batch.number == 0 else self._looked_at
-        self.is_epoch_over = batch.is_last
 
     def begin_backward(self, accelerator: Any, is_urgent: bool) -> Point | None:
         """In a loop with no loader, the safe point is the first backward pass after the last optimizer's step."""
@@ -147,8 +154,11 @@ class Progress:
                 *(each for each in self._fetched if each in self._fetched_before),
             }
             self._note_if_finished()
-            if self._after_step and self.steps <= _STEPS_LOOKED_AT:
-                self._at_backward = Sample(self._after_step.sampler)
+            self.swaps.begin_backward(self.steps)
+            if self.steps and (stand_in.is_due(self.steps) or self._saved_at == self.steps):
+                stand_in.note(f"after step {self._users_step():,}", accelerator, list(self.optimizers))
+            if self.point and self.point.is_training and self.steps:
+                self.fetches_early = self.point.scheduler_steps != self._scheduler_steps()
         steps_without_fetch = math.inf if self._fetched_at is None else self.steps - self._fetched_at
         if self.point and self._fetched:
             self.point.is_training = True
@@ -168,21 +178,47 @@ class Progress:
         if self.position[0] != self.steps or self.stepping or state.current.is_capturing:
             return None
         self.end_step()
-        self._record_event(1)
+        self._point_reached = self.gpu.mark() if self.gpu else None
         is_fresh = not (is_after_forward and self.rng_states and self.rng_states[-1].steps == self.steps)
         rng = self._take_rng(self.position[1] + 1) if is_fresh else self.rng_states[-1]
-        self.point = self.point_with(rng, is_training, is_after_forward)
+        before, self.point = self.point, self.point_with(rng, is_training, is_after_forward)
+        if before and (before.is_training or not is_training):  # The next step may have begun since that one.
+            self.point.values = before.values
+        else:
+            self._read_scripts_state(self.point)
         return self.point
+
+    def _read_scripts_state(self, point: Point) -> None:
+        """Runs at the first fetch after a step, and again when an evaluation has ended."""
+        if (trainer := (training := state.current[Training]).trainer) and not self.steps:
+            training.unsaved_at_start = script_state.outside_the_checkpoint(trainer).values
+        if time.monotonic() >= self._values_budget.free_at:
+            began = time.thread_time()
+            point.values = script_state.read_by_the_save(self.accelerator).values
+            self._values_budget.charge(time.monotonic(), time.thread_time() - began)
+
+    def note_checkpoint(self) -> None:
+        """Called as the script is about to save one."""
+        if self._saved_at != self.steps and self._thread == threading.get_ident():
+            self._saved_at = self.steps
+            stand_in.note(f"at the save of step {self._users_step():,}", self.accelerator, list(self.optimizers))
+
+    def _users_step(self) -> int:
+        return self._resumed_at + state.current.step
+
+    def _scheduler_steps(self) -> list[int]:
+        prepared = huggingface.prepared(accelerator, "schedulers") if (accelerator := self.accelerator) else []
+        return [getattr(getattr(each, "scheduler", None), "last_epoch", 0) for each in prepared]
 
     def point_with(self, rng: States, is_training: bool, is_after_forward: bool = False) -> Point:
         point = Point(
             self.position,
-            self._resumed_at + state.current.step,
+            self._users_step(),
             rng,
             is_training,
             is_after_forward,
             not self._has_stepped_all(),
-            counters(),
+            scheduler_steps=self._scheduler_steps(),
         )
         if accelerator := self.accelerator:
             loaders = huggingface.prepared(accelerator, "dataloaders")
@@ -209,47 +245,24 @@ class Progress:
             shared[start : start + len(slot)] = slot
         return rng
 
-    def _record_event(self, which: int) -> None:
-        if self.device.type == "cuda":
-            self._events = self._events or [torch.cuda.Event(), torch.cuda.Event()]
-            self._events[which].record(torch.cuda.current_stream(self.device))
-
     def _note_if_finished(self) -> None:
         """After an error NCCL may abort, which lets the stream go on with gradients that never came."""
-        if self._events and self._ended_steps == self.steps and self._events[0].query() and not _has_nccl_failed():
+        if self._step_end and self._ended_steps == self.steps and self._step_end.read() and not _has_nccl_failed():
             self._steps_on_device = self.steps
 
     def has_step_finished(self) -> bool:
-        """On the device too. Asking CUDA may block."""
+        """Whether the latest step has ended, on the GPU too. It makes no CUDA call."""
         self._note_if_finished()
-        return self._ended_steps == self.steps and (not self._events or self._steps_on_device == self.steps)
+        return self._ended_steps == self.steps and (not self._step_end or self._steps_on_device == self.steps)
 
     def has_device_reached_point(self) -> bool:
-        return not self._events or bool(self._events[1].query())
+        return not self._point_reached or bool(self._point_reached.read())
 
     def have_weights_changed(self, point: Point) -> bool:
-        """Whether they are not those that training goes on with, as when an EMA is swapped in. It waits."""
-        if not (self._after_step and self._after_step.has_changed()):
-            return False
-        if self._at_backward:
-            return self._at_backward.has_changed()
-        before = self._samples_before  # a script may clip or normalise its weights after every step
-        return not (point.is_training and before and before[0].differs_from(before[1]))
-
-    def steps_draw_on_cpu(self) -> bool:
-        return len({each.torchs_on_cpu for each in list(self.rng_states)[-4:]}) > 1
-
-
-def counters() -> dict[str, int]:
-    """The integers that the script's save functions read, by name."""
-    found: dict[str, Any] = {}
-    for save in state.current.savers.values():
-        if isinstance(save, FunctionType):
-            found |= {name: save.__globals__.get(name) for name in save.__code__.co_names}
-            for name, cell in zip(save.__code__.co_freevars, save.__closure__ or (), strict=True):
-                with contextlib.suppress(ValueError):  # it has no value yet
-                    found[name] = cell.cell_contents
-    return {name: value for name, value in found.items() if type(value) is int}
+        """Whether they are not those that training goes on with, as when an EMA is swapped in. It waits for the GPU."""
+        if self.swaps.have_trained_weights_changed(point.is_training):
+            return True
+        return self.swaps.have_frozen_weights_changed(list(self.optimizers), self.accelerator)
 
 
 def _has_nccl_failed() -> bool:

@@ -71,11 +71,6 @@ class States(NamedTuple):
         )
         return cls(steps, points, b"".join(parts))
 
-    @property
-    def torchs_on_cpu(self) -> bytes:
-        _, length = _TORCH.unpack_from(self.data, at := _PYTHON.size + _NUMPY.size)
-        return self.data[at + _TORCH.size :][:length]
-
     def as_slot(self) -> bytes:
         return _HEADER.pack(zlib.crc32(self.data), len(self.data), self.steps, self.points) + self.data
 

@@ -1,37 +1,28 @@
-"""Calls the script's own save, and says what it has written and whether the resume will be exact."""
+"""Calls the script's own save, and says what it has written."""
 
 import logging
 import os
+import socket
 import threading
 import time
 from collections.abc import Callable, Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
-from weakref import ref
 
 import torch
 
-from ..compat import checkpoint_files, data_loader, huggingface
+from ..compat import checkpoint_files, huggingface
 from ..log import say
 from ..patching.temporary import replaced_here
 from ..report.text import name_ranks
 from ..runtime import events, rescues, stacks, state
-from ..runtime.rescues import Outcome
-from .progress import Point, Progress
+from ..runtime.rescues import Outcome, RescueSave, SaveEnded
+from . import doubts
+from .progress import Point
 from .rng import States
-
-
-class Training:
-    """The Trainer whose `train` runs, or has raised."""
-
-    reference: "ref[Any] | None" = None
-    global_step = 0  # as the latest optimizer step began
-
-    @property
-    def trainer(self) -> Any:
-        return self.reference and self.reference()
+from .script_state import Training
 
 
 class Saved(NamedTuple):
@@ -40,7 +31,9 @@ class Saved(NamedTuple):
     step: int
     paths: list[str]
     rng_ranks: list[int]  # whose RNG states it has written
-    caveats: list[str]  # why the resume will not be exact
+    caveats: list[str]  # what has been seen to differ from a regular checkpoint, in sentences
+    is_resume_proved: bool = False
+    spared: str | None = None  # the checkpoint that it was kept from replacing
     error: str | None = None
     is_ruined: bool = False
 
@@ -50,10 +43,14 @@ def step_at(point: Point | None) -> int:
     return int(trainer.state.global_step) if trainer else point.step if point else state.current.step
 
 
-def save(point: Point, rng_by_rank: Mapping[int, States], world_size: int) -> Saved:
-    """Saves as of that point. Each of these ranks gets an RNG file, if the script's save writes one."""
+def save(point: Point, rng_by_rank: Mapping[int, States], world_size: int, state_doubts: list[str]) -> Saved:
+    """Saves as of that point. Each of these ranks gets an RNG file, if the script's save writes one.
+
+    With any doubt about the state, the save replaces no checkpoint. An error is logged, and is part of the result.
+    """
     rank, trainer, step = state.current, state.current[Training].trainer, step_at(point)
     began, files, rng_ranks, error = time.monotonic(), list[str](), set[int](), None
+    this_save, is_proved = RescueSave(state_doubts), False
 
     def torch_save(original: Callable[..., None], obj: Any, f: Any, *args: Any, **kwargs: Any) -> None:
         path = Path(f) if isinstance(f, str | os.PathLike) else None
@@ -72,7 +69,9 @@ def save(point: Point, rng_by_rank: Mapping[int, States], world_size: int) -> Sa
         events.BEFORE_SAVE.emit(True)
         if rank.are_weights_ruined:  # the restart would take it for the best that there is
             return Saved(step, [], [], [], is_ruined=True)
-        with ExitStack() as patches:
+        is_proved = not state_doubts and doubts.is_resume_proved(world_size)
+        with suppress(SaveEnded), ExitStack() as patches:
+            events.RESCUE_SAVE.emit(this_save, patches)
             patches.enter_context(replaced_here(torch, "save", torch_save))
             for loader, then in point.loader_states:
                 patches.enter_context(replaced_here(loader, "state_dict", partial(lambda it, _: it, then)))
@@ -85,35 +84,12 @@ def save(point: Point, rng_by_rank: Mapping[int, States], world_size: int) -> Sa
         say("the rescue's save raised", logging.ERROR, raised)
     paths = [path for returned_at, path in list(rank.saved_paths) if returned_at > began]
     paths += [each for each in files if os.path.exists(each) and not any(map(Path(each).is_relative_to, paths))]
-    return Saved(step, list(dict.fromkeys(map(os.path.abspath, paths))), sorted(rng_ranks), _caveats(point), error)
-
-
-def _caveats(point: Point) -> list[str]:
-    progress, trainer = state.current[Progress], state.current[Training].trainer
-    loaders = huggingface.prepared(progress.accelerator, "dataloaders") if progress.accelerator and not trainer else []
-    is_order_lost = any(
-        not hasattr(sampler, "epoch") and not huggingface.is_stateful(loader)
-        for loader in loaders
-        if (sampler := data_loader.shuffling_sampler(loader)) is not None
-    )
-    is_unseeded = any(loader.generator is None for loader in loaders)
-    found = {
-        "some optimizers have stepped, and others have yet to": point.is_between_optimizers,
-        "the loader draws random numbers for its batches, which a resume does not restore": progress.loader_draws,
-        "the steps draw from the CPU's generator, as a resumed loader with no generator of its own will": is_unseeded
-        and not progress.is_epoch_over
-        and progress.steps_draw_on_cpu(),
-        "the work between two steps, such as an evaluation, was cut short": not point.is_training,
-        "the loop has no data loader, so the save came after the next forward pass": point.is_after_forward,
-        "the loader's shuffle is neither seedable nor stateful": is_order_lost,
-        "save_only_model leaves the optimizer out": trainer and trainer.args.save_only_model,
-        "ignore_data_skip begins the epoch again": trainer and trainer.args.ignore_data_skip,
-    }
-    return [text for text, is_so in found.items() if is_so]
+    paths = list(dict.fromkeys(map(os.path.abspath, paths)))
+    return Saved(step, paths, sorted(rng_ranks), state_doubts, is_proved, this_save.spared, error)
 
 
 def outcome(by_rank: Mapping[int, Saved], world_size: int) -> Outcome:
-    """For the report. Either all ranks have saved, or one has."""
+    """Words the result for the report. Either all ranks have saved, or this one has."""
     if any(each.is_ruined for each in by_rank.values()):
         return rescues.nothing_saved("the weights hold a NaN or an infinity")
     if failed := [rank for rank, each in by_rank.items() if each.error]:
@@ -122,17 +98,26 @@ def outcome(by_rank: Mapping[int, Saved], world_size: int) -> Outcome:
     first = by_rank[min(by_rank)]
     paths = list(dict.fromkeys(path for each in by_rank.values() for path in each.paths))
     caveats = list(dict.fromkeys(text for each in by_rank.values() for text in each.caveats))
-    with_rng = {rank for each in by_rank.values() for rank in each.rng_ranks}
-    if not with_rng:
-        caveats.append("save() did not call save_state, so it may lack the RNG states")
-    elif missing := set(range(world_size)) - with_rng:
-        caveats.append(f"it lacks the RNG state of {name_ranks(missing)}")
+    spared = next((each.spared for each in by_rank.values() if each.spared), None)
     who = "all ranks" if len(by_rank) > 1 else f"rank {min(by_rank)}"
+    if not paths and spared:
+        why = f"the save would have replaced {spared} with state that may be inconsistent"
+        return rescues.nothing_saved(why) | {"caveats": caveats}
     if not paths:
         summary = f"save() ran on {who} at step {first.step:,}, and wrote no file that we could see."
-        return {"summary": summary, "saved": None, "paths": [], "step": first.step, "exact": False}
-    where = f"to {', '.join(paths[:3])}"
-    rounding = ", up to the order in which the first step's gradients are summed" * (world_size > 2)
-    resume = f"may not be exact: {'; '.join(caveats)}" if caveats else f"will be exact{rounding}"
-    found = {"saved": True, "paths": paths, "step": first.step, "exact": not caveats, "ranks": sorted(by_rank)}
-    return {"summary": f"Rescued: {who} saved step {first.step:,} {where}. The resume {resume}."} | found
+        return rescues.nothing_saved("") | {"summary": summary, "saved": None, "step": first.step}
+    with_rng = {rank for each in by_rank.values() for rank in each.rng_ranks}
+    if with_rng and (missing := set(range(world_size)) - with_rng):
+        caveats.append(f"It lacks the RNG state of {name_ranks(missing)}.")
+    if spared:
+        caveats.append(f"So {spared} is left as it was. To resume from the rescue, load it from its own path.")
+    host = f" on {socket.gethostname()}" * (len(by_rank) < world_size and huggingface.has_several_nodes())
+    return {
+        "summary": f"Rescued: {who} saved step {first.step:,} to {', '.join(paths[:3])}{host}.",
+        "saved": True,
+        "paths": paths,
+        "step": first.step,
+        "exact": bool(with_rng) and not caveats and all(each.is_resume_proved for each in by_rank.values()),
+        "caveats": caveats,
+        "ranks": sorted(by_rank),
+    }

@@ -5,8 +5,9 @@ import sys
 from ..compat import ddp, huggingface
 from ..runtime import state
 from ..system import interpreter
-from .progress import Point, Progress, counters
-from .script import Training
+from . import stand_in
+from .progress import Point, Progress
+from .script_state import Training
 
 NO_STEP = "has taken no optimizer step"
 _AHEAD = (
@@ -39,7 +40,7 @@ def why_no_copy(rank: int, world_size: int) -> str | None:
         return f"trains on {progress.device.type}, where the end of a step cannot be seen"
     if rank and not _replicated(world_size).issuperset(id(each) for each in parameters if each.requires_grad):
         return "trains weights that DDP does not keep equal to the main rank's"
-    return None
+    return stand_in.why_not() if rank else None
 
 
 def _replicated(world_size: int) -> set[int]:
@@ -72,23 +73,5 @@ def why_not_now(point: Point | None) -> str | None:
     if not progress.optimizers or (progress.accelerator and huggingface.has_been_freed(progress.accelerator)):
         return "has let go of its model or its optimizer"
     if progress.have_weights_changed(point):
-        return "has changed its weights since its last step, as when an EMA is swapped in"
+        return "has changed its weights since its last step, as when an EMA is swapped in or an adapter is merged"
     return None
-
-
-def caveats(point: Point) -> list[str]:
-    """Why a save by this rank alone will not resume exactly."""
-    progress, is_trainer = state.current[Progress], bool(state.current[Training].trainer)
-    models = huggingface.prepared(progress.accelerator, "models") if progress.accelerator else []
-    has_statistics = any(
-        getattr(module, "track_running_stats", False) for model in models for module in model.modules()
-    )
-    moved = [name for name, value in counters().items() if point.counters.get(name, value) != value]
-    found = {
-        f"`{', '.join(moved)}`, which save() reads, has moved on since that step": moved,
-        "the batch norms' running statistics are one rank's, and may hold one more batch": has_statistics,
-        "the batches accumulated for the lost step may be counted": progress.backwards > 1 and not is_trainer,
-        "the GPU had not got to all that the script queued after the step": point is progress.point
-        and not progress.has_device_reached_point(),
-    }
-    return [text for text, is_so in found.items() if is_so]

@@ -18,6 +18,7 @@ from ..store.job_store import JobStore
 from .groups import Channel
 from .job import Job
 from .records import Batch
+from .rescues import RescueSave
 
 P = ParamSpec("P")
 _import = functools.cache(import_function)  # at the first event, so that a script pays only for what it reaches
@@ -67,7 +68,9 @@ class Event(Generic[P]):
             self._import_all()
         for handler in self._imported:
             handler(call)
-        return call.result if call.is_made else call()
+            if call.is_made:
+                return call.result
+        return call()
 
 
 # On the thread that makes the call. A job is None with one process.
@@ -109,3 +112,5 @@ CHECK_IN: Event[Job | None] = Event("check_in")  # the training thread may be ab
 ASKED: Event[Job, JobStore] = Event("asked")  # some rank has added to the store's snapshot request
 STOPPING: Event[Report] = Event("stopping")  # on the rank that reports a hang; a handler may add to the report
 RESCUE: Event[Report, JobStore | None] = Event("rescue")  # the job has failed; the alerts wait for the handler
+# Before the script's save in a rescue, on the thread that makes it. The stack is closed when that save has ended.
+RESCUE_SAVE: Event[RescueSave, ExitStack] = Event("rescue_save")

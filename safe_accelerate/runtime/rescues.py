@@ -2,9 +2,11 @@
 
 import base64
 import contextlib
+import functools
 import json
 import logging
 import zlib
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -15,12 +17,25 @@ from ..store import keys
 from ..store.client import StoreLost
 from ..store.job_store import JobStore
 from ..system import processes, signals
+from ..system.activity import Activity
 from ..system.atomic import write_atomically
 from ..system.clock import Deadline, wait_until
 from .records import Offer
 
 Outcome = dict[str, Any]  # a report's `rescue`
 _CHOICE_SECONDS = 8.0
+
+
+@dataclass
+class RescueSave:
+    """One call of the script's save by a rescue."""
+
+    doubts: list[str]  # why its state may differ from that of a regular checkpoint
+    spared: str | None = None  # the checkpoint that it was kept from replacing
+
+
+class SaveEnded(BaseException):
+    """Ends that call before it replaces a checkpoint. The script's `except Exception` does not catch it."""
 
 
 def encode(slots: bytes) -> str:
@@ -32,7 +47,7 @@ def decode(text: str) -> bytes:
 
 
 def nothing_saved(why: str, headline: str = "Nothing was saved") -> Outcome:
-    return {"summary": f"{headline}: {why}.", "saved": False, "paths": [], "step": None, "exact": False}
+    return {"summary": f"{headline}: {why}.", "saved": False, "paths": [], "step": None, "exact": False, "caveats": []}
 
 
 def make_offer(store: JobStore, rank: int, offer: Offer) -> None:
@@ -43,6 +58,7 @@ def make_offer(store: JobStore, rank: int, offer: Offer) -> None:
 def wait_for_outcome(store: JobStore | None) -> Outcome | None:
     """None if no rank is chosen to save, or that one dies or gives no sign."""
     choice, silence, outcome = Deadline(_CHOICE_SECONDS), Deadline(settings.CALLBACK_SECONDS), None
+    activity_of = functools.cache(Activity)
 
     def has_ended(store: JobStore) -> bool:
         nonlocal outcome
@@ -50,8 +66,10 @@ def wait_for_outcome(store: JobStore | None) -> Outcome | None:
         if outcome or not rescuer:
             return bool(outcome) or choice.is_over()
         _, machine, pid = json.loads(rescuer)
-        is_gone = bool(machine) and machine == processes.pid_namespace() and processes.state_of(pid) == "gone"
-        return is_gone or silence.is_over(progress=signs)
+        if not machine or machine != processes.pid_namespace():
+            return silence.is_over(progress=signs)
+        # A write that keeps the GIL lets that rank give no sign.
+        return processes.state_of(pid) == "gone" or silence.is_over(progress=(signs, activity_of(pid).signs()))
 
     with contextlib.suppress(StoreLost):
         if store:
@@ -68,4 +86,4 @@ def add_to(report: Report, outcome: Outcome, is_said: bool = False) -> None:
             saved = {key: value for key, value in report.items() if key != "path"}
             write_atomically(Path(report["path"]), json.dumps(saved, indent=1))
     if is_said:
-        say(outcome["summary"], logging.ERROR, on_a_new_line=True)
+        say("\n".join([outcome["summary"], *outcome["caveats"]]), logging.ERROR, on_a_new_line=True)

@@ -16,12 +16,19 @@ _SAMPLED_TENSORS, _SAMPLED_VALUES = 4, 4096
 
 def local_values(tensor: Tensor | None) -> Tensor | None:
     """This rank's part as a plain tensor. None for what cannot simply be read: quantized, sparse, freed or remote."""
-    if tensor is None:
+    if tensor is None or nn.parameter.is_lazy(tensor):
         return None
     values = tensor.detach() if tensor.requires_grad else tensor
     values = values if type(values) is Tensor else torch_internals.local_shard(values.detach())
     is_plain = type(values) is Tensor and (values.is_cuda or values.is_cpu) and values.layout is torch.strided
     return values if is_plain and values.numel() and values.untyped_storage().nbytes() else None
+
+
+def first_values(tensor: Tensor, count: int) -> Tensor | None:
+    """A view of at most that many values, in the order of memory. None if they cannot simply be read."""
+    values = local_values(tensor)
+    is_plain = values is not None and 0 not in values.stride() and not values.is_quantized
+    return values.as_strided((min(values.numel(), count),), (1,)) if values is not None and is_plain else None
 
 
 class Sampler:

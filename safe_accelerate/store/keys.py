@@ -46,6 +46,10 @@ OFFER, OFFERS = "offer/{}", "offers"  # by rank, and their count
 RESCUER = "rescuer"  # the rank that saves alone, its pid namespace and its pid
 RESCUE_SIGNS = "rescue_signs"  # grows while it saves
 RESCUE_OUTCOME = "rescue_outcome"
+RESCUE_STALLED = "rescue_stalled"  # counts the ranks that have long made no progress since a SIGTERM
+RESCUE_DOUBTS = "rescue_doubts/{}"  # by safe point; some rank's doubts about its state there
+IS_OCCUPIED = "is_occupied/{}"  # by path; whether it held a checkpoint before the rescue
+MAIN_RANKS_STATE = "main_ranks_state"  # its latest digests of the state that DDP does not keep equal
 
 # For jobs that go on wrongly.
 NONFINITE, NONFINITE_REPORT = "nonfinite", "nonfinite_report"  # the first finder's question, and what came of it

@@ -16,6 +16,8 @@ _LOST_WRITES = (errno.EIO, *FULL)
 _MOST_FILES_FLUSHED_ONE_BY_ONE = 64
 _BUCKETS = ("s3fs", "mountpoint-s3", "gcsfuse", "blobfuse", "rclone", "goofys", "geesefs")
 
+flushing: set[int] = set()  # the descriptors for which some thread waits for the disk
+
 
 def cache_folder() -> Path:
     """Our folder in the user's cache. It may not exist yet. Raises FileNotFoundError if the user has no cache."""
@@ -112,8 +114,10 @@ def _flush(path: Path, function: Callable[[int], None]) -> None:
     try:
         descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
         try:
+            flushing.add(descriptor)
             function(descriptor)
         finally:
+            flushing.discard(descriptor)
             os.close(descriptor)
     except OSError as error:
         if error.errno in _LOST_WRITES or signals.is_from_a_handler(error):

@@ -110,13 +110,6 @@ def oom_kills() -> int | None:
     return None
 
 
-def megabytes_written() -> int:
-    """By this process, to files and pipes. It grows while a save goes on."""
-    with contextlib.suppress(psutil.Error, AttributeError, OSError):
-        return int(psutil.Process().io_counters().write_chars >> 20)
-    return 0
-
-
 def is_read_by_this_job(descriptor: int) -> bool:
     """Whether it leads to this process or a child, such as a `tee`, which may wait for every writer to close it."""
     target = os.readlink(f"/proc/self/fd/{descriptor}")

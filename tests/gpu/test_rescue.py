@@ -6,7 +6,7 @@ import re
 import pytest
 from harness import needs, programs
 from harness.gpus import SLEEPING, GpuForker, selecting
-from harness.rescues import CRASH, HANG, KILL, LONE_GATHER, Rescued
+from harness.rescues import CRASH, EMA, FROZEN, HANG, KILL, KILL_SOON, LONE_GATHER, Rescued, latest, step_in
 
 pytestmark = pytest.mark.gpu
 
@@ -40,7 +40,7 @@ def test_sigterm_while_one_gpu_is_behind(rescued, options):
 )
 def test_one_survivor_saves_past_its_blocked_stream(rescued, fault, kind, options):
     job = rescued(**options)
-    job.assert_saved(job.fail(*fault), kind, [13], exact=None if kind == "collective_mismatch" else True)
+    job.assert_saved(job.fail(*fault), kind, [13], has_caveats=None if kind == "collective_mismatch" else False)
     job.assert_resumes_exactly()
 
 
@@ -82,5 +82,28 @@ class TestTrainer:
     @pytest.mark.parametrize("fault", [("forward", 13, 0, KILL), ("step", 20, 0, KILL)], ids=["step", "save"])
     def test_a_kill(self, with_trainer, fault):
         job = with_trainer()
-        job.assert_saved(job.fail(*fault), "rank_exited", [fault[1]], exact=None)
+        job.assert_saved(job.fail(*fault), "rank_exited", [fault[1]], has_caveats=None)
         job.assert_resumes_exactly()
+
+
+@pytest.mark.parametrize(
+    ("given", "step", "words"),
+    [
+        ({"first": EMA, "each": "rank or ema.update_parameters(model)", "fault": KILL_SOON}, 4, "`AveragedModel"),
+        ({"first": EMA, "each": "ema.update_parameters(model)", "fault": KILL_SOON}, 6, "Rescued: rank 1"),
+        (FROZEN | {"who": "all"}, 4, "has changed its weights"),
+    ],
+    ids=["only the main rank's EMA", "every rank's EMA", "merged adapter"],
+)
+def test_a_regular_checkpoint_is_replaced_only_on_evidence(job, given, step, words):
+    outcome = job(latest(**given), env={"ON_GPU": 1}, store="torchrun")
+    assert step_in(outcome.folder / "out/latest") == step and words in outcome.report["rescue"]["summary"]
+
+
+@pytest.mark.simulated
+def test_a_rescue_does_not_prolong_a_hang_that_holds_the_drivers_lock(job):
+    source = latest(fault="a.gather(torch.ones(3, device=a.device))").replace(
+        "    loss.item()", "    torch.empty(2**24, device=a.device), torch.cuda.empty_cache()"
+    )
+    outcome = job(source, env={"ON_GPU": 1, "SIMULATED_CONTEXT_LOCK": 1}, store="torchrun", TIMEOUT=4, after_fault=40)
+    assert not outcome.hung and outcome.report["fatal"] and step_in(outcome.folder / "out/latest") in (4, 6)

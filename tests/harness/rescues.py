@@ -55,18 +55,19 @@ class Rescued:
         assert not outcome.reports, outcome.output
         assert checksums(outcome) == self.uninterrupted() and len(checksums(outcome)) == self.ranks
 
-    def assert_saved(self, outcome, kind, steps, exact=True):
+    def assert_saved(self, outcome, kind, steps, has_caveats=False):
         """The report and the disk agree on a step among these."""
         outcome.assert_stopped(kind)
         rescue = outcome.report["rescue"]
         assert rescue["saved"] and rescue["step"] in steps and rescue["step"] == self.checkpoints[-1], outcome.output
         assert rescue["paths"] == [str(self.folder / "out" / f"checkpoint-{rescue['step']}")], outcome.output
-        assert exact is None or rescue["exact"] == exact, outcome.output
+        assert has_caveats is None or bool(rescue["caveats"]) == has_caveats, outcome.output
+        assert not (rescue["exact"] and rescue["caveats"]), outcome.output
         assert outcome.output.count("Rescued:") == 1 and "checksum" not in outcome.output, outcome.output
         return rescue
 
-    def assert_preempted(self, outcome, steps, exact=True):
-        rescue = self.assert_saved(outcome, "preempted", steps, exact)
+    def assert_preempted(self, outcome, steps, has_caveats=False):
+        rescue = self.assert_saved(outcome, "preempted", steps, has_caveats)
         assert outcome.codes == [75] * self.ranks and outcome.report["retryable"], outcome.output
         assert "Traceback" not in outcome.output and "saw an error" not in outcome.output, outcome.output
         return rescue
@@ -75,3 +76,52 @@ class Rescued:
         rescue = outcome.report["rescue"]
         assert not outcome.hung and not rescue["saved"] and words in rescue["summary"], outcome.output
         assert self.checkpoints == [10], outcome.output
+
+
+# A loop that saves to one folder after step 4. `fault` runs before step 7's forward pass, or where `at` is called.
+LATEST = """
+import copy, functools, json, shutil
+given = dict(first="", each="", before="", fault="", who=0, every=4, evaluate="")
+given |= {given}
+a = Accelerator(cpu="ON_GPU" not in os.environ)
+set_seed(0)
+model = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Linear(4, 4))
+done, extra = 0, lambda output: output
+def save():
+    a.save_state("out/latest")
+exec(given["first"])
+optimizer = torch.optim.AdamW([each for each in model.parameters() if each.requires_grad], lr=0.01)
+loader = torch.utils.data.DataLoader(torch.randn(400, 4), batch_size=2)
+wrapped, optimizer, loader = a.prepare(model, optimizer, loader)
+safe_accelerate.on_rescue(save)
+for batch in loader:
+    exec(given["before"])
+    if done == 6 and given["who"] in (rank, "all"):
+        print("FAULT NOW")
+        exec(given["fault"])
+    a.backward(loss := wrapped(batch).square().mean())
+    loss.item()
+    optimizer.step()
+    optimizer.zero_grad()
+    done += 1
+    exec(given["each"])
+    if done == 4:
+        save()
+        a.wait_for_everyone()
+    time.sleep(0.3 * (done > 6))
+"""
+PREEMPT = "os.killpg(0, 15)"
+KILL_SOON = f"time.sleep(0.6), {KILL}"
+EMA = "ema = torch.optim.swa_utils.AveragedModel(model).to(a.device); a.register_for_checkpointing(ema)"
+# PEFT merges an adapter through `.data` too, so no version counter shows it.
+FROZEN = {"first": "model[0].requires_grad_(False)", "fault": f"model[0].weight.data += 0.01; {CRASH}"}
+
+
+def latest(**given):
+    return LATEST.format(given=repr(given))
+
+
+def step_in(checkpoint):
+    import torch
+
+    return int(torch.load(Path(checkpoint, "optimizer.bin"), map_location="cpu")["state"][0]["step"])

@@ -1,0 +1,109 @@
+"""Tells whether a model holds the weights that training goes on with, and not an EMA or a merged adapter.
+
+It keeps a few values of the weights after each step. They stay on their device, and are compared only in a rescue.
+"""
+
+import time
+from collections import defaultdict, deque
+from itertools import islice
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..compat import huggingface
+from ..runtime import weights
+from ..runtime.weights import Sample
+from ..system.clock import TimeBudget
+
+_STEPS_LOOKED_AT = 8  # for what a script does in every step
+_MOST_TENSORS, _VALUES = 2048, 16
+UNTRAINED_SHARE = 0.0005  # of the time, at most
+
+
+def untrained(accelerator: Any, optimizers: list[Any]) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+    """The prepared models' parameters that no optimizer trains, and their buffers. Both are given by name."""
+    trained = {id(each) for it in optimizers for each in weights.parameters_of(it) if each.requires_grad}
+    parameters, buffers = dict[str, Tensor](), dict[str, Tensor]()
+    for number, model in enumerate(huggingface.prepared(accelerator, "models")):
+        named = islice(model.named_parameters(), 2 * _MOST_TENSORS)
+        parameters |= {f"{number} {name}": each for name, each in named if id(each) not in trained}
+        buffers |= {f"{number} {name}": each for name, each in islice(model.named_buffers(), _MOST_TENSORS)}
+    return parameters, buffers
+
+
+class _Values:
+    """The first values of each of some tensors, copied by one kernel for each device and dtype."""
+
+    def __init__(self, tensors: dict[str, Tensor]) -> None:
+        alike = defaultdict[object, dict[str, Tensor]](dict)
+        for name, tensor in islice(tensors.items(), _MOST_TENSORS):
+            if (values := weights.first_values(tensor, _VALUES)) is not None:
+                alike[values.device, values.dtype][name] = values
+        self._groups = [({n: len(v) for n, v in it.items()}, torch.cat(list(it.values()))) for it in alike.values()]
+
+    def _on_host(self) -> dict[str, Tensor]:
+        parts = (zip(sizes, copy.cpu().split(list(sizes.values())), strict=True) for sizes, copy in self._groups)
+        return {name: values for part in parts for name, values in part}
+
+    def changed_in(self, later: "_Values") -> set[str]:
+        """The names of those that differ by more than rounding, which undoing a merge leaves. It waits for the GPU."""
+        before, after = self._on_host(), later._on_host()
+        return {name for name in before.keys() & after.keys() if _differ(before[name], after[name])}
+
+
+def _differ(before: Tensor, after: Tensor) -> bool:
+    if before.shape != after.shape or not (before.is_floating_point() and after.is_floating_point()):
+        return before.tolist() != after.tolist()
+    rounding, before, after = torch.finfo(before.dtype).eps, before.double(), after.double()
+    scale = before.nan_to_num(0, 0, 0).abs().mean().item()
+    return not torch.allclose(after, before, 2 * rounding, rounding * scale, equal_nan=True)
+
+
+class Swaps:
+    """One rank's samples. The training thread takes them, and waits for nothing."""
+
+    def __init__(self) -> None:
+        self.after_step: Sample | None = None
+        self._at_backward: Sample | None = None  # of the next step
+        self._step_before: tuple[Sample, Sample] | None = None  # the same two, a step earlier
+        self._untrained: deque[tuple[_Values, _Values]] = deque(maxlen=2)  # parameters and buffers, after two steps
+        self._budget = TimeBudget(share=UNTRAINED_SHARE, saved_up=0.02, longest_pause=60)
+
+    def begin_step(self) -> None:
+        if self.after_step and self._at_backward:
+            self._step_before, self._at_backward = (self.after_step, self._at_backward), None
+
+    def end_step(self, optimizers: list[Any], accelerator: Any, is_urgent: bool) -> None:
+        """`optimizers` ends with the one that has just stepped."""
+        self.after_step = weights.after_step(optimizers[-1], is_new=True)
+        if accelerator and (is_urgent or len(self._untrained) < 2 or time.monotonic() >= self._budget.free_at):
+            began, (parameters, buffers) = time.thread_time(), untrained(accelerator, optimizers)
+            self._untrained.append((_Values(parameters), _Values(buffers)))
+            self._budget.charge(time.monotonic(), time.thread_time() - began)
+
+    def begin_backward(self, steps: int) -> None:
+        if self.after_step and steps <= _STEPS_LOOKED_AT:
+            self._at_backward = Sample(self.after_step.sampler)
+
+    def have_trained_weights_changed(self, is_at_a_training_fetch: bool) -> bool:
+        """Whether they have changed since the step, and not as they do after every step. It waits for the GPU."""
+        if not (self.after_step and self.after_step.has_changed()):
+            return False
+        if self._at_backward:
+            return self._at_backward.has_changed()
+        before = self._step_before  # A script may clip or normalise its weights after every step.
+        return not (is_at_a_training_fetch and before and before[0].differs_from(before[1]))
+
+    def have_frozen_weights_changed(self, optimizers: list[Any], accelerator: Any) -> bool:
+        """Likewise for the other parameters. Those that move from step to step, as an EMA's do, are left out."""
+        if not (accelerator and self._untrained):
+            return False
+        earlier, latest = self._untrained[0][0], self._untrained[-1][0]
+        return bool(latest.changed_in(_Values(untrained(accelerator, optimizers)[0])) - earlier.changed_in(latest))
+
+    def moving_buffers(self, accelerator: Any) -> list[str]:
+        """The names of the buffers that training changes, such as a batch norm's statistics. It waits for the GPU."""
+        now = _Values(untrained(accelerator, [])[1] if accelerator else {})
+        names = {name for _, buffers in list(self._untrained) for name in buffers.changed_in(now)}
+        return sorted(name.partition(" ")[2].removeprefix("module.") for name in names)
