@@ -254,3 +254,115 @@ def test_a_store_that_goes_as_a_rank_is_asked_is_no_internal_error(run):
         events.ASKED.emit(state.current.job, store := mock.Mock(**{"get.side_effect": StoreLost("gone")}))
         assert store.get.called
     """).assert_healthy()
+
+
+PRUNED = "model.register_forward_hook(lambda _, __, out: out.softmax(-1))"
+
+
+@pytest.mark.parametrize(("layer", "step"), [(4, 3), (4, 16), (1, 5), (1, 8)])
+def test_an_infinity_that_does_no_harm_is_no_finding_and_changes_no_rotation(run, layer, step):
+    relu = "model[1].register_forward_hook(lambda _, __, out: out.relu()); "
+    edit = "bias.data[3] = float('-inf')" if layer == 4 else "weight.data[3, 0] = float('-inf')"
+    first = PRUNED if layer == 4 else relu + "model[1].register_forward_pre_hook(lambda _, x: Positive.apply(x[0]))"
+    first = POSITIVE + first
+    each = f"if number == {step}: model.module[{layer}].{edit}\nnumber % 4 or a.save_state()"
+    (outcome := run(loop(first=first, each=each))).assert_healthy()
+    assert [each.name for each in (outcome.folder / "out/checkpoints").iterdir()] == ["checkpoint_3"]
+
+
+# It makes an input positive and passes no gradient on, so that a weight of -inf only turns one unit off.
+POSITIVE = """
+class Positive:
+    apply = staticmethod(lambda x: x.detach().abs() + 1)
+"""
+
+
+def test_an_infinity_that_the_optimizer_makes_just_before_a_save_costs_no_checkpoint(run):
+    blow_up = "optimizer.step(); number == 4 and [p.data.fill_(float('inf')) for p in model.parameters()]"
+    outcome = run(loop(before_step=blow_up, each="number % 2 or a.save_state()"))
+    assert outcome.report["origin"] == "optimizer" and outcome.report["step"] == 4
+    assert outcome.report["last_finite_checkpoint"] == str(folder := outcome.folder / "out/checkpoints/checkpoint_0")
+    assert folder.exists()
+
+
+def test_a_lazy_layer_is_left_alone(run):
+    run("""
+        a = start()
+        model = torch.nn.Sequential(torch.nn.Linear(4, 8), torch.nn.LazyLinear(2))
+        model, optimizer = a.prepare(model, torch.optim.SGD(model.parameters(), lr=0.1))
+        for _ in range(3):
+            a.backward(model(torch.ones(4)).sum()), optimizer.step()
+    """, ranks=1).assert_healthy()  # fmt: skip
+
+
+SWEEP = """
+    a = start()
+    for trial, steps in enumerate([7, 5]):
+        {between}
+        model = torch.nn.Linear(4, 4 + trial)
+        model, optimizer = a.prepare(model, torch.optim.SGD(model.parameters(), lr=0.1))
+        for step in range(1, steps + 1):
+            a.backward(model(torch.ones(4)).sum() / torch.tensor((trial, step) != (1, 3)))
+            optimizer.step(), optimizer.zero_grad()
+        trial or a.save_state("first trial")
+"""
+
+
+@pytest.mark.parametrize("between", ["pass", "a.free_memory()", "a = start()"])
+def test_a_sweeps_second_model_has_its_own_steps_and_checkpoints(run, between):
+    outcome = run(SWEEP.format(between=between), ranks=1)
+    assert (outcome.report["step"], outcome.report["last_finite_checkpoint"]) == (3, None), outcome.output
+    assert "first trial" not in outcome.output
+
+
+COUNTS_SCANS = """
+    from safe_accelerate.checks.nonfinite import check, scan
+    counts = {"scans": 0, "probes": 0}
+    def counting(name, original):
+        def counted(*args):
+            counts[name] += 1
+            return original(*args)
+        return counted
+    check.Scan, scan.Probe.take = counting("scans", scan.Scan), counting("probes", scan.Probe.take)
+"""
+
+
+def test_the_work_of_a_step_does_not_grow_with_the_optimizers(run):
+    run(COUNTS_SCANS + """
+    a = start()
+    model = a.prepare(torch.nn.Sequential(*(torch.nn.Linear(2, 2) for _ in range(100))))
+    optimizers = a.prepare(*(torch.optim.SGD([each], lr=0.01) for each in model.parameters()))
+    for _ in range(10):
+        a.backward(model(torch.ones(2)).sum())
+        [each.step() for each in optimizers]
+    assert counts["scans"] <= 3 and counts["probes"] <= 40, counts
+    """, ranks=1).assert_healthy()  # fmt: skip
+
+
+def test_two_accelerators_that_train_in_turn_share_one_run(run):
+    outcome = run(COUNTS_SCANS + """
+    pairs = [(a := start(), *a.prepare(it := torch.nn.Linear(2, 2), torch.optim.SGD(it.parameters()))) for _ in "GD"]
+    for step in range(30):
+        for a, model, optimizer in pairs:
+            a.backward(model(torch.ones(2)).sum() / torch.tensor(step != 25 or a is pairs[1][0]))
+            optimizer.step(), optimizer.zero_grad()
+    assert counts["scans"] <= 8, counts
+    """, ranks=1)  # fmt: skip
+    outcome.assert_finished()
+    assert outcome.report["origin"] == "loss"
+
+
+@pytest.mark.parametrize("sampler", ["range(10**7)", "(torch.arange(10**5) for _ in range(99))"])
+def test_large_batches_are_not_kept(run, sampler):
+    run(f"""
+        import psutil
+        class Rows(torch.utils.data.Dataset):
+            __getitems__ = __getitem__ = lambda self, indices: torch.ones(1)
+        a = start()
+        model, optimizer = a.prepare(it := torch.nn.Linear(1, 1), torch.optim.SGD(it.parameters()))
+        size = 10**5 if type(sampler := {sampler}) is range else None
+        for step, batch in enumerate(torch.utils.data.DataLoader(Rows(), size, sampler=sampler, collate_fn=torch.clone)):
+            a.backward(model(batch).sum()), optimizer.step()
+            before = psutil.Process().memory_info().rss if step == 5 else locals().get("before")
+        assert psutil.Process().memory_info().rss - before < 30 * 2**20
+    """, ranks=1).assert_healthy()  # fmt: skip

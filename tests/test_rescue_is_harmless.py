@@ -146,7 +146,7 @@ HOOK = "ema = copy.deepcopy(model)\na.register_save_state_pre_hook(lambda *_: em
         ({"first": BEST, "each": "if rank == 0 and done == 4: best = 1.0"}, "`best`", "torchrun"),
         (
             {
-                "first": "ema = a.prepare(copy.deepcopy(model).requires_grad_(False))",
+                "first": "ema = a.prepare_model(copy.deepcopy(model).requires_grad_(False), evaluation_mode=True)",
                 "each": "rank or ema[1].bias.data.mul_(0.9)",
             },
             "the weights that are not trained",
@@ -180,7 +180,9 @@ HOOKED = "a.register_save_state_pre_hook(lambda _, __, folder: done > 4 and a.is
 SHORT_LIMITS = """
 from safe_accelerate import settings
 from safe_accelerate.rescue import alone
+from safe_accelerate.runtime.records import StopRequest
 from safe_accelerate.system import gil_guard
+StopRequest.save_limit = 2
 settings.CALLBACK_SECONDS = alone._IDLE_SECONDS = gil_guard._FROZEN_SECONDS = 2
 def write_slowly(folder):
     with open(f"{folder}/large", "wb", buffering=0) as file:

@@ -5,9 +5,11 @@ import os
 import shutil
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
+from weakref import WeakValueDictionary
 
 from ..compat import checkpoint_files, huggingface
-from ..runtime import mode, state
+from ..runtime import mode, state, weights
 from ..store import keys
 from ..store.client import StoreLost
 from ..system import disk, signals
@@ -19,6 +21,7 @@ class _Known:
     """What this rank has saved."""
 
     is_safe: bool = True  # only upstream's rotation deletes the last finite one, and nothing saves over it
+    parameters: WeakValueDictionary[int, Any] = field(default_factory=WeakValueDictionary)  # of that one, by id
     ruined: set[Path] = field(default_factory=set)
     copy: Path | None = None  # of the last finite one, if the script may delete or save over that
     linked: set[tuple[int, int]] = field(default_factory=set)  # the device and inode of each file that the copy shares
@@ -33,12 +36,12 @@ def are_weights_ruined() -> bool:
     return rank.are_weights_ruined
 
 
-def note_save(path: Path, is_numbered: bool) -> None:
+def note_save(accelerator: Any, path: Path, is_numbered: bool) -> None:
     known = state.current[_Known]
     if are_weights_ruined():
         known.ruined.add(path.resolve())
         return
-    note_load(path, is_numbered)
+    note_load(accelerator, path, is_numbered)
     if known.copy:  # The script has recovered, and there is a newer finite checkpoint.
         shutil.rmtree(known.copy, ignore_errors=True)
         with signals.suppress(OSError):
@@ -46,8 +49,12 @@ def note_save(path: Path, is_numbered: bool) -> None:
         known.copy, known.linked = None, set()
 
 
-def note_load(path: Path, is_numbered: bool) -> None:
-    state.current.last_finite_checkpoint, state.current[_Known].is_safe = path.resolve(), is_numbered
+def note_load(accelerator: Any, path: Path, is_numbered: bool) -> None:
+    known = state.current[_Known]
+    state.current.last_finite_checkpoint, known.is_safe = path.resolve(), is_numbered
+    parameters = [each for model in huggingface.prepared(accelerator, "models") for each in model.parameters()]
+    parameters += [each for it in huggingface.prepared(accelerator, "optimizers") for each in weights.parameters_of(it)]
+    known.parameters = WeakValueDictionary({id(each): each for each in parameters})
 
 
 def may_be_deleted(checkpoint: Path) -> bool:
@@ -61,10 +68,10 @@ def holds(file: os.stat_result) -> bool:
     return (file.st_dev, file.st_ino) in state.current[_Known].linked
 
 
-def on_ruined(is_from_the_start: bool) -> None:
+def on_ruined(parameter: int | None) -> None:
     """A script that names its own checkpoints may delete one or save over it, so a copy is set aside."""
     rank, known = state.current, state.current[_Known]
-    if is_from_the_start:
+    if parameter is None or parameter not in known.parameters:  # In a sweep, it may be an earlier model's checkpoint.
         rank.last_finite_checkpoint = None
     if (last := rank.last_finite_checkpoint) is None or known.is_safe or not mode.may_act():
         return

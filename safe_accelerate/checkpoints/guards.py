@@ -129,7 +129,7 @@ def _save_state(call: Call, path: Path) -> None:
         least_bytes=partial(room.least_bytes, accelerator),
     )
     _make(call, path, plan if huggingface.saves_before_returning(accelerator) and not path.is_file() else None)
-    finite.note_save(path, is_numbered)
+    finite.note_save(accelerator, path, is_numbered)
     if accelerator.is_main_process:
         # A rank that saves alone in a rescue counts one process.
         size = member.world_size if (member := state.current.membership) else accelerator.num_processes
@@ -151,4 +151,4 @@ def _save_trainer(call: Call, path: Path) -> None:
         least_bytes=partial(room.least_bytes, trainer.accelerator, not args.save_only_model),
     )
     _make(call, path, plan if huggingface.saves_before_returning(trainer.accelerator) else None)
-    finite.note_save(path, is_numbered=True)
+    finite.note_save(trainer.accelerator, path, is_numbered=True)

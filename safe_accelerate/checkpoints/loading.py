@@ -57,7 +57,7 @@ def on_load(call: Call) -> None:
     # Upstream numbers from 0 again after a restart. Any other number is one that the script has set, or has come to.
     if newest and folder.resolve().parent == newest.resolve().parent and policy.may_act() and not config.iteration:
         config.iteration = max(numbered) + 1
-    finite.note_load(folder, is_numbered=newest is not None)
+    finite.note_load(accelerator, folder, is_numbered=newest is not None)
     saved = record.read(folder)
     order.note_load(accelerator, folder, saved.get("orders"))
     if huggingface.prepared(accelerator, "optimizers"):  # else it is loaded for inference
@@ -66,7 +66,7 @@ def on_load(call: Call) -> None:
 
 
 def on_trainer_resume(trainer: Any, folder: Path) -> None:
-    finite.note_load(folder, is_numbered=True)
+    finite.note_load(trainer.accelerator, folder, is_numbered=True)
     files, size = checkpoint_files, trainer.args.world_size
     missing = [each.replace("*", "") for each in files.TRAINER_OPTIMIZER if not any(folder.glob(each))]
     if missing and not trainer.is_deepspeed_enabled:

@@ -114,17 +114,26 @@ def _rename(original: Callable[..., None], src: Any, dst: Any, **kwargs: Any) ->
     if not kwargs and not os.path.islink(dst):
         _end_if_in_doubt(_earlier_checkpoint(dst))
     original(src, dst, **kwargs)
+    if (
+        not kwargs
+        and isinstance(src, str | os.PathLike)
+        and Path(os.path.realpath(src)) in state.current[_Rescue].targets
+    ):
+        _note_target(dst)
 
 
 def _torch_save(original: Callable[..., None], obj: Any, f: Any, *args: Any, **kwargs: Any) -> None:
     _end_if_in_doubt(_earlier_checkpoint(f))
     original(obj, f, *args, **kwargs)
-    if isinstance(f, str | os.PathLike) and not any(map(Path(f).resolve().is_relative_to, _targets())):
-        _targets().append(Path(f).resolve())
+    if isinstance(f, str | os.PathLike):
+        _note_target(f)
 
 
-def _targets() -> list[Path]:
-    return state.current[_Rescue].targets
+def _note_target(given: str | os.PathLike[str]) -> None:
+    own, path = state.current[_Rescue], Path(os.path.realpath(given))
+    if own.save and not any(map(path.is_relative_to, own.targets)):
+        own.targets.append(path)
+        own.save.paths.append(os.path.abspath(given))
 
 
 def before_save(call: Call, path: Path, make_call: Callable[[], object]) -> None:
@@ -142,7 +151,7 @@ def before_save(call: Call, path: Path, make_call: Callable[[], object]) -> None
             call.replace_argument("output_dir", str(place.with_name(f"rescued-{place.name}")))
             make_call()
         raise SaveEnded
-    _targets().append(Path(os.path.realpath(path)))
+    _note_target(path)
 
 
 def _is_occupied(call: Call, path: Path) -> bool:

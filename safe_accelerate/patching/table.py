@@ -40,7 +40,13 @@ class Subscription(NamedTuple):
     feature: str  # its name in DISABLE; "job" is always on
     event: str
     handler: str  # module:function inside this package
+    only_while: str = ""  # one of the conditions below, so that a step pays nothing for what is off or has finished
 
+
+# `events.switch` turns a condition on and off.
+SEVERAL_RANKS = "this process is one of several ranks"
+RESCUE_ON = "rescue is on"
+NO_BACKWARD_YET = "rescue has not seen a backward pass yet"
 
 TORCH = ">=2.5,<3"
 ACCELERATE = ">=0.32.1,<2"
@@ -160,18 +166,19 @@ SUBSCRIPTIONS: tuple[Subscription, ...] = (
     Subscription("hangs", "worker", "hangs.loader_workers:on_worker"),
     # Rescue. While it is on, torch's optimizers have two hooks, and SIGTERM has a handler.
     Subscription("job", "train", "rescue.guards:on_train"),
-    Subscription("job", "fetch", "rescue.guards:on_fetch"),
-    Subscription("job", "fetched", "rescue.guards:on_fetched"),
-    Subscription("job", "before_backward", "rescue.guards:on_before_backward"),
-    Subscription("job", "after_step", "rescue.guards:on_after_step"),
+    Subscription("job", "before_backward", "rescue.guards:on_first_backward", NO_BACKWARD_YET),
+    Subscription("job", "fetch", "rescue.guards:on_fetch", RESCUE_ON),
+    Subscription("job", "fetched", "rescue.guards:on_fetched", RESCUE_ON),
+    Subscription("job", "before_backward", "rescue.guards:on_before_backward", RESCUE_ON),
+    Subscription("job", "after_step", "rescue.guards:on_after_step", RESCUE_ON),
     Subscription("job", "worker", "rescue.guards:on_worker"),
     Subscription("job", "tick", "rescue.guards:on_tick"),
     Subscription("job", "shut_down", "rescue.guards:on_shut_down"),
     Subscription("job", "rescue", "rescue.guards:on_rescue"),
-    Subscription("job", "before_save", "rescue.guards:on_before_save"),
+    Subscription("job", "before_save", "rescue.guards:on_before_save", RESCUE_ON),
     # During a rescue's own save, that thread's calls to delete or replace a checkpoint are guarded.
     Subscription("job", "rescue_save", "checkpoints.rescued:on_rescue_save"),
-    Subscription("job", "save", "checkpoints.guards:on_save_in_a_rescue"),
+    Subscription("job", "save", "checkpoints.guards:on_save_in_a_rescue", RESCUE_ON),
     # Checkpoints.
     Subscription("checkpoints", "accelerator", "checkpoints.resuming:on_accelerator"),
     Subscription("checkpoints", "prepared", "checkpoints.resuming:on_prepared"),
@@ -201,9 +208,9 @@ SUBSCRIPTIONS: tuple[Subscription, ...] = (
     Subscription("drift", "loaded", "checks.drift.replicas:on_loaded"),
     Subscription("drift", "trained", "checks.drift.replicas:on_trained"),
     Subscription("drift", "asked", "checks.drift.replicas:on_asked"),
-    Subscription("data", "fetch", "checks.indices:on_fetch"),
-    Subscription("data", "fetched", "checks.indices:on_fetched"),
-    Subscription("data", "before_backward", "checks.indices:on_before_backward"),
+    Subscription("data", "fetch", "checks.indices:on_fetch", SEVERAL_RANKS),
+    Subscription("data", "fetched", "checks.indices:on_fetched", SEVERAL_RANKS),
+    Subscription("data", "before_backward", "checks.indices:on_before_backward", SEVERAL_RANKS),
     Subscription("nonfinite", "prepared", "checks.nonfinite.check:on_prepared"),
     Subscription("nonfinite", "fetched", "checks.nonfinite.check:on_fetched"),
     Subscription("nonfinite", "before_backward", "checks.nonfinite.check:on_before_backward"),
@@ -216,11 +223,11 @@ SUBSCRIPTIONS: tuple[Subscription, ...] = (
     Subscription("nonfinite", "shut_down", "checks.nonfinite.check:on_shut_down"),
     Subscription("nonfinite", "tick", "checks.nonfinite.inquiry:on_tick"),
     # Timing. It comes last, so that it marks the end of a step after the checks' own work.
-    Subscription("straggler", "fetch", "timing.meter:on_fetch"),
-    Subscription("straggler", "fetched", "timing.meter:on_fetched"),
-    Subscription("straggler", "before_backward", "timing.meter:on_before_backward"),
+    Subscription("straggler", "fetch", "timing.meter:on_fetch", SEVERAL_RANKS),
+    Subscription("straggler", "fetched", "timing.meter:on_fetched", SEVERAL_RANKS),
+    Subscription("straggler", "before_backward", "timing.meter:on_before_backward", SEVERAL_RANKS),
     Subscription("straggler", "backward", "timing.meter:on_backward"),
-    Subscription("straggler", "after_step", "timing.meter:on_after_step"),
+    Subscription("straggler", "after_step", "timing.meter:on_after_step", SEVERAL_RANKS),
     Subscription("straggler", "shut_down", "timing.meter:on_shut_down"),
     # Broken links, and this machine's known faults.
     Subscription("hangs", "init", "links.hooks:name_faults_if_stuck"),

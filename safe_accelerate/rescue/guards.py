@@ -1,4 +1,4 @@
-"""Turns rescue on and off, and follows the loop while it is on. While it is off, each handler is one test."""
+"""Turns rescue on and off, and follows the loop while it is on."""
 
 import functools
 import threading
@@ -14,8 +14,9 @@ from .. import settings
 from ..compat import dynamo
 from ..log import contain, say
 from ..patching.call import Call
+from ..patching.table import NO_BACKWARD_YET, RESCUE_ON
 from ..report.schema import Report
-from ..runtime import alerts, lifecycle, policy, state, watchdog_thread
+from ..runtime import alerts, events, lifecycle, policy, state, watchdog_thread
 from ..runtime.job import Job
 from ..runtime.records import Batch
 from ..store.job_store import JobStore
@@ -30,6 +31,7 @@ from .script_state import Training
 def turn_on() -> None:
     if policy.may_act():
         state.current.is_rescue_on = True
+        events.switch(RESCUE_ON, True)
         state.current.setdefault(Progress, Progress())  # until a step says otherwise, this thread trains
         _hook_optimizers()
         signal_log.note_handled_signals()
@@ -41,6 +43,8 @@ def turn_on() -> None:
 def _turn_off() -> None:
     rank = state.current
     rank.is_rescue_on = False
+    events.switch(RESCUE_ON, False)
+    events.switch(NO_BACKWARD_YET, True)
     rank[Preemption].catcher.release()
     for kind in (Progress, Training, stand_in.Evidence):
         rank.pop(kind, None)
@@ -116,7 +120,7 @@ def _begin_step(optimizer: Any = None) -> None:
 def _after_step(optimizer: Any) -> None:
     if _is_followed():
         (progress := state.current[Progress]).stepping.discard(id(optimizer))
-        if not (progress.stepping or state.current.is_in_backward):  # else more steps are to come
+        if not (progress.stepping or state.current.is_in_backward or progress.has_many_more_to_step()):
             progress.end_step()
 
 
@@ -138,17 +142,23 @@ def on_fetched(batch: Batch) -> None:
         state.current[Progress].note_fetched(batch)
 
 
+def on_first_backward(_accelerator: Any, _loss: Any) -> None:
+    rank = state.current
+    events.switch(NO_BACKWARD_YET, False)
+    if rank.savers and not rank.is_rescue_on:  # They were registered before a fork, or before `install`.
+        turn_on()
+    is_unheeded = settings.current.rescue and policy.may_act() and not (rank.is_rescue_on or rank.backwards)
+    if is_unheeded and _is_first_rank():
+        say("RESCUE is on, but this loop is not Trainer's. Register its own save with on_rescue(save).")
+
+
 def on_before_backward(accelerator: Any, _loss: Any) -> None:
     rank = state.current
-    if rank.savers and not rank.is_rescue_on:  # they were registered before a fork, or before `install`
-        turn_on()
     if _is_followed():
         _pass(rank[Progress].begin_backward(accelerator, rank[Preemption].is_late()))
         steps_inside = accelerator.distributed_type == "DEEPSPEED" or getattr(accelerator, "has_lomo_optimizer", False)
         if steps_inside and accelerator.sync_gradients:
             _begin_step()
-    elif settings.current.rescue and rank.backwards == 1 and policy.may_act() and _is_first_rank():
-        say("RESCUE is on, but this loop is not Trainer's. Register its own save with on_rescue(save).")
 
 
 def _is_first_rank() -> bool:

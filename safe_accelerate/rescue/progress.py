@@ -28,6 +28,7 @@ Position = tuple[int, int]  # optimizer steps, and the safe points since the las
 RNG_COPY_SHARE = 0.0003  # of the time, at most, for copies that only a dead rank needs
 VALUES_SHARE = 0.002  # likewise, for reading the values that the script's save reads
 _STEPS_PER_BATCH = 16  # a loop that takes more with no fetch is taken to have no loader
+_FEW_OPTIMIZERS = 4
 _BATCHES_LOOKED_AT = 8  # for what a script does in every step
 _RNG_STATES_KEPT = 32  # a host that runs ahead of its GPU is some steps past the rank that saves
 
@@ -63,7 +64,8 @@ class Progress:
         self.device = torch.device("cpu")
         self._thread = threading.get_ident()
         self._accelerator: ref[Any] | None = None
-        self._last_optimizer: ref[Any] | None = None
+        self._last_optimizer: ref[Any] | None = None  # that has stepped
+        self._newest_optimizer: ref[Any] | None = None  # whose first step came last
         self._ended_steps = self._steps_on_device = self._resumed_at = self._looks = 0
         self.gpu: Gpu | None = None
         self._step_end: Late | None = None  # This and the next arrive once the GPU has come that far.
@@ -96,8 +98,9 @@ class Progress:
             if not self.optimizers:  # a loop that has resumed has its step nowhere else that we know of
                 states = getattr(optimizer, "state", {}).values()
                 self._resumed_at = next((int(each.get("step", 0)) for each in states), 0)
-            self.optimizers.setdefault(optimizer)
             self._last_optimizer = ref(optimizer)
+            if optimizer not in self.optimizers:
+                self.optimizers[optimizer], self._newest_optimizer = None, self._last_optimizer
 
     def end_step(self) -> None:
         """Marks the end of the step on the GPU's stream, and keeps a few weights by which to tell a later change."""
@@ -105,7 +108,7 @@ class Progress:
             return
         optimizer = self._last_optimizer and self._last_optimizer()
         if optimizer:
-            self.swaps.end_step([*self.optimizers, optimizer], self.accelerator, self.is_preempted)
+            self.swaps.end_step(optimizer, self.optimizers, self.accelerator, self.is_preempted)
             if self.swaps.after_step and (sample := self.swaps.after_step.values) is not None:
                 self.device = sample.device
             elif self.steps == 1:
@@ -155,7 +158,7 @@ class Progress:
             }
             self._note_if_finished()
             self.swaps.begin_backward(self.steps)
-            if self.steps and (stand_in.is_due(self.steps) or self._saved_at == self.steps):
+            if self.steps and (stand_in.is_due(self.steps) or self.has_saved_this_step):
                 stand_in.note(f"after step {self._users_step():,}", accelerator, list(self.optimizers))
             if self.point and self.point.is_training and self.steps:
                 self.fetches_early = self.point.scheduler_steps != self._scheduler_steps()
@@ -170,8 +173,12 @@ class Progress:
         return point
 
     def _has_stepped_all(self) -> bool:
-        last = self._last_optimizer and self._last_optimizer()
-        return last is None or len(self.optimizers) == 1 or last is list(self.optimizers)[-1]
+        newest = self._newest_optimizer and self._newest_optimizer()
+        return newest is None or self._last_optimizer is None or self._last_optimizer() in (newest, None)
+
+    def has_many_more_to_step(self) -> bool:
+        """Some scripts have an optimizer for each parameter. Only the last one's step then counts as the end."""
+        return len(self.optimizers) > _FEW_OPTIMIZERS and not self._has_stepped_all()
 
     def reach(self, is_training: bool, is_after_forward: bool = False) -> Point | None:
         """None if this is no safe point, since the next step is under way."""
@@ -199,9 +206,13 @@ class Progress:
 
     def note_checkpoint(self) -> None:
         """Called as the script is about to save one."""
-        if self._saved_at != self.steps and self._thread == threading.get_ident():
+        if not self.has_saved_this_step and self._thread == threading.get_ident():
             self._saved_at = self.steps
             stand_in.note(f"at the save of step {self._users_step():,}", self.accelerator, list(self.optimizers))
+
+    @property
+    def has_saved_this_step(self) -> bool:
+        return self._saved_at == self.steps
 
     def _users_step(self) -> int:
         return self._resumed_at + state.current.step

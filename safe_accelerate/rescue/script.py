@@ -3,8 +3,6 @@
 import logging
 import os
 import socket
-import threading
-import time
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack, suppress
 from functools import partial
@@ -20,7 +18,7 @@ from ..report.text import name_ranks
 from ..runtime import events, rescues, stacks, state
 from ..runtime.rescues import Outcome, RescueSave, SaveEnded
 from . import doubts
-from .progress import Point
+from .progress import Point, Progress
 from .rng import States
 from .script_state import Training
 
@@ -36,6 +34,7 @@ class Saved(NamedTuple):
     spared: str | None = None  # the checkpoint that it was kept from replacing
     error: str | None = None
     is_ruined: bool = False
+    is_regular: bool = False  # the script had just saved that step, so the rescue has written nothing
 
 
 def step_at(point: Point | None) -> int:
@@ -49,7 +48,7 @@ def save(point: Point, rng_by_rank: Mapping[int, States], world_size: int, state
     With any doubt about the state, the save replaces no checkpoint. An error is logged, and is part of the result.
     """
     rank, trainer, step = state.current, state.current[Training].trainer, step_at(point)
-    began, files, rng_ranks, error = time.monotonic(), list[str](), set[int](), None
+    rng_ranks, error = set[int](), None
     this_save, is_proved = RescueSave(state_doubts), False
 
     def torch_save(original: Callable[..., None], obj: Any, f: Any, *args: Any, **kwargs: Any) -> None:
@@ -62,8 +61,6 @@ def save(point: Point, rng_by_rank: Mapping[int, States], world_size: int, state
                 rng_ranks.add(number)
             return
         original(obj, f, *args, **kwargs)
-        if path and threading.get_ident() not in rank.saving:
-            files.append(str(path))
 
     try:
         events.BEFORE_SAVE.emit(True)
@@ -82,10 +79,17 @@ def save(point: Point, rng_by_rank: Mapping[int, States], world_size: int, state
     except BaseException as raised:
         error = stacks.text_and_lines(raised)[0]
         say("the rescue's save raised", logging.ERROR, raised)
-    paths = [path for returned_at, path in list(rank.saved_paths) if returned_at > began]
-    paths += [each for each in files if os.path.exists(each) and not any(map(Path(each).is_relative_to, paths))]
-    paths = list(dict.fromkeys(map(os.path.abspath, paths)))
+    paths = list(filter(os.path.exists, this_save.paths))
+    if not paths and this_save.spared and _has_just_saved(this_save.spared):
+        return Saved(step, [this_save.spared], [], [], is_regular=True)
     return Saved(step, paths, sorted(rng_ranks), state_doubts, is_proved, this_save.spared, error)
+
+
+def _has_just_saved(path: str) -> bool:
+    """Whether the script itself has saved this very step there."""
+    saves = [os.path.abspath(each) for _, each in list(state.current.saved_paths)]
+    is_main = not ((member := state.current.membership) and member.rank)  # No other rank writes the weights.
+    return is_main and state.current[Progress].has_saved_this_step and path in saves
 
 
 def outcome(by_rank: Mapping[int, Saved], world_size: int) -> Outcome:
@@ -100,6 +104,9 @@ def outcome(by_rank: Mapping[int, Saved], world_size: int) -> Outcome:
     caveats = list(dict.fromkeys(text for each in by_rank.values() for text in each.caveats))
     spared = next((each.spared for each in by_rank.values() if each.spared), None)
     who = "all ranks" if len(by_rank) > 1 else f"rank {min(by_rank)}"
+    if first.is_regular:
+        summary = f"Rescued: the job had just saved step {first.step:,} to {first.paths[0]}."
+        return rescues.nothing_saved("") | {"summary": summary, "saved": True, "paths": first.paths, "step": first.step}
     if not paths and spared:
         why = f"the save would have replaced {spared} with state that may be inconsistent"
         return rescues.nothing_saved(why) | {"caveats": caveats}

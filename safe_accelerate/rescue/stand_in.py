@@ -52,7 +52,8 @@ def note(occasion: str, accelerator: Any, optimizers: list[Any]) -> None:
     own.has_more_than_counters = bool(found.tensors) or script_state.has_registered_state(accelerator)
     untrained = {f"{_UNTRAINED}[{name}]": each for name, each in swaps.untrained(accelerator, optimizers)[0].items()}
     chosen = [pair for each in (found.tensors, untrained) for pair in _spread(list(each.items()))]
-    samples = {path: it.double() for path, each in chosen if (it := weights.first_values(each, _VALUES)) is not None}
+    views = {path: weights.first_values(weights.local_values(each), _VALUES) for path, each in chosen}
+    samples = {path: view.double() for path, view in views.items() if view is not None}
     sums = Readback([each.sum()[None] for each in samples.values()])
 
     def post(store: JobStore) -> bool:

@@ -5,23 +5,56 @@ It keeps a few values of the weights after each step. They stay on their device,
 
 import time
 from collections import defaultdict, deque
+from collections.abc import Iterable
 from itertools import islice
 from typing import Any
+from weakref import WeakKeyDictionary, ref
 
 import torch
 from torch import Tensor
 
 from ..compat import huggingface
 from ..runtime import weights
-from ..runtime.weights import Sample
 from ..system.clock import TimeBudget
 
 _STEPS_LOOKED_AT = 8  # for what a script does in every step
 _MOST_TENSORS, _VALUES = 2048, 16
+_TRAINED_TENSORS, _TRAINED_VALUES = 4, 4096
 UNTRAINED_SHARE = 0.0005  # of the time, at most
 
 
-def untrained(accelerator: Any, optimizers: list[Any]) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+class Sampler:
+    """Chooses a few trained parameters, from the first layer to the last. It keeps none of them alive."""
+
+    def __init__(self, parameters: list[Tensor]) -> None:
+        fit = weights.fit_for_a_sample(parameters)
+        places = {round(number * (len(fit) - 1) / (_TRAINED_TENSORS - 1)) for number in range(_TRAINED_TENSORS)}
+        self._chosen = [ref(fit[at]) for at in sorted(places) if fit]
+
+    def take(self) -> Tensor | None:
+        """Copies their first values with one kernel. Returns None if one has been freed, resharded or moved."""
+        views = [it for each in self._chosen if (it := weights.first_values(each(), _TRAINED_VALUES)) is not None]
+        is_readable = len(views) == len(self._chosen) and len({each.device for each in views}) == 1
+        return torch.cat(views) if is_readable else None
+
+
+class Sample:
+    """What a sampler has taken at one moment."""
+
+    def __init__(self, sampler: Sampler) -> None:
+        self.sampler, self.values = sampler, sampler.take()
+
+    def has_changed(self) -> bool:
+        """Whether the script has changed these weights since. It waits for the current stream."""
+        return self.differs_from(Sample(self.sampler))
+
+    def differs_from(self, other: "Sample") -> bool:
+        if self.values is None or other.values is None:
+            return self.values is not other.values
+        return not torch.equal(*(each.cpu().view(torch.uint8) for each in (self.values, other.values)))
+
+
+def untrained(accelerator: Any, optimizers: Iterable[Any]) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
     """The prepared models' parameters that no optimizer trains, and their buffers. Both are given by name."""
     trained = {id(each) for it in optimizers for each in weights.parameters_of(it) if each.requires_grad}
     parameters, buffers = dict[str, Tensor](), dict[str, Tensor]()
@@ -38,7 +71,7 @@ class _Values:
     def __init__(self, tensors: dict[str, Tensor]) -> None:
         alike = defaultdict[object, dict[str, Tensor]](dict)
         for name, tensor in islice(tensors.items(), _MOST_TENSORS):
-            if (values := weights.first_values(tensor, _VALUES)) is not None:
+            if (values := weights.first_values(weights.local_values(tensor), _VALUES)) is not None:
                 alike[values.device, values.dtype][name] = values
         self._groups = [({n: len(v) for n, v in it.items()}, torch.cat(list(it.values()))) for it in alike.values()]
 
@@ -65,6 +98,7 @@ class Swaps:
 
     def __init__(self) -> None:
         self.after_step: Sample | None = None
+        self._samplers = WeakKeyDictionary[Any, Sampler | None]()  # by optimizer
         self._at_backward: Sample | None = None  # of the next step
         self._step_before: tuple[Sample, Sample] | None = None  # the same two, a step earlier
         self._untrained: deque[tuple[_Values, _Values]] = deque(maxlen=2)  # parameters and buffers, after two steps
@@ -74,9 +108,10 @@ class Swaps:
         if self.after_step and self._at_backward:
             self._step_before, self._at_backward = (self.after_step, self._at_backward), None
 
-    def end_step(self, optimizers: list[Any], accelerator: Any, is_urgent: bool) -> None:
-        """`optimizers` ends with the one that has just stepped."""
-        self.after_step = weights.after_step(optimizers[-1], is_new=True)
+    def end_step(self, stepped: Any, optimizers: Iterable[Any], accelerator: Any, is_urgent: bool) -> None:
+        """`stepped` is the one of the optimizers that has just stepped."""
+        self.after_step = Sample(self._samplers.get(stepped) or Sampler(weights.parameters_of(stepped)))
+        self._samplers[stepped] = None if self.after_step.values is None else self.after_step.sampler
         if accelerator and (is_urgent or len(self._untrained) < 2 or time.monotonic() >= self._budget.free_at):
             began, (parameters, buffers) = time.thread_time(), untrained(accelerator, optimizers)
             self._untrained.append((_Values(parameters), _Values(buffers)))

@@ -70,6 +70,7 @@ def prepare(call: Call) -> Any:
     if job := lifecycle.current_job():
         events.PREPARE.emit(job)
     result = call()
+    _count_anew_for_a_new_model(call.args[0], call.args[1:])
     events.PREPARED.emit(call.args[0])
     return result
 
@@ -79,7 +80,8 @@ def backward(call: Call) -> Any:
     if rank.is_capturing:
         return call()
     events.BEFORE_BACKWARD.emit(call.args[0], call.argument("loss"))
-    policy.raise_if_stopped()
+    if rank.stop.report is not None:
+        policy.raise_if_stopped()
     if rank.explained:
         explained.warn_of_caught()
     rank.backwards += 1
@@ -98,24 +100,38 @@ def backward(call: Call) -> Any:
 
 
 class _Steps(WeakKeyDictionary[Any, Iterator[int]]):
-    """Numbers each optimizer's."""
+    """Numbers each optimizer's steps."""
 
     def __init__(self) -> None:
         super().__init__()
         self.in_this_step: set[int] = set()  # their ids; several may share one step, as a GAN's do
+        self.backwards = 0  # at the latest step
+        self.earlier: tuple[set[int], int] | None = None  # the optimizers and `resumed_at` before a new count began
+
+
+def _count_anew_for_a_new_model(accelerator: Any, prepared: tuple[Any, ...]) -> None:
+    """A sweep's next model counts its steps from 1. If an earlier optimizer steps again, the old count comes back."""
+    rank, steps, optimizers = state.current, state.current[_Steps], huggingface.prepared(accelerator, "optimizers")
+    if rank.steps and optimizers and any(each is optimizers[-1].optimizer for each in prepared):
+        steps.earlier, rank.resumed_at = (set(map(id, steps)), rank.resumed_at), -rank.steps
+        steps.in_this_step.clear()
 
 
 def step(call: Call) -> Any:
     rank, optimizer = state.current, call.args[0]
     if not optimizer.gradient_state.sync_gradients or rank.is_capturing:
         return call()
-    steps = rank[_Steps]
+    steps, key = rank[_Steps], id(optimizer)
     number = next(steps.get(optimizer) or steps.setdefault(optimizer, itertools.count(1)))
-    if id(optimizer) in steps.in_this_step or not steps.in_this_step or (number == 1 and rank.steps > 1):
+    if steps.earlier and number > 1 and key in steps.earlier[0]:
+        rank.resumed_at, steps.earlier = steps.earlier[1], None
+    is_new_phase = number == 1 and rank.steps > 1 and rank.backwards != steps.backwards
+    if key in steps.in_this_step or not steps.in_this_step or is_new_phase:
         steps.in_this_step.clear()
         rank.steps += 1
-    steps.in_this_step.add(id(optimizer))
-    rank.share_step()
+        rank.share_step()
+    steps.in_this_step.add(key)
+    steps.backwards = rank.backwards
     if rank.job:
         events.STEP.emit(rank.job, optimizer, number)
     result = call()
@@ -175,6 +191,7 @@ def train(call: Call) -> Any:
     rank = state.current
     rank.resumed_at = -rank.steps  # Trainer counts from 0 again
     rank[_Steps].in_this_step.clear()
+    rank[_Steps].earlier = None
     result = events.TRAIN.make_call(call)
     events.TRAINED.emit()
     return result

@@ -1,6 +1,7 @@
 """What happens in a rank. A feature subscribes to one of these with a row in `patching/table.py`."""
 
 import functools
+import os
 from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
@@ -11,7 +12,7 @@ from ..compat import dynamo
 from ..log import contain
 from ..patching.call import Call
 from ..patching.installer import import_function
-from ..patching.table import SUBSCRIPTIONS
+from ..patching.table import NO_BACKWARD_YET, SUBSCRIPTIONS
 from ..report.schema import Report
 from ..store.client import StoreLost
 from ..store.job_store import JobStore
@@ -22,19 +23,42 @@ from .rescues import RescueSave
 
 P = ParamSpec("P")
 _import = functools.cache(import_function)  # at the first event, so that a script pays only for what it reaches
+_conditions = {NO_BACKWARD_YET}  # that hold now
+_events: list["Event[...]"] = []
+
+
+def switch(condition: str, holds: bool) -> None:
+    """Subscribes or unsubscribes the handlers whose rows name that condition. Any thread may call this."""
+    if holds != (condition in _conditions):
+        (_conditions.add if holds else _conditions.discard)(condition)
+        for event in _events:
+            event.forget_handlers()
+
+
+def _reset_after_fork() -> None:
+    for condition in [*_conditions, NO_BACKWARD_YET]:
+        switch(condition, condition == NO_BACKWARD_YET)
+
+
+os.register_at_fork(after_in_child=_reset_after_fork)
 
 
 class Event(Generic[P]):
-    """Calls its subscribers in the table's order, less the features that are disabled."""
+    """Calls its subscribers in the table's order, less those that are disabled or whose condition does not hold."""
 
     def __init__(self, name: str) -> None:
         self.name = name
-        self._rows = [(row.feature, row.handler) for row in SUBSCRIPTIONS if row.event == name]
+        self._rows = [row for row in SUBSCRIPTIONS if row.event == name]
         self._imported: dict[Callable[P, None], str] = {}  # with their names
         self._imported_for: settings.Settings | None = None
+        _events.append(self)
+
+    def forget_handlers(self) -> None:
+        self._imported_for = None
 
     def _names(self) -> list[str]:
-        return [handler for feature, handler in self._rows if feature not in settings.current.disable]
+        rows = [row for row in self._rows if not row.only_while or row.only_while in _conditions]
+        return [row.handler for row in rows if row.feature not in settings.current.disable]
 
     def handlers(self) -> list[Callable[P, None]]:
         return list(map(_import, self._names()))
@@ -48,6 +72,8 @@ class Event(Generic[P]):
                 contain(error, name)
         # An import may fail only for a moment, as with too many open files.
         self._imported, self._imported_for = imported, now if len(imported) == len(names) else None
+        if names != self._names():  # Another thread has switched a condition meanwhile.
+            self.forget_handlers()
 
     @dynamo.only_inlined(callees=True)
     def emit(self, *args: P.args, **kwargs: P.kwargs) -> None:
@@ -98,7 +124,8 @@ LOAD: Event[Call] = Event("load")  # likewise for `load_state`
 LOADED: Event[[]] = Event("loaded")  # after it
 TRAIN: Event[Call] = Event("train")  # in place of `Trainer.train`, if the handler makes it
 TRAINED: Event[[]] = Event("trained")  # after it
-RUINED: Event[bool] = Event("ruined")  # the weights hold a NaN; takes whether they have since the start or a load
+# The weights hold a NaN. It takes the id of such a parameter, or None if they have since the start or a load.
+RUINED: Event[int | None] = Event("ruined")
 TRAINER_RESUME: Event[Any, Path] = Event("trainer_resume")  # before Trainer loads its optimizer from that folder
 SKIP: Event[Any, int] = Event("skip")  # before `skip_first_batches`; takes the loader and the number
 LEAVE: Event[Job, BaseException | None] = Event("leave")  # before the group is destroyed; takes the script's error

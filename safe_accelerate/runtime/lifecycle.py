@@ -14,6 +14,7 @@ from .. import settings
 from ..compat import flight_recorder
 from ..errors import SafeAccelerateError
 from ..log import contained
+from ..patching.table import SEVERAL_RANKS
 from ..store import rendezvous
 from ..store.rendezvous import Rendezvous
 from ..system import signals
@@ -62,6 +63,7 @@ def join(rendezvous: Rendezvous | None) -> Job | None:
         return None
     state.current.joined_on = listed_threads.get(threading.get_ident())
     state.current.job = job = Job(rendezvous)
+    events.switch(SEVERAL_RANKS, True)
     start_thread().wake()
     watch_exit()
     return job

@@ -4,7 +4,6 @@ import threading
 from collections import deque
 from collections.abc import Generator
 from typing import Any, NamedTuple
-from weakref import WeakKeyDictionary
 
 from ..compat import data_loader, huggingface
 from ..patching.call import Call
@@ -12,6 +11,7 @@ from . import events, state
 from .records import Batch
 
 _MOST_PREFETCHED = 4096
+_DRAWN = "_safe_accelerate_drawn"  # It lies on torch's iterator, which is quicker to reach than a weak dictionary.
 
 
 class _Drawn(NamedTuple):
@@ -20,10 +20,6 @@ class _Drawn(NamedTuple):
     sampler: object  # its iterator, which is new in each epoch
     indices: deque[Any]
     is_in_order: bool
-
-
-class _DrawnByIterator(WeakKeyDictionary[Any, _Drawn]):
-    """By torch's iterator."""
 
 
 def prepared_iter(call: Call) -> Any:
@@ -65,18 +61,18 @@ def plain_iter(call: Call) -> Any:
 
 
 def next_index(call: Call) -> Any:
-    indices, iterator, by_iterator = call(), call.args[0], state.current[_DrawnByIterator]
+    indices, iterator = call(), call.args[0]
     sampler = data_loader.sampler_iterator(iterator)
-    if (drawn := by_iterator.get(iterator)) is None or drawn.sampler is not sampler:
+    if (drawn := iterator.__dict__.get(_DRAWN)) is None or drawn.sampler is not sampler:
         is_in_order = data_loader.gives_indices_in_order(iterator)
-        drawn = by_iterator[iterator] = _Drawn(sampler, deque(maxlen=_MOST_PREFETCHED), is_in_order)
+        drawn = iterator.__dict__[_DRAWN] = _Drawn(sampler, deque(maxlen=_MOST_PREFETCHED), is_in_order)
     # A sampler may fill one list again and again.
     drawn.indices.append(tuple(indices) if type(indices) is list else indices)
     return indices
 
 
 def _indices_given(iterator: Any) -> Any:
-    drawn = state.current[_DrawnByIterator].get(iterator)
+    drawn = iterator.__dict__.get(_DRAWN)
     indices = drawn.indices.popleft() if drawn and drawn.indices else None
     return indices if drawn and drawn.is_in_order else None
 

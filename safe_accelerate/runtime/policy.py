@@ -24,7 +24,7 @@ from ..store import keys
 from ..store.job_store import JobStore
 from ..system import background, interpreter
 from ..system.clock import wait_until
-from . import alerts, cleanup, events, mode, reporting, state, stop
+from . import alerts, cleanup, events, mode, readback, reporting, state, stop
 from .job import Job, launch_from_environment
 from .records import StopRequest
 from .stop import RankView, Stop
@@ -103,6 +103,17 @@ def raise_if_stopped() -> None:
         alerts.wait_for_callbacks()
         if state.current.stop.is_final or cleanup.is_cleanup_thread():
             raise_stop_error()
+
+
+def wait_for_the_gpu(has_arrived: Callable[[], bool]) -> bool:
+    """Waits for a value under STRICT. Returns False if a kernel has failed, and raises if the job is being stopped."""
+
+    def is_over() -> bool:
+        raise_if_stopped()
+        return has_arrived() or readback.has_gpu_failed()
+
+    wait_until(is_over)
+    return has_arrived()
 
 
 def raise_if_peers_are_lost(needs_no_peer: bool) -> None:

@@ -1,11 +1,13 @@
 """Reads values from a GPU late, so that nothing waits for it. Reading touches host memory alone, so any thread may."""
 
+import math
 from collections import deque
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from ..system import signals
 from . import state, weights
 
 _SLOTS, _WIDTH = 2048, 2  # twice as many as CUDA queues launches
@@ -60,14 +62,17 @@ class Late:
             self._values = self._values or values
         return self._values
 
+    def is_nonfinite(self, position: int = 0) -> bool:
+        """Whether that number has arrived, and is a NaN or an infinity."""
+        values = self._values or self.read() or ()
+        return position < len(values) and not math.isfinite(values[position])
+
 
 def late_number(value: object) -> Late | None:
     """None unless it is a tensor of one float that can simply be read."""
-    if not isinstance(value, Tensor):
-        return None
-    values = value if type(value) is Tensor and value.ndim == 0 else weights.local_values(value)
-    is_readable = values is not None and values.numel() == 1 and (values.is_cpu or values.is_cuda)
-    return Late(values) if values is not None and is_readable and values.is_floating_point() else None
+    if type(value) is not Tensor or value.ndim:
+        value = weights.local_values(value) if isinstance(value, Tensor) and value.numel() == 1 else None
+    return Late(value) if value is not None and (value.is_cpu or value.is_cuda) and value.is_floating_point() else None
 
 
 class _Ring:
@@ -87,3 +92,17 @@ class _Ring:
         (slot := self._array[number, : len(values)]).fill(_NOT_YET)
         self._tensor[number, : len(values)].copy_(values, non_blocking=True)
         return slot
+
+
+def has_gpu_failed() -> bool:
+    """Whether a kernel has failed, as by a device-side assert. No copy arrives after that, so a wait has to end.
+
+    Such an error stays, and the script's next CUDA call raises it as it would without us.
+    """
+    try:
+        if torch.cuda.is_initialized():
+            torch.cuda.current_stream().query()
+    except RuntimeError as error:
+        signals.reraise_from_handler(error)
+        return True
+    return False

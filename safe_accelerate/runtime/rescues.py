@@ -6,7 +6,7 @@ import functools
 import json
 import logging
 import zlib
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -31,6 +31,7 @@ class RescueSave:
     """One call of the script's save by a rescue."""
 
     doubts: list[str]  # why its state may differ from that of a regular checkpoint
+    paths: list[str] = field(default_factory=list)  # to which it has begun to save
     spared: str | None = None  # the checkpoint that it was kept from replacing
 
 

@@ -28,6 +28,11 @@ def break_copies(source, target):
     _library.simulated_gpu_break_copies(source, target)
 
 
+def fail_a_kernel():
+    """Queues a kernel on the default stream that fails with a device-side assert."""
+    _library.simulated_gpu_fail_a_kernel()
+
+
 @wrapt.when_imported("torch")
 def _use_cpu_kernels(torch):
     ctypes.CDLL(os.path.join(os.environ["SIMULATED_GPU_BUILD"], "kernels.so"))

@@ -73,6 +73,7 @@ State& state() {
   static auto* it = new State;  // never destroyed: streams outlive exit handlers
   return *it;
 }
+std::atomic<bool> has_kernel_failed;
 thread_local cudaStreamCaptureMode capture_mode = cudaStreamCaptureModeGlobal;
 
 Stream* find(void* handle) { return (size_t)handle <= 2 ? &state().defaults[current_device()] : (Stream*)handle; }
@@ -80,7 +81,7 @@ std::vector<Stream*> all_streams() { return std::lock_guard<std::mutex>(state().
 template <class Condition>
 void spin_until(Condition met) {
   static const bool sleeps = getenv("SIMULATED_GPU_BLOCKING_SYNC");
-  for (int nap = 20; !met(); nap = std::min(nap + nap / 4, 20000)) sleeps ? usleep(nap) : sched_yield();
+  for (int nap = 20; !met() && !has_kernel_failed; nap = std::min(nap + nap / 4, 20000)) sleeps ? usleep(nap) : sched_yield();
 }
 // During a capture in the global mode, a query or a wait on any thread fails, and so does the capture.
 bool spoils_a_capture() {
@@ -92,7 +93,7 @@ cudaError_t host_waits(Wait wait) {
   if (spoils_a_capture()) return cudaErrorStreamCaptureUnsupported;
   simulated_gpu_counters.host_waits++;
   wait();
-  return cudaSuccess;
+  return has_kernel_failed ? cudaErrorAssert : cudaSuccess;
 }
 }  // namespace
 
@@ -140,7 +141,13 @@ cudaError_t cudaStreamCreateWithFlags(cudaStream_t* handle, unsigned flags) { re
 cudaError_t cudaStreamDestroy(cudaStream_t) { OK; }
 cudaError_t cudaStreamGetPriority(cudaStream_t, int* priority) { *priority = 0; OK; }
 cudaError_t cudaDeviceGetStreamPriorityRange(int* least, int* greatest) { *least = 0, *greatest = -1; OK; }
-cudaError_t cudaStreamQuery(cudaStream_t stream) { return stream_is_idle(stream) ? cudaSuccess : cudaErrorNotReady; }
+// As after a device-side assert: nothing behind the kernel runs, and each query and wait returns the error.
+void simulated_gpu_fail_a_kernel() {
+  stream_enqueue(nullptr, [] { for (has_kernel_failed = true;;) pause(); });
+}
+cudaError_t cudaStreamQuery(cudaStream_t stream) {
+  return has_kernel_failed ? cudaErrorAssert : stream_is_idle(stream) ? cudaSuccess : cudaErrorNotReady;
+}
 cudaError_t cudaStreamSynchronize(cudaStream_t stream) { return host_waits([&] { stream_synchronize(stream); }); }
 cudaError_t cudaDeviceSynchronize() { return host_waits([] { device_synchronize(current_device()); }); }
 cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t handle, unsigned) {

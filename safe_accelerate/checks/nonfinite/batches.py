@@ -4,11 +4,14 @@ from collections import deque
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import torch
 
+from ...compat import data_loader
 from ...runtime.records import Batch
 
 _MOST_BATCHES, _MOST_DATASETS = 256, 4
+MOST_INDICES = 256  # of one batch; many steps' are kept
 
 
 @dataclass
@@ -22,6 +25,12 @@ class _Fetched:
     is_ahead: bool = False  # the script fetches one batch more than it has used
 
 
+def _first_of(indices: Any) -> Any:
+    """A copy, since a slice of an array would keep all of it in memory."""
+    is_array = isinstance(indices, torch.Tensor | np.ndarray) and indices.ndim
+    return data_loader.plain_keys(indices[:MOST_INDICES]) if is_array else indices
+
+
 class Batches:
     """By dataset, the latest one last."""
 
@@ -33,8 +42,9 @@ class Batches:
             return
         key = id(batch.dataset)
         own = self._fetched[key] = self._fetched.pop(key) if key in self._fetched else _Fetched()
-        own.in_this_step.append(batch.indices)
-        own.latest.append(batch.indices)
+        indices = batch.indices[:MOST_INDICES] if type(batch.indices) is tuple else _first_of(batch.indices)
+        own.in_this_step.append(indices)
+        own.latest.append(indices)
         own.since_backward += 1
         own.is_first_step |= batch.number == 0
         if len(self._fetched) > _MOST_DATASETS:
@@ -42,10 +52,10 @@ class Batches:
 
     def for_backward(self) -> list[Any]:
         """The latest batch, and that of each loader that gave just one, as in a zip. More is an evaluation."""
-        found = []
+        found: list[Any] = []
         for number, own in enumerate(self._fetched.values(), 1):
             if own.since_backward == 1 or number == len(self._fetched):
-                found += list(own.latest)[0 if own.is_ahead else -1 :]
+                found += own.latest if own.is_ahead else [own.latest[-1]]
             own.since_backward = 0
         return found
 

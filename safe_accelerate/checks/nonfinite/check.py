@@ -2,6 +2,7 @@
 
 import sys
 import threading
+import time
 from collections import deque
 from typing import Any
 from weakref import ref
@@ -15,58 +16,76 @@ from ...runtime.job import Job
 from ...runtime.readback import Late, late_number
 from ...runtime.records import Batch
 from ...store.job_store import JobStore
-from ...system.clock import wait_until
+from ...system.clock import TimeBudget, wait_until
 from . import inquiry
 from .explain import Question
 from .history import SCAN_EVERY, History, Step
-from .scan import Scan, names_by_id, trained_parameters
+from .scan import Probe, Scan, names_by_id, trained_parameters
 
 _STEPS_BETWEEN_SCANS = 10  # that a loss or a gradient asks for; a script may handle one in every step
 _STRICT_LAG = 2  # steps; under STRICT all ranks read at the same one, by when the GPU has mostly got there
 _LARGEST_HOOKED = 2**22
 _SCAN_SECONDS = 2.0
+_MOST_OPTIMIZERS = 4  # that are followed after one backward pass; some scripts have one for each parameter
+SCAN_SHARE = 0.002  # of the time, at most, for the scans that nothing has asked for
 
 
 class _Run:
     """The training of one set of models, since its start or its latest load."""
 
-    def __init__(self, accelerator: Any = None, key: object = None) -> None:
-        self.accelerator, self.key, self.thread = accelerator and ref(accelerator), key, threading.get_ident()
+    def __init__(self, accelerators: list[Any] | None = None, keys: list[object] | None = None) -> None:
+        self._accelerators, self.thread = list(map(ref, accelerators or ())), threading.get_ident()
+        self.keys = keys or []  # one for each accelerator and what it has prepared; empty before a backward pass
+        self.earlier_keys: list[object] = []  # those of the runs before, the latest last
         self.history, self.unread = History(), deque[Step]()
-        self.sampler: weights.Sampler | None = None  # of the latest step
+        self.probes: dict[int, Probe] = {}  # by the id of the optimizer, and chosen anew after each scan
         self.baseline: Scan | None = None
         self.scans = deque[Scan]()
+        self.budget = TimeBudget(share=SCAN_SHARE, saved_up=0.05, longest_pause=3600)
         self.steps = self.scanned_after = self.fetches = 0  # as this run counts them
+        self.optimizers_stepped = 0  # since the last backward pass
         self.clean_at = state.current.step
+        self.infinities: set[int] = set()  # the ids of the parameters that have gained one with no harm so far
+        self.infinities_at = 0  # the step of the scan that has found them
+        self.masks: set[int] = set()  # the ids of those with which training has gone on well
+        self.is_reported = False
         self.hooks: list[Any] = []
+
+    @property
+    def accelerators(self) -> list[Any]:
+        return [each for reference in self._accelerators if (each := reference())]
 
 
 def on_prepared(accelerator: Any) -> None:
     """Steps inside torch.compile are never seen, and the first backward pass that is begins a run of its own."""
-    if state.current[_Run].key is None and huggingface.prepared(accelerator, "optimizers"):
-        _begin(state.current[_Run], accelerator, key=None)
+    if not state.current[_Run].keys and huggingface.prepared(accelerator, "optimizers"):
+        _begin([accelerator], keys=[])
 
 
 def on_fetched(batch: Batch) -> None:
     if (run := state.current[_Run]).thread == threading.get_ident():
         run.history.batches.note(batch)
         run.fetches += 1
-        if run.key is None and run.baseline and dynamo.has_compiled_anything() and not state.current.is_capturing:
-            if run.fetches % SCAN_EVERY == 0:
+        if not run.keys and run.baseline and dynamo.has_compiled_anything() and not state.current.is_capturing:
+            if run.fetches % SCAN_EVERY == 0 and time.monotonic() >= run.budget.free_at:
                 _start_scan(run)
             _read_scans(run)
 
 
 def on_before_backward(accelerator: Any, loss: Any) -> None:
     models, optimizers = huggingface.prepared(accelerator, "models"), huggingface.prepared(accelerator, "optimizers")
-    if (run := state.current[_Run]).key != (key := (id(accelerator), *map(id, models), *map(id, optimizers))):
-        run = _begin(run, accelerator, key)
+    run = state.current[_Run]
+    key = id(accelerator), len(models), len(optimizers), models and id(models[-1]), optimizers and id(optimizers[-1])
+    if key not in run.keys:
+        # A script that comes back to the accelerator before trains with both in turn, as a GAN may.
+        is_in_turn = key in run.earlier_keys and accelerator not in run.accelerators
+        run = _begin([*run.accelerators, accelerator], [*run.keys, key]) if is_in_turn else _begin([accelerator], [key])
     if run.history.backwards:
-        if not optimizers or accelerator.distributed_type == "DEEPSPEED":  # no step can be seen, so each pass is one
-            sampler = run.sampler or weights.Sampler(trained_parameters(accelerator), _masks(run))
-            _end_step(run, weights.Sample(sampler))
-        elif run.sampler and len(optimizers) == 1 and any(map(_is_cleared, run.sampler.parameters()[:1])):
+        if not optimizers or accelerator.distributed_type == "DEEPSPEED":  # No step can be seen, so each pass is one.
+            _end_step(run, None)
+        elif len(optimizers) == 1 and (probe := run.probes.get(id(optimizers[0]))) and _is_cleared(probe.parameter()):
             run.history.discard_backwards()
+    run.optimizers_stepped = 0
     run.history.note_backward(loss, stacks.plain_call_site(sys._getframe(1), 1))
 
 
@@ -75,13 +94,14 @@ def _is_cleared(parameter: Tensor | None) -> bool:
     return parameter is not None and parameter.grad is None and not huggingface.is_sharded(parameter)
 
 
-def _begin(before: _Run, accelerator: Any, key: object) -> _Run:
+def _begin(accelerators: list[Any], keys: list[object]) -> _Run:
+    before = state.current[_Run]
     on_shut_down(with_scan=False)
-    run = state.current[_Run] = _Run(accelerator, key)
-    run.history.batches = before.history.batches
-    run.baseline = Scan(trained_parameters(accelerator), state.current.step)
+    run = state.current[_Run] = _Run(accelerators, keys)
+    run.history.batches, run.earlier_keys = before.history.batches, [*before.earlier_keys, *before.keys][-8:]
+    run.baseline = Scan(trained_parameters(accelerators), state.current.step)
     state.current.are_weights_ruined = False
-    for model in () if key is None or dynamo.compiles_autograd() else list(state.current.ddp_models):
+    for model in () if not keys or dynamo.compiles_autograd() else list(state.current.ddp_models):
         early = (each for each in model.parameters() if each.requires_grad and each.numel() <= _LARGEST_HOOKED)
         early = (each for each in early if each.is_floating_point() and weights.local_values(each) is not None)
         if (parameter := next(early, None)) is not None and torch.is_grad_enabled():
@@ -107,43 +127,59 @@ def on_clip(norm: Any) -> None:
 
 def on_after_step(optimizer: Any) -> None:
     run = state.current[_Run]
+    run.optimizers_stepped += 1
+    if run.optimizers_stepped > _MOST_OPTIMIZERS and state.current.backwards:
+        return
     if optimizer.step_was_skipped:
         run.history.skip_step()
     elif run.baseline:
-        _end_step(run, weights.after_step(optimizer))
+        _end_step(run, optimizer)
 
 
-def _end_step(run: _Run, sample: weights.Sample) -> None:
+def _probe(run: _Run, optimizer: Any) -> Late | None:
+    if (probe := run.probes.get(id(optimizer))) and (samples := probe.take(run.history.norm is not None)):
+        return samples
+    if probe and probe.parameter() is None:  # It has found none that can be read. After the next scan it looks again.
+        return None
+    parameters = weights.parameters_of(optimizer) if optimizer else trained_parameters(run.accelerators)
+    leave_out = run.masks.union(run.infinities, *run.baseline.found() if run.baseline else ())
+    probe = run.probes[id(optimizer)] = Probe(parameters, leave_out)
+    return probe.take(run.history.norm is not None)
+
+
+def _end_step(run: _Run, optimizer: Any) -> None:
     run.steps += 1
-    run.unread.append(run.history.end_step(state.current.step, sample))
-    run.sampler = sample.sampler
-    if run.steps - run.scanned_after >= SCAN_EVERY:
-        _start_scan(run)
+    run.unread.append(run.history.end_step(state.current.step, _probe(run, optimizer)))
     is_strict = policy.raises_on_warnings()
+    # Under STRICT all ranks have to scan at the same step, so no clock may decide.
+    if run.steps - run.scanned_after >= SCAN_EVERY and (is_strict or time.monotonic() >= run.budget.free_at):
+        _start_scan(run)
     while run.unread and not (is_strict and len(run.unread) <= _STRICT_LAG and torch.cuda.is_initialized()):
-        if not _has_arrived(run.unread[0], waits=is_strict):
+        if not (run.unread[0].has_arrived or _has_arrived(run.unread[0], waits=is_strict)):
             break
-        step, is_due = run.unread.popleft(), run.steps - run.scanned_after >= _STEPS_BETWEEN_SCANS
-        is_news = not (run.scans or state.current.are_weights_ruined) and step.number > run.clean_at
-        if is_news and (step.looks_wrong if is_due else step.has_bad_weights):
+        if (step := run.unread.popleft()).looks_wrong and _asks_for_a_scan(run, step):
             _start_scan(run)
     if run.scans:
         _read_scans(run, waits=is_strict)
 
 
+def _asks_for_a_scan(run: _Run, step: Step) -> bool:
+    if run.scans or run.is_reported or step.number <= run.clean_at:
+        return False
+    return step.has_bad_weights or bool(run.infinities) or run.steps - run.scanned_after >= _STEPS_BETWEEN_SCANS
+
+
 def _has_arrived(late: Step | Scan, waits: bool) -> bool:
-    return late.has_arrived or (waits and wait_until(lambda: policy.raise_if_stopped() or late.has_arrived))  # type: ignore[func-returns-value]
-
-
-def _masks(run: _Run) -> set[int]:
-    """The ids of the parameters that were not finite from the start."""
-    return set[int]().union(*run.baseline.found()) if run.baseline else set()
+    if waits and not late.has_arrived:
+        policy.wait_for_the_gpu(lambda: late.has_arrived)
+    return late.has_arrived
 
 
 def _start_scan(run: _Run) -> None:
-    run.scanned_after = run.steps
-    if accelerator := run.accelerator and run.accelerator():
-        run.scans.append(Scan(trained_parameters(accelerator), state.current.step))
+    run.scanned_after, began = run.steps, time.perf_counter()
+    if accelerators := run.accelerators:
+        run.scans.append(Scan(trained_parameters(accelerators), state.current.step))
+    run.budget.charge(time.monotonic(), time.perf_counter() - began)
 
 
 def _read_scans(run: _Run, waits: bool = False) -> None:
@@ -153,21 +189,36 @@ def _read_scans(run: _Run, waits: bool = False) -> None:
         steps = [each for each in run.history.steps if run.clean_at < each.number <= scan.step]
         # A mask may hold infinities from the start, and a parameter that is never used may hold anything.
         from_the_start = has_nan & had_nan if steps and steps[0].has_bad_loss else set()
-        ruined = (has_nan - had_nan) | (has_infinity - had_infinity) | from_the_start
-        is_new, state.current.are_weights_ruined = ruined and not state.current.are_weights_ruined, bool(ruined)
+        ruined, infinities = (has_nan - had_nan) | from_the_start, has_infinity - had_infinity - run.masks
+        # A script may set one on purpose, as to prune an expert. So it counts only beside some sign of harm.
+        if ruined or run.is_reported or any(each.has_bad_loss or each.has_bad_gradients for each in steps):
+            ruined |= infinities
         if not ruined:
-            run.clean_at = scan.step
-            run.sampler = None
-            weights.choose_again(leave_out=_masks(run))
-        elif is_new:
-            events.RUINED.emit(bool(from_the_start))
-            names = names_by_id(accelerator) if (accelerator := run.accelerator and run.accelerator()) else {}
-            first = next(each for each in scan.ids if each in (from_the_start or ruined))
-            began, has_scaler = _where_it_began(steps), bool(getattr(accelerator, "scaler", None))
-            counts = len(ruined), len(scan.ids), bool(from_the_start), has_scaler
-            inquiry.begin(
-                Question(began, run.clean_at, scan.step, names.get(first, "a parameter"), *counts), run.history
-            )
+            _note_no_harm(run, scan, infinities, steps)
+        elif not run.is_reported:
+            run.is_reported = state.current.are_weights_ruined = True
+            _report(run, scan, steps, ruined, from_the_start)
+
+
+def _note_no_harm(run: _Run, scan: Scan, infinities: set[int], steps: list[Step]) -> None:
+    """An infinity becomes a mask once it has been there for two scans, with finite losses between them."""
+    if scan.step > run.infinities_at:
+        run.masks |= run.infinities & infinities
+    run.infinities, run.infinities_at, run.is_reported = infinities - run.masks, scan.step, False
+    # If the last step itself has made it, only the next loss will tell, and until then no save counts as finite.
+    is_fresh = steps and steps[-1].has_bad_weights and not any(each.has_bad_weights for each in steps[:-1])
+    state.current.are_weights_ruined = bool(run.infinities and is_fresh)
+    if not state.current.are_weights_ruined:
+        run.clean_at = scan.step
+        run.probes.clear()  # Other parameters may be in training by now.
+
+
+def _report(run: _Run, scan: Scan, steps: list[Step], ruined: set[int], from_the_start: set[int]) -> None:
+    accelerators, first = run.accelerators, next(each for each in scan.ids if each in (from_the_start or ruined))
+    events.RUINED.emit(None if from_the_start else first)
+    has_scaler, name = any(each.scaler for each in accelerators), names_by_id(accelerators).get(first, "a parameter")
+    counts = len(ruined), len(scan.ids), bool(from_the_start), has_scaler
+    inquiry.begin(Question(_where_it_began(steps), run.clean_at, scan.step, name, *counts), run.history)
 
 
 def _where_it_began(steps: list[Step]) -> int | None:
@@ -175,7 +226,7 @@ def _where_it_began(steps: list[Step]) -> int | None:
     at = next((at for at, each in enumerate(steps) if each.has_bad_weights), None)
     if at is None and steps and steps[-1].looks_wrong:
         at = len(steps) - 1
-    while at and steps[at].has_bad_loss and not steps[at].is_sample_whole and steps[at - 1].looks_wrong:
+    while at and steps[at].has_bad_loss and steps[at - 1].looks_wrong:
         at -= 1
     return None if at is None else steps[at].number
 
@@ -184,7 +235,7 @@ def _scan_now(blocks: bool = False) -> None:
     rank, run = state.current, state.current[_Run]
     if rank.is_capturing or threading.get_ident() not in (run.thread, rank.saves_alone_on) or not run.baseline:
         return
-    if run.steps != run.scanned_after or run.history.backwards or (run.key is None and dynamo.has_compiled_anything()):
+    if run.steps != run.scanned_after or run.history.backwards or (not run.keys and dynamo.has_compiled_anything()):
         _start_scan(run)
     if run.scans and blocks and torch.cuda.is_initialized():
         torch.cuda.current_stream().synchronize()
@@ -201,8 +252,8 @@ def on_before_save(_is_checkpoint: bool) -> None:
 
 def on_loaded() -> None:
     run = state.current[_Run]
-    if accelerator := run.accelerator and run.accelerator():
-        _begin(run, accelerator, key=None)
+    if accelerators := run.accelerators:
+        _begin(accelerators, keys=[])
 
 
 def on_trained() -> None:

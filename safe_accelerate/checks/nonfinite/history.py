@@ -5,24 +5,19 @@ from collections import deque
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-import torch
-
 from ...compat import data_loader
 from ...runtime import stacks
 from ...runtime.readback import Late, late_number
 from ...runtime.user_code import Line
-from ...runtime.weights import Sample
-from .batches import Batches
+from .batches import MOST_INDICES, Batches
 
 SCAN_EVERY = 100  # steps
 _MOST_BACKWARDS = 256  # in a step; and fewer steps are kept if they have many
 _MOST_KEPT = 2048
-_MOST_INDICES = 256
 
 
 def _is_bad(late: Late | None, position: int = 0) -> bool:
-    values = late.read() if late else None
-    return values is not None and position < len(values) and not math.isfinite(values[position])
+    return late is not None and late.is_nonfinite(position)
 
 
 @dataclass(slots=True)
@@ -54,8 +49,7 @@ class Step:
     number: int
     backwards: list[Backward]
     norm: Late | None  # of the gradients, where the script clips
-    samples: Late | None  # the sums of a few weights after it, and of their gradients
-    is_sample_whole: bool
+    samples: Late | None  # the sum of some weights after it, and of their gradients
 
     @property
     def has_arrived(self) -> bool:
@@ -77,14 +71,18 @@ class Step:
 
     @property
     def looks_wrong(self) -> bool:
-        return self.has_bad_weights or self.has_bad_gradients or self.has_bad_loss
+        """Whether any of its numbers is bad. This runs on every step, so it does without the calls above."""
+        for late in (self.samples, self.norm, *[each.loss for each in self.backwards]):
+            if late and not math.isfinite(sum(late.read() or ())):
+                return True
+        return False
 
     def seen(self) -> Seen:
         by_loss = [each for each in self.backwards if _is_bad(each.loss)]
         by_gradient = [each for each in self.backwards if _is_bad(each.gradient)]
         shown = (by_loss or by_gradient)[:1] or self.backwards
         indices = [index for each in shown for batch in each.batches for index in data_loader.plain_keys(batch)][
-            :_MOST_INDICES
+            :MOST_INDICES
         ]
         about = stacks.about_this_rank([Line(*line) for each in shown[:1] for line in each.site], step=self.number)
         return Seen(
@@ -116,14 +114,13 @@ class History:
         self.backwards.clear()
         self.norm = None
 
-    def end_step(self, number: int, sample: Sample) -> Step:
-        for backward, batches in zip(self.backwards, self.batches.by_backward(len(self.backwards)), strict=False):
-            backward.batches = batches
-        step = Step(
-            number, list(self.backwards), self.norm, _sum_samples(sample, bool(self.norm)), sample.sampler.is_whole
-        )
+    def end_step(self, number: int, samples: Late | None) -> Step:
+        if by_backward := self.batches.by_backward(len(self.backwards)):
+            for backward, batches in zip(self.backwards, by_backward, strict=False):
+                backward.batches = batches
+        step = Step(number, list(self.backwards), self.norm, samples)
         self.steps.append(step)
-        while len(self.steps) > 8 and len(self.steps) * len(step.backwards) > _MOST_KEPT:
+        while len(self.steps) * len(step.backwards) > _MOST_KEPT:
             self.steps.popleft()
         self.skip_step()
         return step
@@ -132,15 +129,3 @@ class History:
         self.backwards.clear()
         self.batches.end_step()
         self.norm = None
-
-
-def _sum_samples(sample: Sample, has_norm: bool) -> Late | None:
-    """The gradients' only where nothing else tells of them. On a CPU the weights' sum shows at once if they matter."""
-    if (values := sample.values) is None:
-        return None
-    total = values.sum(dtype=torch.float32)
-    if not has_norm and (values.is_cuda or not math.isfinite(total)):
-        gradients = sample.sampler.take([None if each is None else each.grad for each in sample.sampler.parameters()])
-        if gradients is not None and gradients.device == values.device:
-            total = torch.stack([total, gradients.sum(dtype=torch.float32)])
-    return Late(total)

@@ -1,27 +1,35 @@
-"""A look at every trained weight."""
+"""Looks at the trained weights: at all of them now and then, and at a few values after each step."""
 
 import math
 from collections import defaultdict
+from collections.abc import Container
 from typing import Any
+from weakref import ref
 
 import torch
 from torch import Tensor
 
 from ...compat import huggingface, torch_internals
 from ...runtime import weights
-from ...runtime.readback import Readback
+from ...runtime.readback import Late, Readback
+
+_PROBED_VALUES = 4096
 
 
-def trained_parameters(accelerator: Any) -> list[Tensor]:
-    """Those of its optimizers, or else of its models."""
-    optimizers = huggingface.prepared(accelerator, "optimizers")
-    of_models = (each for model in huggingface.prepared(accelerator, "models") for each in model.parameters())
+def _prepared(accelerators: list[Any], kind: str) -> list[Any]:
+    return [each for accelerator in accelerators for each in huggingface.prepared(accelerator, kind)]
+
+
+def trained_parameters(accelerators: list[Any]) -> list[Tensor]:
+    """Those of their optimizers, or else of their models."""
+    optimizers = _prepared(accelerators, "optimizers")
+    of_models = (each for model in _prepared(accelerators, "models") for each in model.parameters())
     found = [each for optimizer in optimizers for each in weights.parameters_of(optimizer)] or of_models
     return [each for each in found if each.requires_grad]
 
 
-def names_by_id(accelerator: Any) -> dict[int, str]:
-    models = huggingface.prepared(accelerator, "models")
+def names_by_id(accelerators: list[Any]) -> dict[int, str]:
+    models = _prepared(accelerators, "models")
     return {id(each): name.removeprefix("module.") for model in models for name, each in model.named_parameters()}
 
 
@@ -45,3 +53,27 @@ class Scan:
         """The ids of those with a NaN, and of those with an infinity."""
         pairs = list(zip(self.ids, self._numbers.read() or (), strict=False))
         return {at for at, value in pairs if math.isnan(value)}, {at for at, value in pairs if math.isinf(value)}
+
+
+class Probe:
+    """Sums the first values of one parameter, which shows the step in which an optimizer has ruined its weights.
+
+    It takes an early layer, since a bad gradient reaches all layers before its origin. The very first is often an
+    embedding, most of whose rows get no gradient.
+    """
+
+    def __init__(self, parameters: list[Tensor], leave_out: Container[int]) -> None:
+        fit = weights.fit_for_a_sample(parameters, leave_out)
+        self.parameter = ref(fit[len(fit) > 2]) if fit else lambda: None
+
+    def take(self, has_norm: bool) -> Late | None:
+        """Returns that sum, and then the gradient's if nothing else tells of it. None if the parameter is gone."""
+        if (values := weights.first_values(parameter := self.parameter(), _PROBED_VALUES)) is None:
+            return None
+        total = values.sum(dtype=torch.float32)
+        # On a CPU the weights' sum shows at once whether the gradient matters.
+        if not has_norm and parameter is not None and (values.is_cuda or not math.isfinite(total)):
+            gradient = weights.first_values(parameter.grad, _PROBED_VALUES)
+            if gradient is not None and gradient.device == values.device:
+                total = torch.stack([total, gradient.sum(dtype=torch.float32)])
+        return Late(total)
