@@ -1,4 +1,6 @@
-"""Replicas are compared where their weights are used: at a save, after a load and at the end."""
+"""Drift between the regular comparisons is found at a save, after a load and at the end."""
+
+import time
 
 import pytest
 import torch
@@ -23,17 +25,16 @@ JOB = """
     a.end_training()
 """
 DRIFTS = {
-    "edit(1), a.save_state('c')  # culprit": "as weights are saved after step 12",
-    "edit(1), a.save_model(model, 'c')": "as weights are saved",
+    "edit(1), train(1), a.save_state('c')  # culprit": "before optimizer step 13",
     "edit(1), rank or a.save_state('c'), train(25, 0.05)": "before optimizer step 32",
     "a.save_state('c'), a.register_load_state_pre_hook(lambda models, _: rank and models.clear()), train(1), "
-    "a.wait_for_everyone(), a.load_state('c', map_location='cpu')": "after load_state",
-    "edit(0), train(3)": "at the end of training",
-    "edit(1)": "at the end of training",
+    "a.wait_for_everyone(), a.load_state('c', map_location='cpu'), train(3)": "before optimizer step 14",
+    "edit(0), train(3)": "before optimizer step 15",
+    "train(200), edit(0), train(20)": "before optimizer step 232",
 }
 
 
-@pytest.mark.parametrize("source", DRIFTS, ids=["save", "save_model", "lone save", "load", "end", "after the end"])
+@pytest.mark.parametrize("source", DRIFTS, ids=["save", "lone save", "load", "end", "end of a longer job"])
 def test_it_is_found(run, source):
     (outcome := run(JOB.format(source))).assert_finished()
     assert outcome.report["kind"] == "replica_drift" and DRIFTS[source] in outcome.report["summary"]
@@ -51,10 +52,13 @@ def test_the_main_rank_may_export_other_weights_alone_and_is_not_held_up(run, st
     run(JOB.format(source), STRICT=strict).assert_healthy()
 
 
-def test_strict_raises_at_the_end_unless_the_main_rank_alone_may_have_meant_it(run):
-    run(JOB.format("edit(1)"), ranks=3, STRICT=1).assert_stopped("replica_drift", [1])
-    (outcome := run(JOB.format("edit(0), train(1)"), ranks=3, STRICT=1)).assert_finished()
-    assert outcome.report["warning_only"]
+def test_strict_raises_at_the_end(run):
+    run(JOB.format("edit(1), train(1)"), ranks=3, STRICT=1).assert_stopped("replica_drift", [1])
+
+
+def test_a_model_that_the_script_has_dropped_is_still_judged(run):
+    outcome = run(JOB.format("edit(1), train(1), a.free_memory(); del model, optimizer; __import__('gc').collect()"))
+    assert outcome.report["kind"] == "replica_drift"
 
 
 def test_a_model_that_outlives_its_group_is_left_alone(run):
@@ -85,3 +89,10 @@ def test_opposite_changes_do_not_cancel(dtype, places):
 def test_chunks_that_change_places_do_not_cancel():
     values = torch.arange(2.0**21)
     assert checksum(values) != checksum(values.roll(2**20))
+
+
+def test_the_time_for_checksums_does_not_grow_with_a_model_on_the_cpu():
+    values = torch.empty(2**28, dtype=torch.float16)  # its pages take no memory until they are written
+    began = time.process_time()
+    assert Checksums({"weight": values}).read()
+    assert time.process_time() - began < 1

@@ -1,34 +1,41 @@
-"""The check on what ranks really take: the indices of an epoch's first batches. It draws nothing and loads nothing."""
+"""The check on what ranks really take: the indices of an epoch's first batches. It draws nothing and loads nothing.
+
+It finds two kinds of harm: samples that no rank takes, and ranks that all do the same work.
+"""
 
 import math
-import zlib
+import sys
 from collections import Counter
+from collections.abc import Generator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
-from weakref import ref
+from weakref import WeakKeyDictionary, ref
 
 import torch
 import torch.distributed as dist
+from torch import nn
+from torch.utils.data import DistributedSampler
 
-from ..compat import data_loader, huggingface, torch_internals
+from ..compat import data_loader, dynamo, huggingface, torch_internals
+from ..log import contained
+from ..patching.call import Call
 from ..report.schema import Report, Row
 from ..report.text import digest, name_ranks
-from ..runtime import compare, fingerprints, nested, stacks, state
+from ..runtime import compare, fingerprints, readback, stacks, state
 from ..runtime.compare import About, Comparison
+from ..runtime.fingerprints import Contents
 from ..runtime.job import Job
 from ..runtime.records import Batch
 from ..runtime.user_code import Line
 
 _MOST_RANKS = 16  # these faults are the same on all ranks, so the first few tell
 _EPOCHS = 2  # of each line
-_EARLY_BATCHES = 4
+_EARLY_BATCHES, _LEAST_BATCHES = 4, 8
 _MOST_BACKWARDS = 4  # for one batch; after more, the loader is one that is looked at now and then
-_LEAST_TAKEN, _MOST_TAKEN = 256, 16_384
-_HASHED_VALUES = 4096
+_LEAST_TAKEN, _MOST_TAKEN, _LEAST_OF_A_BATCH = 256, 16_384, 16  # indices
+_DROPOUT = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d, nn.AlphaDropout, nn.FeatureAlphaDropout)
 _ADVICE = {
-    "never": "Every rank computes the same gradients, so the job learns no more than one rank would.\n"
-    "Pass this loader through accelerator.prepare(), or give it a DistributedSampler.",
-    "whole": "An epoch takes each sample once on every rank, so it is that many times longer than it should be.\n"
+    "never": "Every rank does the same work, so a step learns from no more samples than it would on one rank.\n"
     "Pass this loader through accelerator.prepare(), or give it a DistributedSampler.",
     "shuffle": "Each rank takes its share of an order of its own, so an epoch repeats some samples and misses others.\n"
     "Seed the sampler alike on every rank. accelerate does that only for one that draws from its `generator`.",
@@ -40,15 +47,21 @@ class Taken(NamedTuple):
     """What one rank has taken."""
 
     rank: int
-    batches: list[list[int]]
-    contents: str  # a digest of the first batches' values; empty if they hold no tensor
     dataset: str  # a digest of what it holds in memory; empty if it holds nothing that we can read
     length: int | None
     is_prepared: bool
-    knows_rank: bool  # its sampler does
+    knows_rank: bool  # its sampler seems to
     draws_again: bool  # it samples with replacement
-    is_whole_epoch: bool
-    peers: list[int]  # the ranks that it averages gradients with
+    order: str  # a digest of what the sampler gave before accelerate took this rank's share; empty if not known
+    share: int | None  # the number of samples in this rank's epoch, if that is known
+    is_whole_epoch: bool = False
+    batches: Any = ()  # their indices, or the first of each
+    peers: Any = ()  # the ranks that it averages gradients with
+    # These are for a loader that is not prepared.
+    has_dropout: bool = False
+    contents: Any = ()  # a digest of each of the first batches; empty for one that holds nothing that we can read
+    inputs: Any = ()  # the same for what the model was given
+    losses: Any = ()
 
 
 @dataclass
@@ -59,33 +72,92 @@ class _Epoch:
     site: tuple[Line, ...]
     known: Taken
     backwards: int  # at its latest fetch
-    wanted: int  # indices
+    wanted: int  # more indices
+    is_counted_to_its_end: bool  # only that shows how much of the data a sampler of the script's own covers
+    may_be_the_same: bool  # nothing is known to give each rank other batches
     batches: list[list[int]] = field(default_factory=list)
-    hashes: list[int] = field(default_factory=list)
-    count: int = 0
-    size: int = 0  # of its first batch
+    contents: list[Contents] = field(default_factory=list)
+    inputs: list[Contents] = field(default_factory=list)
+    losses: list[readback.Late] = field(default_factory=list)
+    count: int = 0  # of all indices
     trained_on: int = 0  # batches that a backward pass has followed
     is_compared_early: bool = False
 
+    @property
+    def has_enough(self) -> bool:
+        return self.wanted <= 0 and len(self.batches) >= _LEAST_BATCHES
 
-@dataclass
+
 class _Followed:
     """The epochs that are followed, by their dataset's id."""
 
-    epochs: dict[int, _Epoch] = field(default_factory=dict)
     accelerator: "ref[Any] | None" = None
+    forward_hook: Any = None  # its handle, until the model's next call
+
+    def __init__(self) -> None:
+        self.epochs: dict[int, _Epoch] = {}
+        self.orders = WeakKeyDictionary[Any, str]()  # of the latest epoch, by accelerate's batch sampler
+
+    def remove_hook(self) -> None:
+        handle, self.forward_hook = self.forward_hook, None
+        if handle:
+            handle.remove()
+
+
+def share_out(call: Call) -> Any:
+    """Notes what the script's sampler gives, of which only this rank's share reaches the loader."""
+    shares = call()
+    return _noting_the_order(call.args[0], shares) if state.current.job and isinstance(shares, Generator) else shares
+
+
+def _noting_the_order(shard: Any, shares: Generator[Any, None, None]) -> Generator[Any, None, None]:
+    for first in shares:
+        with contained("the check on indices"):
+            keys = _first_keys(huggingface.batch_being_shared(shares), _LEAST_TAKEN)
+            state.current[_Followed].orders[shard] = digest(keys) if keys else ""
+        yield first
+        break
+    yield from shares
+
+
+def _first_keys(indices: Any, most: int) -> list[int | str]:
+    return data_loader.plain_keys(indices[:most] if _are_several(indices) else indices)
+
+
+def _are_several(indices: Any) -> bool:
+    return isinstance(indices, tuple | list | range) or bool(getattr(indices, "ndim", 0))
 
 
 def on_before_backward(accelerator: Any, loss: Any) -> None:
-    """A script may shard each batch itself after the fetch, which shows in the shapes that led to its loss."""
-    if not (followed := state.current[_Followed]).epochs or not (job := state.current.job):
+    """Equal batches prove nothing yet: a script may cut them, look its own data up by them, or generate from them."""
+    if not (followed := state.current[_Followed]).epochs:
         return
+    followed.remove_hook()
+    epochs = [each for each in followed.epochs.values() if each.may_be_the_same and len(each.losses) < _LEAST_BATCHES]
     followed.accelerator = ref(accelerator)
-    for key, epoch in list(followed.epochs.items()):
-        if not epoch.known.is_prepared and len(epoch.batches) == 1 and epoch.size > 1:
-            sizes, share = torch_internals.leading_sizes(loss), epoch.size // job.world_size
-            if epoch.size not in sizes and sizes & {share, share + 1}:
-                del followed.epochs[key]
+    if epochs and (late := readback.late_number(loss)):
+        for epoch in epochs:
+            epoch.losses.append(late)
+        if epochs := [each for each in epochs if len(each.inputs) < 2]:
+            _note_the_next_inputs(followed, epochs)
+
+
+def _note_the_next_inputs(followed: _Followed, epochs: list[_Epoch]) -> None:
+    """A global hook leaves the model itself as it is."""
+    if not state.current.ddp_models or dynamo.has_compiled_anything():
+        return  # a new hook would make compiled code compile again
+
+    def hook(module: nn.Module, inputs: object) -> None:
+        if torch.compiler.is_compiling() or not isinstance(module, nn.parallel.DistributedDataParallel):
+            return
+        if followed.forward_hook and torch.is_grad_enabled() and not state.current.is_capturing:
+            with contained("the check on indices"):
+                followed.remove_hook()
+                contents = Contents((inputs, torch_internals.keywords_of_hooked_call(sys._getframe(1))))
+                for epoch in epochs:
+                    epoch.inputs.append(contents)
+
+    followed.forward_hook = nn.modules.module.register_module_forward_pre_hook(hook)
 
 
 def _data_parallel_ranks(job: Job) -> list[int]:
@@ -111,22 +183,25 @@ def on_fetched(batch: Batch) -> None:
         _begin(job, batch)
     if (epoch := epochs.get(key)) is None:
         return
+    epoch.count += len(batch.indices) if _are_several(batch.indices) else 1
+    if not epoch.has_enough:
+        _note(epoch, batch)
+    if batch.is_last or (epoch.has_enough and not epoch.is_counted_to_its_end):
+        _end(job, key, is_whole=batch.is_last)
+    elif not epoch.is_compared_early and (
+        epoch.has_enough or (epoch.may_be_the_same and len(epoch.batches) >= _EARLY_BATCHES)
+    ):
+        epoch.is_compared_early = _compare(job, epoch, "early", is_whole=False) or epoch.has_enough
+
+
+def _note(epoch: _Epoch, batch: Batch) -> None:
     backwards, epoch.backwards = state.current.backwards - epoch.backwards, state.current.backwards
     epoch.trained_on += 0 < backwards <= (math.inf if batch.is_prepared else _MOST_BACKWARDS)
-    epoch.batches.append(indices := [each for each in data_loader.plain_keys(batch.indices) if type(each) is int])
-    epoch.count += len(indices) or epoch.wanted // (2 * _EARLY_BATCHES)
-    if len(epoch.hashes) < 2 and not batch.is_prepared:
-        tensors = [each for each in nested.leaves(batch.value) if type(each) is torch.Tensor and each.is_cpu][:16]
-        epoch.hashes.append(_hash(tensors))
-        epoch.size = epoch.size or len(indices) or next((len(each) for each in tensors if each.ndim), 0)
-    if batch.is_last or epoch.count >= epoch.wanted:
-        # Only the whole epoch shows how much of the data it covers.
-        if batch.is_last or not (epoch.known.knows_rank and batch.is_prepared):
-            _end(job, key, is_whole=batch.is_last)
-        else:
-            epoch.batches.pop()
-    elif len(epoch.batches) >= _EARLY_BATCHES and not (epoch.is_compared_early or batch.is_prepared):
-        epoch.is_compared_early = _compare(job, epoch, "early", is_whole=False)
+    keys = _first_keys(batch.indices, max(epoch.wanted, _LEAST_OF_A_BATCH))
+    epoch.batches.append(indices := [each for each in keys if type(each) is int])
+    epoch.wanted -= len(indices) or epoch.wanted
+    if epoch.may_be_the_same and len(epoch.contents) < 2 and not state.current.is_capturing:
+        epoch.contents.append(Contents(batch.value))
 
 
 def on_fetch(dataset: Any, is_exhausted: bool) -> None:
@@ -135,6 +210,7 @@ def on_fetch(dataset: Any, is_exhausted: bool) -> None:
 
 
 def on_leave(job: Job, error: BaseException | None) -> None:
+    state.current[_Followed].remove_hook()
     for key in list(state.current[_Followed].epochs) if error is None else ():
         _end(job, key, is_whole=False)
 
@@ -144,27 +220,42 @@ def _begin(job: Job, batch: Batch) -> None:
         return
     if not torch.is_grad_enabled():
         return
-    length = data_loader.length_of(batch.dataset) if batch.indices is not None else None
     topic = f"indices {stacks.site_name(site := stacks.call_site(depth=8))} {batch.is_prepared}"
     if (nth := job.nth(topic)) > _EPOCHS:
         return
-    samplers = data_loader.samplers_of(batch.source)
+    length = data_loader.length_of(batch.dataset) if batch.indices is not None else None
+    samplers, followed = data_loader.samplers_of(batch.source), state.current[_Followed]
     parts = fingerprints.of_dataset(batch.dataset) if length and job.rank < _MOST_RANKS else []
-    held = digest([each.in_order for each in parts]) if parts else ""
-    draws_again = any(getattr(each, "__dict__", {}).get("replacement") for each in samplers)
-    knows_rank = any(map(fingerprints.knows_its_rank, samplers))
-    known = Taken(job.rank, [], "", held, length, batch.is_prepared, knows_rank, draws_again, False, [])
+    distributed = next((each for each in samplers if isinstance(each, DistributedSampler)), None)
+    known = Taken(
+        job.rank,
+        digest([each.in_order for each in parts]) if parts else "",
+        length,
+        batch.is_prepared,
+        knows_rank=any(map(fingerprints.knows_its_rank, samplers)),
+        draws_again=any(getattr(each, "__dict__", {}).get("replacement") for each in samplers),
+        order=followed.orders.get(huggingface.shard_of(batch.source), "") if batch.is_prepared else "",
+        share=getattr(distributed, "num_samples", None),
+    )
     # So many that unlike shuffles give each rank about 30 indices that another has too.
     wanted = math.isqrt(60 * (length or 0) // min(job.world_size, _MOST_RANKS))
-    wanted = min(max(wanted, _LEAST_TAKEN), _MOST_TAKEN)
-    epochs = state.current[_Followed].epochs
-    epochs[id(batch.dataset)] = _Epoch(f"{topic} {nth}", site, known, state.current.backwards, wanted)
-    if len(epochs) > 8:  # loops that were left early
-        del epochs[next(iter(epochs))]
+    is_its_own = any(not type(each).__module__.startswith(("torch.", "accelerate.")) for each in samplers)
+    followed.epochs[id(batch.dataset)] = _Epoch(
+        f"{topic} {nth}",
+        site,
+        known,
+        state.current.backwards,
+        min(max(wanted, _LEAST_TAKEN), _MOST_TAKEN),
+        is_counted_to_its_end=is_its_own and bool(length),
+        may_be_the_same=not batch.is_prepared and getattr(distributed, "num_replicas", 1) == 1,
+    )
+    if len(followed.epochs) > 8:  # loops that were left early
+        del followed.epochs[next(iter(followed.epochs))]
 
 
 def _end(job: Job, key: int, is_whole: bool) -> None:
     if epoch := state.current[_Followed].epochs.pop(key, None):
+        state.current[_Followed].remove_hook()
         _compare(job, epoch, "late", is_whole)
 
 
@@ -172,25 +263,25 @@ def _compare(job: Job, epoch: _Epoch, when: str, is_whole: bool) -> bool:
     """Only a loader that is trained on. One rank may well evaluate alone, or all on the same data."""
     if epoch.trained_on < (1 if epoch.known.is_prepared else max(len(epoch.batches) * 3 // 4, 2)):
         return False
-    contents = digest(epoch.hashes) if len(epoch.hashes) == 2 and all(epoch.hashes) else ""
-    peers = [rank for rank in _data_parallel_ranks(job) if rank < _MOST_RANKS]
-    taken = epoch.known._replace(batches=list(epoch.batches), contents=contents, is_whole_epoch=is_whole, peers=peers)
-    about, finding = stacks.about_this_rank(epoch.site, count=epoch.count), f"data {epoch.known.length}"
-    value = taken if job.rank < _MOST_RANKS else []
+    layers = (layer for model in _ddp_models_of(job) for layer in model.modules()) if epoch.inputs else ()
+    taken = epoch.known._replace(
+        share=epoch.count if is_whole else epoch.known.share,
+        is_whole_epoch=is_whole,
+        batches=list(epoch.batches),
+        peers=[rank for rank in _data_parallel_ranks(job) if rank < _MOST_RANKS],
+        has_dropout=any(isinstance(layer, _DROPOUT) and layer.training and layer.p > 0 for layer in layers),
+    )
+    late: dict[str, list[Any]] = {name: list(getattr(epoch, name)) for name in ("contents", "inputs", "losses")}
+
+    def read() -> Any:
+        found: dict[str, Any] = {name: [each.read() for each in values] for name, values in late.items()}
+        return None if any(None in each for each in found.values()) else taken._replace(**found)
+
+    about, finding = stacks.about_this_rank(epoch.site), f"data {epoch.known.length}"
+    value: Any = read if job.rank < _MOST_RANKS else []
     ranks = range(job.world_size)
     compare.warn_if_different(job, Comparison(f"{epoch.topic} {when}", ranks, value, about, explain, finding))
     return True
-
-
-def _hash(tensors: list[torch.Tensor]) -> int:
-    """Of values spread over each tensor, or 0 if they are all constant: such a batch says nothing."""
-    flat = [
-        each.detach().view(-1)
-        for each in tensors
-        if each.layout is torch.strided and not each.is_nested and each.is_contiguous()
-    ]
-    values = [each[:: len(each) // _HASHED_VALUES + 1].tolist() for each in flat]
-    return zlib.crc32(repr(values).encode()) if any(len(set(each)) > 1 for each in values) else 0
 
 
 def explain(values: dict[int, list[Any]], about: About) -> Report | None:
@@ -198,29 +289,55 @@ def explain(values: dict[int, list[Any]], about: About) -> Report | None:
     first = taken[0]
     if len({(each.length, each.is_prepared) for each in taken.values()}) > 1:
         return None
-    is_same_data = len({each.dataset for each in taken.values()}) == 1
-    if first.is_prepared:
-        covered = sum(each["count"] for each in about.values()) / (first.length or 1)
-        if first.knows_rank and all(each.is_whole_epoch for each in taken.values()) and covered <= 0.75:
-            return _report("twice", f"an epoch covers {covered:.0%} of the dataset: it is sharded twice", taken, about)
-    else:
+    if not first.is_prepared:
         taken = {rank: taken[rank] for rank in first.peers if rank in taken}
         if len(taken) < 2:
             return None
-        has_same_batches = bool(first.contents) and len({each.contents for each in taken.values()}) == 1
-        count = min(len(each.batches) for each in taken.values())
-        if len({digest(each.batches[:count]) for each in taken.values()}) == 1:
-            is_proved = has_same_batches or (is_same_data and first.dataset and any(first.batches))
-            summary = "every rank trains on the same batches: the loader is not sharded"
-            return _report("never", summary, taken, about) if is_proved else None
-        is_same_data &= bool(first.dataset) or first.knows_rank
-    if not is_same_data or not (shared := _shared_indices(taken)):
+        if _does_the_same_work(list(taken.values())):
+            return _report("never", "every rank trains on the same batches: the loader is not sharded", taken, about)
+        # A rank that goes through all of the data in an order of its own misses nothing.
+        if not (first.knows_rank and first.share and first.share <= 0.75 * (first.length or 0)):
+            return None
+    elif first.order and all(each.order == first.order for each in taken.values()):
+        return None  # the ranks' samplers agree, so each sample that they give goes to some rank
+    elif covered := _covered_if_sharded_twice(taken, len(values)):
+        return _report("twice", f"an epoch covers {covered:.0%} of the dataset: it is sharded twice", taken, about)
+    if len({each.dataset for each in taken.values()}) > 1 or not (shared := _shared_indices(taken)):
         return None
-    if first.is_prepared or first.knows_rank:
-        summary = f"the ranks shuffle the data differently: {shared:,} of an epoch's first samples went to several"
-        return _report("shuffle", summary, taken, about)
-    report = _report("whole", "every rank goes through the whole dataset: the loader is not sharded", taken, about)
-    return Report(report, warning_only=True)
+    summary = f"the ranks shuffle the data differently: {shared:,} of an epoch's first samples went to several"
+    return _report("shuffle", summary, taken, about)
+
+
+def _common(sequences: list[Any]) -> list[Any] | None:
+    """Their values as far as the shortest goes, or None if they differ there."""
+    columns = list(zip(*sequences, strict=False))
+    return [each[0] for each in columns] if all(it == each[0] for each in columns for it in each) else None
+
+
+def _does_the_same_work(taken: list[Taken]) -> bool:
+    """Whether the batches agree, and so do the losses. Dropout may part those, and then the model's inputs decide."""
+    batches, contents = _common([each.batches for each in taken]), _common([each.contents for each in taken])
+    inputs, losses = _common([each.inputs for each in taken]), _common([each.losses for each in taken])
+    if batches is None or contents is None or inputs is None:
+        return False
+    if not (any(contents) or any(inputs) or (taken[0].dataset and len({each.dataset for each in taken}) == 1)):
+        return False  # equal losses alone may be those of all ranks' samples, gathered
+    # What stays the same from one batch to the next does not come from the batch, as with a head that starts at zero.
+    if losses is not None:
+        return len(set(map(tuple, losses))) > 1
+    return len(set(inputs)) > 1 and all(each.has_dropout for each in taken)
+
+
+def _covered_if_sharded_twice(taken: dict[int, Taken], size: int) -> float:
+    """The part of the data that an epoch covers, if each sampler gives one rank's part and no index is in two."""
+    first = taken[0]
+    if not (first.length and all(each.is_whole_epoch and each.order for each in taken.values())):
+        return 0
+    # accelerate fills an epoch's last batches up from its start, or drops them.
+    indices = [index for each in taken.values() for batch in each.batches[:-1] for index in batch]
+    count, slack = (first.share or 0) * size, size * len(first.batches[0])
+    is_one_part = abs(count - first.length / size) <= slack and count <= 0.75 * first.length
+    return count / first.length if is_one_part and indices and len(set(indices)) == len(indices) else 0
 
 
 def _shared_indices(taken: dict[int, Taken]) -> int:

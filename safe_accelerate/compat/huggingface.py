@@ -86,9 +86,20 @@ def gives_its_own_batches(loader: Any) -> bool:
     return not hasattr(loader, "slice_fn") and not getattr(loader, "skip_batches", 0)
 
 
+def shard_of(loader: Any) -> Any:
+    """The batch sampler that a prepared loader draws from."""
+    return getattr(loader, "_index_sampler", None)
+
+
+def batch_being_shared(shares: Any) -> Any:
+    """The latest batch that a BatchSamplerShard's generator has drawn, whichever rank it is for. None if not known."""
+    frame = getattr(shares, "gi_frame", None)
+    return frame.f_locals.get("batch") if frame else None
+
+
 def is_sharded_loader(loader: Any) -> bool:
     """Whether accelerate shares its batches out by index. One that skips batches has another wrapper round that."""
-    shard = getattr(loader, "_index_sampler", None)
+    shard = shard_of(loader)
     return type(shard).__name__ == "BatchSamplerShard" and getattr(shard, "num_processes", 1) > 1
 
 

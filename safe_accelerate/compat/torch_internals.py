@@ -4,6 +4,7 @@ import math
 import weakref
 from collections.abc import Callable
 from operator import attrgetter
+from types import FrameType
 from typing import Any
 
 import torch
@@ -147,14 +148,6 @@ def after_backward(callback: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
-def leading_sizes(loss: Any, most_nodes: int = 32) -> set[int]:
-    """The first dimension of the activations nearest to a loss."""
-    nodes, sizes = [loss.grad_fn] if getattr(loss, "grad_fn", None) else [], set()
-    for node in nodes:
-        inputs = [each for each, _ in node.next_functions if each is not None and not hasattr(each, "variable")]
-        is_of_a_weight = not inputs and node.name().startswith(("TBackward", "ToCopy"))
-        if not is_of_a_weight:
-            with signals.suppress(RuntimeError):  # a nested tensor has no such shape
-                sizes |= {each.shape[0] for each in node._input_metadata if each.shape}
-        nodes += inputs[: max(most_nodes - len(nodes), 0)]
-    return sizes
+def keywords_of_hooked_call(caller: FrameType) -> Any:
+    """The keyword arguments of a module's call, from the frame that calls a global hook, which is not given them."""
+    return caller.f_locals.get("kwargs")

@@ -123,6 +123,7 @@ PATCHES: tuple[Patch, ...] = (
     Patch("drift", "torch.nn.parallel.distributed:DistributedDataParallel.no_sync", "checks.drift.replicas:no_sync", TORCH),
     Patch("drift.local_sgd", "accelerate.local_sgd:LocalSGD.__enter__", "checks.drift.replicas:local_sgd", ACCELERATE),
     Patch("data", "accelerate.data_loader:prepare_data_loader", "checks.datasets:prepare_data_loader", ACCELERATE),
+    Patch("data.shares", "accelerate.data_loader:BatchSamplerShard.__iter__", "checks.indices:share_out", ACCELERATE, is_minor=True),
     Patch("nonfinite", f"{ACCELERATOR}.clip_grad_norm_", "runtime.accelerate_guards:clip_grad_norm", ACCELERATE),
     Patch("straggler.fsdp", patch_targets.FSDP_WAIT, "timing.meter:wait_for_shards", ">=2.6,<3", is_minor=True),
     # Broken links.
@@ -192,9 +193,9 @@ SUBSCRIPTIONS: tuple[Subscription, ...] = (
     Subscription("drift", "ddp", "checks.drift.replicas:on_ddp"),
     Subscription("drift", "backward", "checks.drift.replicas:on_backward"),
     Subscription("drift", "step", "checks.drift.replicas:on_step"),
-    Subscription("drift", "after_step", "checks.drift.replicas:on_after_step"),
     Subscription("drift", "before_save", "checks.drift.replicas:on_before_save"),
     Subscription("drift", "loaded", "checks.drift.replicas:on_loaded"),
+    Subscription("drift", "train", "checks.drift.replicas:on_train"),
     Subscription("drift", "trained", "checks.drift.replicas:on_trained"),
     Subscription("drift", "asked", "checks.drift.replicas:on_asked"),
     Subscription("data", "fetch", "checks.indices:on_fetch"),

@@ -1,33 +1,38 @@
-"""Summaries of a dataset and its sampler, from what is already in memory."""
+"""Summaries of a dataset, its sampler and its batches, from what is already in memory."""
 
 import bisect
 import functools
 import os
 import re
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sized
 from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch.utils.data import ConcatDataset, Dataset
+from torch.utils.data import ConcatDataset, Dataset, Subset
 
 from ..compat import huggingface
 from ..system import signals
+from . import nested, weights
+from .readback import Readback
 
 SHARDED_TWICE = (
     "Each rank has its own share already, and prepare() takes a share of that, so the rest is never seen.\n"
     "Leave the sharding to prepare() and drop the DistributedSampler or your own split, or do not prepare this loader."
 )
 _ABOUT_RANKS = re.compile(r"(\w+_)?(rank|num_replicas|shard_id|process_index)")
+_SEQUENCES = (list, tuple, range, np.ndarray, torch.Tensor)
 _MOST_PARTS = 12
 _MOST_ITEMS = 100_000  # of a longer sequence only the first are read
 _MOST_RECORDS = 10_000  # the same for items that are slow to read, such as dicts and tensors
 _ROW_PREFIX = 8
 _MIX = np.uint64(0x9E3779B97F4A7C15)
 _SAMPLE_SIZE = 64
+_MOST_REPEATS = 8  # of the average item; with more, a sequence holds labels and not samples
+_MOST_LEAVES, _MOST_TENSORS, _MOST_VALUES = 256, 16, 4096  # of one batch, and of one of its tensors
 
 
 class Items(NamedTuple):
@@ -38,6 +43,9 @@ class Items(NamedTuple):
     in_order: str
     in_any_order: str
     lowest: list[int]  # the lowest hashes, which overlap between ranks if the sequences do
+    are_distinct: bool = False  # most of its items are
+    are_positions: bool = False  # it is an attribute of the script's dataset, and points at that dataset's own samples
+    columns: Any = ()  # the names of the sequences that hold it, or it alone, that have an item for each sample
 
 
 class Fingerprint(NamedTuple):
@@ -45,6 +53,42 @@ class Fingerprint(NamedTuple):
 
     length: int
     parts: list[Items]
+
+
+class Contents:
+    """A digest of a batch, or of a model's inputs. It reads a bounded part, and does not wait for a GPU."""
+
+    def __init__(self, value: Any) -> None:
+        leaves = list(islice(_leaves(value, depth=0), _MOST_LEAVES))
+        tensors = [each for each in leaves if type(each) is torch.Tensor and not each.is_nested][:_MOST_TENSORS]
+        readable = [it for each in tensors if (it := weights.local_values(each)) is not None and not it.is_complex()]
+        self._plain = [text for each in leaves if not isinstance(each, torch.Tensor) and (text := _label(each))]
+        self._values = Readback([_some_rows(each).double().reshape(-1) for each in readable])
+
+    def read(self) -> str | None:
+        """Empty if nothing in it can be read, and None until its values have arrived."""
+        if (values := self._values.read()) is None:
+            return None
+        return str(zlib.crc32(np.array(values).tobytes() + repr(self._plain).encode())) if values or self._plain else ""
+
+
+def _leaves(value: Any, depth: int) -> Iterator[Any]:
+    if isinstance(value, np.ndarray):
+        value = value.flat[:: value.size // _MOST_LEAVES + 1].tolist()
+    elif nested.is_dataclass(value):
+        value = nested.children(value)
+    if not isinstance(value, tuple | list | Mapping):
+        yield value
+    elif depth < 5:
+        for each in islice(value.values() if isinstance(value, Mapping) else value, _MOST_LEAVES):
+            yield from _leaves(each, depth + 1)
+
+
+def _some_rows(tensor: torch.Tensor) -> torch.Tensor:
+    """Rows stay whole where they can, since batches may agree in their first columns, as in their prompts."""
+    while tensor.numel() > _MOST_VALUES:
+        tensor = tensor[0] if len(tensor) == 1 else tensor[:: tensor.numel() // _MOST_VALUES + 1]
+    return tensor
 
 
 def fingerprint(loader: Any) -> Fingerprint:
@@ -61,7 +105,9 @@ def of_dataset(dataset: Any) -> list[Items]:
 def knows_its_rank(holder: object) -> bool:
     """Whether a sampler or a dataset keeps its rank, or asks for it as it is iterated."""
     code = getattr(getattr(type(holder), "__iter__", None), "__code__", None)
-    return any(_ABOUT_RANKS.fullmatch(str(name)) for name in [*_attributes_of(holder), *getattr(code, "co_names", ())])
+    kept = _attributes_of(holder)
+    names = [name for name in (*kept, *getattr(code, "co_names", ())) if type(kept.get(name, 0)) is int]
+    return any(_ABOUT_RANKS.fullmatch(str(name)) for name in names)
 
 
 def _attributes_of(holder: object) -> dict[str, Any]:
@@ -81,17 +127,42 @@ def _parts_of_dataset(name: str, dataset: Any, depth: int) -> Iterator[Items]:
         path = f"{name}.{attribute}"
         if attribute == huggingface.DATASET_INDICES and hasattr(value, "column"):  # the Hugging Face datasets library
             yield from _summary(path, value.column(0).slice(0, _MOST_ITEMS + 1).to_numpy(), are_indices=True)
-        elif attribute == "tensors" and isinstance(value, tuple):
-            yield from _summary(path, value[0], are_indices=False)
-        elif isinstance(dataset, ConcatDataset) and attribute == "datasets":
-            for number, inner in enumerate(value):
-                yield from _parts_of_dataset(f"{path}[{number}]", inner, depth + 1)
-        elif isinstance(value, Dataset) or huggingface.DATASET_INDICES in _attributes_of(value):
+        elif isinstance(dataset, Subset) and attribute == "indices":
+            yield from _summary(path, value, are_indices=True)
+        elif isinstance(dataset, Subset) and attribute == "dataset":
             yield from _parts_of_dataset(path, value, depth + 1)
-        elif type(value) in (list, tuple, range, np.ndarray, torch.Tensor) and getattr(value, "ndim", None) != 0:
-            are_indices = attribute == "indices"
-            if are_indices or depth or len(value) == len(dataset):
-                yield from _summary(path, value, are_indices)
+        elif isinstance(dataset, ConcatDataset):
+            for number, inner in enumerate(value) if attribute == "datasets" else ():
+                yield from _parts_of_dataset(f"{path}[{number}]", inner, depth + 1)
+        elif attribute in ("tensors", "datasets") and type(value) in (tuple, dict):  # torch's, which stack them
+            for number, inner in enumerate(value.values() if isinstance(value, dict) else value):
+                yield from _parts_of_column(f"{path}[{number}]", inner, dataset, depth, may_point=len(value) > 1)
+        else:
+            yield from _parts_of_column(path, value, dataset, depth, may_point=True)
+
+
+def _parts_of_column(path: str, value: Any, dataset: Any, depth: int, may_point: bool) -> Iterator[Items]:
+    """Those of one thing that a dataset holds, where only the script knows what it is for."""
+    is_dataset = isinstance(value, Dataset) or huggingface.DATASET_INDICES in _attributes_of(value)
+    if not (is_dataset or (type(value) in _SEQUENCES and getattr(value, "ndim", None) != 0)):
+        return
+    is_column = isinstance(value, Sized) and isinstance(dataset, Sized) and len(value) == len(dataset)
+    columns, are_indices = [path] if is_column else [], path.endswith(".indices")
+    if is_dataset:
+        for part in _parts_of_dataset(path, value, depth + 1):
+            yield part._replace(columns=[*columns, *part.columns])
+    elif is_column or are_indices or depth:
+        for part in _summary(path, value, are_indices):
+            yield part._replace(columns=columns, are_positions=may_point and is_column and _are_positions(value))
+
+
+def _are_positions(sequence: Any) -> bool:
+    """Whether its first items are all valid indices into a sequence of its own length."""
+    first = sequence[:_MOST_RECORDS]
+    if getattr(first, "ndim", 1) != 1:
+        return False
+    items = first.tolist() if hasattr(first, "tolist") else first
+    return all(isinstance(each, int | np.integer) and 0 <= each < len(sequence) for each in items)
 
 
 def _summary(name: str, sequence: Any, are_indices: bool) -> Iterator[Items]:
@@ -100,14 +171,16 @@ def _summary(name: str, sequence: Any, are_indices: bool) -> Iterator[Items]:
         hashes = (hashes ^ (hashes >> np.uint64(29))) * _MIX
         ordered = np.sort(hashes)
         size = _SAMPLE_SIZE * (1 if len(hashes) == len(sequence) else 8)  # mere parts overlap less
-        lowest = ordered[np.flatnonzero(np.diff(ordered, prepend=~ordered[0]))[:size]].tolist()
-        yield Items(name, are_indices, str(zlib.crc32(hashes.data)), str(zlib.crc32(ordered.data)), lowest)
+        firsts = np.flatnonzero(np.diff(ordered, prepend=~ordered[0]))
+        digests = str(zlib.crc32(hashes.data)), str(zlib.crc32(ordered.data))
+        are_distinct = len(firsts) > max(len(hashes) // _MOST_REPEATS, 1)
+        yield Items(name, are_indices, *digests, ordered[firsts[:size]].tolist(), are_distinct)
 
 
 def _hashes(sequence: Any) -> np.ndarray[Any, Any] | None:
     """One number for each item, or None if it is not a plain sequence in memory."""
     kind = type(sequence)
-    if kind not in (list, tuple, range, np.ndarray, torch.Tensor) or not getattr(sequence, "ndim", 1):
+    if kind not in _SEQUENCES or not getattr(sequence, "ndim", 1):
         return None
     if not len(sequence := sequence[:_MOST_ITEMS]):
         return None

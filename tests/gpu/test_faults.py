@@ -308,8 +308,6 @@ def test_replicas_drift(job):
 
 
 @simulated
-def test_drift_between_gpu_models_is_said_to_be_that_and_stops_nothing(job):
+def test_gpu_models_that_round_differently_are_no_finding(job):
     source = "model.module[0].bias.data += rank * 1e-7\nfor _ in range(8):\n    step()"
-    outcome = job(source, ranks=2, first="os.environ['SIMULATED_GPU_NAME'] = f'Model {rank}'", STRICT=1)
-    outcome.assert_finished()
-    assert "different GPU models (Model 0, Model 1)" in outcome.report["advice"]
+    job(source, ranks=2, first="os.environ['SIMULATED_GPU_NAME'] = f'Model {rank}'", STRICT=1).assert_healthy()

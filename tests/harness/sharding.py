@@ -34,9 +34,19 @@ a.end_training()
 WRONG = {
     "never sharded": ("loader = DataLoader(rows, 8, shuffle=True, num_workers=1)", "the same batches"),
     "a stream that is never sharded": ("loader = DataLoader(Stream(), 8)", "the same batches"),
-    "never sharded, with seeds by rank": (
-        "set_seed(rank); loader = DataLoader(rows, 8, shuffle=True)",
-        "whole dataset",
+    "never sharded, in batches that are large": (
+        "loader = DataLoader(torch.randn(3000, 4), 300)",
+        "the same batches",
+    ),
+    "never sharded, with dropout that differs by rank": (
+        "model = torch.nn.Sequential(torch.nn.Dropout(), torch.nn.Linear(4, 4)); model.bias = model[1].bias\n"
+        "model, optimizer = a.prepare(model, torch.optim.SGD(model.parameters(), lr=0.01))\n"
+        "set_seed(rank); loader = DataLoader(rows, 8)",
+        "the same batches",
+    ),
+    "sharded twice by a sampler that does not keep its rank": (
+        "loader = a.prepare(DataLoader(rows, 4, sampler=Own(lambda: range(rank, 240, size), 240 // size)))",
+        "sharded twice",
     ),
     "sharded twice": ("loader = a.prepare(DataLoader(rows, 8, sampler=DistributedSampler(rows)))", "sharded twice"),
     "sharded twice by a sampler of its own": (
@@ -61,6 +71,7 @@ RIGHT = {
     "prepared, with an uneven end": "loader = a.prepare(DataLoader(rows[:203], 8, shuffle=True, num_workers=1))",
     "a DistributedSampler": "loader = DataLoader(rows[:203], 8, sampler=DistributedSampler(rows[:203]))",
     "data of its own on each rank": "loader = DataLoader(rows[rank::size], 8)",
+    "all of it, in an order of its own": "set_seed(rank); loader = DataLoader(rows, 8, shuffle=True)",
     "with replacement": "set_seed(rank); loader = DataLoader(rows, 8, sampler=RandomSampler(rows, replacement=True))",
     "a common half": "loader = a.prepare(DataLoader(rows, 8, sampler=Own(lambda: range(0, 240, 2), 120)))",
     "repeated augmentation": "thrice = [n // 3 for n in range(240)]\n"

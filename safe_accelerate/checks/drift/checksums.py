@@ -1,5 +1,6 @@
-"""Checksums of weights, made on their device."""
+"""Checksums and samples of weights, made on their device."""
 
+import itertools
 from collections import defaultdict
 
 import torch
@@ -9,26 +10,24 @@ from ...compat.torch_internals import SAME_WIDTH_INTEGER
 from ...runtime.readback import Readback
 
 _CHUNK = 2**20  # elements; the factors and one product take 8 MiB each
-_LARGE_ON_A_CPU, _SAMPLED = 2**22, 2**16  # elements; there a whole checksum takes longer than a save
+_MOST_ON_A_CPU, _MOST_ON_GPUS = 2**22, 2**28  # elements that one set of checksums reads
+_SAMPLED_TENSORS, _SAMPLED_VALUES = 256, 2**16
 _GOLDEN, _MIXER = 0x1E3779B97F4A7C15, 0x3F58476D1CE4E5B9
 
 
 class Checksums:
     """Each value's bits times a factor of its position, summed as wrapping integers.
 
-    That is exact in any order of addition, and neither opposite changes nor a permutation cancel.
+    That is exact in any order of addition, and neither opposite changes nor a permutation cancel. Where there are too
+    many values to read them all, it reads evenly spaced ones of each tensor.
     """
 
-    def __init__(self, parameters: dict[str, Tensor], is_in_a_hurry: bool = False) -> None:
-        """In a hurry it reads only the first values of each parameter, where a large model lies on the CPU."""
-        on_cpu = [each for each in parameters.values() if each.is_cpu]
-        is_sampled = is_in_a_hurry and sum(each.numel() for each in on_cpu) > _LARGE_ON_A_CPU
-        most = max(_SAMPLED // len(on_cpu), 1) if is_sampled else None
+    def __init__(self, parameters: dict[str, Tensor]) -> None:
         self._names, by_device = list(parameters), defaultdict[torch.device, list[tuple[str, Tensor]]](list)
+        budget = _MOST_ON_A_CPU if any(each.is_cpu for each in parameters.values()) else _MOST_ON_GPUS
+        most = budget if sum(each.numel() for each in parameters.values()) <= budget else budget // len(parameters)
         for name, parameter in parameters.items():
-            by_device[parameter.device] += [
-                (name, chunk) for chunk in _bits(parameter)[: most if parameter.is_cpu else None].split(_CHUNK)
-            ]
+            by_device[parameter.device] += [(name, chunk) for chunk in _spaced(_bits(parameter), most).split(_CHUNK)]
         self._owners, sums = [name for chunks in by_device.values() for name, _ in chunks], []
         for device, chunks in by_device.items():
             factors = _factors(max(len(chunk) for _, chunk in chunks), device)
@@ -45,11 +44,40 @@ class Checksums:
         return list(found.items())
 
 
+class Sample:
+    """A copy of evenly spaced values of some tensors. It stays on their device, and has a fixed size at most."""
+
+    def __init__(self, parameters: dict[str, Tensor]) -> None:
+        names = list(parameters)[::-1][:: len(parameters) // _SAMPLED_TENSORS + 1][::-1]  # with the last layer
+        groups = defaultdict[tuple[torch.device, torch.dtype], dict[str, Tensor]](dict)
+        for name in names:
+            values = _spaced(_bits(parameters[name]), _SAMPLED_VALUES // len(names))
+            groups[values.device, values.dtype][name] = values
+        self._copies = [
+            (torch.cat(list(group.values())), {name: each.numel() for name, each in group.items()})
+            for group in groups.values()
+        ]
+
+    def by_name(self) -> Checksums:
+        parts = [zip(sizes, values.split(list(sizes.values())), strict=True) for values, sizes in self._copies]
+        return Checksums(dict(itertools.chain(*parts)))
+
+    def as_a_whole(self) -> Checksums:
+        return Checksums({str(number): values for number, (values, _) in enumerate(self._copies)})
+
+
+def _spaced(values: Tensor, most: int) -> Tensor:
+    """The spacing is odd, since an even one often meets the same few columns of every row."""
+    count = values.numel()
+    return values if count <= most else values[:: (count // max(most, 1) + 1) | 1]
+
+
 def _bits(parameter: Tensor) -> Tensor:
     """In the order of memory, so with no copy. They are narrower than the sum, in which a sign's flip must count."""
     values = torch.view_as_real(parameter.detach()) if parameter.is_complex() else parameter.detach()
-    values = values.permute(sorted(range(values.ndim), key=values.stride, reverse=True)).reshape(-1)
-    return values.view(SAME_WIDTH_INTEGER[min(values.element_size(), 4)])
+    if not values.is_contiguous():
+        values = values.permute(sorted(range(values.ndim), key=values.stride, reverse=True)).contiguous()
+    return values.view(-1).view(SAME_WIDTH_INTEGER[min(values.element_size(), 4)])
 
 
 def _factors(count: int, device: torch.device) -> Tensor:

@@ -1,5 +1,6 @@
 """Words a difference between replicas, and its cause where that is known."""
 
+from itertools import pairwise
 from typing import Any
 
 from ...report.schema import Report, Row, minority
@@ -14,22 +15,30 @@ _CAUSES = {
 }
 _CHANGED = (
     "The gradients are averaged, so something else changes this parameter on some ranks: an edit or a load under "
-    "`if is_main_process`, a file that some ranks do not see, a skipped step, or gradients changed after backward.\n"
-    "Make each such change on every rank, with the same values."
+    "`if is_main_process`, a file that some ranks do not see, a learning rate that has differed, a skipped step, or "
+    "gradients changed after backward.\nMake each such change on every rank, with the same values."
 )
-_ON_PURPOSE = "If the main rank has changed it after the last step, to export it, there is no harm."
-_OR_IGNORE = "or set SAFE_ACCELERATE_DISABLE=drift if differences in the last bits do not matter."
+_ROUNDING = (
+    "The optimizer rounds stochastically, so ranks with different seeds round differently, and the differences add up."
+    "\nGive its rounding the same seed on every rank."
+)
 
 
-def explain(fingerprints: dict[int, list[list[Any]]], about: About) -> Report | None:
+def explain(values: dict[int, dict[str, Any]], about: About) -> Report | None:
+    """Each rank gives its checksums for one or two moments, and the latest moment that all ranks have is judged."""
     if any(each["joined"] for each in about.values()) and len({each["collectives"] for each in about.values()}) > 1:
         return None  # after uneven inputs, the same step count is another moment on each rank
-    sums = {rank: dict(fingerprint) for rank, fingerprint in fingerprints.items() if not about[rank].get("has_edited")}
+    if any(each["may_yet_average"] for each in about.values()) or _have_been_averaged(values):
+        return None
+    moments = [
+        when for when in next(iter(values.values()))["sums"] if all(when in it["sums"] for it in values.values())
+    ]
+    if not moments:
+        return None
+    sums = {rank: dict(each["sums"][moments[-1]]) for rank, each in values.items()}
     if len({len(each) for each in sums.values()}) == 1 and len({frozenset(each) for each in sums.values()}) > 1:
         names = next(iter(sums.values()))  # the ranks name them differently, and DDP pairs them by position
         sums = {rank: dict(zip(names, each.values(), strict=True)) for rank, each in sums.items()}
-    if len(sums) < 2:
-        return None
     shared = [name for name in next(iter(sums.values())) if all(name in each for each in sums.values())]
     differing = [name for name in shared if len({each[name] for each in sums.values()}) > 1]
     if not differing:
@@ -39,32 +48,33 @@ def explain(fingerprints: dict[int, list[list[Any]]], about: About) -> Report | 
     alone = len(copies) == len(sums)
     states = {rank: "its own values" if alone else f"version {copies[each[first]]}" for rank, each in sums.items()}
     rows = [Row.of(rank, text, about[rank]) for rank, text in states.items()]
-    summary = f"replicas differ {next(iter(about.values()))['when']}: {first}"
+    summary = f"replicas differ {moments[-1]}: {first}"
     summary += f" and {len(differing) - 1:,} more of {len(shared):,} parameters" if len(differing) > 1 else ""
     suspects = minority({rank: each[first] for rank, each in sums.items()})
-    mistake, rounding = _mistake(about), _rounding(about)
-    report = Report.of("replica_drift", summary, mistake or rounding or _CHANGED, rows, suspects, tensor=first)
-    rest = [each for rank, each in sums.items() if not about[rank].get("may_edit")]
-    if len(rest) < len(sums) and all(each == rest[0] for each in rest) and not mistake:
-        return Report(report, advice=f"{report.advice}\n{_ON_PURPOSE}", warning_only=True)
-    return Report(report, warning_only=True) if rounding and not mistake else report
+    if not (mistake := _mistake(about)) and len({each["gpu"] for each in about.values()}) > 1:
+        return None  # GPU models round differently, and a checksum cannot tell that from a fault
+    if not mistake and any(each["rounds_at_random"] for each in about.values()):
+        return Report.of("replica_drift", summary, _ROUNDING, rows, suspects, tensor=first, warning_only=True)
+    return Report.of("replica_drift", summary, mistake or _CHANGED, rows, suspects, tensor=first)
 
 
-def _rounding(about: About) -> str | None:
-    """A harmless reason for the difference, if any: the comparison is bit for bit."""
-    if len(gpus := sorted({each.get("gpu", "") for each in about.values()})) > 1:
-        cause = f"The ranks run on different GPU models ({', '.join(gpus)}), which may round differently."
-        return f"{cause}\nUse one model of GPU to keep the replicas equal, {_OR_IGNORE}"
-    if any(each.get("rounds_at_random") for each in about.values()):
-        cause = "The optimizer rounds stochastically, so ranks with different seeds round differently."
-        return f"{cause}\nGive its rounding the same seed on every rank, {_OR_IGNORE}"
-    return None
+def _have_been_averaged(values: dict[int, dict[str, Any]]) -> bool:
+    """Whether replicas that stepped on gradients of their own have differed, and then been equal again."""
+    histories = [each["history"] for each in values.values()]
+    are_equal = [all(it == step[0] for it in step) for step in zip(*histories, strict=False)]
+    return any(after and not before for before, after in pairwise(are_equal))
 
 
 def _mistake(about: About) -> str | None:
     for cause, advice in _CAUSES.items():
         if ranks := [rank for rank, each in about.items() if each["cause"] == cause]:
             return sentence(advice.format(ranks=name_ranks(ranks)))
+    if len(set((steps := {rank: each["steps_in_all"] for rank, each in about.items()}).values())) > 1:
+        fewer = name_ranks(rank for rank, count in steps.items() if count < max(steps.values()))
+        return sentence(
+            f"{fewer} took fewer optimizer steps than the others.\n"
+            "Skip a step on every rank or on none: decide from a value that has gone through accelerator.reduce()."
+        )
     rates = {tuple(each["rates"]) for each in about.values()}
     if len(rates) > 1:
         listed = " and ".join(", ".join(f"{rate:g}" for rate in each) for each in sorted(rates)[:2])

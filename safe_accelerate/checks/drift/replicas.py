@@ -1,73 +1,93 @@
-"""When replicas are compared: at a few steps, before weights are saved, after a load and at the end of training."""
+"""When replicas are compared. Only weights that training has gone on from count, so they are read before a step.
 
-import functools
+A script may put other weights into its model for a while, to save an EMA or to score a checkpoint. So a save and the
+end of training compare a sample from before a recent step, and not the weights that the model holds by then.
+"""
+
 import sys
 from collections import deque
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
-from weakref import WeakKeyDictionary, ref
+from weakref import WeakKeyDictionary, WeakSet, ref
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from ...compat import ddp, dynamo, huggingface
+from ...compat import ddp, dynamo
 from ...patching.call import Call
 from ...runtime import compare, lifecycle, stacks, state, user_code, weights
 from ...runtime.compare import Comparison
 from ...runtime.job import Job
+from ...runtime.stacks import PlainSite
 from ...runtime.user_code import Line
 from ...store import keys
 from ...store.job_store import JobStore
 from ...system.clock import wait_until
 from ...system.interpreter import outwards
-from .checksums import Checksums
+from .checksums import Checksums, Sample
 from .explain import explain
 
-EARLY_STEPS = (2, 10, 100)
+_STEPS_TO_AVERAGE = 130  # a script that steps on each rank's own gradients has this long to average the weights
+EARLY_STEPS = (2, 10, _STEPS_TO_AVERAGE)
 EVERY = 500
-_STEPS_TO_HEAR = 20  # after a save that the main rank may have made alone
+_WIDEST_SPACING = 32  # steps between two samples
+_STEPS_TO_HEAR = 20  # after a save or a load that the main rank may have made alone
 _GPU_SECONDS = 2.0
-_TOPICS_KEPT = 8
+_TOPICS_KEPT, _REPLICAS_KEPT = 8, 16
 
 
-@dataclass
+@dataclass(eq=False)
 class _Replica:
-    """What is known of one DDP model."""
+    """What is known of one DDP model. It outlives the model, which a script may drop before it ends."""
 
     name: str  # the same on every rank
+    model: "ref[DistributedDataParallel]"
+    job: object  # its id
+    ranks: list[int]
+    parameters: set[int]  # their ids
     drifts_on_purpose: bool = False
-    no_sync_site: tuple[Line, ...] = ()
+    optimizers: WeakSet[Any] = field(default_factory=WeakSet)
+    steps: int = 0
+    in_this_step: set[int] = field(default_factory=set)  # the ids of optimizers; several may hold a part each
+    look_at: int = 1  # the next step that needs more than counting
+    compare_at: int = 0  # a step, besides those that are always due
+    samples: deque[tuple[int, Sample]] = field(default_factory=lambda: deque(maxlen=2))  # with their steps
+    saved_at: int = 0  # the step of the latest sample that a save has compared
+    history: list[Checksums] = field(default_factory=list)  # one for each step, from the first on unaveraged gradients
+    no_sync_site: PlainSite = ()
     direct_call_site: tuple[Line, ...] = ()
-    optimizer: "ref[Any] | None" = None  # the latest that has trained it
+    cause: str = ""  # why the gradients were not averaged, at the latest look
+    site: tuple[Line, ...] = ()  # where that happened
+    facts: dict[str, Any] = field(default_factory=dict)  # about its optimizer and its device, at the latest look
+
+    @property
+    def may_yet_average(self) -> bool:
+        return 0 < len(self.history) < _STEPS_TO_AVERAGE
+
+    def look_before(self, step: int) -> None:
+        self.compare_at, self.look_at = step, min(self.look_at, step)
 
 
 class _Replicas(WeakKeyDictionary[DistributedDataParallel, _Replica]):
     """This rank's DDP models."""
 
-    unsynced_backward: tuple[Line, ...] | None = None  # where the latest backward pass was, if it sent nothing
+    unsynced_backward: PlainSite | None = None  # where the latest backward pass was, if it sent nothing
     forward_hook: Any = None  # its handle, while a direct call is looked for
     asked_at = 0  # a step
-    saved_at: tuple[int, int] | None = None  # the counts of backward passes and of loads at the latest save
-    loads = 0
+    loads_best_weights = False  # Trainer does, as it ends
 
     def __init__(self) -> None:
         super().__init__()
-        self.samples = WeakKeyDictionary[Any, weights.Sample]()  # on a main rank: by optimizer, after its latest step
+        self.latest: deque[_Replica] = deque(maxlen=_REPLICAS_KEPT)
+        self.by_optimizer = WeakKeyDictionary[Any, list[_Replica]]()
         self.topics: deque[str] = deque()  # of comparisons that other ranks may never come to
 
-    @functools.cached_property
-    def is_main(self) -> bool:
-        return not huggingface.shared_state().get("local_process_index")
-
-    def meant_to_agree(self, job: Job) -> list[tuple[DistributedDataParallel, _Replica]]:
-        """A model may outlive its process group."""
-        return [
-            (model, replica)
-            for model, replica in list(self.items())
-            if job.groups.of(model.process_group) and ddp.averages_gradients(model) and not replica.drifts_on_purpose
-        ]
+    def sampled(self, job: Job) -> list[_Replica]:
+        """None of them while the job is being stopped, or while a CUDA graph is captured."""
+        latest = self.latest if state.current.stop.report is None and not state.current.is_capturing else ()
+        return [each for each in latest if each.job is job.id and each.samples and not each.drifts_on_purpose]
 
     def remove_hook(self) -> None:
         handle, self.forward_hook = self.forward_hook, None
@@ -76,13 +96,16 @@ class _Replicas(WeakKeyDictionary[DistributedDataParallel, _Replica]):
 
 
 def on_ddp(job: Job, model: DistributedDataParallel) -> None:
-    group = job.groups.of(model.process_group)[0].group
-    state.current[_Replicas][model] = _Replica(f"{group} {job.nth(f'replica {group}')}")
+    group, replicas = job.groups.of(model.process_group)[0].group, state.current[_Replicas]
+    name, ranks = f"{group} {job.nth(f'replica {group}')}", dist.get_process_group_ranks(model.process_group)
+    replicas[model] = _Replica(name, ref(model), job.id, ranks, set(map(id, model.parameters())))
+    replicas.latest.append(replicas[model])
+    replicas.by_optimizer.clear()
 
 
 def no_sync(call: Call) -> Any:
     if replica := state.current[_Replicas].get(call.args[0]):
-        replica.no_sync_site = stacks.call_site(1)
+        replica.no_sync_site = stacks.plain_call_site(sys._getframe(1), 1)
     return call()
 
 
@@ -95,83 +118,125 @@ def local_sgd(call: Call) -> Any:
 
 def on_backward(_job: Job, synced: bool) -> None:
     replicas = state.current[_Replicas]
-    replicas.unsynced_backward = None if synced or not replicas else stacks.call_site(1)
+    replicas.unsynced_backward = None if synced or not replicas.latest else stacks.plain_call_site(sys._getframe(1), 1)
+    if replicas.forward_hook:
+        replicas.remove_hook()
 
 
 def on_step(job: Job, optimizer: Any, step: int) -> None:
-    """Compares before the step, by when a script that averages weights itself has done so."""
-    (replicas := state.current[_Replicas]).remove_hook()
-    is_asked = state.current.steps == replicas.asked_at
-    if not (_is_due(step) or _is_due(step + 1) or is_asked):
+    """Counts each model's steps, however many optimizers it has. On most steps that is all."""
+    replicas = state.current[_Replicas]
+    trained = replicas.by_optimizer.get(optimizer)
+    if trained is None or not step % EVERY:  # it may have been given more parameters since
+        trained = replicas.by_optimizer[optimizer] = _trained_by(optimizer, replicas)
+    for replica in trained:
+        if id(optimizer) in replica.in_this_step or not replica.in_this_step:
+            replica.in_this_step = {id(optimizer)}
+            replica.steps += 1
+            if state.current.steps == replicas.asked_at:
+                replica.look_before(replica.steps)
+            if replica.steps >= replica.look_at:
+                _look(job, replica, optimizer)
+        else:
+            replica.in_this_step.add(id(optimizer))
+
+
+def _trained_by(optimizer: Any, replicas: _Replicas) -> list[_Replica]:
+    held = set(map(id, weights.parameters_of(optimizer)))
+    trained = [each for each in list(replicas.values()) if not each.parameters.isdisjoint(held)]
+    for replica in trained:
+        if optimizer not in replica.optimizers and replica.steps > 1:  # a later phase of training begins
+            replica.in_this_step.clear()
+            replica.look_before(replica.steps + 2)
+        replica.optimizers.add(optimizer)
+    return trained
+
+
+def _look(job: Job, replica: _Replica, optimizer: Any) -> None:
+    """Takes a sample or compares, whichever this step is due for."""
+    step, model = replica.steps, replica.model()
+    spacing = min(2 ** max(step.bit_length() - 5, 0), _WIDEST_SPACING)  # so a short job is sampled on every step
+    planned = (*EARLY_STEPS, replica.compare_at, step - step % EVERY + EVERY, step - step % spacing + spacing)
+    replica.look_at = min(each for each in planned if each > step)
+    if model is None or not (shared := _shared(job, replica, model)):
         return
-    trained = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
-    for model, replica in replicas.meant_to_agree(job):
-        if not (shared := _shared(model, trained)):
-            continue
-        replica.optimizer, when = ref(optimizer), f"before optimizer step {step:,}"
-        if _is_due(step):
-            compare.warn_if_different(job, _comparison(job, model, shared, when, step))
-        elif is_asked:
-            compare.in_background(job, _comparison(job, model, shared, when, step))
-        elif replicas.unsynced_backward is not None:
-            _find_the_direct_call(replicas, model)
+    _note_cause(replica, model)
+    _note_facts(job, replica, model, optimizer, next(iter(shared.values())))
+    is_in_history = replica.may_yet_average or bool(replica.cause and not replica.history)
+    # After uneven inputs, the ranks' samples of one step are from different moments.
+    if (is_in_history or not step % spacing) and not replica.facts["joined"]:
+        sample = Sample(shared)
+        if not step % spacing:
+            replica.samples.append((step, sample))
+        if is_in_history:
+            replica.history.append(sample.as_a_whole())
+            replica.look_at = step + 1
+    is_due = step in EARLY_STEPS or not step % EVERY
+    if is_due or step == replica.compare_at:
+        comparison = _comparison(job, replica, f"step {step}", {_before(step): Checksums(shared)})
+        compare.warn_if_different(job, comparison) if is_due else _compare_if_all_come(job, comparison)
 
 
-def on_after_step(optimizer: Any) -> None:
-    if (replicas := state.current[_Replicas]).is_main and replicas:
-        replicas.samples[optimizer] = weights.after_step(optimizer)
-
-
-def on_before_save(is_checkpoint: bool) -> None:
+def on_before_save(_is_checkpoint: bool) -> None:
     """Any ranks may be saving, so nobody waits. In case the main one is alone, it asks all to compare soon."""
-    rank, replicas = state.current, state.current[_Replicas]
-    if not (job := lifecycle.current_job()) or not replicas or replicas.saved_at == (rank.backwards, replicas.loads):
+    if not (job := lifecycle.current_job()) or not (replicas := state.current[_Replicas]):
         return
-    replicas.saved_at = rank.backwards, replicas.loads
-    _compare_now(job, f"as weights are saved after step {rank.step:,}", may_edit=not is_checkpoint, is_saving=True)
+    for replica in replicas.sampled(job):
+        if (step := replica.samples[-1][0]) > replica.saved_at:
+            replica.saved_at, sums = step, {_before(step): replica.samples[-1][1].by_name()}
+            _compare_if_all_come(job, _comparison(job, replica, f"save {step}", sums))
     _ask_all(job)
 
 
 def on_loaded() -> None:
-    (replicas := state.current[_Replicas]).loads += 1
-    replicas.samples.clear()
-    if (job := state.current.job) and replicas:
-        _compare_now(job, "after load_state")
+    if (job := state.current.job) and (replicas := state.current[_Replicas]):
+        for replica in list(replicas.values()):
+            replica.look_before(replica.steps + 1)
         _ask_all(job)
 
 
+def on_train(call: Call) -> None:
+    state.current[_Replicas].loads_best_weights = getattr(call.args[0].args, "load_best_model_at_end", False)
+
+
 def on_trained() -> None:
-    """Trainer has loaded its best weights by now, and every rank comes here."""
-    if job := state.current.job:
-        _compare_now(job, "at the end of Trainer.train", all_come=True)
+    """Every rank comes here. If Trainer has loaded its best weights, it has meant to load the same on all of them."""
+    if not (job := state.current.job):
+        return
+    for replica in (replicas := state.current[_Replicas]).sampled(job):
+        comparisons = [_last_comparison(job, replica)]
+        replica.samples.clear()
+        model = replica.model() if replicas.loads_best_weights else None
+        if model is not None and (shared := _shared(job, replica, model)):
+            sums = {"after Trainer has loaded its best weights": Checksums(shared)}
+            comparisons.append(_comparison(job, replica, "best", sums, is_last=True))
+        for comparison in comparisons:
+            compare.warn_if_different(job, comparison)
 
 
 def on_leave(job: Job, error: BaseException | None) -> None:
-    if error is None and state.current.step:
-        _compare_now(job, "at the end of training", may_edit=True, all_come=not state.current.is_exiting, waits=True)
-
-
-def _compare_now(
-    job: Job, when: str, may_edit: bool = False, all_come: bool = False, waits: bool = False, is_saving: bool = False
-) -> None:
-    """`may_edit`: the main rank may have prepared its weights for export, as by copying an EMA in."""
-    rank, replicas = state.current, state.current[_Replicas]
-    for model, _ in replicas.meant_to_agree(job) if rank.stop.report is None and not rank.is_capturing else ():
-        if not (shared := _shared(model, set(map(id, model.parameters())))):
-            continue
-        comparison = _comparison(job, model, shared, when, rank.step, is_saving)
-        if waits or (may_edit and replicas.samples):
-            if not wait_until(lambda: comparison.read_value() is not None, _GPU_SECONDS):  # noqa: B023
-                continue
-            has_edited = may_edit and any(each.has_changed() for each in list(replicas.samples.values()))
-            comparison.about.update(has_edited=has_edited, may_edit=may_edit and replicas.is_main)
-        if all_come:
+    (replicas := state.current[_Replicas]).remove_hook()
+    for replica in replicas.sampled(job) if error is None else ():
+        comparison = _last_comparison(job, replica)
+        if wait_until(lambda: comparison.read_value() is not None, _GPU_SECONDS):  # noqa: B023
             compare.warn_if_different(job, comparison)
-        else:
-            compare.in_background(job, comparison)
-            replicas.topics.append(comparison.topic)
-            if len(replicas.topics) > _TOPICS_KEPT:
-                compare.withdraw(job, replicas.topics.popleft())
+
+
+def _last_comparison(job: Job, replica: _Replica) -> Comparison:
+    """It has two samples, since a rank that has skipped a step may not have come as far as the later one."""
+    sums = {_before(step): sample.by_name() for step, sample in replica.samples}
+    return _comparison(job, replica, "end", sums, is_last=True)
+
+
+def _before(step: int) -> str:
+    return f"before optimizer step {step:,}"
+
+
+def _compare_if_all_come(job: Job, comparison: Comparison) -> None:
+    compare.in_background(job, comparison)
+    (topics := state.current[_Replicas].topics).append(comparison.topic)
+    if len(topics) > _TOPICS_KEPT:
+        compare.withdraw(job, topics.popleft())
 
 
 def _ask_all(job: Job) -> None:
@@ -190,58 +255,71 @@ def on_asked(job: Job, store: JobStore) -> None:
         state.current[_Replicas].asked_at = store.count(keys.DRIFT_AT)
 
 
-def _is_due(step: int) -> bool:
-    return step in EARLY_STEPS or step % EVERY == 0
-
-
-def _shared(model: DistributedDataParallel, trained: set[int]) -> dict[str, Tensor]:
+def _shared(job: Job, replica: _Replica, model: DistributedDataParallel) -> dict[str, Tensor]:
+    """The trained parameters that are meant to be equal on all ranks. A model may outlive its process group."""
+    if replica.drifts_on_purpose or not (job.groups.of(model.process_group) and ddp.averages_gradients(model)):
+        return {}
+    trained = {id(each) for optimizer in list(replica.optimizers) for each in weights.parameters_of(optimizer)}
     return {
         name: parameter
         for name, parameter in model.module.named_parameters()
         if id(parameter) in trained and parameter.requires_grad and name not in model.parameters_to_ignore
-        if type(parameter) is nn.Parameter and parameter.layout is torch.strided
+        if type(parameter) is nn.Parameter and parameter.layout is torch.strided and not parameter.is_meta
+    }
+
+
+def _note_cause(replica: _Replica, model: DistributedDataParallel) -> None:
+    replicas = state.current[_Replicas]
+    unsynced, syncs = replicas.unsynced_backward, model.require_backward_grad_sync
+    in_no_sync = not (syncs and model.require_forward_param_sync)
+    if unsynced is None and syncs:
+        replica.cause, replica.site = "", ()
+    elif in_no_sync and replica.no_sync_site and not replica.direct_call_site:
+        replica.cause, replica.site = "no_sync", tuple(map(Line._make, replica.no_sync_site))
+    else:
+        replica.cause, replica.site = "bypassed", replica.direct_call_site or tuple(map(Line._make, unsynced or ()))
+    if replica.cause and len(replica.history) < 2:
+        _find_the_direct_call(replicas, replica, model)
+
+
+def _note_facts(job: Job, replica: _Replica, model: DistributedDataParallel, optimizer: Any, weight: Tensor) -> None:
+    inner = getattr(optimizer, "optimizer", optimizer)
+    options = getattr(inner, "__dict__", {}) | getattr(inner, "defaults", {})
+    joined = ddp.uses_join(model)
+    replica.facts = {
+        "rates": [rate for group in inner.param_groups[:4] if isinstance(rate := group.get("lr"), float)],
+        "gpu": replica.facts.get("gpu") or (torch.cuda.get_device_name(weight.device) if weight.is_cuda else ""),
+        # torchao, timm and others each have an option with this word in its name.
+        "rounds_at_random": any(value is True and "stochastic" in str(name) for name, value in options.items()),
+        "joined": joined,
+        "collectives": sum(channel.count() for channel in job.groups.of(model.process_group)) if joined else 0,
     }
 
 
 def _comparison(
-    job: Job, model: DistributedDataParallel, shared: dict[str, Tensor], when: str, step: int, is_saving: bool = False
+    job: Job, replica: _Replica, occasion: str, sums: dict[str, Checksums], is_last: bool = False
 ) -> Comparison:
-    replica, unsynced = state.current[_Replicas][model], state.current[_Replicas].unsynced_backward
-    in_no_sync = not (model.require_backward_grad_sync and model.require_forward_param_sync)
-    if not when.startswith("before") or (unsynced is None and model.require_backward_grad_sync):
-        cause, site = "", stacks.call_site(1)
-    elif in_no_sync and replica.no_sync_site and not replica.direct_call_site:
-        cause, site = "no_sync", replica.no_sync_site
-    else:
-        cause, site = "bypassed", replica.direct_call_site or unsynced or ()
-    first, inner = next(iter(shared)), getattr(replica.optimizer and replica.optimizer(), "optimizer", None)
-    options = getattr(inner, "__dict__", {}) | getattr(inner, "defaults", {})
-    groups = getattr(inner, "param_groups", [])
+    """`sums` are by the words for their moment, the latest last."""
+    history = list(replica.history)
+
+    def read() -> dict[str, Any] | None:
+        found, earlier = {when: each.read() for when, each in sums.items()}, [each.read() for each in history]
+        return None if None in (*found.values(), *earlier) else {"sums": found, "history": earlier}
+
     about = stacks.about_this_rank(
-        site,
-        cause=cause,
-        step=step,
-        when=when,
-        rates=[rate for group in groups[:4] if isinstance(rate := group.get("lr"), float)],
-        gpu=torch.cuda.get_device_name(shared[first].device) if shared[first].is_cuda else "",
-        # torchao, timm and others each have an option with this word in its name.
-        rounds_at_random=any("stochastic" in str(name) and value is True for name, value in options.items()),
-        joined=ddp.uses_join(model),
-        collectives=sum(channel.count() for channel in job.groups.of(model.process_group)),
+        replica.site or stacks.call_site(1),
+        cause=replica.cause,
+        may_yet_average=replica.may_yet_average and not is_last,
+        steps_in_all=replica.steps if is_last else 0,
+        **replica.facts,
     )
-    # DDP pairs parameters by position, and ranks may name them differently.
-    position = [name for name, _ in model.module.named_parameters()].index(first)
-    topic = f"drift {replica.name} {position * when.startswith('before')} {when} {step}"
-    topic += f" {job.nth(topic)}"  # a new optimizer counts its steps from 1 again
-    ranks = dist.get_process_group_ranks(model.process_group)
-    return Comparison(
-        topic, ranks, Checksums(shared, is_in_a_hurry=is_saving).read, about, explain, f"drift {replica.name}"
-    )
+    topic = f"drift {replica.name} {occasion}"
+    return Comparison(f"{topic} {job.nth(topic)}", replica.ranks, read, about, explain, f"drift {replica.name}")
 
 
-def _find_the_direct_call(replicas: _Replicas, model: DistributedDataParallel) -> None:
+def _find_the_direct_call(replicas: _Replicas, replica: _Replica, model: DistributedDataParallel) -> None:
     """Gradients went unsynced, so look at the next forward pass. A global hook leaves the model itself as it is."""
-    if replicas.forward_hook or (replica := replicas[model]).direct_call_site or dynamo.has_compiled_anything():
+    if replicas.forward_hook or replica.direct_call_site or dynamo.has_compiled_anything():
         return  # a new hook would make compiled code compile again
     wrapper, inside = id(model), {id(module) for module in model.module.modules()}
 
