@@ -46,6 +46,17 @@ class Files(Dataset):
         raise AssertionError("no sample may be loaded")
 
 
+class Holder(Files):
+    """As long as the first thing that it holds."""
+
+    def __init__(self, **held):
+        vars(self).update(held)
+
+    def __len__(self):
+        return len(next(iter(vars(self).values())))
+
+
+ROWS = torch.arange(360.0).view(90, 4)
 NAMES = [f"{number}.png" for number in range(90)]
 
 
@@ -85,6 +96,10 @@ def verdict(build):
             "order",
         ),
         (lambda rank: Files(np.array(shuffled(NAMES, rank))), "order"),
+        (lambda rank: Holder(paths=shuffled(NAMES, rank), labels=["cat"] * 45 + ["dog"] * 45), "order"),
+        (lambda rank: Holder(inner=random_split(Files(NAMES), [70, 20], seeded(rank))[0]), "splits"),
+        (lambda rank: Holder(indices=shuffled(range(90), rank)[:70], paths=NAMES), "splits"),
+        (lambda rank: Subset(Files(NAMES), shuffled(range(90), rank)), "order"),
     ],
 )
 def test_datasets_that_differ_by_accident(build, says):
@@ -101,6 +116,14 @@ def test_datasets_that_differ_by_accident(build, says):
         lambda rank: Files(NAMES[:89][rank::3]),
         lambda rank: torch.arange(100.0).chunk(3)[rank],
         lambda rank: [],
+        # Each of these pairs the same anchors with negatives of its own.
+        lambda rank: Holder(rows=ROWS, negatives=torch.randperm(90, generator=seeded(rank))),
+        lambda rank: Holder(rows=ROWS, indices=torch.randint(90, (90,), generator=seeded(rank))),
+        lambda rank: Holder(partners=shuffled(range(90), rank)),
+        lambda rank: Holder(anchors=NAMES, negatives=shuffled(NAMES, rank)),
+        lambda rank: Holder(anchors=Files(NAMES), negatives=Subset(Files(NAMES), shuffled(range(90), rank))),
+        lambda rank: Subset(Holder(anchors=NAMES, negatives=shuffled(NAMES, rank)), range(70)),
+        lambda rank: TensorDataset(ROWS[shuffled(range(90), rank)], ROWS),
     ],
 )
 def test_datasets_that_are_alike_or_differ_on_purpose(build):

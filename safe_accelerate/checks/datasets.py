@@ -73,6 +73,10 @@ def explain(values: dict[int, list[Any]], about: About) -> Report | None:
     common = set.intersection(*({part.name for part in each.parts} for each in prints.values()))
     names = [part.name for part in next(iter(prints.values())).parts if part.name in common]
     parts = [{rank: next(p for p in each.parts if p.name == name) for rank, each in prints.items()} for name in names]
+    agreeing = [part[0] for part in parts if len({items.in_order for items in part.values()}) == 1]
+    anchors = {column for items in agreeing if items.are_distinct for column in items.columns}
+    anchors -= {column for part in parts if part[0] not in agreeing for column in part[0].columns}
+    parts = [part for part in parts if _decides_the_sample(part, anchors)]
     if by_hand := [part for part in parts if _is_sharded_by_hand(part, spread)]:
         # Other data with nothing in common may be drawn at random on each rank, or be the same under other paths.
         name = next((part[0].name for part in by_hand if part[0].are_indices), None)
@@ -87,6 +91,16 @@ def explain(values: dict[int, list[Any]], about: About) -> Report | None:
             states = {rank: f"{name} {digest(items.in_order)[:6]}" for rank, items in part.items()}
             return _report("order" if same_items else "split", states, about)
     return None
+
+
+def _decides_the_sample(part: dict[int, Items], anchors: set[str]) -> bool:
+    """False for what may only pair each sample with another, as with a negative.
+
+    `anchors` are the columns that agree on all ranks. A dataset that has one gives each of its samples once.
+    """
+    holders = {column.rpartition(".")[0] for column in anchors}
+    is_beside_an_anchor = any(column.rpartition(".")[0] in holders for column in part[0].columns)
+    return not is_beside_an_anchor and not all(items.are_positions for items in part.values())
 
 
 def _is_sharded_by_hand(part: dict[int, Items], spread: int) -> bool:
