@@ -1,7 +1,10 @@
 """The launch check: processes that were launched together must not each train alone."""
 
 import contextlib
+import linecache
 import os
+import re
+import sys
 from typing import Any
 
 import psutil
@@ -27,7 +30,7 @@ def on_launch(partial_state: Any, job: Job | None) -> None:
     names = next((pair for pair in _LAUNCHERS if all(os.environ.get(name, "").isdecimal() for name in pair)), None)
     if names is None or (size := int(os.environ[names[1]])) < 2 or not policy.claim_report("launch", None):
         return
-    if _is_a_helper_of_a_rank(names[0]):
+    if _is_a_helper_of_a_rank(names[0]) or _shares_the_work_itself(*names):
         return
     if names[0] == "RANK" and "LOCAL_RANK" in os.environ:
         advice = (
@@ -41,8 +44,23 @@ def on_launch(partial_state: Any, job: Job | None) -> None:
             "Start them with torchrun or accelerate launch, or export those variables for each task."
         )
     row = Row.of(int(os.environ[names[0]]), "num_processes is 1", stacks.about_this_rank(stacks.call_site(1)))
-    summary = f"{size:,} processes were launched, but each runs alone on all of the data"
+    summary = f"{size:,} processes were launched, but accelerate runs each as a whole job of its own"
     policy.warn_or_raise_alone(Report.of("launch_mismatch", summary, advice, [row]))
+
+
+def _shares_the_work_itself(rank_variable: str, size_variable: str) -> bool:
+    """Whether the script asks the launcher which task it is, as for a sweep or for its own part of the inputs."""
+    if "mpi4py.MPI" in sys.modules and rank_variable.startswith(("OMPI", "PMI")):
+        return True
+    files = {line.file for line in stacks.call_site(depth=8)}
+    source = "".join(each.partition("#")[0] for file in files for each in linecache.getlines(file))
+
+    def is_read(variable: str) -> bool:
+        return bool(re.search(rf"""["']{variable}["'](?!\]\s*=[^=])""", source))
+
+    if rank_variable == "RANK":  # many scripts that mean to train together read this one, to decide who logs
+        return is_read(rank_variable) and is_read(size_variable)
+    return is_read(rank_variable)
 
 
 def _is_a_helper_of_a_rank(rank_variable: str) -> bool:

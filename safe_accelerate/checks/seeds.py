@@ -1,10 +1,11 @@
 """The seed check: `set_seed` must return, and its seed should not differ between ranks by accident."""
 
+import linecache
 import operator
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable
-from itertools import pairwise
+from itertools import islice, pairwise, takewhile
 from typing import Any
 
 from torch.utils.data import get_worker_info
@@ -21,7 +22,11 @@ from ..runtime.user_code import Line
 DEFAULT_LIMIT = 120.0
 _MOST_COMPARISONS = 8  # of one line; a rank that reseeds alone leaves a value in the store each time
 _LARGEST_TYPED_NUMBER = 10_000
-_MENTIONS_RANK = re.compile(r"rank|process_index", re.IGNORECASE)
+_MENTIONS_RANK = re.compile(r"rank|process_index|procid", re.IGNORECASE)
+_NAME = re.compile(r"[A-Za-z_][\w.]*")
+_OBJECT_OF_A_CALL = re.compile(r"([\w.]+)\.\w+\(")
+_DEFINITION = re.compile(r"\s*(?:def (\w+)|([\w., ]+?)\s*(?::[^=]+)?[-+*^%|]?=(?!=))")
+_MOST_LINES, _MOST_STATEMENTS = 20_000, 32
 
 
 class _Uncompared(list[tuple[int, tuple[Line, ...]]]):
@@ -55,17 +60,47 @@ def _compare(job: Job, occasion: str, after: list[Callable[[], None]] | None = N
     if uncompared := state.current[_Uncompared]:
         seed, site = uncompared.pop()
         if (nth := job.nth(f"seed {(line := stacks.site_name(site))}")) <= _MOST_COMPARISONS:
-            topic, about = f"seed {digest([line, occasion, nth])}", stacks.about_this_rank(site)
+            topic = f"seed {digest([line, occasion, nth])}"
+            is_by_rank = any(_depends_on_the_rank(each, site[0].function) for each in site[:2])
+            about = stacks.about_this_rank(site, is_by_rank=is_by_rank)
             comparison = Comparison(topic, range(job.world_size), seed, about, explain, "seed")
             compare.warn_if_different(job, comparison, after)
+
+
+def _depends_on_the_rank(line: Line, caller: str) -> bool:
+    """Whether that line mentions the rank, or an assignment or a function in its file does that the line draws on.
+
+    `caller` is the function that sets the seed. Its other lines do not count, since it may be the whole script.
+    """
+    lines = [each.partition("#")[0] for each in linecache.getlines(line.file)[:_MOST_LINES]]
+    defined = defaultdict[str, list[int]](list)
+    for number, text in enumerate(lines):
+        if found := _DEFINITION.match(text[:200]):
+            for name in _NAME.findall(found[1] or found[2]):
+                defined[name].append(number)
+    defined.pop(caller, None)
+    numbers = [line.number - 1] if 0 < line.number <= len(lines) else []
+    for number in islice(numbers, _MOST_STATEMENTS):
+        if _MENTIONS_RANK.search(text := _statement(lines, number)):
+            return True
+        # A method's result depends on its object, while `args.seed` need not depend on the rest of `args`.
+        names = dict.fromkeys(_NAME.findall(text) + _OBJECT_OF_A_CALL.findall(text))
+        numbers += [each for name in names for each in defined.get(name, ()) if each not in numbers]
+    return False
+
+
+def _statement(lines: list[str], number: int) -> str:
+    """That line, and those after it that are indented further."""
+    indent = len(lines[number]) - len(lines[number].lstrip()) + 1
+    return "".join([lines[number], *takewhile(lambda each: not each[:indent].strip(), lines[number + 1 :])])
 
 
 def explain(seeds: dict[int, int], about: About) -> Report | None:
     rows = [Row.of(rank, f"seed {seed}", about[rank]) for rank, seed in seeds.items()]
     if is_deliberate([seeds[rank] for rank in sorted(seeds)]):
         return None
-    if len(seeds) == 2 and any(row.place and _MENTIONS_RANK.search(row.place.source) for row in rows):
-        return None  # two seeds show no pattern, so the line decides
+    if any(each["is_by_rank"] for each in about.values()) and len(set(Counter(seeds.values()).values())) == 1:
+        return None  # a hash of the rank, or a generator spawned for it, leaves no pattern
     advice = (
         "Whatever the ranks draw at random now differs between them: a shared split, a shuffle, new weights.\n"
         "Give every rank the same seed, and not one from the clock or the process id. For a seed per rank, use "
