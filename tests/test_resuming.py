@@ -4,6 +4,7 @@ import textwrap
 
 import accelerate
 import pytest
+import torch
 from harness.checkpoints import TRAIN, names
 
 
@@ -45,9 +46,6 @@ def test_ours_load_without_us(resume):
     [
         (f"rank and os.remove('{NEWEST}/random_states_1.pkl')", (2, 2), False, "random_states_1.pkl is missing"),
         (f"rank and os.truncate('{NEWEST}/random_states_1.pkl', 99)", (2, 2), False, "_1.pkl is cut short"),
-        ("", (1, 2), False, "a job of 1 rank, and this one has 2"),
-        ("", (2, 1), True, "a job of 2 ranks, and this one has 1"),
-        ("", (2, 3), True, "a job of 2 ranks, and this one has 3"),
     ],
 )
 @pytest.mark.skipif(accelerate.__version__ < "1", reason="it raises a KeyError of its own for a lost RNG state")
@@ -56,6 +54,24 @@ def test_lost_state_is_warned_of_once(resume, damage, ranks, saved_by_upstream, 
     outcome = resume(SAVE, load, ranks, saved_by_upstream)
     outcome.assert_finished()
     assert outcome.report["kind"] == "checkpoint_fault" and words in outcome.report["summary"]
+
+
+@pytest.mark.parametrize(("ranks", "saved_by_upstream"), [((1, 2), False), ((2, 1), True), ((2, 3), True)])
+@pytest.mark.skipif(accelerate.__version__ < "1", reason="it raises a KeyError of its own for a lost RNG state")
+def test_training_on_from_a_checkpoint_of_another_number_of_ranks_is_quiet(resume, ranks, saved_by_upstream):
+    load = LOAD.format("").replace("load_state()  # culprit", f"load_state('{NEWEST}')")
+    resume(SAVE, load, ranks, saved_by_upstream).assert_healthy()
+
+
+def test_a_save_on_the_main_rank_alone_is_warned_of_and_its_advice_helps(resume):
+    load = "begin()\na.load_state('c')\nprint('drew', rank, torch.rand(1).item())\nend()"
+    save = "begin()\nset_seed(5 + rank)\n{}a.save_state('c')\nend()"
+    drawn = f"drew 1 {torch.rand(1, generator=torch.Generator().manual_seed(6)).item()}"
+    if accelerate.__version__ >= "1":
+        alone = resume(save.format("rank or "), load)
+        assert "on every rank" in alone.report["advice"] and drawn not in alone.output
+    (together := resume(save.format(""), load)).assert_healthy()
+    assert drawn in together.output
 
 
 def test_a_load_for_inference_is_quiet(resume):
@@ -141,3 +157,18 @@ def test_a_resumed_epoch_warns_exactly_when_it_misses_samples(
     (outcome := resume(*sources, (ranks, ranks), saved_by_upstream)).assert_finished()
     assert ("covered 64" in outcome.output) == is_restored
     assert [report["kind"] for report in outcome.reports] == ["checkpoint_fault"] * (not is_restored)
+
+
+@pytest.mark.parametrize(
+    ("batch_size", "skips", "is_right"),
+    [(4, 3, False), (8, 3, True), (4, 6, True)],
+    ids=["half the global batch", "the advice", "a converted count"],
+)
+def test_a_resume_on_fewer_ranks_warns_exactly_when_it_repeats_samples(resume, batch_size, skips, is_right):
+    head = EPOCH.format(seedable=False).replace("shuffle=True", "shuffle=False")
+    second = head.replace("batch_size=4", f"batch_size={batch_size}") + GO_ON.format(fix="", mark="")
+    second = second.replace("loader, 3", f"loader, {skips}").replace(".unique()", "")
+    (outcome := resume(head + INTERRUPT.format(epoch=1), second, (2, 1))).assert_finished()
+    assert ("covered 64" in outcome.output) == is_right
+    summaries = [report["summary"] for report in outcome.reports]
+    assert summaries == ["a step took 8 samples when checkpoint was saved, and now takes 4"] * (not is_right)

@@ -87,6 +87,48 @@ def test_a_resume_that_loses_state_warns(run, name, words):
 
 
 @pytest.mark.parametrize(
+    ("change", "warns"),
+    [
+        ("", True),
+        ("gradient_accumulation_steps=2", False),
+        ("per_device_train_batch_size=8", False),
+        ("ignore_data_skip=True", False),
+    ],
+)
+def test_a_resume_on_fewer_ranks_warns_only_of_another_global_batch(forker, script, change, warns):
+    path = script("make(max_steps=2).train()", TRAINER)
+    forker.start(path, path.parent, 2).finish().assert_healthy()
+    path.write_text(f"{TRAINER}make({change}).train(resume_from_checkpoint=True)")
+    (outcome := forker.start(path, path.parent, 1).finish()).assert_finished()
+    words = "a step took 8 samples when out/checkpoint-2 was saved, and now takes 4"
+    assert [report["summary"] for report in outcome.reports] == [words] * warns
+
+
+def test_an_ema_that_the_main_rank_puts_in_as_trainer_ends_is_no_drift(run):
+    run("""
+        class Export(transformers.TrainerCallback):
+            def on_train_end(self, *_, **__):
+                rank or model.lm_head.weight.data.mul_(0.5)
+        trainer = make()
+        trainer.add_callback(Export)
+        trainer.train()
+        trainer.accelerator.end_training()
+    """, prelude=TRAINER, STRICT=1).assert_healthy()  # fmt: skip
+
+
+def test_best_weights_that_only_one_rank_loads_are_drift(run):
+    outcome = run("""
+        trainer = make(eval_strategy="steps", eval_steps=1, load_best_model_at_end=True,
+                       metric_for_best_model="loss", greater_is_better=True)
+        if rank:
+            trainer._load_best_model = lambda: None
+        trainer.train()
+        trainer.accelerator.end_training()
+    """, prelude=TRAINER)  # fmt: skip
+    assert outcome.report["kind"] == "replica_drift" and "its best weights" in outcome.report["summary"]
+
+
+@pytest.mark.parametrize(
     "damage",
     ["os.remove('{}/trainer_state.json')", "os.truncate('{}/model.safetensors', 3000)"],
     ids=["missing", "cut"],

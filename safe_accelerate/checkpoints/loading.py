@@ -11,14 +11,10 @@ from ..report import causes
 from ..report.causes import Cause
 from ..runtime import backend_errors, explained, policy, stacks, state
 from ..system import signals
-from . import aside, finite, journal, judging, listing, liveness, order, record, recovery, resuming, torn
+from . import aside, batch_sizes, finite, journal, judging, listing, liveness, order, record, recovery, resuming, torn
 from .backup import Backup
 from .torn import Damage
 
-_OTHER_SIZE = (
-    "Each step now takes another number of samples, so the skipped batches and the schedule's position mean other data."
-    "\nResume on the same number of ranks, or convert the step count and keep the global batch size."
-)
 _NO_RNG = (
     "Dropout and noise will not go on as they would have, and may repeat those of the first steps.\n"
     "Call save_state on every rank, not only on the main one: each writes its own file."
@@ -62,7 +58,7 @@ def on_load(call: Call) -> None:
     order.note_load(accelerator, folder, saved.get("orders"))
     if huggingface.prepared(accelerator, "optimizers"):  # else it is loaded for inference
         own = checkpoint_files.RNG_STATE.format(accelerator.process_index)
-        _check_ranks(folder, own, accelerator.num_processes, saved.get("world_size"))
+        _check_rng(folder, own, accelerator.num_processes, _ranks_that_saved(folder, own, saved.get("world_size")))
 
 
 def on_trainer_resume(trainer: Any, folder: Path) -> None:
@@ -73,22 +69,25 @@ def on_trainer_resume(trainer: Any, folder: Path) -> None:
         return _warn(f"{folder} has no {' and no '.join(missing)} file", _NO_OPTIMIZER, suspects=[])
     own = files.TRAINER_RNG_STATE.format(f"_{trainer.args.process_index}" if size > 1 else "")
     is_from_one = not (folder / own).exists() and (folder / files.TRAINER_RNG_STATE.format("")).exists()
-    return _check_ranks(folder, own, size, 1 if is_from_one else None)
+    saved_by = _ranks_that_saved(folder, own, 1 if is_from_one else None)
+    if change := batch_sizes.change_under_trainer(trainer, folder, saved_by):
+        return _warn(change, batch_sizes.ADVICE, suspects=[])
+    return _check_rng(folder, own, size, saved_by)
 
 
-def _check_ranks(folder: Path, own: str, size: int, saved_by: int | None) -> None:
-    """With no record, the RNG files tell the world size. A node's own disk holds only those of its ranks."""
-    ranks = [
-        checkpoint_files.number_in(name) or 0 for name in os.listdir(folder) if checkpoint_files.is_rng_state(name)
-    ]
-    is_missing = not (folder / own).exists()
-    is_larger = max(ranks, default=0) >= size
-    is_smaller = is_missing and len(ranks) > 1 and sorted(ranks) == list(range(len(ranks)))
-    if (saved_by or size) != size or (saved_by is None and (is_larger or is_smaller)):
-        count = saved_by or max(ranks) + 1
-        was = f"{count} rank{'s' * (count > 1)}"
-        _warn(f"{folder} was saved by a job of {was}, and this one has {size}", _OTHER_SIZE, suspects=[])
-    elif is_missing or torn.is_cut_short(folder / own):
+def _ranks_that_saved(folder: Path, own: str, recorded: int | None) -> int | None:
+    """With no record, the RNG files tell. They do not on a node's own disk, which holds only those of its ranks."""
+    if recorded:
+        return recorded
+    names = filter(checkpoint_files.is_rng_state, os.listdir(folder))
+    ranks, size = sorted(checkpoint_files.number_in(name) or 0 for name in names), huggingface.world_size()
+    may_be_a_part = len(ranks) < size and ((folder / own).exists() or len(ranks) == 1)
+    return len(ranks) if ranks and ranks == list(range(len(ranks))) and not may_be_a_part else None
+
+
+def _check_rng(folder: Path, own: str, size: int, saved_by: int | None) -> None:
+    """On another number of ranks, the random numbers of a resumed job differ in any case."""
+    if (saved_by or size) == size and ((is_missing := not (folder / own).exists()) or torn.is_cut_short(folder / own)):
         advice = _NO_RNG if is_missing else _NO_RNG.partition("\n")[0]
         _warn(f"{folder / own} is {'missing' if is_missing else 'cut short'}, so the RNG state is lost", advice)
 

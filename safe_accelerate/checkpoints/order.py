@@ -1,23 +1,27 @@
-"""Warns when a resumed epoch is shuffled differently, so that `skip_first_batches` skips the wrong samples."""
+"""Warns when `skip_first_batches` skips the wrong samples: the epoch is shuffled or cut into batches differently."""
 
-from collections.abc import Callable, Hashable, Sequence
+import math
+from collections.abc import Callable, Container, Hashable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 import torch
+from torch.utils.data import IterableDataset
 
 from ..compat import huggingface
-from ..compat.data_loader import shuffling_sampler
+from ..compat.data_loader import length_of, shuffling_sampler
 from ..patching.call import Call
 from ..report.schema import Place
 from ..report.text import digest
 from ..runtime import explained, stacks, state
+from . import batch_sizes
 
 _ADVICE = (
     "The skipped batches are not those that were trained on, so this epoch repeats some samples and misses others.\n"
-    "Pass DataLoaderConfiguration(use_seedable_sampler=True) and call loader.set_epoch(epoch) before each epoch."
+    "From the job's first start, pass DataLoaderConfiguration(use_seedable_sampler=True) and call "
+    "loader.set_epoch(epoch) before each epoch."
 )
 
 
@@ -39,14 +43,26 @@ class _ResumedSamplers(WeakKeyDictionary[Any, _Resumed]):
     """By sampler."""
 
 
+class _Resized(NamedTuple):
+    """A loader whose steps take another number of samples than they did before the save."""
+
+    summary: str
+    right_skips: Container[int]  # the numbers of batches that hold the samples which had been trained on
+
+
+class _ResizedLoaders(WeakKeyDictionary[Any, _Resized]):
+    """By accelerate's loader."""
+
+
 def _random_state(sampler: Any) -> str:
     return digest((sampler.generator or torch.default_generator).get_state().tolist())
 
 
-def orders_of(accelerator: Any) -> list[str | None]:
-    """For each prepared loader, a digest of how its latest epoch was shuffled."""
-    samplers = map(shuffling_sampler, huggingface.prepared(accelerator, "dataloaders"))
-    return [None if each is None else state.current[Orders].get(each) for each in samplers]
+def orders_of(accelerator: Any) -> list[Any]:
+    """For each prepared loader, a digest of how its latest epoch was shuffled, and the samples in one step."""
+    loaders, orders = huggingface.prepared(accelerator, "dataloaders"), state.current[Orders]
+    digests = [None if each is None else orders.get(each) for each in map(shuffling_sampler, loaders)]
+    return [[each, batch_sizes.samples_per_step(accelerator, it)] for each, it in zip(digests, loaders, strict=True)]
 
 
 def shuffle(call: Call) -> Any:
@@ -61,17 +77,34 @@ def shuffle(call: Call) -> Any:
     return call()
 
 
-def note_load(accelerator: Any, folder: Path, orders: Sequence[str | None] | None) -> None:
+def note_load(accelerator: Any, folder: Path, orders: Sequence[Any] | None) -> None:
     """Only the main rank checks, since accelerate gives the others its generator."""
     loaders = huggingface.prepared(accelerator, "dataloaders") if accelerator.is_main_process else []
     for number, loader in enumerate(loaders):
-        if (sampler := shuffling_sampler(loader)) is None:
+        entry = orders[number] if orders and number < len(orders) else None
+        saved, before = entry if isinstance(entry, list) else (entry, None)  # earlier versions saved the digest alone
+        state.current[_ResizedLoaders].pop(loader, None)
+        if before and (now := batch_sizes.samples_per_step(accelerator, loader)) and now != before:
+            summary = batch_sizes.describe(folder, before, now)
+            state.current[_ResizedLoaders][loader] = _Resized(summary, _right_skips(accelerator, loader, before))
+        # A sampler that draws with replacement has no samples that are due.
+        if (sampler := shuffling_sampler(loader)) is None or getattr(sampler, "replacement", False):
             continue
-        if orders is not None and number < len(orders) and (saved := orders[number]):
+        if saved:
             state.current[_ResumedSamplers][sampler] = _Resumed(folder, saved.__eq__)
         elif orders is None and not hasattr(sampler, "epoch") and _steps_taken(accelerator) > len(loader):
             # With no record: the first epoch is over, and nothing has moved the generator on since the load.
             state.current[_ResumedSamplers][sampler] = _Resumed(folder, _random_state(sampler).__ne__)
+
+
+def _right_skips(accelerator: Any, loader: Any, samples_per_step: int) -> set[int]:
+    """A script may convert its step count. An epoch's last step may have been dropped, so there are several answers."""
+    steps, epoch = _steps_taken(accelerator), math.inf
+    if not isinstance(loader.dataset, IterableDataset) and (length := length_of(loader.dataset)):
+        epoch = length / samples_per_step
+    lengths = {max(math.floor(epoch), 1), math.ceil(epoch)} if math.isfinite(epoch) else {steps + 1}
+    batches = [steps % each * samples_per_step / loader.total_batch_size for each in lengths]
+    return {rounded(each) for each in batches for rounded in (math.floor, math.ceil)}
 
 
 def _steps_taken(accelerator: Any) -> int:
@@ -80,6 +113,11 @@ def _steps_taken(accelerator: Any) -> int:
 
 
 def on_skip(loader: Any, batches: int) -> None:
+    resized = state.current[_ResizedLoaders].pop(loader, None) if isinstance(loader, Hashable) else None
+    if resized and batches not in resized.right_skips:
+        row = stacks.own_row(f"skips {batches:,} batches", stacks.here())
+        return explained.warn("checkpoint_fault", resized.summary, batch_sizes.ADVICE, row, suspects=[])
     sampler = shuffling_sampler(loader)
     if sampler is not None and (resumed := state.current[_ResumedSamplers].get(sampler)):
         resumed.skips, resumed.skips_at = batches, stacks.here()
+    return None

@@ -9,6 +9,7 @@ from . import huggingface
 RNG_STATE = "random_states_{}.pkl"
 TRAINER_RNG_STATE = "rng_state{}.pth"
 TRAINER_STATE = "trainer_state.json"
+TRAINER_ARGUMENTS = "training_args.bin"
 # A folder with one of these is a checkpoint. The main rank writes it after the weights and the optimizer.
 MARKERS = RNG_STATE.format(0), TRAINER_STATE
 TRAINER_OPTIMIZER = "*optimizer*", "scheduler*"  # patterns, which fit accelerate's files too
