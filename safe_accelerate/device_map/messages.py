@@ -78,9 +78,12 @@ def keep_together(state: Placement, devices: Iterable[torch.device]) -> str:
 
 
 def keep_resident(path: str, device: torch.device | None) -> str:
+    """`device` is where its module runs. The model may have been offloaded with no device_map at all."""
     owner = path.rpartition(".")[0]
-    entry = {owner: (device and device.index) or 0}
-    return f"Do not offload it: put {entry} in the device_map, or hold its parent on a device."
+    if device is None:
+        return f"Do not offload it: dispatch the model with a device_map that gives {owner!r} a device."
+    entry = {owner: str(device) if device.index is None else device.index}
+    return f"Do not offload it: dispatch the model with a device_map that has {entry}."
 
 
 @functools.cache

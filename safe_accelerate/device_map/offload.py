@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from ..compat import accelerate_hooks, frames, torch_internals
 from ..compat.torch_internals import PLAIN
 from ..runtime.nested import ATOMS, substitute, tensors_in
-from . import messages
+from . import lost_gradients, messages
 from .placement import Placement, Slot
 from .writes import memory_of, name_of, written_by
 
@@ -72,6 +72,9 @@ class LoadedWeights:
                 name = self._state.name
                 summary = f"{name} changed the offloaded tensor {slot.path}, and offloading drops the change."
                 advice = messages.keep_resident(slot.path, weight.device)
+                if not isinstance(weight, nn.Parameter):
+                    advice = "Pass offload_buffers=False, so that it stays in memory."
+                    advice += " If the model is not being trained, call eval() on it." * self._module.training
                 messages.warn(self._state, "lost write", summary, advice, [weight.device])
 
 
@@ -124,16 +127,9 @@ def _load_plain(hook: Any, places: list[tuple[Slot, dict[str, Any], Any]]) -> bo
 
 
 def _warn_on_gradient(state: Placement, slot: Slot, weight: Tensor) -> None:
-    if not (weight.requires_grad and torch.is_grad_enabled()) or "lost gradient" in state.reported:
-        return
-    device = weight.device
-
-    def on_gradient(_gradient: Tensor) -> None:
-        summary = f"The offloaded weight {slot.path} of {state.model} gets a gradient that is dropped: it cannot train."
-        advice = f"{messages.keep_resident(slot.path, device)} If it need not train, call requires_grad_(False) on it."
-        messages.warn(state, "lost gradient", summary, advice, [device])
-
-    weight.register_hook(on_gradient)
+    if weight.requires_grad and "lost gradient" not in state.reported:
+        shape, device = weight.shape, weight.device
+        weight.register_hook(lambda _gradient: lost_gradients.note(state, slot, shape, device))
 
 
 def is_concerned(args: Iterable[Any], kwargs: dict[str, Any] | None = None) -> bool:

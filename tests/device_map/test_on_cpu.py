@@ -8,7 +8,7 @@ import sys
 import pytest
 import torch
 import torch.nn.functional as F
-from accelerate import dispatch_model, hooks
+from accelerate import disk_offload, dispatch_model, hooks
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -236,3 +236,38 @@ print(*(name in sys.modules for name in ("transformers", "diffusers", "safe_acce
 """
     output = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout
     assert output.split() == ["on", "on", "on", "False", "False", "False"]
+
+
+def warnings_in(caplog):
+    return [record.getMessage() for record in caplog.records if record.name.startswith("safe_accelerate")]
+
+
+@pytest.mark.parametrize("change", ["none", "eval", "offload_buffers"])
+def test_dropped_statistics_get_advice_that_works_with_no_gpu(tmp_path, monkeypatch, caplog, change):
+    monkeypatch.chdir(tmp_path)
+    safe_accelerate.install()
+    whole, x = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4)).train(change != "eval"), torch.randn(8, 4)
+    options = {"execution_device": torch.device("cpu"), "offload_buffers": change != "offload_buffers"}
+    spread = disk_offload(copy.deepcopy(whole), "weights", **options)
+    with torch.no_grad():
+        spread(x), whole(x)
+        assert torch.equal(spread.eval()(x), whole.eval()(x)) == (change != "none")
+    said = warnings_in(caplog)
+    assert len(said) == (change == "none")
+    assert all("offload_buffers=False" in each and "eval()" in each and "device_map" not in each for each in said)
+
+
+@pytest.mark.parametrize(("place", "trains"), [("disk", "model"), ("cpu", "model"), ("disk", "input"), ("disk", "0")])
+def test_a_dropped_gradient_is_warned_of_only_if_an_optimizer_wants_it(tmp_path, monkeypatch, caplog, place, trains):
+    monkeypatch.chdir(tmp_path)
+    safe_accelerate.install()
+    whole, x = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4)), torch.randn(8, 4, requires_grad=True)
+    spread = dispatch_model(copy.deepcopy(whole), {"0": "cpu", "1": place}, offload_dir="weights")
+    for model in (spread, whole):
+        own = x.detach().clone().requires_grad_()
+        optimizer = torch.optim.SGD({"model": model.parameters(), "0": model[0].parameters()}.get(trains, [own]), lr=1)
+        model(own).sum().backward()
+        optimizer.step()
+    is_harmed = (place, trains) == ("disk", "model")
+    assert torch.equal(spread(x), whole(x)) != is_harmed
+    assert ["{'1': 'cpu'}" in each for each in warnings_in(caplog)] == [True] * is_harmed

@@ -226,10 +226,12 @@ def says_offloaded_statistics_are_lost():
 
 def says_a_gradient_is_lost():
     spread = offloaded(Net(chain))
+    optimizer = torch.optim.SGD(spread.parameters(), lr=0.1)
     for _ in range(2):
         spread(torch.ones(4)).sum().backward()
+        optimizer.step()
     assert len(said) == 1
-    assert "cannot train" in said[0]
+    assert "cannot train" in said[0] and "{'b': 0}" in said[0]
 
 
 def keeps_training_around_frozen_offloaded_weights():

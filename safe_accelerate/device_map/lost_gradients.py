@@ -1,0 +1,56 @@
+"""Warns of an offloaded weight that an optimizer is meant to train.
+
+A gradient that offloading drops is no harm by itself: a script may only want those of its inputs, or of an adapter.
+"""
+
+import functools
+from typing import Any
+from weakref import WeakKeyDictionary, WeakSet
+
+import torch
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from ..log import contained
+from ..runtime import state, weights
+from . import messages
+from .placement import Placement, Slot
+
+
+class _Dropped(WeakKeyDictionary[Placement, dict[torch.Size, tuple[str, torch.device]]]):
+    """By module and shape, the path and the device of a weight whose gradient was dropped."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.judged = WeakSet[Any]()  # the optimizers that have stepped since the latest was added
+
+
+def note(placement: Placement, slot: Slot, shape: torch.Size, device: torch.device) -> None:
+    dropped = state.current[_Dropped]
+    if shape not in (known := dropped.setdefault(placement, {})):
+        known[shape] = slot.path, device
+        dropped.judged.clear()
+        _hook_optimizers()
+
+
+@functools.cache
+def _hook_optimizers() -> None:
+    """The hook stays, since torch may be looping over its hooks."""
+    register_optimizer_step_pre_hook(_before_step)
+
+
+def _before_step(optimizer: Any, _args: Any, _kwargs: Any) -> None:
+    if torch.compiler.is_compiling() or not (dropped := state.current[_Dropped]) or optimizer in dropped.judged:
+        return
+    with contained("the check of offloaded gradients"):
+        dropped.judged.add(optimizer)
+        # It holds a placeholder, or the weight from before the offloading. Neither ever gets a gradient.
+        shapes = {each.shape for each in weights.parameters_of(optimizer) if each.requires_grad and each.grad is None}
+        for placement, known in list(dropped.items()):
+            for path, device in (found for shape, found in known.items() if shape in shapes):
+                _warn(placement, path, device)
+
+
+def _warn(placement: Placement, path: str, device: torch.device) -> None:
+    summary = f"The offloaded weight {path} of {placement.model} gets a gradient that is dropped: it cannot train."
+    advice = f"{messages.keep_resident(path, device)} If it need not train, call requires_grad_(False) on it."
+    messages.warn(placement, "lost gradient", summary, advice, [device])
