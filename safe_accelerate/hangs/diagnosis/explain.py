@@ -184,10 +184,12 @@ def notices(job: JobSnapshot) -> Iterator[tuple[str, str]]:
     stalls = find_stalls(job)
     waiting = by_rank(stalls)
     for stall in (stall for stall in stalls if stall.seconds >= NOTICE_AFTER):
-        wait = stall.wait
+        wait, late = stall.wait, late_ranks(job, chain(stall, waiting)) or stall.awaited
+        if late and all(_is_worth_waiting_for(job, rank, stall.seconds < wait.group_timeout) for rank in late):
+            continue
         text = f"{name_ranks(stall.waits)} waited {name_seconds(stall.seconds)} so far in {label(wait.cause, wait.op)}"
         text += f" at {wait.place}" if wait.place else ""
-        if late := late_ranks(job, chain(stall, waiting)) or stall.awaited:
+        if late:
             row = describe(job, late[0])
             text += f" for {name_ranks(late)} ({row.state}{f', {row.place}' if row.place else ''})"
         else:
@@ -207,6 +209,13 @@ def notices(job: JobSnapshot) -> Iterator[tuple[str, str]]:
         lines += [f"  {line}" for line in _stack(job, Finding("stuck_call", "all_stalled", []))]
         text = f"no rank has worked for {name_seconds(seconds)}, and none waits for another"
         yield f"{rows[0].place} stalled {_doublings(seconds)}", "\n".join([text, *lines])
+
+
+def _is_worth_waiting_for(job: JobSnapshot, rank: int, is_within_timeout: bool) -> bool:
+    """Whether the script has asked for patience, or the rank works and upstream would still be waiting too."""
+    if (snapshot := job.live.get(rank)) is None or snapshot.left:
+        return False
+    return bool(snapshot.patient) or (is_within_timeout and not snapshot.spinning and snapshot.idle < NOTICE_AFTER / 2)
 
 
 def _inner_calls(snapshot: Snapshot) -> str:
