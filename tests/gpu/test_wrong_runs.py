@@ -3,6 +3,7 @@
 import time
 
 import pytest
+import test_false_alarms
 import test_late_drift
 from harness import numerics, sharding, timing
 from harness.gpus import SLEEPING, selecting
@@ -59,13 +60,20 @@ def test_the_last_finite_checkpoint_stays_and_strict_raises(run, options):
     assert outcome.codes == [70, 70]
 
 
-@pytest.mark.parametrize("name", ["never sharded", "sharded twice", "shuffled by random"])
+@pytest.mark.parametrize(
+    "name", [name for name in sharding.WRONG if "never" in name or name in ("sharded twice", "shuffled by random")]
+)
 def test_wrong_shares(run, options, name):
     source, words = sharding.WRONG[name]
     sharding.assert_named(run(sharding.TRAIN.format(source), **options), words)
 
 
-@pytest.mark.parametrize("number", [0, 3, 4], ids=["save", "load", "end"])
+@pytest.mark.parametrize("name", ["GRPO with dropout", "an EMA on the main rank", "weights averaged by hand"])
+def test_look_alikes_are_quiet(run, options, name):
+    run(test_false_alarms.JOB.format(test_false_alarms.HEALTHY[name]), **options).assert_healthy()
+
+
+@pytest.mark.parametrize("number", [0, 2, 3], ids=["save", "load", "end"])
 def test_drift_late_in_a_job(run, options, number):
     source, words = list(test_late_drift.DRIFTS.items())[number]
     assert words in run(test_late_drift.JOB.format(source), **options).report["summary"]
