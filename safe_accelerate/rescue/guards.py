@@ -34,6 +34,7 @@ def turn_on() -> None:
         _hook_optimizers()
         signal_log.note_handled_signals()
         state.current[Preemption].catcher.catch()
+        sigterm.shield_unforked_workers()
         lifecycle.start_thread()
         watchdog_thread.current().check_in()
 
@@ -166,7 +167,7 @@ def _pass(point: Point | None) -> None:
 
 
 def on_worker() -> None:
-    """One that was spawned knows only the settings."""
+    """One that started before rescue was turned on knows only the settings."""
     if sigterm.was_parent_catching() or (settings.current.rescue and policy.may_act()):
         sigterm.leave_to_parent()
 
