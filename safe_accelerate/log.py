@@ -50,12 +50,16 @@ def finish() -> None:
 
 def _log(text: str, level: int, error: BaseException | None, on_a_new_line: bool) -> None:
     details = (type(error), error, error.__traceback__) if error else None
+    handlers = [*logger.handlers, *logging.root.handlers]
+    streams = [getattr(handler, "stream", None) for handler in handlers]
+    for encoding in (getattr(stream, "encoding", None) for stream in streams):
+        with suppress(LookupError, TypeError):  # A handler drops a whole message if it cannot encode one character.
+            text = text.encode(encoding or "utf-8", "backslashreplace").decode(encoding or "utf-8")
     record = logger.makeRecord(logger.name, level, __file__, 0, f"{logger.name}: %s", (text,), details)
     background.stay_unlisted()
-    whole, handlers = logging.Formatter().format(record), [*logger.handlers, *logging.root.handlers]
+    whole = logging.Formatter().format(record)
     is_logged = logger.isEnabledFor(level) and logger.hasHandlers()
     is_printed = _would_go_unseen(level) or (logger.isEnabledFor(level) and not is_logged)
-    streams = [getattr(handler, "stream", None) for handler in handlers]
     for stream in [*streams, sys.stderr] if is_printed else streams:
         while not _has_room(stream, len(whole.encode(errors="replace"))):
             time.sleep(0.05)

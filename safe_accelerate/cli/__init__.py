@@ -1,6 +1,8 @@
 """The `safe-accelerate` command."""
 
 import argparse
+import io
+import sys
 from collections.abc import Sequence
 
 from .. import __version__
@@ -10,6 +12,8 @@ from . import doctor, reports, status
 
 def main(arguments: Sequence[str] | None = None) -> int:
     signals.die_of_a_closed_pipe()  # for `| head`
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # The locale may lack a character that a report holds.
     options = _parser().parse_args(arguments)
     try:
         if options.command == "doctor":
