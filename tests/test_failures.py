@@ -83,6 +83,22 @@ def test_all_ranks_at_once(run, death):
     assert outcome.output.count("once:") == (death != "kill")
 
 
+@pytest.mark.parametrize("death", ["kill", "abrupt exit"])
+def test_a_python_that_cannot_open_a_pidfd(run, death):
+    source = "vars(os).pop('pidfd_open', None)" + CALLBACKS + dying(death, 0)
+    assert_death_is_named(run(source, ranks=1, env=ALERT), death, 0, 5, 1)
+
+
+def test_a_crash_has_its_line_though_a_library_handles_another_fatal_signal(run):
+    outcome = run("""
+        signal.signal(signal.SIGFPE, lambda *_: print("its own handler"))
+        a = start()
+        signal.raise_signal(signal.SIGFPE)
+        ctypes.string_at(0)  # culprit
+    """, ranks=1)  # fmt: skip
+    assert "SIGSEGV" in outcome.report["summary"] and "its own handler" in outcome.output
+
+
 @pytest.mark.upstream
 @pytest.mark.parametrize("death", DEATHS)
 def test_upstream_gives_the_same_exit_code(run, death):
@@ -176,6 +192,45 @@ def test_unlike_sizes_that_make_gloo_abort_are_a_bug_in_the_script(run):
     assert not report["retryable"] and outcome.codes == [70, -6]
 
 
+def test_an_abort_on_a_native_thread_is_placed_at_the_main_threads_line(run):
+    outcome = run("""
+        a, libc = start(), ctypes.CDLL(None)
+        libc.pthread_create(ctypes.byref(ctypes.c_ulong()), None, libc.abort, None), time.sleep(60)  # culprit
+    """, ranks=1)  # fmt: skip
+    assert "SIGABRT" in outcome.report["summary"] and outcome.codes == [-6]
+
+
+# As Python 3.14 writes it. The stack of the main thread comes last but for the native one.
+ABORT_LOG = """Fatal Python error: Aborted
+
+{} 0x00007f15209746c0 [side] (most recent call first):
+  File "/job/side.py", line 3 in run
+
+Thread 0x00007f1520d9f740 [python] (most recent call first):
+  File "/lib/torch/distributed/distributed_c10d.py", line 9 in broadcast
+
+Current thread's C stack trace (most recent call first):
+  Binary file "/lib/x86_64-linux-gnu/libc.so.6", at abort+0xd3 [0x7f1520dca472]
+
+Extension modules: torch._C (total: 1)
+"""
+
+
+@pytest.mark.parametrize(
+    ("heading", "backend", "function", "cause"),
+    [
+        ("Thread", "nccl", "broadcast", causes.ABORTED_ON_NCCL),
+        ("Thread", "gloo", "broadcast", causes.UNLIKE_SIZES),
+        ("Current thread", "nccl", "run", causes.of_signal("SIGABRT", False)),
+    ],
+    ids=["NCCL's watchdog", "gloo's thread", "a Python thread"],
+)
+def test_the_native_stack_in_a_crashs_log_is_not_taken_for_a_python_thread(heading, backend, function, cause):
+    stack = post_mortem._stack_in(log := ABORT_LOG.format(heading))
+    assert [line.function for line in stack] == [function]
+    assert post_mortem._cause({"backends": [backend], "oom_kills": processes.oom_kills()}, log, 6, stack) == cause
+
+
 @pytest.fixture
 def small_cgroup():
     own = processes._oom_file()
@@ -258,16 +313,16 @@ def test_a_healthy_job_that_is_told_to_end_alerts_nobody(start, number, first):
     job.send(signal.SIGSTOP)  # so that no rank can see another go before it has its own signal
     job.send(number)
     job.send(signal.SIGCONT)
-    outcome = job.finish()
+    outcome = job.finish(seconds=15)
     assert not outcome.hung and not (outcome.reports or alerts(outcome) or outcome.leftovers), outcome.output
     assert "once:" not in outcome.output and "each on" not in outcome.output
     assert outcome.codes == [-number] * 2 or number == signal.SIGINT or "signal.signal" in first
 
 
-def test_sigterm_ends_a_rank_with_callbacks_even_while_a_native_call_has_the_gil(start):
-    job = start(
-        CALLBACKS + "a = start(); time.sleep(0.6); print('running')\nwhile True: ctypes.PyDLL(None).system(b'sleep 60')"
-    )
+@pytest.mark.parametrize(("first", "env"), [(CALLBACKS, {}), ("", ALERT)], ids=["callbacks", "a command"])
+def test_sigterm_ends_a_rank_with_alerts_even_while_a_native_call_has_the_gil(start, first, env):
+    source = "a = start(); time.sleep(0.6); print('running')\nwhile True: ctypes.PyDLL(None).system(b'sleep 60')"
+    job = start(first + source, env=env)
     job.wait_for("running", 2)
     time.sleep(0.5)
     for pid in job.pids:
@@ -322,7 +377,8 @@ sigterm_to_a_native_thread()
 a.wait_for_everyone() if rank else time.sleep(600)
 """
     outcome = run(CALLBACKS + HOLDING + "import accelerate" + source, env=ALERT)
-    assert (outcome.codes, outcome.reports, alerts(outcome), outcome.output) == ([-15, -15], [], [], "")
+    assert (outcome.codes, outcome.reports, alerts(outcome)) == ([-15, -15], [], [])
+    assert all(line.startswith("[Gloo]") for line in outcome.output.splitlines())  # Some builds say that they connect.
 
 
 def test_a_script_that_sets_the_default_action_has_had_no_sigterm(run):
@@ -401,6 +457,11 @@ def test_a_command_that_fails_or_hangs_is_named_and_does_not_outlast_the_limit(r
     outcome = run(source, ON_FAILURE=command)
     outcome.assert_stopped("collective_mismatch")
     assert says in outcome.output and outcome.codes == [70, 70]
+
+
+def test_no_rank_waits_for_a_command_whose_monitor_has_been_killed(start):
+    job = start(dying("kill", 1), ON_FAILURE="kill -KILL $PPID")
+    assert job.finish(after_fault=20).codes == [75, -9]
 
 
 def test_the_reports_text_never_reaches_the_shell(run):

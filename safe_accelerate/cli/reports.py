@@ -8,6 +8,7 @@ from pathlib import Path
 
 from .. import settings
 from ..errors import exit_code
+from ..failures import pending_command
 from ..report import files
 from ..report.schema import Report
 from ..report.text import WIDTH, columns, printable, shorten
@@ -44,6 +45,9 @@ def main(options: argparse.Namespace) -> int:
     places = paths or [settings.current.report_dir]
     if options.exit_code:
         wait_until(lambda: _failures(_read(places, options.job)[0]), _LATE_REPORT_SECONDS)
+        # A container may end with this command, and would take a killed rank's alert with it.
+        for _, report in _failures(_read(places, options.job)[0])[:1]:
+            pending_command.wait(str(report.get("launch")))
     is_optional = options.exit_code or options.last or options.job  # a job with no finding has made no folder
     places = [path for path in places if path.exists() or path.suffix == ".json" or not is_optional]
     found, problems = _read(places, options.job)

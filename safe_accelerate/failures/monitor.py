@@ -28,6 +28,7 @@ from ..store.job_store import JobStore
 from ..system import background, interpreter, processes, signal_log, signals
 from ..system.clock import wait_until
 from ..system.memory_file import MemoryFile
+from . import pending_command
 
 # A dead process's exit status is in /proc only until its parent has reaped it, so the shell reads that at once.
 _SHELL = """\
@@ -97,6 +98,7 @@ class Monitor:
             python = [
                 sys.executable,
                 "-S",
+                f"-Xutf8={sys.flags.utf8_mode}",  # It has to encode paths as this process does.
                 "-c",
                 _POST_MORTEM,
                 _PACKAGES,
@@ -127,7 +129,8 @@ class Monitor:
             self._known = {"row": row, "folders": Folders.here(), "oom_kills": self.oom_kills[0], "env": ours}
         if not (file and self._socket):
             return
-        if rank.callbacks and rank.job and policy.may_act() and not self._is_listening:
+        has_alerts = rank.callbacks or settings.current.on_failure
+        if has_alerts and rank.job and policy.may_act() and not self._is_listening:
             self._is_listening = True
             if background.Task(self._listen, is_loop=True).is_running:
                 signal_log.hold_sigterm()
@@ -149,7 +152,7 @@ class Monitor:
             file.write(json.dumps(self._known | changing))
 
     def _listen(self) -> None:
-        """A launcher ends all ranks when one has died. Their callbacks have to run before that."""
+        """A launcher ends all ranks when one has died. Their callbacks and the command have to run before that."""
         try:
             with contextlib.suppress(OSError):
                 is_terminated = bool(self._socket and self._socket.recv(1))
@@ -173,6 +176,7 @@ class Monitor:
         if (store := job.store) and (report := wait_for_a_cause(store, job.nearby_ranks)):
             policy.hear_of_failure(report, store)
         wait_until(lambda: not alerts.are_running())
+        _wait_for_the_command()
 
     def _on_abrupt_exit(self, code: int) -> None:
         if self is state.current[Monitor]:  # and not a forked child's
@@ -180,6 +184,8 @@ class Monitor:
             self.close("bye" if is_known else stacks.signal_received() or f"exit {code}")
 
     def close(self, last_word: str | None = "bye") -> None:
+        if self._socket:
+            _wait_for_the_command()
         (ours, file), self._socket, self._file = (self._socket, self._file), None, None
         signal_log.stop()
         with contextlib.suppress(OSError):
@@ -188,6 +194,12 @@ class Monitor:
         for each in (ours, file):
             if each:
                 each.close()
+
+
+def _wait_for_the_command() -> None:
+    """Keeps this rank, and so its launcher, alive while a dead peer's monitor runs the ON_FAILURE command."""
+    if settings.current.on_failure and (member := state.current.membership):
+        pending_command.wait(member.launch)
 
 
 def _why_not_here() -> str | None:

@@ -21,7 +21,7 @@ from ..runtime.user_code import Folders, Line
 from ..system import processes, signals
 from ..system.clock import wait_until
 from ..system.memory_file import MemoryFile
-from . import exits
+from . import exits, pending_command
 from .exits import Peers
 
 _CRASH = re.compile(r"Fatal Python error: (.*)")
@@ -32,6 +32,9 @@ _SIGNALS = {
     "Illegal instruction": "SIGILL",
 }
 _FRAME = re.compile(r'File "(.*)", line (\d+) in (.*)')
+# This heads the stack of a Python thread that has crashed. From Python 3.14 every crash has another section,
+# "Current thread's C stack trace", whichever thread it was.
+_CRASHED_THREAD = "Current thread 0x"
 _IN_A_COLLECTIVE = re.compile(r"torch/(distributed/|nn/parallel/|autograd/)")
 _TOLD_TO_END = ("SIGTERM", "SIGHUP", "SIGINT")
 _HOLD_SECONDS = 1.0
@@ -50,22 +53,31 @@ def main(descriptors: str, first_line: str, stat: str) -> None:
     if not first_line and not processes.is_exiting(stat):
         return None  # it has called exec, or closed all its descriptors
     log = first_line + "\n" + _read_for(0.05)
-    status = processes.exit_status(stat, *pidfd)
+    status = None
+    with contextlib.suppress(ValueError):  # There is no pidfd to ask before Linux 5.3, or with conda's Python.
+        status = processes.exit_status(stat, *pidfd)
     with contextlib.closing(Peers(member)) as peers:
         if known["is_rescue_on"]:  # with its RNG states, another rank's checkpoint resumes exactly
             offer = Offer("is gone", rng=rescues.encode(os.pread(step_file, RNG_BYTES, STEP_BYTES)))
             peers.ask(lambda store: rescues.make_offer(store, member.rank, offer))
         report = _publish(peers, _describe(row, known, log, status), known)
-        request = peers.share(report) if report else 0
-        if report and known["is_rescue_on"] and member.world_size == 1:
-            rescues.add_to(report, rescues.nothing_saved("the job's only rank is gone"), is_said=True)
-        elif report and known["is_rescue_on"] and (outcome := rescues.wait_for_outcome(peers.store)):
-            rescues.add_to(report, outcome)
-        if report and reporting.has_command_for(report):
-            reporting.run_command(report)
         if report:
+            with pending_command.marked(member.launch):
+                request = _announce_and_alert(peers, report, known["is_rescue_on"])
             peers.wait_for_alerts(request)
     return _end_if_held(state_file)
+
+
+def _announce_and_alert(peers: Peers, report: Report, is_rescue_on: bool) -> int:
+    """Returns the snapshot request by which the other ranks hear of the report."""
+    request = peers.share(report)
+    if is_rescue_on and peers.member.world_size == 1:
+        rescues.add_to(report, rescues.nothing_saved("the job's only rank is gone"), is_said=True)
+    elif is_rescue_on and (outcome := rescues.wait_for_outcome(peers.store)):
+        rescues.add_to(report, outcome)
+    if reporting.has_command_for(report):
+        reporting.run_command(report)
+    return request
 
 
 def _publish(peers: Peers, own: Exit, known: dict[str, Any]) -> Report | None:
@@ -117,7 +129,7 @@ def _cause(known: dict[str, Any], log: str, status: int | None, stack: list[Line
     else:
         name = None if status is None else signals.name_of(os.WTERMSIG(status))
     # gloo checks sizes on a thread of its own, where an exception aborts the process.
-    if name == "SIGABRT" and "Current thread" not in log:
+    if name == "SIGABRT" and _CRASHED_THREAD not in log:
         if known["backends"] == ["gloo"] and any(_IN_A_COLLECTIVE.search(line.file) for line in stack):
             return causes.UNLIKE_SIZES
         if "nccl" in known["backends"]:
@@ -127,8 +139,8 @@ def _cause(known: dict[str, Any], log: str, status: int | None, stack: list[Line
 
 def _stack_in(log: str) -> list[Line]:
     """From faulthandler's text: that of the thread that crashed, or else of the main one, which comes last."""
-    threads = re.split(r"\n\n(?=Thread |Current thread )", log.partition("\nExtension modules")[0])
-    chosen = next((each for each in threads if each.startswith("Current") and _CRASH.match(log)), threads[-1])
+    threads = re.split(rf"\n\n(?=Thread |{_CRASHED_THREAD})", log.partition("\nExtension modules")[0])
+    chosen = next((each for each in threads if each.startswith(_CRASHED_THREAD) and _CRASH.match(log)), threads[-1])
     unescaped = chosen.encode("ascii", "backslashreplace").decode("unicode_escape", "replace")
     return [Line(file, int(number), function) for file, number, function in _FRAME.findall(unescaped)]
 

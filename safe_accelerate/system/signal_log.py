@@ -38,8 +38,12 @@ def start(descriptor: int) -> None:
     if _Log.descriptor is None:
         _Log.descriptor = os.dup(descriptor)
     os.dup2(descriptor, _Log.descriptor, inheritable=False)
-    if is_first and not faulthandler.is_enabled() and not any(map(signals.native_handler, _CRASHES)):
+    # A runtime that handles SIGSEGV, such as Java's, gets it all the time, and must not lose it even for a moment.
+    if is_first and not faulthandler.is_enabled() and not signals.native_handler(signal.SIGSEGV):
+        theirs = {number: signals.native_action(number) for number in _CRASHES if signals.native_handler(number)}
         faulthandler.enable(_Log.descriptor, all_threads=True)
+        for number, action in theirs.items():  # faulthandler takes all of these signals or none.
+            signals.set_native_action(number, action)
     for number in ENDING:
         if not signals.native_handler(number):
             faulthandler.register(number, _Log.descriptor, all_threads=False, chain=True)

@@ -1,14 +1,19 @@
 """Jobs that die on NCCL, where the peers of a dead rank get no error."""
 
+import signal
+import time
+
 import pytest
 from harness.failures import (
     ALERT,
     CALLBACKS,
     DEATHS,
     UNTIL_TICKS_ARE_SKIPPED,
+    alerts,
     assert_death_is_named,
     assert_one_report_and_alert,
 )
+from harness.gpus import SLEEPING, selecting
 
 pytestmark = pytest.mark.gpu
 
@@ -18,6 +23,33 @@ pytestmark = pytest.mark.gpu
 def test_a_rank_dies(job, death, store):
     source = f"if rank == 1:\n    {DEATHS[death][0]}\nstep()\n"
     assert_death_is_named(job(source, first=CALLBACKS, env=ALERT, store=store), death, 1, 3, 3)
+
+
+@pytest.mark.parametrize("store", ["torchrun", "launcher"])
+def test_the_survivors_outlast_the_command_for_a_killed_rank(job, store):
+    source = """
+    open("pids", "a").write(f"{os.getpid()} " * (rank != 1))
+    a.gather(ones(1)).tolist()
+    rank == 1 and os.kill(os.getpid(), signal.SIGKILL)
+    step(), torch.cuda.synchronize()
+    """
+    outcome = job(source, store=store, ON_FAILURE="sleep 5; kill -0 $(cat pids) && cat >> alerts")
+    assert "was killed" in assert_one_report_and_alert(outcome, suspects=[1])["summary"]
+
+
+def test_sigterm_ends_a_healthy_job_that_has_a_command_at_once(start, backend):
+    source = """
+        a = Accelerator()
+        for number in range(10**9):
+            a.gather(torch.ones(1, device=a.device)).tolist()
+            number == 3 and print("running")
+    """
+    job = start(source, ranks=3, env=ALERT | selecting(backend) | SLEEPING, TRANSPORT="native")
+    job.wait_for("running", 3)
+    time.sleep(1)
+    job.send(signal.SIGTERM)
+    outcome = job.finish(seconds=10)
+    assert (outcome.codes, outcome.reports, alerts(outcome), outcome.leftovers) == ([-15] * 3, [], [], [])
 
 
 def test_a_hang_after_many_short_steps(job):
