@@ -20,6 +20,7 @@ MATRIX = [
     nox.param("3.11", TORCH, "accelerate==1.2.0", id="middle"),
     nox.param("3.11", "torch==2.16.0", "accelerate", id="torch-2.16"),
     nox.param("3.13", "torch", "accelerate", id="newest"),
+    nox.param("3.14", "torch==2.10.0", "accelerate", id="python-3.14"),
 ]
 
 

@@ -1,17 +1,28 @@
 #!/bin/bash
-#SBATCH --nodes=1 --ntasks-per-node=1 --requeue --open-mode=append
+#SBATCH --nodes=1 --ntasks-per-node=1 --requeue --open-mode=append --signal=TERM@300
 # sbatch train.sbatch train.py --lr 1e-4
 export SAFE_ACCELERATE_REPORT_DIR=${SAFE_ACCELERATE_REPORT_DIR:-$PWD/reports}  # where every node can write
+# SIGTERM comes 300 s before the time limit. The ranks then save, and torchrun gives them 240 s for that.
+export SAFE_ACCELERATE_RESCUE=${SAFE_ACCELERATE_RESCUE:-1}
+export TORCH_ELASTIC_SHUTDOWN_TIMEOUT=${TORCH_ELASTIC_SHUTDOWN_TIMEOUT:-240}
 head=$(scontrol show hostnames | head -n 1)
+# This file counts the requeues by their reason. SLURM_RESTART_COUNT would count Slurm's own preemptions too.
+requeues=$SAFE_ACCELERATE_REPORT_DIR/requeues-$SLURM_JOB_ID
+[ -n "$SLURM_RESTART_COUNT" ] || rm -f "$requeues"
 
-srun --kill-on-bad-exit=0 torchrun --nnodes="$SLURM_NNODES" --nproc-per-node="${RANKS_PER_NODE:-gpu}" \
+# Once one node has ended, the others have SLURM_WAIT seconds. A rank that cannot die would otherwise hold the job.
+srun --kill-on-bad-exit=0 --wait="${SLURM_WAIT:-600}" \
+    torchrun --nnodes="$SLURM_NNODES" --nproc-per-node="${RANKS_PER_NODE:-gpu}" \
     --rdzv-backend=c10d --rdzv-endpoint="$head:29400" --rdzv-id="$SLURM_JOB_ID" \
     -m safe_accelerate.run "$@" && exit 0
 
-safe-accelerate report --last --job "$SLURM_JOB_ID" --exit-code
+report() { safe-accelerate report --last --job "$SLURM_JOB_ID" "$@"; }
+report --exit-code
 code=$?
-if [ "$code" = 75 ] && [ "${SLURM_RESTART_COUNT:-0}" -lt 3 ]; then
-    suspects=$(safe-accelerate report --last --job "$SLURM_JOB_ID" --hosts | sed 's/\.[^,]*//g')  # less their domains
+reason=failed most=3
+if report --json | grep -q '"kind": "preempted"'; then reason=preempted most=20; fi
+if [ "$code" = 75 ] && echo $reason >> "$requeues" && [ "$(grep -c $reason "$requeues")" -le $most ]; then
+    suspects=$(report --hosts | sed 's/\.[^,]*//g')  # less their domains
     before=$(squeue --noheader --job "$SLURM_JOB_ID" --format %x)
     trap '' TERM  # the requeue sends it, and Slurm changes only a job that is pending
     scontrol requeuehold "$SLURM_JOB_ID"

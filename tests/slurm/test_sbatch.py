@@ -43,10 +43,10 @@ PartitionName=all Nodes=ALL Default=YES
 TRAIN = """
 import os, signal, time, torch
 from accelerate import Accelerator
-a = Accelerator(cpu=True)
+a, run = Accelerator(cpu=True), int(os.environ.get("SLURM_RESTART_COUNT", 0))
 model = a.prepare(torch.nn.Linear(2, 2))
 for step in range(9):
-    if step == 5 and a.process_index == 1 and "SLURM_RESTART_COUNT" not in os.environ:
+    if step == 5 and a.process_index == 1 and str(run) in os.environ.get("FAULTY_RUNS", "0"):
         {}
     if step == 7 and {}:
         raise KeyError("a bug")
@@ -95,10 +95,13 @@ def slurm():
 
 
 class Submitted:
-    def __init__(self, slurm, folder, fault, has_a_bug=False, command=("train.py",)):
+    def __init__(self, slurm, folder, fault, has_a_bug=False, command=("train.py",), options=()):
         (folder / "train.py").write_text(TRAIN.format(fault, has_a_bug))
         self.slurm, self.folder = slurm, folder
-        self.id = slurm("sbatch", "--parsable", SBATCH, *command, cwd=folder).strip()
+        self.id = slurm("sbatch", "--parsable", *options, SBATCH, *command, cwd=folder).strip()
+
+    def update(self, change):
+        self.slurm("scontrol", "update", f"JobId={self.id}", change)
 
     def __getitem__(self, field):
         return re.search(rf"\b{field}=(\S*)", self.slurm("scontrol", "show", "job", self.id))[1]
@@ -107,12 +110,12 @@ class Submitted:
         wait_until(lambda: self["JobState"] in ("COMPLETED", "FAILED", "CANCELLED"))
         return self["JobState"], self["ExitCode"], int(self["Restarts"])
 
-    def wait_for_the_requeue_and_let_it_run(self):
+    def wait_for_the_requeue_and_let_it_run(self, restarts=1):
         wait_until(lambda: self["ExcNodeList"] == HOST or self["JobState"] == "FAILED")
         wait_until(lambda: "held" not in self["Reason"].lower())
-        assert (self["ExcNodeList"], self["Restarts"]) == (HOST, "1"), self.output
+        assert (self["ExcNodeList"], int(self["Restarts"])) == (HOST, restarts), self.output
         # There is no other node to go to.
-        self.slurm("scontrol", "update", f"JobId={self.id}", "ExcNodeList=")
+        self.update("ExcNodeList=")
 
     @property
     def output(self):
@@ -162,3 +165,51 @@ def test_a_preempted_job_saves_and_goes_on_from_there(slurm, tmp_path, preemptio
     assert job.wait_for_its_end() == ("COMPLETED", "0:0", 1), job.output
     (step,) = set(re.findall(r"Rescued: all ranks saved step (\d+)", job.output))  # `report` shows it again
     assert f"began at step {step}" in job.output and job.output.count("checksum") == 2
+
+
+def test_a_job_at_its_time_limit_saves_for_longer_than_torchruns_default_grace_and_is_requeued(slurm, tmp_path):
+    slow_down = "given.pause = 1; open('running', 'a'); safe_accelerate.on_rescue(lambda: time.sleep(35))"
+    given = {"steps": 200, "every": 1000, "fault": ["step", 3, "all", slow_down]}
+    job = Submitted(slurm, tmp_path, "pass", command=[rescues.JOB, json.dumps(given)], options=["--time=60"])
+    wait_until((tmp_path / "running").exists)
+    job.update("TimeLimit=5")
+    wait_until(lambda: job["Restarts"] == "1" or job["JobState"] == "FAILED")
+    job.update("TimeLimit=60")
+    assert job.wait_for_its_end() == ("COMPLETED", "0:0", 1), job.output
+    (step,) = set(re.findall(r"Rescued: all ranks saved step (\d+)", job.output))
+    assert f"began at step {step}" in job.output and job.output.count("checksum") == 2
+    assert (tmp_path / "reports" / f"requeues-{job.id}").read_text() == "preempted\n"
+
+
+def test_rescue_is_on(slurm, tmp_path):
+    job = Submitted(slurm, tmp_path, "import safe_accelerate; print(safe_accelerate.settings.current.rescue, 'it is')")
+    assert job.wait_for_its_end() == ("COMPLETED", "0:0", 0) and "True it is" in job.output, job.output
+
+
+def test_preemptions_leave_the_three_requeues_for_failures(slurm, tmp_path):
+    fault = "open(f'running{run}', 'w'); time.sleep(600 * (run < 3)); os.kill(os.getpid(), signal.SIGKILL)"
+    job = Submitted(slurm, tmp_path, fault, options=["--export=ALL,FAULTY_RUNS=0123456"])
+    for run in range(3):
+        wait_until((tmp_path / f"running{run}").exists)
+        slurm("scontrol", "requeue", job.id)
+    for restarts in (4, 5, 6):
+        job.wait_for_the_requeue_and_let_it_run(restarts)
+    assert job.wait_for_its_end() == ("FAILED", "75:0", 6), job.output
+
+
+def test_a_task_that_does_not_end_does_not_keep_the_job_from_being_requeued(slurm, tmp_path):
+    """The step's second task stands for a node on which torchrun waits for a rank that cannot die."""
+    (stand_in := tmp_path / "torchrun").write_text(f"""#!/bin/sh
+        [ "$SLURM_PROCID" = 0 ] && exec {sys.executable} -m torch.distributed.run "$@"
+        until [ -n "$SLURM_RESTART_COUNT" ] && grep -q finished slurm-*.out; do sleep 1; done
+    """)
+    stand_in.chmod(0o755)
+    path = f"{tmp_path}:{Path(sys.executable).parent}:{os.environ['PATH']}"
+    options = ["--ntasks-per-node=2", f"--export=ALL,SLURM_WAIT=15,PATH={path}"]
+    job = Submitted(slurm, tmp_path, "os.kill(os.getpid(), signal.SIGKILL)", options=options)
+    job.wait_for_the_requeue_and_let_it_run()
+    assert job.wait_for_its_end() == ("COMPLETED", "0:0", 1), job.output
+
+
+def test_the_docs_show_the_script_as_it_is():
+    assert SBATCH.read_text() in (SBATCH.parents[1] / "docs" / "alerts.md").read_text()
