@@ -5,7 +5,7 @@
 
 import safe_accelerate
 
-import ctypes, hashlib, json, os, random, signal, sys, time  # noqa: E401, F401
+import ctypes, hashlib, json, multiprocessing, os, random, signal, sys, time  # noqa: E401, F401
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -171,6 +171,7 @@ def with_trainer():
     trainer.train(resume_from_checkpoint=f"out/checkpoint-{done}" if done else None)
 
 
+multiprocessing.set_start_method("fork", force=True)  # Any other worker would run this whole script again.
 torch.manual_seed(0)
 model, rows = Model(), [{"features": row} for row in torch.randn(96, 16)]
 if rank == 0:

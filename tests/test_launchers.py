@@ -47,7 +47,7 @@ def test_the_rank_that_raised_stays_torchruns_root_cause(script):
 def test_ranks_and_their_workers_end_when_torchrun_has_gone(script):
     path = script("""
         a = start()
-        for batch in torch.utils.data.DataLoader(range(10**6), num_workers=1):
+        for batch in torch.utils.data.DataLoader(range(10**6), num_workers=1, multiprocessing_context="fork"):
             batch or print("running")
             time.sleep(0.1)
             a.wait_for_everyone()
