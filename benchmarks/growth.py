@@ -1,4 +1,4 @@
-"""What we add at a usual size and at ten times that: of the dataset, idle threads, the stack and the groups."""
+"""What we add at a usual size and at ten times that: of the data, the model, threads, the stack and the groups."""
 
 import re
 import statistics
@@ -16,12 +16,20 @@ COSTS = {
     "barrier, stack depth": (50, "us of CPU"),
     "backward, groups": (10, "us of CPU"),
     "new_group, groups": (10, "us of CPU"),
+    "prepare, tensors in the model": (100, "ms"),
+    "training, indices in a batch": (20_000, "us of CPU a step"),
+    "memory, indices in a batch": (20_000, "MiB"),
+    "training, optimizers": (60, "us of CPU a step"),
+    "training with rescue, optimizers": (60, "us of CPU a step"),
+    "training with rescue, registered tensors": (1000, "us of CPU a step"),
+    "training with rescue, frozen tensors": (300, "us of CPU a step"),
+    "training, weights on the CPU": (10**7, "us of CPU a step"),
 }
 
 
 def _cost(forker, arm, name, size):
     with started(forker, "growth.py", arm, name, size) as job:
-        job.wait_for("costs", count=2, seconds=200)
+        job.wait_for("costs", count=2, seconds=400)
         return statistics.mean(map(float, re.findall(r"costs (\S+)", job.output)))
 
 

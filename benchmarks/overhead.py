@@ -66,55 +66,55 @@ def _time_block(job, number, name, calls):
     return took
 
 
-def paired_steps(forker):
-    """Separate jobs differ by more than 1% by chance, so steps with and without us also take turns in one job."""
-    progress("paired steps")
-    with started(forker, "paired_steps.py", "ours") as job:
-        job.wait_for("DONE", seconds=900)
-        result = json.loads(re.search(r"(.*) DONE", job.output)[1])
-    short_step = statistics.median(each["plain"][0] for each in result["rounds"]["8"])
-    rare = {name: with_interval([100 * it / short_step for it in each]) for name, each in result["rare"].items()}
-    others = {arm: share + sum(it["value"] for it in rare.values()) / 100 for arm, share in result["watchdog"].items()}
-    others["rescue"] += result["rng_share"]
-    steps = {}
-    for pixels, rounds in result["rounds"].items():
-        for part, how in enumerate(["whole", "outside torch's work"]):
-            for arm in ("ours", "rescue"):
-                name = f"step on {pixels} x {pixels} images{' with rescue' * (arm == 'rescue')}, {how}"
-                control = {"target": 1.01, "unit": "x", "control": _step_ratio(rounds, "again", part)}
-                steps[name] = _step_ratio(rounds, arm, part, others[arm]) | control
-        spared = [1000 * (each["plain"][1] - each["job.lomo"][1]) for each in rounds]
-        steps[f"step on {pixels} x {pixels} images, searches spared"] = with_interval(spared) | {"unit": "ms"}
-    return steps | {
-        "watchdog": {"value": 100 * result["watchdog"]["ours"], "unit": "% of a core"},
-        "watchdog with rescue": {"value": 100 * result["watchdog"]["rescue"], "unit": "% of a core"},
-        "training step with detect_anomaly": with_interval(result["anomaly"]) | {"unit": "x"},
-        **{name: each | {"target": 0.2, "unit": "% of training"} for name, each in rare.items()},
-        "model check, 1,000 tensors": with_interval([1000 * s for s in result["model"]]) | {"target": 50, "unit": "ms"},
-    }
+# By name: the model's depth, the number of steps, the number of ranks and the ratio to reach.
+STEPS = {
+    "1 ms step on one rank": (8, 3000, 1, 1.08),
+    "20 ms step on one rank": (200, 400, 1, 1.01),
+    "20 ms step on two ranks": (160, 400, 2, 1.01),
+}
 
 
-def _step_ratio(rounds, arm, part, others=0.0):
-    seconds = statistics.median(each["plain"][0] for each in rounds)
-    added = [each[arm][part] - each["plain"][part] for each in rounds]
-    ratio = with_interval([1 + each / seconds + others for each in added])
-    return ratio | {"upstream_seconds": seconds, "added_seconds": statistics.median(added)}
+def _paired_step(forker, arm, depth, steps, ranks):
+    """The step's time as a ratio to that of the same step on plain torch, by the median and by the mean."""
+    with started(forker, "paired_steps.py", "ours" if arm == "rescue" else arm, arm, depth, steps, ranks=ranks) as job:
+        job.wait_for("DONE", seconds=300)
+        return json.loads(re.search(r"(.*) DONE", job.output)[1])
 
 
+def paired_steps(forker, rounds=5):
+    """Separate jobs differ by more than 1% by chance, so each job measures its steps against plain ones beside them."""
+    results, draw, arms = {}, random.Random(0), ["upstream", "control", "ours", "rescue"]
+    for name, (*size, target) in STEPS.items():
+        progress(name)
+        runs = [{arm: _paired_step(forker, arm, *size) for arm in draw.sample(arms, len(arms))} for _ in range(rounds)]
+        seconds = statistics.median(each["upstream"]["seconds"] for each in runs)
+        for how in ("median", "mean"):
+            ratios = {arm: with_interval([each[arm][how] / each["upstream"][how] for each in runs]) for arm in arms}
+            common = {"control": ratios["control"], "upstream_seconds": seconds, "unit": "x"}
+            results[f"{name}, {how}"] = ratios["ours"] | common | {"target": target if how == "median" else None}
+            results[f"{name} with rescue, {how}"] = ratios["rescue"] | common
+        for arm, label in (("ours", name), ("rescue", f"{name} with rescue")):
+            shares = [100 * each[arm]["threads"] for each in runs]
+            results[f"{label}, our threads"] = with_interval(shares) | {"unit": "% of a core"}
+    return results
+
+
+# The import and a first step. A step before it has made torch and accelerate load all that they need.
 IMPORT = """
-import time, accelerate
+import sys, time, accelerate, torch
+def first_step():
+    accelerator, model = accelerate.Accelerator(cpu=True), torch.nn.Linear(2, 2)
+    loader = torch.utils.data.DataLoader(torch.ones(2, 2))
+    model, optimizer, loader = accelerator.prepare(model, torch.optim.SGD(model.parameters()), loader)
+    accelerator.backward(model(next(iter(loader))).sum())
+    optimizer.step()
+first_step()
 began = time.perf_counter()
-import safe_accelerate
-imported = time.perf_counter()
-from safe_accelerate.checks import datasets, indices, launch, models, seeds
-from safe_accelerate.checks.drift import replicas
-from safe_accelerate.checks.nonfinite import check
-from safe_accelerate.rescue import guards
-from safe_accelerate.timing import meter
-from safe_accelerate.hangs import detector, nccl_hooks, shape_check
-from safe_accelerate.links import hooks
-from safe_accelerate.runtime import c10d_guards
-print(imported - began, time.perf_counter() - imported)
+if sys.argv[1] == "ours":
+    import safe_accelerate
+accelerate.state.AcceleratorState._reset_state(True)
+first_step()
+print(time.perf_counter() - began)
 """
 
 
@@ -122,11 +122,12 @@ def import_time(repeats):
     """With the package's bytecode compiled, as pip leaves it."""
     progress("import")
     subprocess.run([sys.executable, "-m", "compileall", "-q", HERE.parent / "safe_accelerate"], check=True)
-    runs = [subprocess.check_output([sys.executable, "-c", IMPORT]).split() for _ in range(repeats)]
-    return {
-        name: with_interval([1000 * float(run[column]) for run in runs]) | {"target": target, "unit": "ms"}
-        for column, (name, target) in enumerate([("import", 100), ("loading the guards at first use", None)])
-    }
+
+    def seconds(arm):
+        return float(subprocess.check_output([sys.executable, "-c", IMPORT, arm]))
+
+    added = [1000 * (seconds("ours") - seconds("upstream")) for _ in range(repeats)]
+    return {"the import and its first use": with_interval(added) | {"unit": "ms"}}
 
 
 def memory(forker):

@@ -361,7 +361,8 @@ def test_large_batches_are_not_kept(run, sampler):
         a = start()
         model, optimizer = a.prepare(it := torch.nn.Linear(1, 1), torch.optim.SGD(it.parameters()))
         size = 10**5 if type(sampler := {sampler}) is range else None
-        for step, batch in enumerate(torch.utils.data.DataLoader(Rows(), size, sampler=sampler, collate_fn=torch.clone)):
+        loader = torch.utils.data.DataLoader(Rows(), size, sampler=sampler, collate_fn=torch.clone)
+        for step, batch in enumerate(loader):
             a.backward(model(batch).sum()), optimizer.step()
             before = psutil.Process().memory_info().rss if step == 5 else locals().get("before")
         assert psutil.Process().memory_info().rss - before < 30 * 2**20

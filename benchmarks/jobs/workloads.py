@@ -4,6 +4,7 @@ import safe_accelerate  # noqa: F401
 
 import os
 
+import accelerate.optimizer
 import torch
 import torch.distributed as dist
 from accelerate import Accelerator
@@ -14,6 +15,7 @@ if "TORCH_DISTRIBUTED_DEBUG" in os.environ:
     dist.Logger.set_construction_data_and_log = lambda *_: None  # it segfaults under DETAIL on a CPU build
 
 accelerator = Accelerator(cpu=True)
+accelerate.optimizer.is_lomo_available = lambda: False  # We spare a step this search, which would hide our own cost.
 torch.manual_seed(0)
 blocks = {"down_block_types": ("DownBlock2D",) * 2, "up_block_types": ("UpBlock2D",) * 2}
 unet = UNet2DModel(8, 1, 1, block_out_channels=(16, 32), layers_per_block=1, norm_num_groups=8, **blocks)

@@ -183,7 +183,7 @@ def on_fetched(batch: Batch) -> None:
         _begin(job, batch)
     if (epoch := epochs.get(key)) is None:
         return
-    epoch.count += len(batch.indices) if _are_several(batch.indices) else 1
+    epoch.count += getattr(batch.indices, "full_length", len(batch.indices)) if _are_several(batch.indices) else 1
     if not epoch.has_enough:
         _note(epoch, batch)
     if batch.is_last or (epoch.has_enough and not epoch.is_counted_to_its_end):

@@ -10,7 +10,7 @@ from ..report.text import runs
 from ..store.all_gather import AllGather, Cancelled
 from ..store.job_store import JobStore
 from ..system import signals
-from ..system.clock import Deadline, wait_until
+from ..system.clock import Deadline
 from . import policy, stacks, state, watchdog_thread
 from .job import Job
 from .records import Wait
@@ -39,8 +39,7 @@ def warn_if_different(job: Job, comparison: Comparison, after: list[Callable[[],
         in_background(job, comparison)
     elif after is not None:
         _raise_after_barrier(job, comparison, after)
-    else:  # all ranks raise at the same step, so this waits for the GPU
-        wait_until(lambda: policy.raise_if_stopped() or comparison.read_value() is not None)  # type: ignore[func-returns-value]
+    elif policy.wait_for_the_gpu(lambda: comparison.read_value() is not None):  # All ranks raise at the same step.
         raise_if_different(job, comparison, "a STRICT check", _STRICT_WAIT_SECONDS, optional=True)
 
 

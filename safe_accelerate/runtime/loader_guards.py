@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 from ..compat import data_loader, huggingface
 from ..patching.call import Call
 from . import events, state
-from .records import Batch
+from .records import Batch, FirstIndices
 
-_MOST_PREFETCHED = 4096
+_MOST_PREFETCHED, _MOST_INDICES = 4096, 16_384
 _DRAWN = "_safe_accelerate_drawn"  # It lies on torch's iterator, which is quicker to reach than a weak dictionary.
 
 
@@ -67,8 +67,15 @@ def next_index(call: Call) -> Any:
         is_in_order = data_loader.gives_indices_in_order(iterator)
         drawn = iterator.__dict__[_DRAWN] = _Drawn(sampler, deque(maxlen=_MOST_PREFETCHED), is_in_order)
     # A sampler may fill one list again and again.
-    drawn.indices.append(tuple(indices) if type(indices) is list else indices)
+    drawn.indices.append(_copy_of(indices) if type(indices) is list else indices)
     return indices
+
+
+def _copy_of(indices: list[Any]) -> tuple[Any, ...]:
+    if len(indices) <= _MOST_INDICES:
+        return tuple(indices)
+    (first := FirstIndices(indices[:_MOST_INDICES])).full_length = len(indices)
+    return first
 
 
 def _indices_given(iterator: Any) -> Any:

@@ -112,13 +112,19 @@ class Wait:
         return [rank for first, last in self.members for rank in range(first, last + 1)]
 
 
+class FirstIndices(tuple[Any, ...]):
+    """The start of a long list of indices, which would take too long to copy whole."""
+
+    full_length: int
+
+
 class Batch(NamedTuple):
     """One that a loader has given. Do not keep it, or its tensors stay in memory."""
 
     dataset: Any
     source: Any  # accelerate's loader, or else torch's iterator
     number: int  # in its epoch, from 0
-    indices: Any  # as the sampler gave them; None if they are not known
+    indices: Any  # as the sampler gave them, or `FirstIndices`; None if they are not known
     value: Any
     is_prepared: bool = False
     is_last: bool = False  # only accelerate's loaders know that

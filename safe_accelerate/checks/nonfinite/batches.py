@@ -42,7 +42,7 @@ class Batches:
             return
         key = id(batch.dataset)
         own = self._fetched[key] = self._fetched.pop(key) if key in self._fetched else _Fetched()
-        indices = batch.indices[:MOST_INDICES] if type(batch.indices) is tuple else _first_of(batch.indices)
+        indices = batch.indices[:MOST_INDICES] if isinstance(batch.indices, tuple) else _first_of(batch.indices)
         own.in_this_step.append(indices)
         own.latest.append(indices)
         own.since_backward += 1

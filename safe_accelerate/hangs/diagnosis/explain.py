@@ -100,7 +100,9 @@ def describe(job: JobSnapshot, rank: int, wait: Wait | None = None, version: Col
         state = snapshot.passing_through
     else:
         state = "in a debugger" if snapshot.debugging else "saving" if snapshot.saving else _effort(snapshot)
-    return Row(rank, state, place, snapshot.host, snapshot.device, snapshot.pid, snapshot.step, phase)
+    # A rank that does not answer has posted its last snapshot some seconds before, and may have gone on since.
+    step = None if rank in job.dead or rank in job.silent else snapshot.step
+    return Row(rank, state, place, snapshot.host, snapshot.device, snapshot.pid, step, phase)
 
 
 def _effort(snapshot: Snapshot) -> str:
