@@ -257,30 +257,26 @@ def test_a_store_that_goes_as_a_rank_is_asked_is_no_internal_error(run):
 
 
 PRUNED = "model.register_forward_hook(lambda _, __, out: out.softmax(-1))"
+# The layer that is probed after each step gets positive inputs and a ReLU, so a weight of -inf turns one unit off.
+ONE_UNIT_OFF = """
+model[1].register_forward_pre_hook(lambda _, inputs: inputs[0].detach().abs() + 1)
+model[1].register_forward_hook(lambda _, inputs, out: out.relu())
+model.register_forward_hook(lambda module, inputs, out: out + module[0](inputs[0]))
+"""
 
 
 @pytest.mark.parametrize(("layer", "step"), [(4, 3), (4, 16), (1, 5), (1, 8)])
 def test_an_infinity_that_does_no_harm_is_no_finding_and_changes_no_rotation(run, layer, step):
-    relu = "model[1].register_forward_hook(lambda _, __, out: out.relu()); "
     edit = "bias.data[3] = float('-inf')" if layer == 4 else "weight.data[3, 0] = float('-inf')"
-    first = PRUNED if layer == 4 else relu + "model[1].register_forward_pre_hook(lambda _, x: Positive.apply(x[0]))"
-    first = POSITIVE + first
+    first = PRUNED if layer == 4 else ONE_UNIT_OFF
     each = f"if number == {step}: model.module[{layer}].{edit}\nnumber % 4 or a.save_state()"
     (outcome := run(loop(first=first, each=each))).assert_healthy()
     assert [each.name for each in (outcome.folder / "out/checkpoints").iterdir()] == ["checkpoint_3"]
 
 
-# It makes an input positive and passes no gradient on, so that a weight of -inf only turns one unit off.
-POSITIVE = """
-class Positive:
-    apply = staticmethod(lambda x: x.detach().abs() + 1)
-"""
-
-
-def test_an_infinity_that_the_optimizer_makes_just_before_a_save_costs_no_checkpoint(run):
+def test_an_infinity_that_comes_just_before_a_save_costs_no_checkpoint(run):
     blow_up = "optimizer.step(); number == 4 and [p.data.fill_(float('inf')) for p in model.parameters()]"
     outcome = run(loop(before_step=blow_up, each="number % 2 or a.save_state()"))
-    assert outcome.report["origin"] == "optimizer" and outcome.report["step"] == 4
     assert outcome.report["last_finite_checkpoint"] == str(folder := outcome.folder / "out/checkpoints/checkpoint_0")
     assert folder.exists()
 

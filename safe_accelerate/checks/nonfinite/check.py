@@ -205,9 +205,9 @@ def _note_no_harm(run: _Run, scan: Scan, infinities: set[int], steps: list[Step]
     if scan.step > run.infinities_at:
         run.masks |= run.infinities & infinities
     run.infinities, run.infinities_at, run.is_reported = infinities - run.masks, scan.step, False
-    # If the last step itself has made it, only the next loss will tell, and until then no save counts as finite.
-    is_fresh = steps and steps[-1].has_bad_weights and not any(each.has_bad_weights for each in steps[:-1])
-    state.current.are_weights_ruined = bool(run.infinities and is_fresh)
+    # If it has only just reached the probed layer, the next loss will tell, and until then no save counts as finite.
+    is_probed = any(id(probe.parameter()) in run.infinities for probe in run.probes.values())
+    state.current.are_weights_ruined = is_probed and not any(each.has_bad_weights for each in steps[:-1])
     if not state.current.are_weights_ruined:
         run.clean_at = scan.step
         run.probes.clear()  # Other parameters may be in training by now.
