@@ -378,7 +378,7 @@ a.wait_for_everyone() if rank else time.sleep(600)
 """
     outcome = run(CALLBACKS + HOLDING + "import accelerate" + source, env=ALERT)
     assert (outcome.codes, outcome.reports, alerts(outcome)) == ([-15, -15], [], [])
-    assert all(line.startswith("[Gloo]") for line in outcome.output.splitlines())  # Some builds say that they connect.
+    assert not any(words in outcome.output for words in ("safe_accelerate", "Traceback", "each on")), outcome.output
 
 
 def test_a_script_that_sets_the_default_action_has_had_no_sigterm(run):

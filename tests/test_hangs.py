@@ -349,7 +349,7 @@ def test_a_rank_that_works_for_ever_ends_at_max_wait(run):
         "while True: print('still here'); time.sleep(0.05)",
         "with safe_accelerate.patience(2): time.sleep(600)",
         "subprocess.run(['sleep', '600'])",
-        "while open(sys.executable, 'rb').read(8000): time.sleep(0.1)",
+        "while open(sys.executable, 'rb', 0).read(8000): time.sleep(0.1)",
     ],
 )
 def test_idling_is_not_work(run, idling):

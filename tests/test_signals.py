@@ -1,6 +1,5 @@
 """The script's signal handlers run when they would without us, and their errors reach the script."""
 
-import re
 import signal
 
 import pytest
@@ -55,9 +54,9 @@ def test_a_handler_runs_once_the_peers_have_come(run, wait, reaction):
     source = SIGNALLED.format(wait=wait, reaction=reaction)
     (ours := run(source)).assert_healthy()
     assert "handled after rank 0 came: True" in ours.output
-    # With some builds of torch each rank says that it has connected, in any order.
+    # With some builds of torch each rank first says that it has connected, in any order.
     theirs = run(source, upstream=True)
-    assert re.sub(r"\[Gloo\].*\n", "", ours.output) == re.sub(r"\[Gloo\].*\n", "", theirs.output)
+    assert ours.output.partition("handled")[2] == theirs.output.partition("handled")[2]
 
 
 def test_a_blocked_signal_stays_pending(run):
