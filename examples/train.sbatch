@@ -10,11 +10,18 @@ head=$(scontrol show hostnames | head -n 1)
 requeues=$SAFE_ACCELERATE_REPORT_DIR/requeues-$SLURM_JOB_ID
 [ -n "$SLURM_RESTART_COUNT" ] || rm -f "$requeues"
 
-# Once one node has ended, the others have SLURM_WAIT seconds. A rank that cannot die would otherwise hold the job.
-srun --kill-on-bad-exit=0 --wait="${SLURM_WAIT:-600}" \
+# Once a node has failed, the others have NODE_WAIT seconds, or a rank that cannot die would hold the job.
+# srun's own --wait would also count from the end of a node that has succeeded.
+failed=$SAFE_ACCELERATE_REPORT_DIR/failed-$SLURM_JOB_ID
+mkdir -p "$SAFE_ACCELERATE_REPORT_DIR" && rm -f "$failed"
+srun --kill-on-bad-exit=0 bash -c 'trap : TERM; "$@" || { touch "$0"; exit 1; }' "$failed" \
     torchrun --nnodes="$SLURM_NNODES" --nproc-per-node="${RANKS_PER_NODE:-gpu}" \
     --rdzv-backend=c10d --rdzv-endpoint="$head:29400" --rdzv-id="$SLURM_JOB_ID" \
-    -m safe_accelerate.run "$@" && exit 0
+    -m safe_accelerate.run "$@" &
+step=$!
+(until [ -e "$failed" ]; do sleep 1; done; sleep "${NODE_WAIT:-600}"; kill -KILL $step) &
+wait $step && exit 0
+kill $!
 
 report() { safe-accelerate report --last --job "$SLURM_JOB_ID" "$@"; }
 report --exit-code

@@ -178,7 +178,7 @@ optimizer = a.prepare(torch.optim.SGD([*model.parameters(), *lazy.parameters()],
 train(own(3))
 for batch in a.prepare(DataLoader(rows, 8)):
     update(lazy(model(batch)).sum())"""
-    run(JOB.format(source), DISABLE="nonfinite").assert_healthy()
+    run(JOB.format(source)).assert_healthy()
 
 
 @pytest.mark.parametrize("name", ADVICE)

@@ -469,3 +469,17 @@ def test_a_new_shape_is_compared_with_a_peer_that_skips_its_check(run, operation
 
 def test_a_suspended_host_is_no_fault(run):
     run(SUSPEND_THE_HOST + "        a.gather(torch.ones(3)); a.end_training()", store="rank 0").assert_healthy()
+
+
+def test_a_frozen_rank_is_not_given_the_step_of_an_old_snapshot(run):
+    outcome = run("""
+        a = start()
+        model, optimizer = a.prepare(it := torch.nn.Linear(2, 2), torch.optim.SGD(it.parameters()))
+        for step in range(9):
+            time.sleep(0.5 * (step == 2))
+            if step == 6 and rank == 1:
+                os.kill(os.getpid(), signal.SIGSTOP)
+            a.backward(model(torch.ones(2)).sum()), optimizer.step()
+    """, TIMEOUT=3, ignoring=[1])  # fmt: skip
+    assert outcome.report["kind"] == "rank_frozen" and outcome.report["ranks"][1]["step"] is None, outcome.output
+    assert outcome.report["step"] == 6

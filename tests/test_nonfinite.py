@@ -4,7 +4,7 @@ import pytest
 import torch
 from harness import Forker, needs, programs
 from harness.checkpoints import names, set_aside
-from harness.numerics import HANDLED, IN_LOSS, RUINED, assert_origin, loop
+from harness.numerics import CLIP, HANDLED, IN_LOSS, IN_OPTIMIZER, RUINED, assert_origin, loop
 from safetensors.torch import load_file
 from test_trainer_checkpoints import TRAINER
 
@@ -363,3 +363,10 @@ def test_large_batches_are_not_kept(run, sampler):
             before = psutil.Process().memory_info().rss if step == 5 else locals().get("before")
         assert psutil.Process().memory_info().rss - before < 30 * 2**20
     """, ranks=1).assert_healthy()  # fmt: skip
+
+
+def test_a_step_that_was_too_short_to_probe_is_named_as_a_possible_cause(run):
+    spent = "from safe_accelerate.checks.nonfinite import check; "
+    spent += "check.TimeBudget.charge = lambda self, *_: setattr(self, 'free_at', float('inf'))"
+    outcome = run(loop(first=spent, each=IN_OPTIMIZER, before_step=CLIP))
+    assert outcome.report["step"] == 6 and "that step's optimizer may be the cause" in outcome.report["advice"]

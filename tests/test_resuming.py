@@ -172,3 +172,15 @@ def test_a_resume_on_fewer_ranks_warns_exactly_when_it_repeats_samples(resume, b
     assert ("covered 64" in outcome.output) == is_right
     summaries = [report["summary"] for report in outcome.reports]
     assert summaries == ["a step took 8 samples when checkpoint was saved, and now takes 4"] * (not is_right)
+
+
+def test_a_load_for_an_evaluation_is_not_told_of_a_lost_rng_state(run):
+    run("""
+        a = start()
+        model, optimizer = a.prepare(it := torch.nn.Linear(2, 2), torch.optim.SGD(it.parameters()))
+        rank or a.save_state("out")
+        a.wait_for_everyone()
+        a.load_state("out", map_location="cpu")
+        a.gather(model(torch.ones(2)).detach())
+        a.end_training()
+    """).assert_healthy()

@@ -7,9 +7,11 @@ from typing import Any
 
 from ..compat import checkpoint_files, huggingface, patch_targets
 from ..patching.call import Call
+from ..patching.table import RNG_LOST
 from ..report import causes
 from ..report.causes import Cause
-from ..runtime import backend_errors, explained, policy, stacks, state
+from ..report.schema import Row
+from ..runtime import backend_errors, events, explained, policy, stacks, state
 from ..system import signals
 from . import aside, batch_sizes, finite, journal, judging, listing, liveness, order, record, recovery, resuming, torn
 from .backup import Backup
@@ -23,6 +25,10 @@ _NO_OPTIMIZER = (
     "Trainer goes on with a new optimizer and a new schedule, from the start of its warm-up.\n"
     "Resume from a checkpoint that has both files. save_only_model=True leaves them out."
 )
+
+
+class _LostRng(list[tuple[str, str, Row]]):
+    """The summary, advice and row of a warning about the latest load, until it is known that training goes on."""
 
 
 def on_load(call: Call) -> None:
@@ -87,9 +93,19 @@ def _ranks_that_saved(folder: Path, own: str, recorded: int | None) -> int | Non
 
 def _check_rng(folder: Path, own: str, size: int, saved_by: int | None) -> None:
     """On another number of ranks, the random numbers of a resumed job differ in any case."""
+    state.current[_LostRng].clear()
     if (saved_by or size) == size and ((is_missing := not (folder / own).exists()) or torn.is_cut_short(folder / own)):
         advice = _NO_RNG if is_missing else _NO_RNG.partition("\n")[0]
-        _warn(f"{folder / own} is {'missing' if is_missing else 'cut short'}, so the RNG state is lost", advice)
+        summary = f"{folder / own} is {'missing' if is_missing else 'cut short'}, so the RNG state is lost"
+        state.current[_LostRng].append((summary, advice, stacks.own_row("resumes", stacks.here())))
+        events.switch(RNG_LOST, True)
+
+
+def on_before_backward(_accelerator: Any, _loss: Any) -> None:
+    """Training goes on from the load, so it was not one for an evaluation."""
+    events.switch(RNG_LOST, False)
+    for warning in state.current.pop(_LostRng, ()):
+        explained.warn("checkpoint_fault", *warning)
 
 
 def _warn(summary: str, advice: str, suspects: list[int] | None = None) -> None:

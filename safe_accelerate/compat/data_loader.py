@@ -1,5 +1,6 @@
 """What torch's DataLoader keeps to itself."""
 
+import operator
 import re
 import traceback
 from collections.abc import Sized
@@ -38,8 +39,7 @@ def dataset_of(iterator: Any) -> Any:
     return getattr(iterator, "_dataset", None)
 
 
-def sampler_iterator(iterator: Any) -> object:
-    return iterator._sampler_iter
+sampler_iterator = operator.attrgetter("_sampler_iter")  # of a loader's iterator
 
 
 def batches_given(iterator: Any) -> int:

@@ -1,5 +1,6 @@
 """The private state of accelerate, transformers, diffusers and datasets. This imports none of them."""
 
+import operator
 import os
 import sys
 from datetime import timedelta
@@ -40,6 +41,9 @@ def world_size() -> int:
 def prepared(accelerator: Any, kind: str) -> list[Any]:
     """Its models, optimizers, schedulers or dataloaders."""
     return cast("list[Any]", getattr(accelerator, f"_{kind}"))
+
+
+models_and_optimizers = operator.attrgetter("_models", "_optimizers")  # of an accelerator, for use on every step
 
 
 def custom_objects(accelerator: Any) -> list[Any]:

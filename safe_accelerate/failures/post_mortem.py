@@ -53,9 +53,7 @@ def main(descriptors: str, first_line: str, stat: str) -> None:
     if not first_line and not processes.is_exiting(stat):
         return None  # it has called exec, or closed all its descriptors
     log = first_line + "\n" + _read_for(0.05)
-    status = None
-    with contextlib.suppress(ValueError):  # There is no pidfd to ask before Linux 5.3, or with conda's Python.
-        status = processes.exit_status(stat, *pidfd)
+    status = processes.exit_status(stat, *pidfd)
     with contextlib.closing(Peers(member)) as peers:
         if known["is_rescue_on"]:  # with its RNG states, another rank's checkpoint resumes exactly
             offer = Offer("is gone", rng=rescues.encode(os.pread(step_file, RNG_BYTES, STEP_BYTES)))

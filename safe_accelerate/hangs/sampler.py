@@ -140,7 +140,8 @@ class RankSampler:
     def _look_at_threads(self) -> None:
         rank = state.current
         wanted = {rank.training_thread, threading.main_thread().ident or 0, *rank.running, *rank.saving}
-        self._threads.look(wanted, bool(self._is_asked or self.rank_waits or self._stalled or rank.failed_wait))
+        is_waiting = bool(self.rank_waits or self._stalled or rank.failed_wait or rank.stop.report)
+        self._threads.look(wanted, self._is_asked or is_waiting, is_waiting)
 
     def _age(self, fact: Hashable) -> float:
         return self.clock.now - self._since.get(fact, self.clock.now)
@@ -320,6 +321,8 @@ class RankSampler:
                 BarrierSite(tuple(user_code.as_place(Line(*line)) for line in site), *counts)
                 for site, counts in (list(self.job.barriers.items()) if self.job else ())
             ]
+        if with_threads:
+            self._threads.read_the_rest()
         names = {thread.ident: thread.name for thread in threading.enumerate()} if with_threads else {}
         for thread, sample in samples.items() if with_threads else ():
             snapshot.threads[names.get(thread, str(thread))] = user_code.format_stack(sample.stack, whole=True)

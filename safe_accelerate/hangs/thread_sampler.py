@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable, Collection, Hashable, Iterable
 from types import FrameType
 
+from ..compat import frames
 from ..runtime import stacks
 from ..runtime.stacks import ThreadSample
 from ..system.clock import Clock
@@ -16,7 +17,11 @@ _CLOSER_LOOKS = 16
 
 
 class ThreadSampler:
-    """Reads threads' stacks. Of many, those outside torch are read only while some rank waits, if they moved."""
+    """Reads threads' stacks.
+
+    Of many threads, those outside torch are read only while this rank gets attention, and only once they have moved.
+    A thread that has never moved is read if this rank itself waits, since it may be what the wait is for.
+    """
 
     def __init__(self, clock: Clock, python_backends: Callable[[], Iterable[type]]) -> None:
         self.samples: dict[int, ThreadSample] = {}
@@ -26,20 +31,33 @@ class ThreadSampler:
         self._marks: dict[int, Hashable] = {}
         self._looked_at = self._cost = 0.0
 
-    def look(self, wanted: Collection[int], is_attentive: bool) -> None:
+    def look(self, wanted: Collection[int], is_attentive: bool, is_waiting: bool) -> None:
         share, longest = _WHILE_ATTENTIVE if is_attentive else _WHILE_QUIET
         if self._clock.now - self._looked_at < min(self._cost / share, longest):
             return
         began, found = time.thread_time(), stacks.scripts_frames(self._python_backends())
-        for thread in self.samples.keys() - found.keys():
-            del self.samples[thread], self._moved_at[thread], self._marks[thread]
+        for thread in self._marks.keys() - found.keys():
+            for table in (self.samples, self._moved_at, self._marks):
+                table.pop(thread, None)
             self.in_torch.discard(thread)
         are_few = len(found) <= _FEW_THREADS
         for thread, frame in found.items():
             matters = are_few or thread in wanted or thread in self.in_torch or "/torch/" in frame.f_code.co_filename
-            if matters or (is_attentive and _mark(frame) != self._marks.get(thread)):
+            matters = matters or (is_waiting and thread not in self.samples)
+            if matters or (is_attentive and self._has_news(thread, frame)):
                 self._read(thread, frame)
         self._looked_at, self._cost = self._clock.now, 0 if are_few else time.thread_time() - began
+
+    def _has_news(self, thread: int, frame: FrameType) -> bool:
+        if thread not in self._marks and frames.DEBUGGER_FILE.search((caller_of(frame) or frame).f_code.co_filename):
+            return True
+        return self._marks.setdefault(thread, mark := _mark(frame)) != mark
+
+    def read_the_rest(self) -> None:
+        """Reads the threads that have been left out so far, for someone who has asked for all stacks."""
+        for thread, frame in stacks.scripts_frames(self._python_backends()).items():
+            if thread not in self.samples:
+                self._read(thread, frame)
 
     def still_for(self, thread: int) -> float:
         return self._looked_at - self._moved_at.get(thread, self._looked_at)

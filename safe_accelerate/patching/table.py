@@ -46,6 +46,7 @@ class Subscription(NamedTuple):
 # `events.switch` turns a condition on and off.
 SEVERAL_RANKS = "this process is one of several ranks"
 RESCUE_ON = "rescue is on"
+RNG_LOST = "a load has lost the RNG state, and no backward pass has followed"
 NO_BACKWARD_YET = "rescue has not seen a backward pass yet"
 
 TORCH = ">=2.5,<3"
@@ -186,6 +187,7 @@ SUBSCRIPTIONS: tuple[Subscription, ...] = (
     Subscription("checkpoints", "save", "checkpoints.guards:on_save"),
     Subscription("checkpoints", "load", "checkpoints.loading:on_load"),
     Subscription("checkpoints", "trainer_resume", "checkpoints.loading:on_trainer_resume"),
+    Subscription("checkpoints", "before_backward", "checkpoints.loading:on_before_backward", RNG_LOST),
     Subscription("checkpoints", "skip", "checkpoints.order:on_skip"),
     Subscription("checkpoints", "error", "checkpoints.loading:on_error"),
     Subscription("checkpoints", "ruined", "checkpoints.finite:on_ruined"),

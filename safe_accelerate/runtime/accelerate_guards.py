@@ -85,7 +85,8 @@ def backward(call: Call) -> Any:
     if rank.explained:
         explained.warn_of_caught()
     rank.backwards += 1
-    job = rank.job or lifecycle.current_job()
+    # A group that was made before the import is there by the first pass, and our guard sees any later one.
+    job = rank.job or (lifecycle.current_job() if rank.backwards == 1 else None)
     before = job.groups.training_count() if job else 0
     try:
         rank.is_in_backward = True

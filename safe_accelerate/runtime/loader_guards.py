@@ -3,7 +3,8 @@
 import threading
 from collections import deque
 from collections.abc import Generator
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 from ..compat import data_loader, huggingface
 from ..patching.call import Call
@@ -14,7 +15,8 @@ _MOST_PREFETCHED, _MOST_INDICES = 4096, 16_384
 _DRAWN = "_safe_accelerate_drawn"  # It lies on torch's iterator, which is quicker to reach than a weak dictionary.
 
 
-class _Drawn(NamedTuple):
+@dataclass(slots=True)
+class _Drawn:
     """The indices that a loader has drawn from its sampler in one epoch, and whose batches it has yet to give."""
 
     sampler: object  # its iterator, which is new in each epoch
@@ -67,13 +69,14 @@ def next_index(call: Call) -> Any:
         is_in_order = data_loader.gives_indices_in_order(iterator)
         drawn = iterator.__dict__[_DRAWN] = _Drawn(sampler, deque(maxlen=_MOST_PREFETCHED), is_in_order)
     # A sampler may fill one list again and again.
-    drawn.indices.append(_copy_of(indices) if type(indices) is list else indices)
+    if type(indices) is list:
+        drawn.indices.append(tuple(indices) if len(indices) <= _MOST_INDICES else _first_of(indices))
+    else:
+        drawn.indices.append(indices)
     return indices
 
 
-def _copy_of(indices: list[Any]) -> tuple[Any, ...]:
-    if len(indices) <= _MOST_INDICES:
-        return tuple(indices)
+def _first_of(indices: list[Any]) -> FirstIndices:
     (first := FirstIndices(indices[:_MOST_INDICES])).full_length = len(indices)
     return first
 
@@ -90,7 +93,7 @@ def plain_next(call: Call) -> Any:
         try:
             return call()
         finally:
-            if call.is_made and (taken := fetching.get(thread)) is not None:
+            if call.error is None and (taken := fetching.get(thread)) is not None:
                 taken.append(_indices_given(iterator))
     events.FETCH.emit(dataset := data_loader.dataset_of(iterator), False)
     try:

@@ -1,5 +1,6 @@
 """Reads values from a GPU late, so that nothing waits for it. Reading touches host memory alone, so any thread may."""
 
+import cmath
 import math
 from collections import deque
 from typing import Any
@@ -53,7 +54,7 @@ class Late:
     def __init__(self, values: Tensor) -> None:
         self._values: list[float] | None = None
         if values.is_cuda:
-            self._slot = state.current[_Ring].put(values.detach().float().view(-1), self)
+            self._slot = state.current[_Ring].put(values.detach().float(), self)
         else:
             self._values = values.view(-1).tolist() if values.ndim else [values.item()]
 
@@ -75,6 +76,13 @@ def late_number(value: object) -> Late | None:
     return Late(value) if value is not None and (value.is_cpu or value.is_cuda) and value.is_floating_point() else None
 
 
+def unless_finite(value: object) -> Late | None:
+    """As `late_number`, but also None for a number on the CPU that is finite. Most steps then leave nothing to keep."""
+    if type(value) is Tensor and value.is_cpu and not value.ndim and cmath.isfinite(value.item()):
+        return None
+    return late_number(value)
+
+
 class _Ring:
     """Pinned memory that is used in turn."""
 
@@ -83,15 +91,21 @@ class _Ring:
             self._tensor = torch.empty(_SLOTS, _WIDTH, dtype=torch.float32, device="cpu", pin_memory=True)
         self._array, self._count = self._tensor.numpy(), 0
         self._owners: deque[Late] = deque()
+        self._views: dict[tuple[int, torch.Size], tuple[Any, Tensor]] = {}  # Making them costs as much as the copy.
 
     def put(self, values: Tensor, owner: Late) -> Any:
+        """Starts the copy of a scalar or a short vector, and returns the array in which it will arrive."""
         if len(self._owners) == _SLOTS:
-            self._owners.popleft().read()  # it keeps its values, before its slot is used again
+            self._owners.popleft().read()  # It keeps its values, before its slot is used again.
         self._owners.append(owner)
         number, self._count = self._count % _SLOTS, self._count + 1
-        (slot := self._array[number, : len(values)]).fill(_NOT_YET)
-        self._tensor[number, : len(values)].copy_(values, non_blocking=True)
-        return slot
+        if (views := self._views.get(key := (number, values.shape))) is None:
+            with torch.inference_mode(False):
+                count = values.numel()
+                views = self._views[key] = self._array[number, :count], self._tensor[number, :count].view(values.shape)
+        views[0].fill(_NOT_YET)
+        views[1].copy_(values, non_blocking=True)
+        return views[0]
 
 
 def has_gpu_failed() -> bool:

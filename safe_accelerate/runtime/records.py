@@ -118,7 +118,8 @@ class FirstIndices(tuple[Any, ...]):
     full_length: int
 
 
-class Batch(NamedTuple):
+@dataclass(slots=True)
+class Batch:
     """One that a loader has given. Do not keep it, or its tensors stay in memory."""
 
     dataset: Any

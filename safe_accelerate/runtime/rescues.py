@@ -69,8 +69,12 @@ def wait_for_outcome(store: JobStore | None) -> Outcome | None:
         _, machine, pid = json.loads(rescuer)
         if not machine or machine != processes.pid_namespace():
             return silence.is_over(progress=signs)
+        if processes.state_of(pid) == "gone":
+            if not store.get(keys.RESCUE_OUTCOME) and store.is_first("dead rescuer"):
+                store.add(keys.ALERTS_RUNNING, -1)  # The others would wait for it to count its rescue as ended.
+            return True
         # A write that keeps the GIL lets that rank give no sign.
-        return processes.state_of(pid) == "gone" or silence.is_over(progress=(signs, activity_of(pid).signs()))
+        return silence.is_over(progress=(signs, activity_of(pid).signs()))
 
     with contextlib.suppress(StoreLost):
         if store:

@@ -155,7 +155,7 @@ class RankState(dict[type, Any]):
         self.share_step()
 
     def share_step(self) -> None:
-        if view := self.shared_step:
+        if (view := self.shared_step) is not None:
             view[0] = self.step
 
     def heartbeat(self) -> None:

@@ -85,8 +85,10 @@ def exit_status(stat: str, pidfd: int | None = None) -> int | None:
     fields = stat.rpartition(")")[2].split()
     if len(fields) > 49 and is_exiting(stat) and int(fields[49]):
         return int(fields[49])
+    if pidfd is None:  # There is none before Linux 5.3, or with conda's Python.
+        return None
     with contextlib.suppress(OSError):
-        info = fcntl.ioctl(-1 if pidfd is None else pidfd, _PIDFD_GET_INFO, _PIDFD_INFO.pack(_PIDFD_INFO_EXIT, 0))
+        info = fcntl.ioctl(pidfd, _PIDFD_GET_INFO, _PIDFD_INFO.pack(_PIDFD_INFO_EXIT, 0))
         return int(_PIDFD_INFO.unpack(info)[1]) if _PIDFD_INFO.unpack(info)[0] & _PIDFD_INFO_EXIT else None
     return None
 
@@ -95,7 +97,8 @@ def exit_status(stat: str, pidfd: int | None = None) -> int | None:
 def _oom_file() -> Path | None:
     """Inside a container the cgroup is mounted as the root."""
     with signals.suppress(OSError):
-        listed = dict(line.split(":", 2)[1:] for line in Path("/proc/self/cgroup").read_text().splitlines())
+        lines = os.fsdecode(Path("/proc/self/cgroup").read_bytes()).splitlines()
+        listed = dict(line.split(":", 2)[1:] for line in lines)
         root, name = ("memory", "memory.oom_control") if "memory" in listed else ("", "memory.events")
         own = Path("/sys/fs/cgroup", root, listed.get(root, "").lstrip("/"))
         return next((folder / name for folder in [own, *own.parents] if (folder / name).exists()), None)

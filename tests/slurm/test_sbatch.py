@@ -205,10 +205,18 @@ def test_a_task_that_does_not_end_does_not_keep_the_job_from_being_requeued(slur
     """)
     stand_in.chmod(0o755)
     path = f"{tmp_path}:{Path(sys.executable).parent}:{os.environ['PATH']}"
-    options = ["--ntasks-per-node=2", f"--export=ALL,SLURM_WAIT=15,PATH={path}"]
+    options = ["--ntasks-per-node=2", f"--export=ALL,NODE_WAIT=15,PATH={path}"]
     job = Submitted(slurm, tmp_path, "os.kill(os.getpid(), signal.SIGKILL)", options=options)
     job.wait_for_the_requeue_and_let_it_run()
     assert job.wait_for_its_end() == ("COMPLETED", "0:0", 1), job.output
+
+
+def test_a_node_that_works_on_after_another_has_succeeded_is_left_alone(slurm, tmp_path):
+    (stand_in := tmp_path / "torchrun").write_text('#!/bin/sh\n[ "$SLURM_PROCID" = 0 ] || { sleep 6; echo uploaded; }')
+    stand_in.chmod(0o755)
+    options = ["--ntasks-per-node=2", f"--export=ALL,NODE_WAIT=1,PATH={tmp_path}:{os.environ['PATH']}"]
+    job = Submitted(slurm, tmp_path, "pass", options=options)
+    assert job.wait_for_its_end() == ("COMPLETED", "0:0", 0) and "uploaded" in job.output, job.output
 
 
 def test_the_docs_show_the_script_as_it_is():

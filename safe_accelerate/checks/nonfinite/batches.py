@@ -14,7 +14,7 @@ _MOST_BATCHES, _MOST_DATASETS = 256, 4
 MOST_INDICES = 256  # of one batch; many steps' are kept
 
 
-@dataclass
+@dataclass(slots=True)
 class _Fetched:
     """From one dataset."""
 
@@ -36,37 +36,35 @@ class Batches:
 
     def __init__(self) -> None:
         self._fetched: dict[int, _Fetched] = {}
+        self._latest = _Fetched()
 
     def note(self, batch: Batch) -> None:
         if batch.indices is None or not torch.is_grad_enabled():
             return
-        key = id(batch.dataset)
-        own = self._fetched[key] = self._fetched.pop(key) if key in self._fetched else _Fetched()
+        if (own := self._fetched.pop(key := id(batch.dataset), None)) is None:
+            own = _Fetched()
+            if len(self._fetched) == _MOST_DATASETS:
+                del self._fetched[next(iter(self._fetched))]
+        self._fetched[key] = self._latest = own
         indices = batch.indices[:MOST_INDICES] if isinstance(batch.indices, tuple) else _first_of(batch.indices)
         own.in_this_step.append(indices)
         own.latest.append(indices)
         own.since_backward += 1
-        own.is_first_step |= batch.number == 0
-        if len(self._fetched) > _MOST_DATASETS:
-            del self._fetched[next(iter(self._fetched))]
+        if batch.number == 0:
+            own.is_first_step = True
 
     def for_backward(self) -> list[Any]:
         """The latest batch, and that of each loader that gave just one, as in a zip. More is an evaluation."""
         found: list[Any] = []
-        for number, own in enumerate(self._fetched.values(), 1):
-            if own.since_backward == 1 or number == len(self._fetched):
+        for own in self._fetched.values():
+            if own.since_backward == 1 or own is self._latest:
                 found += own.latest if own.is_ahead else [own.latest[-1]]
             own.since_backward = 0
         return found
 
-    def _latest(self) -> _Fetched:
-        return next(reversed(self._fetched.values()), None) or _Fetched()
-
-    def by_backward(self, backwards: int) -> list[list[Any]]:
-        """If the step's fetches say more than their order did. Trainer fetches all of a step's batches first."""
-        own = self._latest()
-        if backwards == 1 and not own.is_first_step:
-            return []
+    def _by_backward(self, backwards: int) -> list[list[Any]]:
+        """Trainer fetches all of a step's batches first, and some loops fetch one batch ahead."""
+        own = self._latest
         fetched = list(own.in_this_step)
         if own.is_first_step:
             own.is_ahead = len(fetched) == backwards + 1
@@ -77,11 +75,15 @@ class Batches:
 
     def discard(self, backwards: int) -> None:
         """Those that had no step."""
-        own = self._latest()
+        own = self._latest
         for _ in range(min(backwards, len(own.in_this_step) - 1)):
             own.in_this_step.popleft()
 
-    def end_step(self) -> None:
+    def end_step(self, backwards: int) -> list[list[Any]]:
+        """Returns the batches of each backward pass, if the step's fetches say more than their order did."""
+        is_due = backwards > 1 or (backwards and self._latest.is_first_step)
+        found = self._by_backward(backwards) if is_due else []
         for own in self._fetched.values():
             own.in_this_step.clear()
             own.is_first_step = False
+        return found

@@ -1,5 +1,6 @@
 """Follows the steps, and decides when to scan the weights: rarely, when a step looks wrong, and before a save."""
 
+import operator
 import sys
 import threading
 import time
@@ -13,21 +14,24 @@ from torch import Tensor
 from ...compat import dynamo, huggingface
 from ...runtime import events, policy, stacks, state, weights
 from ...runtime.job import Job
-from ...runtime.readback import Late, late_number
+from ...runtime.readback import unless_finite
 from ...runtime.records import Batch
 from ...store.job_store import JobStore
 from ...system.clock import TimeBudget, wait_until
 from . import inquiry
 from .explain import Question
-from .history import SCAN_EVERY, History, Step
+from .history import SCAN_EVERY, Backward, History, Step
 from .scan import Probe, Scan, names_by_id, trained_parameters
 
 _STEPS_BETWEEN_SCANS = 10  # that a loss or a gradient asks for; a script may handle one in every step
 _STRICT_LAG = 2  # steps; under STRICT all ranks read at the same one, by when the GPU has mostly got there
+_FRAMES_OF_OURS = 3  # lie above a handler at least: the event's, the guard's and the stand-in's
+_LOSS = operator.attrgetter("loss")
 _LARGEST_HOOKED = 2**22
 _SCAN_SECONDS = 2.0
 _MOST_OPTIMIZERS = 4  # that are followed after one backward pass; some scripts have one for each parameter
-SCAN_SHARE = 0.002  # of the time, at most, for the scans that nothing has asked for
+_SCAN_SHARE = 0.002  # of the time, at most, for the scans that nothing has asked for
+_PROBE_SHARE = 0.0005
 
 
 class _Run:
@@ -41,7 +45,8 @@ class _Run:
         self.probes: dict[int, Probe] = {}  # by the id of the optimizer, and chosen anew after each scan
         self.baseline: Scan | None = None
         self.scans = deque[Scan]()
-        self.budget = TimeBudget(share=SCAN_SHARE, saved_up=0.05, longest_pause=3600)
+        self.budget = TimeBudget(share=_SCAN_SHARE, saved_up=0.05, longest_pause=3600)
+        self.probe_budget = TimeBudget(share=_PROBE_SHARE, saved_up=0.005, longest_pause=1.0)
         self.steps = self.scanned_after = self.fetches = 0  # as this run counts them
         self.optimizers_stepped = 0  # since the last backward pass
         self.clean_at = state.current.step
@@ -73,8 +78,7 @@ def on_fetched(batch: Batch) -> None:
 
 
 def on_before_backward(accelerator: Any, loss: Any) -> None:
-    models, optimizers = huggingface.prepared(accelerator, "models"), huggingface.prepared(accelerator, "optimizers")
-    run = state.current[_Run]
+    run, (models, optimizers) = state.current[_Run], huggingface.models_and_optimizers(accelerator)
     key = id(accelerator), len(models), len(optimizers), models and id(models[-1]), optimizers and id(optimizers[-1])
     if key not in run.keys:
         # A script that comes back to the accelerator before trains with both in turn, as a GAN may.
@@ -86,7 +90,8 @@ def on_before_backward(accelerator: Any, loss: Any) -> None:
         elif len(optimizers) == 1 and (probe := run.probes.get(id(optimizers[0]))) and _is_cleared(probe.parameter()):
             run.history.discard_backwards()
     run.optimizers_stepped = 0
-    run.history.note_backward(loss, stacks.plain_call_site(sys._getframe(1), 1))
+    site = stacks.plain_call_site(sys._getframe(_FRAMES_OF_OURS), 1)
+    run.history.backwards.append(Backward(unless_finite(loss), site, run.history.batches.for_backward()))
 
 
 def _is_cleared(parameter: Tensor | None) -> bool:
@@ -117,12 +122,12 @@ def _on_gradient(gradients: tuple[Tensor | None, ...]) -> None:
     if rank.is_in_backward and not rank.is_capturing and (backwards := rank[_Run].history.backwards):
         values = gradients[0]
         if type(values) is Tensor and not (values.is_sparse or values.requires_grad):
-            backwards[-1].gradient = Late(values.sum(dtype=torch.float32))
+            backwards[-1].gradient = unless_finite(values.sum(dtype=torch.float32))
 
 
 def on_clip(norm: Any) -> None:
-    if late := late_number(norm):
-        state.current[_Run].history.norm = late
+    history = state.current[_Run].history
+    history.norm, history.is_clipped = unless_finite(norm), type(norm) is Tensor
 
 
 def on_after_step(optimizer: Any) -> None:
@@ -136,28 +141,40 @@ def on_after_step(optimizer: Any) -> None:
         _end_step(run, optimizer)
 
 
-def _probe(run: _Run, optimizer: Any) -> Late | None:
-    if (probe := run.probes.get(id(optimizer))) and (samples := probe.take(run.history.norm is not None)):
-        return samples
-    if probe and probe.parameter() is None:  # It has found none that can be read. After the next scan it looks again.
-        return None
+def _choose_probe(run: _Run, optimizer: Any) -> Probe:
     parameters = weights.parameters_of(optimizer) if optimizer else trained_parameters(run.accelerators)
     leave_out = run.masks.union(run.infinities, *run.baseline.found() if run.baseline else ())
-    probe = run.probes[id(optimizer)] = Probe(parameters, leave_out)
-    return probe.take(run.history.norm is not None)
+    return run.probes.setdefault(id(optimizer), Probe(parameters, leave_out))
 
 
 def _end_step(run: _Run, optimizer: Any) -> None:
     run.steps += 1
-    run.unread.append(run.history.end_step(state.current.step, _probe(run, optimizer)))
+    samples, history = None, run.history
+    # The norm of clipped gradients tells of all but a fault in the optimizer itself, so the probe may then be rare.
+    if is_probed := (now := time.monotonic()) >= run.probe_budget.free_at or not history.is_clipped:
+        samples = (run.probes.get(id(optimizer)) or _choose_probe(run, optimizer)).take(history.is_clipped)
+        if history.is_clipped and not policy.raises_on_warnings():
+            run.probe_budget.charge(now, time.monotonic() - now)
+    step = history.end_step(state.current.step, samples, is_probed)
+    if step.samples or step.norm or any(map(_LOSS, step.backwards)):
+        run.unread.append(step)
+    if run.unread or run.scans or run.steps - run.scanned_after >= SCAN_EVERY:
+        _read_and_scan(run)
+
+
+def _read_and_scan(run: _Run) -> None:
+    """Reads the steps whose numbers have arrived, and starts the scan that they or the count of steps ask for."""
     is_strict = policy.raises_on_warnings()
     # Under STRICT all ranks have to scan at the same step, so no clock may decide.
     if run.steps - run.scanned_after >= SCAN_EVERY and (is_strict or time.monotonic() >= run.budget.free_at):
         _start_scan(run)
     while run.unread and not (is_strict and len(run.unread) <= _STRICT_LAG and torch.cuda.is_initialized()):
-        if not (run.unread[0].has_arrived or _has_arrived(run.unread[0], waits=is_strict)):
+        if (looks_wrong := run.unread[0].looks_wrong) is None:
+            if _has_arrived(run.unread[0], waits=is_strict):
+                continue
             break
-        if (step := run.unread.popleft()).looks_wrong and _asks_for_a_scan(run, step):
+        step = run.unread.popleft()
+        if looks_wrong and _asks_for_a_scan(run, step):
             _start_scan(run)
     if run.scans:
         _read_scans(run, waits=is_strict)
@@ -191,7 +208,7 @@ def _read_scans(run: _Run, waits: bool = False) -> None:
         from_the_start = has_nan & had_nan if steps and steps[0].has_bad_loss else set()
         ruined, infinities = (has_nan - had_nan) | from_the_start, has_infinity - had_infinity - run.masks
         # A script may set one on purpose, as to prune an expert. So it counts only beside some sign of harm.
-        if ruined or run.is_reported or any(each.has_bad_loss or each.has_bad_gradients for each in steps):
+        if infinities and (ruined or run.is_reported or any(it.has_bad_loss or it.has_bad_gradients for it in steps)):
             ruined |= infinities
         if not ruined:
             _note_no_harm(run, scan, infinities, steps)
@@ -218,7 +235,9 @@ def _report(run: _Run, scan: Scan, steps: list[Step], ruined: set[int], from_the
     events.RUINED.emit(None if from_the_start else first)
     has_scaler, name = any(each.scaler for each in accelerators), names_by_id(accelerators).get(first, "a parameter")
     counts = len(ruined), len(scan.ids), bool(from_the_start), has_scaler
-    inquiry.begin(Question(_where_it_began(steps), run.clean_at, scan.step, name, *counts), run.history)
+    began = _where_it_began(steps)
+    is_unsure = any(each.number + 1 == began and not each.is_probed for each in run.history.steps)
+    inquiry.begin(Question(began, run.clean_at, scan.step, name, *counts, is_unsure), run.history)
 
 
 def _where_it_began(steps: list[Step]) -> int | None:

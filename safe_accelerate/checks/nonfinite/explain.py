@@ -19,6 +19,7 @@ _ADVICE = {
     "weights": "They were loaded or initialised so. Look at the checkpoint, and at layers that it does not fill.",
     "unknown": "No loss or sampled gradient showed it. Look at the optimizer, and at code that edits the weights.",
 }
+_OR_THE_OPTIMIZER = "The weights were not looked at after the step before, so that step's optimizer may be the cause."
 _SKIP = "To survive such a batch, skip the step on every rank when clip_grad_norm_ returns a value that is not finite."
 
 
@@ -33,6 +34,7 @@ class Question(NamedTuple):
     parameters: int
     is_from_the_start: bool
     has_scaler: bool
+    is_step_before_unseen: bool  # the weights were not probed after it
 
 
 class Answer(NamedTuple):
@@ -68,6 +70,7 @@ def explain(question: Question, answers: dict[int, Answer], world_size: int) -> 
     if any(seen[rank].is_batch_unsure for rank in indices):
         lines.append("That is more than one batch, since the loop fetches ahead or from several loaders.")
     lines.append(_ADVICE["loss everywhere" if where == "loss" and not suspects else where])
+    lines += [_OR_THE_OPTIMIZER] * (where == "loss" and len(origins) == world_size and question.is_step_before_unseen)
     lines += [_SKIP] if where in ("loss", "gradients") and not question.has_scaler else []
     lines.append(
         f"The last finite checkpoint is {last}. Resume from that."

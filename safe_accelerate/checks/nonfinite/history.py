@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from ...compat import data_loader
 from ...runtime import stacks
-from ...runtime.readback import Late, late_number
+from ...runtime.readback import Late
 from ...runtime.user_code import Line
 from .batches import MOST_INDICES, Batches
 
@@ -24,7 +24,7 @@ def _is_bad(late: Late | None, position: int = 0) -> bool:
 class Backward:
     """One backward pass."""
 
-    loss: Late | None
+    loss: Late | None  # Here and below, None stands for a number that is finite or is not known.
     site: stacks.PlainSite
     batches: list[Any]  # the indices of each that it may have used
     gradient: Late | None = None  # the sum of this rank's own gradient of one early parameter
@@ -47,15 +47,14 @@ class Step:
     """One optimizer step that was not skipped."""
 
     number: int
-    backwards: list[Backward]
+    backwards: tuple[Backward, ...]
     norm: Late | None  # of the gradients, where the script clips
     samples: Late | None  # the sum of some weights after it, and of their gradients
+    is_probed: bool  # False if there was no time to take those sums
 
     @property
     def has_arrived(self) -> bool:
-        """A stream works in order, so its last value tells."""
-        last = self.samples or self.norm or (self.backwards[-1].loss if self.backwards else None)
-        return last is None or last.read() is not None
+        return self.looks_wrong is not None
 
     @property
     def has_bad_weights(self) -> bool:
@@ -70,17 +69,25 @@ class Step:
         return _is_bad(self.norm) or _is_bad(self.samples, 1)
 
     @property
-    def looks_wrong(self) -> bool:
-        """Whether any of its numbers is bad. This runs on every step, so it does without the calls above."""
-        for late in (self.samples, self.norm, *[each.loss for each in self.backwards]):
-            if late and not math.isfinite(sum(late.read() or ())):
-                return True
-        return False
+    def looks_wrong(self) -> bool | None:
+        """Whether any of its numbers is bad, or None until they have arrived. It runs on every step, so it is flat."""
+        total = 0.0
+        for late in (self.samples, self.norm):
+            if late:
+                if (values := late.read()) is None:
+                    return None
+                total += sum(values)
+        for backward in self.backwards:
+            if backward.loss:
+                if (values := backward.loss.read()) is None:
+                    return None
+                total += values[0]
+        return not math.isfinite(total)
 
     def seen(self) -> Seen:
         by_loss = [each for each in self.backwards if _is_bad(each.loss)]
         by_gradient = [each for each in self.backwards if _is_bad(each.gradient)]
-        shown = (by_loss or by_gradient)[:1] or self.backwards
+        shown = (by_loss or by_gradient)[:1] or list(self.backwards)
         indices = [index for each in shown for batch in each.batches for index in data_loader.plain_keys(batch)][
             :MOST_INDICES
         ]
@@ -104,28 +111,27 @@ class History:
     backwards: deque[Backward] = field(default_factory=lambda: deque(maxlen=_MOST_BACKWARDS))  # since the last step
     batches: Batches = field(default_factory=Batches)
     norm: Late | None = None
-
-    def note_backward(self, loss: Any, site: stacks.PlainSite) -> None:
-        self.backwards.append(Backward(late_number(loss), site, self.batches.for_backward()))
+    is_clipped: bool = False  # so that the norm is known
 
     def discard_backwards(self) -> None:
         """The script has skipped their step, and cleared their gradients."""
         self.batches.discard(len(self.backwards))
         self.backwards.clear()
-        self.norm = None
+        self.norm, self.is_clipped = None, False
 
-    def end_step(self, number: int, samples: Late | None) -> Step:
-        if by_backward := self.batches.by_backward(len(self.backwards)):
+    def end_step(self, number: int, samples: Late | None, is_probed: bool) -> Step:
+        if by_backward := self.batches.end_step(len(self.backwards)):
             for backward, batches in zip(self.backwards, by_backward, strict=False):
                 backward.batches = batches
-        step = Step(number, list(self.backwards), self.norm, samples)
+        step = Step(number, tuple(self.backwards), self.norm, samples, is_probed)
         self.steps.append(step)
         while len(self.steps) * len(step.backwards) > _MOST_KEPT:
             self.steps.popleft()
-        self.skip_step()
+        self.backwards.clear()
+        self.norm, self.is_clipped = None, False
         return step
 
     def skip_step(self) -> None:
         self.backwards.clear()
-        self.batches.end_step()
-        self.norm = None
+        self.batches.end_step(0)
+        self.norm, self.is_clipped = None, False

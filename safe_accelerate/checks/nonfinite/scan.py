@@ -67,13 +67,13 @@ class Probe:
         self.parameter = ref(fit[len(fit) > 2]) if fit else lambda: None
 
     def take(self, has_norm: bool) -> Late | None:
-        """Returns that sum, and then the gradient's if nothing else tells of it. None if the parameter is gone."""
+        """Returns that sum, and then the gradient's if no norm tells of it. None if it is finite or cannot be read."""
         if (values := weights.first_values(parameter := self.parameter(), _PROBED_VALUES)) is None:
             return None
-        total = values.sum(dtype=torch.float32)
-        # On a CPU the weights' sum shows at once whether the gradient matters.
-        if not has_norm and parameter is not None and (values.is_cuda or not math.isfinite(total)):
-            gradient = weights.first_values(parameter.grad, _PROBED_VALUES)
-            if gradient is not None and gradient.device == values.device:
-                total = torch.stack([total, gradient.sum(dtype=torch.float32)])
+        total = values.sum(dtype=torch.float32) if values.dtype is torch.float16 else values.sum()  # fp16 overflows.
+        if values.is_cpu and math.isfinite(total.item()):
+            return None
+        gradient = None if has_norm or parameter is None else weights.first_values(parameter.grad, _PROBED_VALUES)
+        if gradient is not None and gradient.device == values.device:
+            total = torch.stack([total.float(), gradient.sum(dtype=torch.float32)])
         return Late(total)
