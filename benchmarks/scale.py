@@ -13,11 +13,11 @@ from safe_accelerate.hangs.leader import Leader
 from safe_accelerate.hangs.sampler import STALL_SECONDS
 from safe_accelerate.report.schema import Place
 from safe_accelerate.runtime.records import Wait
-from safe_accelerate.runtime.watchdog_thread import TICK_SECONDS
 from safe_accelerate.store import keys
 from safe_accelerate.store.client import Address, TcpStore
 from safe_accelerate.store.job_store import JobStore
 from safe_accelerate.system.clock import Clock
+from safe_accelerate.watchdog.watchdog_thread import TICK_SECONDS
 
 ODD_RANK = 77
 

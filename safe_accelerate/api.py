@@ -40,7 +40,7 @@ def uninstall() -> None:
     """Undo every patch, end the watchdog, and give the process groups their own timeouts back."""
     _installer.uninstall("uninstall() was called")
     if "torch" in sys.modules:
-        from .runtime import lifecycle
+        from .hooks import lifecycle
 
         lifecycle.shut_down()
 
@@ -54,7 +54,7 @@ def configure(**changes: Duration | bool | Iterable[str] | PathLike[str] | None)
     if _installer.is_installed:
         _installer.install(settings.current.disable)
     if job := state.current.job:
-        from .runtime import timeouts
+        from .watchdog import timeouts
 
         timeouts.update(job.groups)
 
@@ -90,7 +90,7 @@ def patience(duration: Duration) -> Iterator[None]:
 
 def _check_in(wait: float) -> None:
     if state.current.job or state.current.running:
-        from .runtime import watchdog_thread
+        from .watchdog import watchdog_thread
 
         watchdog_thread.current().check_in(wait)
 

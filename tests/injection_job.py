@@ -17,7 +17,9 @@ import torch
 import torch.distributed as dist
 from accelerate import Accelerator, InitProcessGroupKwargs
 
-from safe_accelerate.runtime import lifecycle, timeouts, watchdog_thread
+from safe_accelerate.hooks import lifecycle
+from safe_accelerate.watchdog import timeouts
+from safe_accelerate.watchdog import watchdog_thread
 
 target, how, backend, wait = json.loads(sys.argv[1])
 accelerator = Accelerator(

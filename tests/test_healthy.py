@@ -182,7 +182,7 @@ def test_a_collective_that_is_never_awaited_still_finishes(run):
 def test_looking_at_threads_keeps_nothing_alive_and_cannot_deadlock(run):
     run("""
         import gc
-        from safe_accelerate.runtime import watchdog_thread
+        from safe_accelerate.watchdog import watchdog_thread
         class Garbage:
             def __init__(self):
                 self.local, self.cycle = threading.local(), self

@@ -48,8 +48,8 @@ def test_private_upstream_names_lie_in_compat():
     ("pattern", "owners"),
     [
         (r"\.(observe|strict)\b", {"runtime/mode.py"}),
-        (r"\bStop\(", {"runtime/policy.py"}),
-        (r"os\._exit\(", {"runtime/cleanup.py", "runtime/failsafe.py", "links/probe_child.py", "system/sigterm.py"}),
+        (r"\bStop\(", {"shutdown/policy.py"}),
+        (r"os\._exit\(", {"shutdown/cleanup.py", "watchdog/failsafe.py", "links/probe_child.py", "system/sigterm.py"}),
         (
             r"\b(signal\.(signal|alarm|raise_signal|pthread_sigmask)|faulthandler\.\w+)\(",
             {"system/signals.py", "system/signal_log.py", "system/sigterm.py"},

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 import torch
 
-from safe_accelerate.runtime import nested
+from safe_accelerate.tensors import nested
 
 
 @dataclass

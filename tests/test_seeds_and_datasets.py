@@ -16,8 +16,9 @@ from torch.utils.data import (
     random_split,
 )
 
-from safe_accelerate.checks import datasets, seeds
-from safe_accelerate.runtime.fingerprints import fingerprint
+from safe_accelerate.checks import seeds
+from safe_accelerate.checks.data import datasets
+from safe_accelerate.checks.data.fingerprints import fingerprint
 
 ABOUT = {"place": None, "host": "node", "device": "cpu"}
 

@@ -18,12 +18,12 @@ from safe_accelerate.hangs.sampler import STALL_SECONDS, RankSampler
 from safe_accelerate.hangs.work_meter import WorkMeter
 from safe_accelerate.runtime import state
 from safe_accelerate.runtime.records import Wait
-from safe_accelerate.runtime.watchdog_thread import _Skipper
 from safe_accelerate.store import keys
 from safe_accelerate.store.client import Address, TcpStore, TorchStore
 from safe_accelerate.store.job_store import JobStore
 from safe_accelerate.system import processes
 from safe_accelerate.system.clock import Clock, TimeBudget
+from safe_accelerate.watchdog.watchdog_thread import _Skipper
 
 
 class FakeClock(Clock):

@@ -130,7 +130,7 @@ def test_a_stop_finds_the_open_files_without_breaking_another_threads_tuple(run)
     """CPython raises SystemError if something else holds a tuple that it is still building."""
     run(
         """
-        from safe_accelerate.runtime import cleanup
+        from safe_accelerate.shutdown import cleanup
         errors, done = [], threading.Event()
         def build_tuples():
             while not done.is_set():

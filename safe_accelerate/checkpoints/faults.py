@@ -10,8 +10,10 @@ from pathlib import Path
 from ..errors import SafeAccelerateError
 from ..report import causes
 from ..report.causes import Cause
-from ..runtime import backend_errors, explained, stacks
+from ..runtime import stacks
+from ..shutdown import explained
 from ..system import disk, signals
+from ..watchdog import backend_errors
 from . import listing
 
 _WRITERS_WORDS = re.compile(r"inline_container\.cc|PytorchStreamWriter|iostream error|I/O error|IoError|os error \d+")

@@ -9,10 +9,11 @@ from typing import Any
 from weakref import WeakValueDictionary
 
 from ..compat import checkpoint_files, huggingface
-from ..runtime import mode, state, weights
+from ..runtime import mode, state
 from ..store import keys
 from ..store.client import StoreLost
 from ..system import disk, signals
+from ..tensors import weights
 from . import aside, listing
 
 

@@ -9,7 +9,8 @@ from typing import Any
 
 from ..compat import checkpoint_files, huggingface, patch_targets
 from ..patching.call import Call
-from ..runtime import events, policy, state
+from ..runtime import events, state
+from ..shutdown import policy
 from ..system import signals
 from ..system.clock import TimeBudget
 from . import faults, finite, listing, order, record, rescued, resuming, room, running

@@ -11,8 +11,10 @@ from ..patching.table import RNG_LOST
 from ..report import causes
 from ..report.causes import Cause
 from ..report.schema import Row
-from ..runtime import backend_errors, events, explained, policy, stacks, state
+from ..runtime import events, stacks, state
+from ..shutdown import explained, policy
 from ..system import signals
+from ..watchdog import backend_errors
 from . import aside, batch_sizes, finite, journal, judging, listing, liveness, order, record, recovery, resuming, torn
 from .backup import Backup
 from .torn import Damage

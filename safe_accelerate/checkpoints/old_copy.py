@@ -9,7 +9,8 @@ from typing import Any
 
 from ..compat import checkpoint_files
 from ..log import say
-from ..runtime import policy, state
+from ..runtime import state
+from ..shutdown import policy
 from ..system import disk, signals
 from . import aside, faults, finite, listing, recovery, rescued, restore, room, torn
 from .backup import Backup

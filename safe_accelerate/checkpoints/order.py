@@ -15,7 +15,8 @@ from ..compat.data_loader import length_of, shuffling_sampler
 from ..patching.call import Call
 from ..report.schema import Place
 from ..report.text import digest
-from ..runtime import explained, stacks, state
+from ..runtime import stacks, state
+from ..shutdown import explained
 from . import batch_sizes
 
 _ADVICE = (

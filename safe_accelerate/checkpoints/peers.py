@@ -11,8 +11,9 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from ..report.text import digest
-from ..runtime import reporting, stacks, state
+from ..runtime import stacks, state
 from ..runtime.job import Job
+from ..shutdown import reporting
 from ..store import keys
 from ..store.client import StoreLost
 from . import listing

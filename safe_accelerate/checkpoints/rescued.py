@@ -26,7 +26,8 @@ from ..patching.call import Call
 from ..patching.temporary import replaced_here
 from ..report.text import digest
 from ..runtime import state
-from ..runtime.rescues import RescueSave, SaveEnded
+from ..runtime.records import RescueSave
+from ..shutdown.rescues import SaveEnded
 from ..store import keys
 from ..store.client import StoreLost
 from ..system import atomic, signals

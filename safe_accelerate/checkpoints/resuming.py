@@ -6,9 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from ..compat import checkpoint_files, huggingface
+from ..hooks import lifecycle
 from ..log import say
 from ..patching.call import Call
-from ..runtime import lifecycle, policy, state
+from ..runtime import state
+from ..shutdown import policy
 from . import heartbeat, judging, listing, nodes, old_staging, recovery, torn
 
 

@@ -6,8 +6,8 @@ from typing import Any
 from torch import Tensor
 
 from ..compat import huggingface
-from ..runtime import nested, weights
 from ..system import disk
+from ..tensors import nested, weights
 
 _ROOM_TO_SPARE = 1.02
 

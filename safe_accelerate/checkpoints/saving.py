@@ -3,9 +3,10 @@
 import threading
 import time
 
+from ..hooks import lifecycle
 from ..log import contained, say
 from ..patching.call import Call
-from ..runtime import lifecycle, state
+from ..runtime import state
 from ..system import background, disk, signals
 from ..system.clock import wait_until
 from . import faults, finite, heartbeat, journal, listing, record, running, torn

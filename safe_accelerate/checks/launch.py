@@ -11,8 +11,9 @@ import psutil
 from torch.utils.data import get_worker_info
 
 from ..report.schema import Report, Row
-from ..runtime import policy, stacks
+from ..runtime import stacks
 from ..runtime.job import Job
+from ..shutdown import policy
 from ..system import processes
 
 _LAUNCHERS = (

@@ -6,11 +6,13 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from ..compat import ddp
+from ..hooks import lifecycle
 from ..patching.call import Call
 from ..report.schema import Report, Row, minority
-from ..runtime import backend_errors, compare, lifecycle, stacks
-from ..runtime.compare import About, Comparison
+from ..runtime import stacks
 from ..system import signals
+from ..watchdog import backend_errors, compare
+from ..watchdog.compare import About, Comparison
 
 
 class TensorInfo(NamedTuple):

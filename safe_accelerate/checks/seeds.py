@@ -11,13 +11,15 @@ from typing import Any
 from torch.utils.data import get_worker_info
 
 from .. import settings
+from ..hooks import accelerate_guards
 from ..patching.call import Call
 from ..report.schema import Report, Row, minority
 from ..report.text import digest
-from ..runtime import accelerate_guards, compare, stacks, state
-from ..runtime.compare import About, Comparison
+from ..runtime import stacks, state
 from ..runtime.job import Job
 from ..runtime.user_code import Line
+from ..watchdog import compare
+from ..watchdog.compare import About, Comparison
 
 DEFAULT_LIMIT = 120.0
 _MOST_COMPARISONS = 8  # of one line; a rank that reseeds alone leaves a value in the store each time

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from ..compat import torch_internals
-from ..runtime.nested import tensors_in
+from ..tensors.nested import tensors_in
 from . import messages
 from .placement import Placement
 from .writes import Copy, memory_of, name_of, write_into, written_by

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..runtime import nested
-from ..runtime.nested import ATOMS, CONTAINERS
+from ..tensors import nested
+from ..tensors.nested import ATOMS, CONTAINERS
 from . import peer_copies
 from .writes import Copy
 

@@ -10,8 +10,8 @@ from torch.compiler import is_dynamo_compiling
 
 from ..compat import dynamo
 from ..patching.installer import active_guards
-from ..runtime import policy
-from ..runtime.nested import children, tensors_in
+from ..shutdown import policy
+from ..tensors.nested import children, tensors_in
 from . import messages, retry_mode, write_back
 from .arguments import Arguments
 from .placement import ATTRIBUTE, GUARD, Placement, placement_of

@@ -12,7 +12,7 @@ from ..compat import accelerate_hooks, huggingface, torch_internals
 from ..compat.accelerate_hooks import OLD_FORWARD
 from ..log import contained, say
 from ..patching.call import Call
-from ..runtime import policy
+from ..shutdown import policy
 from ..system import signals
 from . import disk_weights, entry_points, forward, libraries, messages, peer_copies, single_device
 from .placement import ATTRIBUTE, Layout, Placement, ensure_placement

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from ..compat import accelerate_hooks, torch_internals
-from ..runtime import policy
-from ..runtime.nested import ATOMS, tensors_behind
+from ..shutdown import policy
+from ..tensors.nested import ATOMS, tensors_behind
 from . import messages
 from .arguments import is_host_scalar
 from .placement import TRIAL_CALLS, Layout, Placement, SampleTensor, Slot, ensure_placement, placement_of

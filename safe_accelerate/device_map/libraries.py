@@ -7,7 +7,7 @@ from torch import nn
 from torch.compiler import is_dynamo_compiling
 
 from ..compat import dynamo, huggingface, torch_internals
-from ..runtime.nested import tensors_in
+from ..tensors.nested import tensors_in
 from . import aliases, entry_points, forward, messages, retry_mode
 from .arguments import Arguments, is_host_scalar
 from .module_call import explain

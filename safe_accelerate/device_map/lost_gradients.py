@@ -11,7 +11,8 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from ..log import contained
-from ..runtime import state, weights
+from ..runtime import state
+from ..tensors import weights
 from . import messages
 from .placement import Placement, Slot
 

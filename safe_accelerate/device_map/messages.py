@@ -10,8 +10,9 @@ import torch
 
 from ..log import say
 from ..report.schema import Place, Report, Row
-from ..runtime import policy, user_code
+from ..runtime import user_code
 from ..runtime.user_code import Line
+from ..shutdown import policy
 from ..system.interpreter import outwards
 from .placement import Placement
 

@@ -8,8 +8,8 @@ from torch import nn
 
 from ..compat import accelerate_hooks
 from ..compat.accelerate_hooks import HOOK, skipped_keys
-from ..runtime import policy
-from ..runtime.nested import tensors_in
+from ..shutdown import policy
+from ..tensors.nested import tensors_in
 from . import aliases, messages, retry_mode, write_back
 from .arguments import Args, Arguments, Kwargs, Loader, Move, all_on, keywords_all_on
 from .layout import FUSED

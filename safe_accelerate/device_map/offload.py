@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from ..compat import accelerate_hooks, frames, torch_internals
 from ..compat.torch_internals import PLAIN
-from ..runtime.nested import ATOMS, substitute, tensors_in
+from ..tensors.nested import ATOMS, substitute, tensors_in
 from . import lost_gradients, messages
 from .placement import Placement, Slot
 from .writes import memory_of, name_of, written_by

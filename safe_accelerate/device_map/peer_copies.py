@@ -12,7 +12,7 @@ from torch import Tensor
 from ..compat import torch_internals
 from ..log import say
 from ..patching.installer import active_guards
-from ..runtime import policy
+from ..shutdown import policy
 from ..system import signals
 from .messages import is_accelerator, name_devices
 from .placement import GUARD

@@ -13,8 +13,8 @@ from torch.overrides import TorchFunctionMode
 
 from ..compat import dynamo, torch_internals
 from ..log import contained
-from ..runtime import policy
-from ..runtime.nested import substitute, tensors_in
+from ..shutdown import policy
+from ..tensors.nested import substitute, tensors_in
 from . import aliases, backward, messages, peer_copies
 from .arguments import Args, Kwargs, is_host_scalar
 from .messages import is_accelerator

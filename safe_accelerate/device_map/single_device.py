@@ -13,7 +13,7 @@ from torch.jit import ScriptModule
 
 from ..compat import dynamo, torch_internals
 from ..log import contained
-from ..runtime.nested import tensors_in
+from ..tensors.nested import tensors_in
 from . import forward, messages, retry_mode
 from .arguments import all_on, is_host_scalar
 from .placement import Placement

@@ -12,7 +12,7 @@ from torch.fx.node import map_arg
 
 from ..compat import dynamo, patch_targets, torch_internals
 from ..patching.call import Call
-from ..runtime import policy
+from ..shutdown import policy
 from ..system.interpreter import outwards
 from . import forward, messages, peer_copies
 from .aliases import has_gaps

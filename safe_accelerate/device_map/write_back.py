@@ -9,8 +9,8 @@ from torch import Tensor, nn
 
 from ..compat import accelerate_hooks, torch_internals
 from ..compat.accelerate_hooks import HOOK, OLD_FORWARD
-from ..runtime import policy
-from ..runtime.nested import children, refill, tensors_behind, tensors_in
+from ..shutdown import policy
+from ..tensors.nested import children, refill, tensors_behind, tensors_in
 from . import aliases, messages
 from .arguments import Arguments, Loader, Move
 from .peer_copies import host_bytes

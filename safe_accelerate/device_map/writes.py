@@ -8,8 +8,8 @@ from torch import Tensor
 
 from ..compat import torch_internals
 from ..compat.torch_internals import PLAIN
-from ..runtime.nested import tensors_in
 from ..system import signals
+from ..tensors.nested import tensors_in
 from . import peer_copies
 
 _OPERATORS = "setitem iadd isub imul idiv itruediv ifloordiv imod ipow imatmul iand ior ixor ilshift irshift".split()  # noqa: SIM905

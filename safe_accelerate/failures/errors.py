@@ -8,9 +8,11 @@ from dataclasses import dataclass
 from ..errors import SafeAccelerateError
 from ..report import causes
 from ..report.schema import Report
-from ..runtime import backend_errors, explained, policy, reporting, stacks, state, user_code, watchdog_thread
+from ..runtime import stacks, state, user_code
 from ..runtime.records import Exit
+from ..shutdown import explained, policy, reporting
 from ..system import signals
+from ..watchdog import backend_errors, watchdog_thread
 from . import exits, monitor
 from .exits import Peers
 

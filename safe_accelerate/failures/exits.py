@@ -12,8 +12,8 @@ from typing import Any
 from .. import settings
 from ..report import causes
 from ..report.schema import Report, Row, minority
-from ..runtime import reporting
 from ..runtime.records import Exit, Membership
+from ..shutdown import reporting
 from ..store import keys
 from ..store.client import Address, StoreLost, TcpStore
 from ..store.job_store import JobStore

@@ -18,10 +18,11 @@ from typing import Any
 
 from .. import settings
 from ..report.schema import Report
-from ..runtime import alerts, policy, reporting, stacks, state, user_code
+from ..runtime import stacks, state, user_code
 from ..runtime.job import Job
 from ..runtime.records import RNG_BYTES, STEP_BYTES, Exit
 from ..runtime.user_code import Folders
+from ..shutdown import alerts, policy, reporting
 from ..store import keys
 from ..store.client import StoreLost
 from ..store.job_store import JobStore

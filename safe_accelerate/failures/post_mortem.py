@@ -15,9 +15,10 @@ from .. import settings
 from ..report import causes
 from ..report.causes import Cause
 from ..report.schema import Report, Row
-from ..runtime import reporting, rescues, user_code
+from ..runtime import user_code
 from ..runtime.records import RNG_BYTES, STEP_BYTES, Exit, Membership, Offer
 from ..runtime.user_code import Folders, Line
+from ..shutdown import reporting, rescues
 from ..system import processes, signals
 from ..system.clock import wait_until
 from ..system.memory_file import MemoryFile

@@ -5,7 +5,7 @@ import torch
 from ..compat import flight_recorder, huggingface
 from ..runtime import state
 from ..runtime.groups import Channel
-from ..runtime.timeouts import Timeouts
+from ..watchdog.timeouts import Timeouts
 from .shape_check import ShapeChecker
 from .work_meter import GpuMeter
 

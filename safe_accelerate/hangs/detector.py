@@ -11,15 +11,17 @@ from .. import settings
 from ..log import say
 from ..report import files
 from ..report.schema import Report
-from ..runtime import events, policy, reporting, stacks, state, timeouts, watchdog_thread
+from ..runtime import events, stacks, state
 from ..runtime.job import Job
 from ..runtime.records import JOIN, Exit, Raised, StopRequest
-from ..runtime.watchdog_thread import TICK_SECONDS
+from ..shutdown import policy, reporting
 from ..store import keys
 from ..store.all_gather import AllGather
 from ..store.job_store import JobStore
 from ..system import signal_log
 from ..system.clock import Clock, wait_until
+from ..watchdog import timeouts, watchdog_thread
+from ..watchdog.watchdog_thread import TICK_SECONDS
 from .diagnosis import explain, rules
 from .diagnosis.rules import Finding
 from .diagnosis.snapshot import JobSnapshot, Snapshot

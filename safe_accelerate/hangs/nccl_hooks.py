@@ -11,9 +11,10 @@ from .. import settings
 from ..compat import c10d, call_log, flight_recorder
 from ..compat.call_log import CallLog
 from ..log import contained
-from ..runtime import policy, state
+from ..runtime import state
 from ..runtime.groups import Channel
 from ..runtime.job import Job
+from ..shutdown import policy
 
 _DIAGNOSIS_SECONDS = 8.0
 _UNSEEN_BATCH = f"on torch {torch.__version__} the end of a batch of sends cannot be seen"

@@ -13,11 +13,12 @@ from ..compat import call_log, frames, torch_internals
 from ..compat.call_log import Queued
 from ..compat.recorder_entry import Entry
 from ..patching.call import Call
-from ..runtime import backend_errors, stacks, state, user_code
+from ..runtime import stacks, state, user_code
 from ..runtime.groups import Channel, Groups
 from ..runtime.records import Blocking, Wait
 from ..runtime.stacks import ThreadSample
 from ..runtime.user_code import Line
+from ..watchdog import backend_errors
 from .diagnosis.snapshot import NEEDS_EVERY_MEMBER, NOT_A_BARRIER, Collective, Issued
 from .dumps import Dumps, History
 

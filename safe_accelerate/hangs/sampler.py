@@ -21,9 +21,9 @@ from ..runtime.job import Job
 from ..runtime.records import Blocking, Raised, Wait
 from ..runtime.stacks import ThreadSample
 from ..runtime.user_code import Line
-from ..runtime.watchdog_thread import TICK_SECONDS
 from ..system import interpreter, processes
 from ..system.clock import Clock
+from ..watchdog.watchdog_thread import TICK_SECONDS
 from . import loader_workers
 from .diagnosis.advice import label
 from .diagnosis.snapshot import NEVER, BarrierSite, LocalCall, Snapshot

@@ -20,17 +20,21 @@ from torch import Tensor
 
 from ..compat import ddp, huggingface, patch_targets
 from ..compat.torch_internals import PLAIN
+from ..hooks import lifecycle
 from ..log import say
 from ..patching.call import Call
-from ..runtime import backend_errors, lifecycle, nested, policy, stacks, state
+from ..runtime import stacks, state
 from ..runtime.groups import Channel
 from ..runtime.job import Job
 from ..runtime.records import Blocking
+from ..shutdown import policy
 from ..store import keys
 from ..store.client import StoreLost
 from ..store.job_store import JobStore
 from ..system import signals
 from ..system.clock import TimeBudget
+from ..tensors import nested
+from ..watchdog import backend_errors
 from .diagnosis import explain
 from .diagnosis.snapshot import Collective
 from .diagnosis.wait_graph import what_differs

@@ -13,12 +13,14 @@ import torch.distributed as dist
 
 from .. import settings
 from ..compat import c10d, ddp, huggingface, patch_targets
+from ..hooks import lifecycle
 from ..log import contained, say
 from ..patching.call import Call
 from ..patching.installer import active_guards
 from ..report.schema import Report
-from ..runtime import lifecycle, policy, state
+from ..runtime import state
 from ..runtime.job import Job
+from ..shutdown import policy
 from ..store import keys
 from ..system import background, signals
 from ..system.interpreter import outwards

@@ -10,7 +10,8 @@ from typing import Any, NoReturn
 from .. import settings
 from ..report.schema import Report
 from ..report.text import runs
-from ..runtime import policy, state
+from ..runtime import state
+from ..shutdown import policy
 from ..store.all_gather import AllGather, Cancelled
 from ..store.client import StoreLost
 from ..store.job_store import JobStore

@@ -12,9 +12,10 @@ from ..compat import huggingface
 from ..log import logger, say
 from ..report.schema import Row
 from ..report.text import digest
-from ..runtime import policy, stacks, state, watchdog_thread
+from ..runtime import stacks, state
 from ..runtime.job import Job
 from ..runtime.records import JOIN, Wait
+from ..shutdown import policy
 from ..store import keys
 from ..store.all_gather import Cancelled
 from ..store.client import StoreLost
@@ -23,6 +24,7 @@ from ..system import processes, signals
 from ..system.background import within
 from ..system.clock import Deadline, wait_until
 from ..system.interpreter import outwards
+from ..watchdog import watchdog_thread
 from . import cache, machine, messages, probe, workarounds
 from .cache import CachedResult, Link
 from .probe import Prober

@@ -13,16 +13,17 @@ from .. import settings
 from ..report import files
 from ..report.schema import Report
 from ..report.text import name_ranks
-from ..runtime import policy, rescues, stacks, state
+from ..runtime import stacks, state
 from ..runtime.records import Offer
-from ..runtime.rescues import Outcome
+from ..shutdown import policy, rescues
+from ..shutdown.rescues import Outcome
 from ..store import keys
 from ..store.client import StoreLost
 from ..store.job_store import JobStore
 from ..system import disk, gil_guard, processes
 from ..system.activity import Activity
 from ..system.clock import Deadline, wait_until
-from . import as_main, doubts, gpu, rng, script, stand_in, whole
+from . import as_main, consistency, doubts, gpu, rng, script, stand_in
 from .progress import Point, Progress
 from .rng import States
 from .script_state import Training
@@ -98,16 +99,16 @@ def _own_offer(rank: int, world_size: int) -> tuple[Point | None, Offer]:
             with gpu.working_on(own.stream):
                 # A GPU that is only behind finishes its step meanwhile.
                 wait_until(lambda: not progress.steps or progress.has_step_finished(), _POINT_SECONDS)
-                why_not = whole.why_not_now(point)
+                why_not = consistency.why_not_now(point)
         except RuntimeError as error:
             why_not = f"cannot read its weights ({stacks.text_and_lines(error)[0]})"
 
-    if why_never := progress.steps and whole.why_no_copy(rank, world_size):
+    if why_never := progress.steps and consistency.why_no_copy(rank, world_size):
         why_not = why_never
     else:
         wait_until(lambda: progress.point or not progress.steps, _POINT_SECONDS)
         _wait_while(lambda: bool(state.current.saving), _BLOCKED_SECONDS)
-        point = whole.latest_point()
+        point = consistency.latest_point()
         is_running = policy.run_beside(check, _POINT_SECONDS + _GPU_SECONDS)
         wait_until(lambda: not is_running())
         progress.rng_of_this_step()

@@ -10,8 +10,8 @@ from collections.abc import Iterator
 import torch
 
 from ..patching.temporary import replaced_here
-from ..runtime.readback import Late
 from ..system.clock import wait_until
+from ..tensors.readback import Late
 
 # CUDA maps streams onto 8 hardware queues, so an empty stream may still lie behind the hung one.
 _CANDIDATES = 8

@@ -12,15 +12,18 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 
 from .. import settings
 from ..compat import dynamo
+from ..hooks import lifecycle
 from ..log import contain, say
 from ..patching.call import Call
 from ..patching.table import NO_BACKWARD_YET, RESCUE_ON
 from ..report.schema import Report
-from ..runtime import alerts, events, lifecycle, policy, state, watchdog_thread
+from ..runtime import events, state
 from ..runtime.job import Job
 from ..runtime.records import Batch
+from ..shutdown import alerts, policy
 from ..store.job_store import JobStore
 from ..system import signal_log, sigterm
+from ..watchdog import watchdog_thread
 from . import alone, preemption, stand_in
 from .alone import Rescue
 from .preemption import Preemption

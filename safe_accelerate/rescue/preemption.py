@@ -20,9 +20,10 @@ from ..patching.installer import active_guards
 from ..report import causes
 from ..report.causes import Cause
 from ..report.schema import Report, Row
-from ..runtime import policy, reporting, rescues, stacks, state, user_code, watchdog_thread
+from ..runtime import stacks, state, user_code
 from ..runtime.records import StopRequest
-from ..runtime.rescues import Outcome
+from ..shutdown import policy, reporting, rescues
+from ..shutdown.rescues import Outcome
 from ..store import keys
 from ..store.all_gather import AllGather, Cancelled
 from ..store.client import StoreLost
@@ -31,7 +32,8 @@ from ..system import disk, gil_guard
 from ..system.activity import Activity
 from ..system.clock import Deadline, wait_until
 from ..system.sigterm import SigtermCatcher
-from . import doubts, script, whole
+from ..watchdog import watchdog_thread
+from . import consistency, doubts, script
 from .progress import Point, Position, Progress
 
 _EVALUATION_SECONDS = 2.0  # a short evaluation may end, which keeps the resume exact
@@ -148,7 +150,7 @@ def _should_save_alone() -> bool:
         return True
     if seconds < (_POINT_SECONDS if size > 1 else _ONE_PROCESS_SECONDS) or state.current.saving:
         return False
-    return bool(whole.latest_point()) and not whole.why_no_copy(member.rank if member else 0, size)
+    return bool(consistency.latest_point()) and not consistency.why_no_copy(member.rank if member else 0, size)
 
 
 def _give_up() -> None:
@@ -225,7 +227,7 @@ def _save_together(point: Point, state_doubts: list[str]) -> None:
     def announce(by_rank: dict[int, script.Saved], rows: list[Row]) -> Report:
         outcome: Outcome = script.outcome(by_rank, size)
         report = _report(rows)
-        report |= {"rescue": outcome if has_steps else rescues.nothing_saved(f"the job {whole.NO_STEP}")}
+        report |= {"rescue": outcome if has_steps else rescues.nothing_saved(f"the job {consistency.NO_STEP}")}
         report |= {"launch": member.launch if (member := state.current.membership) else os.urandom(6).hex()}
         report |= {"world_size": size}
         policy.announce(report, logging.ERROR)

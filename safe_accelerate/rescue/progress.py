@@ -14,10 +14,11 @@ from weakref import WeakKeyDictionary, ref
 import torch
 
 from ..compat import c10d, huggingface
-from ..runtime import state, weights
-from ..runtime.readback import Late
+from ..runtime import state
 from ..runtime.records import Batch
 from ..system.clock import TimeBudget
+from ..tensors import weights
+from ..tensors.readback import Late
 from . import script_state, stand_in
 from .gpu import Gpu
 from .rng import SLOT_BYTES, States

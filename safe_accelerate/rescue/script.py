@@ -15,8 +15,10 @@ from ..compat import checkpoint_files, huggingface
 from ..log import say
 from ..patching.temporary import replaced_here
 from ..report.text import name_ranks
-from ..runtime import events, rescues, stacks, state
-from ..runtime.rescues import Outcome, RescueSave, SaveEnded
+from ..runtime import events, stacks, state
+from ..runtime.records import RescueSave
+from ..shutdown import rescues
+from ..shutdown.rescues import Outcome, SaveEnded
 from . import doubts
 from .progress import Point, Progress
 from .rng import States

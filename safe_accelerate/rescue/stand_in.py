@@ -13,11 +13,13 @@ from typing import Any
 import torch
 
 from ..report.text import digest
-from ..runtime import state, watchdog_thread, weights
-from ..runtime.readback import Readback
+from ..runtime import state
 from ..store import keys
 from ..store.client import StoreLost
 from ..store.job_store import JobStore
+from ..tensors import weights
+from ..tensors.readback import Readback
+from ..watchdog import watchdog_thread
 from . import script_state, swaps
 
 _EVERY, _OCCASIONS_KEPT = 100, 8

@@ -14,8 +14,8 @@ import torch
 from torch import Tensor
 
 from ..compat import huggingface
-from ..runtime import weights
 from ..system.clock import TimeBudget
+from ..tensors import weights
 
 _STEPS_LOOKED_AT = 8  # for what a script does in every step
 _MOST_TENSORS, _VALUES = 2048, 16

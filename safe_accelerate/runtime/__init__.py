@@ -1,4 +1,1 @@
-"""What all features share: this rank's state, its job, the events, and the means to warn, raise or stop.
-
-`policy.py` decides which, `stop.py` carries a stop out, and `failsafe.py` stands in for a watchdog that has failed.
-"""
+"""What a rank knows: its state, its job and process groups, its stacks, and the events that features subscribe to."""

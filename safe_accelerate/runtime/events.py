@@ -18,8 +18,7 @@ from ..store.client import StoreLost
 from ..store.job_store import JobStore
 from .groups import Channel
 from .job import Job
-from .records import Batch
-from .rescues import RescueSave
+from .records import Batch, RescueSave
 
 P = ParamSpec("P")
 _import = functools.cache(import_function)  # at the first event, so that a script pays only for what it reaches

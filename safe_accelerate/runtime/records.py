@@ -176,3 +176,12 @@ class StopRequest(NamedTuple):
     def decode(cls, text: str) -> "StopRequest":
         report, *rest = json.loads(text)
         return cls(Report(report), *rest)
+
+
+@dataclass
+class RescueSave:
+    """One call of the script's save by a rescue."""
+
+    doubts: list[str]  # why its state may differ from that of a regular checkpoint
+    paths: list[str] = field(default_factory=list)  # to which it has begun to save
+    spared: str | None = None  # the checkpoint that it was kept from replacing

@@ -7,12 +7,13 @@ from typing import Any
 
 from ..report.schema import Report, Row
 from ..report.text import name_hosts, name_ranks
-from ..runtime import policy, stacks, state
-from ..runtime.compare import About
+from ..runtime import stacks, state
 from ..runtime.job import Job
 from ..runtime.records import Pace
+from ..shutdown import policy
 from ..store import keys
 from ..store.job_store import JobStore
+from ..watchdog.compare import About
 
 WINDOW_SECONDS = 10.0  # at least; a window ends with a step
 _WINDOWS = 6

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ...compat.torch_internals import SAME_WIDTH_INTEGER
-from ...runtime.readback import Readback
+from ...tensors.readback import Readback
 
 _CHUNK = 2**20  # elements; the factors and one product take 8 MiB each
 _MOST_ON_A_CPU, _MOST_ON_GPUS = 2**22, 2**28  # elements that one set of checksums reads

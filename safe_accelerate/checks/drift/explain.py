@@ -5,7 +5,7 @@ from typing import Any
 
 from ...report.schema import Report, Row, minority
 from ...report.text import name_ranks, sentence
-from ...runtime.compare import About
+from ...watchdog.compare import About
 
 _CAUSES = {
     "no_sync": "{ranks} stepped the optimizer on gradients from inside no_sync(), which were never averaged.\n"

@@ -16,9 +16,9 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from ...compat import ddp, dynamo
+from ...hooks import lifecycle
 from ...patching.call import Call
-from ...runtime import compare, lifecycle, stacks, state, user_code, weights
-from ...runtime.compare import Comparison
+from ...runtime import stacks, state, user_code
 from ...runtime.job import Job
 from ...runtime.stacks import PlainSite
 from ...runtime.user_code import Line
@@ -26,6 +26,9 @@ from ...store import keys
 from ...store.job_store import JobStore
 from ...system.clock import wait_until
 from ...system.interpreter import outwards
+from ...tensors import weights
+from ...watchdog import compare
+from ...watchdog.compare import Comparison
 from .checksums import Checksums, Sample
 from .explain import explain
 

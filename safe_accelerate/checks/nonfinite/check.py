@@ -12,12 +12,14 @@ import torch
 from torch import Tensor
 
 from ...compat import dynamo, huggingface
-from ...runtime import events, policy, stacks, state, weights
+from ...runtime import events, stacks, state
 from ...runtime.job import Job
-from ...runtime.readback import unless_finite
 from ...runtime.records import Batch
+from ...shutdown import policy
 from ...store.job_store import JobStore
 from ...system.clock import TimeBudget, wait_until
+from ...tensors import weights
+from ...tensors.readback import unless_finite
 from . import inquiry
 from .explain import Question
 from .history import SCAN_EVERY, Backward, History, Step

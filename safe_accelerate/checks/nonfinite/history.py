@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 from ...compat import data_loader
 from ...runtime import stacks
-from ...runtime.readback import Late
 from ...runtime.user_code import Line
+from ...tensors.readback import Late
 from .batches import MOST_INDICES, Batches
 
 SCAN_EVERY = 100  # steps

@@ -7,8 +7,9 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from ...report.schema import Report
-from ...runtime import policy, stacks, state
+from ...runtime import stacks, state
 from ...runtime.job import Job
+from ...shutdown import policy
 from ...store import keys
 from ...store.client import StoreLost
 from ...store.job_store import JobStore

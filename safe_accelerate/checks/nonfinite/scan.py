@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from ...compat import huggingface, torch_internals
-from ...runtime import weights
-from ...runtime.readback import Late, Readback
+from ...tensors import weights
+from ...tensors.readback import Late, Readback
 
 _PROBED_VALUES = 4096
 

@@ -18,12 +18,13 @@ import torch
 from ..compat import c10d, flight_recorder, huggingface
 from ..errors import EXIT_WORTH_A_RETRY, exit_code
 from ..log import say
+from ..runtime import stacks, state
+from ..runtime.groups import Channel
+from ..runtime.job import Job
+from ..runtime.stacks import ThreadSample
 from ..system import background
 from ..system.clock import Clock
-from . import stacks, state, timeouts
-from .groups import Channel
-from .job import Job
-from .stacks import ThreadSample
+from . import timeouts
 
 _WHY = "the watchdog has failed or is blocked"
 _TICK = 0.5

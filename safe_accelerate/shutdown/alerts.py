@@ -14,12 +14,13 @@ from .. import log, settings
 from ..compat import frames
 from ..report import files
 from ..report.schema import Report
+from ..runtime import events, stacks, state
+from ..runtime.state import OnceCallback
 from ..store import keys
 from ..store.client import StoreLost
 from ..store.job_store import JobStore
 from ..system.clock import wait_until
-from . import cleanup, events, reporting, stacks, state
-from .state import OnceCallback
+from . import cleanup, reporting
 
 _STEP_SECONDS = 5.0  # for an optimizer step to end before the callbacks
 

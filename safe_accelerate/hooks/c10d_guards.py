@@ -13,12 +13,15 @@ import torch.distributed as dist
 from .. import settings
 from ..compat import c10d, ddp, flight_recorder, frames, huggingface, patch_targets
 from ..patching.call import Call
+from ..runtime import events, stacks, state
+from ..runtime.groups import Channel
+from ..runtime.job import Job
+from ..runtime.records import JOIN, Wait
+from ..shutdown import policy
 from ..store import rendezvous
 from ..system import interpreter
-from . import accelerate_guards, backend_errors, events, lifecycle, policy, restarts, stacks, state, watchdog_thread
-from .groups import Channel
-from .job import Job
-from .records import JOIN, Wait
+from ..watchdog import backend_errors, watchdog_thread
+from . import accelerate_guards, lifecycle, restarts
 
 _SENDS_ARE_UNCOUNTED_FROM = "2.10"  # before, a batch of them may take a collective's number
 _MOST_BARRIER_SITES = 64

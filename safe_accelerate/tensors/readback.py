@@ -8,8 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..runtime import state
 from ..system import signals
-from . import state, weights
+from . import weights
 
 _SLOTS, _WIDTH = 2048, 2  # twice as many as CUDA queues launches
 _NOT_YET = -(2.0**-120)  # a float32 that no loss or sum will be

@@ -16,17 +16,20 @@ import torch.distributed as dist
 from torch import nn
 from torch.utils.data import DistributedSampler
 
-from ..compat import data_loader, dynamo, huggingface, torch_internals
-from ..log import contained
-from ..patching.call import Call
-from ..report.schema import Report, Row
-from ..report.text import digest, name_ranks
-from ..runtime import compare, fingerprints, readback, stacks, state
-from ..runtime.compare import About, Comparison
-from ..runtime.fingerprints import Contents
-from ..runtime.job import Job
-from ..runtime.records import Batch
-from ..runtime.user_code import Line
+from ...compat import data_loader, dynamo, huggingface, torch_internals
+from ...log import contained
+from ...patching.call import Call
+from ...report.schema import Report, Row
+from ...report.text import digest, name_ranks
+from ...runtime import stacks, state
+from ...runtime.job import Job
+from ...runtime.records import Batch
+from ...runtime.user_code import Line
+from ...tensors import readback
+from ...watchdog import compare
+from ...watchdog.compare import About, Comparison
+from . import fingerprints
+from .fingerprints import Contents
 
 _MOST_RANKS = 16  # these faults are the same on all ranks, so the first few tell
 _EPOCHS = 2  # of each line

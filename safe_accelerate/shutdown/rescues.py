@@ -6,13 +6,13 @@ import functools
 import json
 import logging
 import zlib
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from .. import settings
 from ..log import say
 from ..report.schema import Report
+from ..runtime.records import Offer
 from ..store import keys
 from ..store.client import StoreLost
 from ..store.job_store import JobStore
@@ -20,19 +20,9 @@ from ..system import processes, signals
 from ..system.activity import Activity
 from ..system.atomic import write_atomically
 from ..system.clock import Deadline, wait_until
-from .records import Offer
 
 Outcome = dict[str, Any]  # a report's `rescue`
 _CHOICE_SECONDS = 8.0
-
-
-@dataclass
-class RescueSave:
-    """One call of the script's save by a rescue."""
-
-    doubts: list[str]  # why its state may differ from that of a regular checkpoint
-    paths: list[str] = field(default_factory=list)  # to which it has begun to save
-    spared: str | None = None  # the checkpoint that it was kept from replacing
 
 
 class SaveEnded(BaseException):

@@ -15,15 +15,17 @@ from ..compat import flight_recorder
 from ..errors import SafeAccelerateError
 from ..log import contained
 from ..patching.table import SEVERAL_RANKS
+from ..runtime import events, state
+from ..runtime.job import Job
+from ..runtime.records import Membership
+from ..shutdown import alerts, cleanup, explained, policy, stop
 from ..store import rendezvous
 from ..store.rendezvous import Rendezvous
 from ..system import signals
 from ..system.clock import wait_until
 from ..system.interpreter import ExitHook, listed_threads
-from . import alerts, backend_errors, cleanup, events, explained, policy, state, stop, timeouts
-from .job import Job
-from .records import Membership
-from .watchdog_thread import WatchdogThread
+from ..watchdog import backend_errors, timeouts
+from ..watchdog.watchdog_thread import WatchdogThread
 
 
 @dataclass

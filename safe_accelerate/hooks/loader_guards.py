@@ -8,8 +8,8 @@ from typing import Any
 
 from ..compat import data_loader, huggingface
 from ..patching.call import Call
-from . import events, state
-from .records import Batch, FirstIndices
+from ..runtime import events, state
+from ..runtime.records import Batch, FirstIndices
 
 _MOST_PREFETCHED, _MOST_INDICES = 4096, 16_384
 _DRAWN = "_safe_accelerate_drawn"  # It lies on torch's iterator, which is quicker to reach than a weak dictionary.

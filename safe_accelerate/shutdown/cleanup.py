@@ -16,9 +16,9 @@ import psutil
 from .. import log
 from ..errors import exit_code
 from ..report.schema import Report
+from ..runtime import state
 from ..system import background, interpreter, signals
 from ..system.clock import wait_until
-from . import state
 
 _FILES = (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom)
 _COMPRESSED = (("gzip", "GzipFile"), ("bz2", "BZ2File"), ("lzma", "LZMAFile"), ("zipfile", "ZipFile"))

@@ -20,13 +20,15 @@ from ..compat import c10d
 from ..errors import EXIT_WORTH_A_RETRY, SafeAccelerateError, also_a, exit_code
 from ..log import say
 from ..report.schema import Report
+from ..runtime import events, mode, state
+from ..runtime.job import Job, launch_from_environment
+from ..runtime.records import StopRequest
 from ..store import keys
 from ..store.job_store import JobStore
 from ..system import background, interpreter
 from ..system.clock import wait_until
-from . import alerts, cleanup, events, mode, readback, reporting, state, stop
-from .job import Job, launch_from_environment
-from .records import StopRequest
+from ..tensors import readback
+from . import alerts, cleanup, reporting, stop
 from .stop import RankView, Stop
 
 _HANDLER_SECONDS = 2.0

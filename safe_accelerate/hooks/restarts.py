@@ -13,12 +13,14 @@ import torch.distributed as dist
 
 from ..log import say
 from ..patching.call import Call
+from ..runtime import state
+from ..runtime.job import Job
+from ..shutdown import policy
 from ..store import keys
 from ..store.client import StoreLost
 from ..store.rendezvous import Rendezvous
 from ..system.clock import wait_until
-from . import policy, state, watchdog_thread
-from .job import Job
+from ..watchdog import watchdog_thread
 
 
 @dataclass

@@ -7,8 +7,9 @@ from collections.abc import Hashable, Iterable
 from ..report import causes
 from ..report.causes import Cause
 from ..report.schema import Report, Row
-from . import policy, reporting, stacks, state, user_code
-from .job import launch_from_environment
+from ..runtime import stacks, state, user_code
+from ..runtime.job import launch_from_environment
+from . import policy, reporting
 
 
 def _key(error: BaseException) -> Hashable:

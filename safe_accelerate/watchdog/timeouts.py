@@ -14,9 +14,10 @@ import torch.distributed as dist
 
 from .. import settings
 from ..compat import c10d
-from . import policy, state
-from .groups import Channel, Groups
-from .job import Job
+from ..runtime import state
+from ..runtime.groups import Channel, Groups
+from ..runtime.job import Job
+from ..shutdown import policy
 
 _BACKEND_MARGIN = 60.0  # so that our report comes before the backend's own error
 _LOCK_SECONDS = 1.0

@@ -14,10 +14,10 @@ import numpy as np
 import torch
 from torch.utils.data import ConcatDataset, Dataset, Subset
 
-from ..compat import huggingface
-from ..system import signals
-from . import nested, weights
-from .readback import Readback
+from ...compat import huggingface
+from ...system import signals
+from ...tensors import nested, weights
+from ...tensors.readback import Readback
 
 SHARDED_TWICE = (
     "Each rank has its own share already, and prepare() takes a share of that, so the rest is never seen.\n"

@@ -6,13 +6,15 @@ import time
 from collections.abc import Callable
 
 from ..log import contain
+from ..runtime import events, state
+from ..runtime.events import Event
+from ..runtime.job import Job
+from ..shutdown import policy
 from ..store import keys
 from ..system import background, signals
 from ..system.clock import Clock
-from . import events, policy, state, timeouts
-from .events import Event
+from . import timeouts
 from .failsafe import Failsafe
-from .job import Job
 
 TICK_SECONDS = 0.25
 _QUICK_TICK = 0.02  # while ranks are joining, or a guard waits for a diagnosis

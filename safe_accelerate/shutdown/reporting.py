@@ -19,12 +19,12 @@ from ..log import say
 from ..report import files
 from ..report.schema import Report
 from ..report.text import printable, shorten
+from ..runtime import state
+from ..runtime.records import Exit
 from ..store import keys
 from ..store.job_store import JobStore
 from ..system import signals
 from ..system.atomic import write_atomically
-from . import state
-from .records import Exit
 
 PRINT_SECONDS = 10.0  # a disk or a pipe may block
 

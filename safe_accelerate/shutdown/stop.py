@@ -13,15 +13,16 @@ import torch.distributed as dist
 from .. import settings
 from ..compat import c10d
 from ..log import contained
+from ..runtime import stacks, state
+from ..runtime.groups import Channel
+from ..runtime.job import Job
+from ..runtime.records import JOIN, StopRequest, Wait
+from ..runtime.stacks import ThreadSample
+from ..runtime.state import StopStatus
 from ..store import keys
 from ..system import background, processes, signals
 from ..system.clock import Clock
-from . import alerts, cleanup, reporting, stacks, state
-from .groups import Channel
-from .job import Job
-from .records import JOIN, StopRequest, Wait
-from .stacks import ThreadSample
-from .state import StopStatus
+from . import alerts, cleanup, reporting
 
 CLEANUP_SECONDS = 10.0  # for `finally` blocks, and again for exit handlers
 _UNWIND_SECONDS = 1.5  # for an error to get that far

@@ -14,10 +14,13 @@ from weakref import WeakKeyDictionary
 from .. import settings
 from ..compat import checkpoint_files, huggingface, patch_targets
 from ..patching.call import Call
+from ..runtime import events, stacks, state
+from ..runtime.state import RunningCall
+from ..shutdown import explained, policy
 from ..system import signals
 from ..system.clock import TimeBudget
-from . import backend_errors, events, explained, lifecycle, policy, stacks, state, timeouts, watchdog_thread
-from .state import RunningCall
+from ..watchdog import backend_errors, timeouts, watchdog_thread
+from . import lifecycle
 
 
 def timed(call: Call, name: str, limit: float | None, collectives_before: int = 0, use_alarm: bool = True) -> Any:

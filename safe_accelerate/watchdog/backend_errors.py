@@ -11,12 +11,14 @@ from .. import settings
 from ..compat import c10d, flight_recorder, frames
 from ..errors import SafeAccelerateError
 from ..report.text import shorten
+from ..runtime import stacks, state, user_code
+from ..runtime.groups import Channel, RefusedCall
+from ..runtime.job import Job
+from ..runtime.records import Wait
+from ..runtime.stacks import ThreadSample
+from ..shutdown import alerts, policy, stop
 from ..system import signal_log, signals
-from . import alerts, policy, stacks, state, stop, user_code, watchdog_thread
-from .groups import Channel, RefusedCall
-from .job import Job
-from .records import Wait
-from .stacks import ThreadSample
+from . import watchdog_thread
 
 _DIAGNOSIS_SECONDS = 8.0
 

@@ -7,13 +7,15 @@ from typing import Any, NamedTuple
 
 from ..report.schema import Report
 from ..report.text import runs
+from ..runtime import stacks, state
+from ..runtime.job import Job
+from ..runtime.records import Wait
+from ..shutdown import policy
 from ..store.all_gather import AllGather, Cancelled
 from ..store.job_store import JobStore
 from ..system import signals
 from ..system.clock import Deadline
-from . import policy, stacks, state, watchdog_thread
-from .job import Job
-from .records import Wait
+from . import watchdog_thread
 
 _STRICT_WAIT_SECONDS = 10.0
 About = dict[int, dict[str, Any]]  # by rank

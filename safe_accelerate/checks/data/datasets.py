@@ -6,13 +6,16 @@ from typing import Any
 
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
-from ..compat import data_loader, huggingface
-from ..patching.call import Call
-from ..report.schema import Report, Row, minority
-from ..report.text import digest
-from ..runtime import compare, fingerprints, lifecycle, stacks
-from ..runtime.compare import About, Comparison
-from ..runtime.fingerprints import SHARDED_TWICE, Fingerprint, Items
+from ...compat import data_loader, huggingface
+from ...hooks import lifecycle
+from ...patching.call import Call
+from ...report.schema import Report, Row, minority
+from ...report.text import digest
+from ...runtime import stacks
+from ...watchdog import compare
+from ...watchdog.compare import About, Comparison
+from . import fingerprints
+from .fingerprints import SHARDED_TWICE, Fingerprint, Items
 
 _MOST_COMPARISONS = 8  # of one line; a loader that one rank prepares alone leaves a value in the store each time
 _SAME_SPLIT = (

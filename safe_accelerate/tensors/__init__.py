@@ -1,0 +1,1 @@
+"""Reads weights and other values without changing them, and without waiting for a GPU."""
