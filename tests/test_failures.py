@@ -333,7 +333,7 @@ def test_sigterm_ends_a_rank_with_alerts_even_while_a_native_call_has_the_gil(st
 def test_a_held_sigterm_does_not_crash_a_rank_whose_threads_are_busy(run):
     """Reading their frames from the handler crashes about half of these children."""
     run("""
-        from safe_accelerate.system import signal_log
+        from safe_accelerate.system import sigterm
         def descend(depth):
             return depth and descend(depth - 1)
         def work():
@@ -341,19 +341,19 @@ def test_a_held_sigterm_does_not_crash_a_rank_whose_threads_are_busy(run):
                 descend(400)
         for _ in range(30):
             if (child := os.fork()) == 0:
-                signal_log.start(os.open(os.devnull, os.O_WRONLY))
-                signal_log.hold_sigterm()
+                sigterm.start_logging(os.open(os.devnull, os.O_WRONLY))
+                sigterm.hold()
                 threading.Thread(target=work, daemon=True).start()
                 subprocess.run(["sh", "-c", f"sleep 0.01; kill {os.getpid()}"])
-                os._exit(not signal_log.has_held_sigterm_come())
+                os._exit(not sigterm.has_come_while_held())
             assert os.waitpid(child, 0)[1] == 0
     """, ranks=1).assert_healthy()  # fmt: skip
 
 
 HOLDING = """
-from safe_accelerate.system import signal_log
+from safe_accelerate.system import sigterm
 a = start()
-while not signal_log.is_holding():
+while not sigterm.is_held():
     time.sleep(0.05)
 a.wait_for_everyone()
 def sigterm_to_a_native_thread():

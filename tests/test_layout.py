@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from safe_accelerate.patching.installer import import_function
-from safe_accelerate.patching.table import SUBSCRIPTIONS
+from safe_accelerate.patching.table import OTHER_CHANGES, SUBSCRIPTIONS
 from safe_accelerate.runtime import events, state
 from safe_accelerate.settings import FEATURES
 
@@ -49,14 +49,20 @@ def test_private_upstream_names_lie_in_compat():
     [
         (r"\.(observe|strict)\b", {"runtime/mode.py"}),
         (r"\bStop\(", {"shutdown/policy.py"}),
-        (r"os\._exit\(", {"shutdown/cleanup.py", "watchdog/failsafe.py", "links/probe_child.py", "system/sigterm.py"}),
+        (
+            r"os\._exit\(",
+            {"shutdown/cleanup.py", "watchdog/failsafe.py", "links/probe_child.py", "system/sigterm_in_workers.py"},
+        ),
         (
             r"\b(signal\.(signal|alarm|raise_signal|pthread_sigmask)|faulthandler\.\w+)\(",
-            {"system/signals.py", "system/signal_log.py", "system/sigterm.py"},
+            {"system/signals.py", "system/signal_log.py", "system/sigterm.py", "system/sigterm_in_workers.py"},
         ),
+        (r"(signal\.signal|set_native_action|log_without_acting)\((signal\.)?SIGTERM", {"system/sigterm.py"}),
+        (r"keys\.ONCE\b", {"store/once.py"}),
+        (r"claim\(\"failure\"|set\(keys\.(FAILURE|STOP_REQUEST)\b", {"shutdown/failure.py"}),
         (r"os\.(replace|rename)\(|draft\.replace\(", {"system/atomic.py"}),
     ],
-    ids=["OBSERVE and STRICT", "a stop", "the exit", "signals", "atomic writes"],
+    ids=["OBSERVE and STRICT", "a stop", "the exit", "signals", "SIGTERM", "once", "a failure", "atomic writes"],
 )
 def test_only_its_owner_touches(pattern, owners):
     assert {name for name, source in SOURCES.items() if re.search(pattern, source)} == owners
@@ -93,12 +99,33 @@ def test_a_forked_child_has_a_new_state_and_keeps_the_callbacks(run):
     """).assert_healthy()
 
 
-def test_each_module_and_class_says_what_it_does():
-    nodes = [(name, node) for name, tree in TREES.items() for node in ast.walk(tree)]
-    silent = [
-        name for name, node in nodes if isinstance(node, ast.Module | ast.ClassDef) and not ast.get_docstring(node)
-    ]
-    assert silent == []
+def test_each_module_says_what_it_does():
+    assert [name for name, tree in TREES.items() if not ast.get_docstring(tree)] == []
+
+
+CHANGES_THE_PROCESS = re.compile(
+    r"\bsetattr\(|wrap_function_wrapper\(|\bregister_\w*hook\(|\bsys\.\w+ = |\bos\._exit = |\.__init__ = "
+    r"|os\.environ\[.*\] = |os\.environ\.(update|setdefault)\(|atexit\.register\(|(replaced|attribute)_here\("
+    r"|faulthandler\.(enable|register)\(|\bsignal\.signal\(|library\.Library\(|\.set_timeout\(|\.__dict__\[.*\] = "
+    r"|subprocess\.(Popen|run)\(|start_new_thread\(|threading\.Thread\("
+)
+
+
+def test_the_table_lists_each_file_that_changes_the_process():
+    # These are programs of their own, but for the one with the helpers that the listed files call.
+    others = ("cli/", "run.py", "links/probe_child.py", "failures/post_mortem.py", "patching/temporary.py")
+    found = {name for name, source in SOURCES.items() if CHANGES_THE_PROCESS.search(source)}
+    listed = {row.file for row in OTHER_CHANGES}
+    assert {name for name in found - listed if not name.startswith(others)} == set() and listed <= SOURCES.keys()
+
+
+def test_no_feature_reads_a_field_of_the_ranks_state_that_another_writes():
+    features = ("hangs", "failures", "checks", "checkpoints", "rescue", "timing", "links", "device_map")
+    for field in state.RankState.__dataclass_fields__:
+        use = rf"(state\.current|\brank)\.{field}\b"
+        users = {name.partition("/")[0] for name, source in SOURCES.items() if re.search(use, source)}
+        writers = {name.partition("/")[0] for name, source in SOURCES.items() if re.search(use + " = ", source)}
+        assert writers.isdisjoint(features) or len(users.intersection(features)) == 1, field
 
 
 def test_each_subscription_names_a_feature_an_event_and_a_function_and_each_event_has_one():

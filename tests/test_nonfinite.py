@@ -152,10 +152,12 @@ def test_strict_stops_all_when_one_rank_alone_is_ruined(run):
     assert outcome.codes == [70, 70]
 
 
-def test_ruined_weights_are_not_rescued(run):
+@pytest.mark.parametrize("disabled", ["", "nonfinite"])
+def test_ruined_weights_are_not_rescued(run, disabled):
     first = "safe_accelerate.on_rescue(lambda: a.save_state('out/rescued'))"
-    outcome = run(loop(loss=IN_LOSS, first=first, each="number == 7 and (os.killpg(0, 15), time.sleep(0.5))"))
-    assert "hold a NaN" in outcome.reports[1]["rescue"]["summary"] and not (outcome.folder / "out/rescued").exists()
+    source = loop(loss=IN_LOSS, first=first, each="number == 7 and (os.killpg(0, 15), time.sleep(0.5))")
+    outcome = run(source, DISABLE=disabled)
+    assert "hold a NaN" in outcome.reports[-1]["rescue"]["summary"] and not (outcome.folder / "out/rescued").exists()
 
 
 def test_it_can_be_left_out(run):

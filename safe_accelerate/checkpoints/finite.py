@@ -10,6 +10,7 @@ from weakref import WeakValueDictionary
 
 from ..compat import checkpoint_files, huggingface
 from ..runtime import mode, state
+from ..runtime.between_features import WeightsStatus
 from ..store import keys
 from ..store.client import StoreLost
 from ..system import disk, signals
@@ -23,24 +24,24 @@ class _Known:
 
     is_safe: bool = True  # only upstream's rotation deletes the last finite one, and nothing saves over it
     parameters: WeakValueDictionary[int, Any] = field(default_factory=WeakValueDictionary)  # of that one, by id
-    ruined: set[Path] = field(default_factory=set)
+    nonfinite: set[Path] = field(default_factory=set)
     copy: Path | None = None  # of the last finite one, if the script may delete or save over that
     linked: set[tuple[int, int]] = field(default_factory=set)  # the device and inode of each file that the copy shares
 
 
-def are_weights_ruined() -> bool:
+def are_weights_nonfinite() -> bool:
     """As of the save that is under way. With sharded weights, another rank may be the one that knows."""
     rank = state.current
     with contextlib.suppress(StoreLost):
-        if not rank.are_weights_ruined and rank.job and (store := rank.job.store):
-            return store.get(keys.RUINED_AT) == str(rank.step)
-    return rank.are_weights_ruined
+        if not rank[WeightsStatus].are_nonfinite and rank.job and (store := rank.job.store):
+            return store.get(keys.NONFINITE_SAVE_AT) == str(rank.step)
+    return rank[WeightsStatus].are_nonfinite
 
 
 def note_save(accelerator: Any, path: Path, is_numbered: bool) -> None:
     known = state.current[_Known]
-    if are_weights_ruined():
-        known.ruined.add(path.resolve())
+    if are_weights_nonfinite():
+        known.nonfinite.add(path.resolve())
         return
     note_load(accelerator, path, is_numbered)
     if known.copy:  # The script has recovered, and there is a newer finite checkpoint.
@@ -52,7 +53,7 @@ def note_save(accelerator: Any, path: Path, is_numbered: bool) -> None:
 
 def note_load(accelerator: Any, path: Path, is_numbered: bool) -> None:
     known = state.current[_Known]
-    state.current.last_finite_checkpoint, known.is_safe = path.resolve(), is_numbered
+    state.current[WeightsStatus].last_finite_checkpoint, known.is_safe = path.resolve(), is_numbered
     parameters = [each for model in huggingface.prepared(accelerator, "models") for each in model.parameters()]
     parameters += [each for it in huggingface.prepared(accelerator, "optimizers") for each in weights.parameters_of(it)]
     known.parameters = WeakValueDictionary({id(each): each for each in parameters})
@@ -60,8 +61,10 @@ def note_load(accelerator: Any, path: Path, is_numbered: bool) -> None:
 
 def may_be_deleted(checkpoint: Path) -> bool:
     """If the last finite one is not known, as after a resume from a ruined one, only ruined ones may."""
-    last = state.current.last_finite_checkpoint
-    return not are_weights_ruined() or (checkpoint != last if last else checkpoint in state.current[_Known].ruined)
+    last = state.current[WeightsStatus].last_finite_checkpoint
+    return not are_weights_nonfinite() or (
+        checkpoint != last if last else checkpoint in state.current[_Known].nonfinite
+    )
 
 
 def holds(file: os.stat_result) -> bool:
@@ -69,15 +72,15 @@ def holds(file: os.stat_result) -> bool:
     return (file.st_dev, file.st_ino) in state.current[_Known].linked
 
 
-def on_ruined(parameter: int | None) -> None:
+def on_nonfinite_weights(parameter: int | None) -> None:
     """A script that names its own checkpoints may delete one or save over it, so a copy is set aside."""
     rank, known = state.current, state.current[_Known]
     if parameter is None or parameter not in known.parameters:  # In a sweep, it may be an earlier model's checkpoint.
-        rank.last_finite_checkpoint = None
-    if (last := rank.last_finite_checkpoint) is None or known.is_safe or not mode.may_act():
+        rank[WeightsStatus].last_finite_checkpoint = None
+    if (last := rank[WeightsStatus].last_finite_checkpoint) is None or known.is_safe or not mode.may_act():
         return
     if huggingface.shared_state().get("local_process_index"):
-        rank.last_finite_checkpoint = None  # the first rank of each host does it, and names it
+        rank[WeightsStatus].last_finite_checkpoint = None  # the first rank of each host does it, and names it
         return
     with signals.suppress(OSError):
         names = _files_of(last)
@@ -92,7 +95,7 @@ def on_ruined(parameter: int | None) -> None:
             with signals.suppress(FileExistsError, shutil.SameFileError):  # Another host may share the disk.
                 is_small = (last / name).stat().st_size <= listing.SMALL_FILE
                 (aside.link_or_copy if can_link and not is_small else shutil.copy2)(last / name, place / name)
-        rank.last_finite_checkpoint, known.is_safe, known.copy = place, True, place
+        rank[WeightsStatus].last_finite_checkpoint, known.is_safe, known.copy = place, True, place
         known.linked |= {
             (about.st_dev, about.st_ino) for each in place.rglob("*") if (about := each.lstat()).st_nlink > 1
         }

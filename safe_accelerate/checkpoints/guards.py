@@ -10,6 +10,7 @@ from typing import Any
 from ..compat import checkpoint_files, huggingface, patch_targets
 from ..patching.call import Call
 from ..runtime import events, state
+from ..runtime.between_features import RescueStatus
 from ..shutdown import policy
 from ..system import signals
 from ..system.clock import TimeBudget
@@ -71,12 +72,12 @@ def _make(call: Call, path: Any, plan: Plan | None) -> Save | None:
         except Exception as error:
             faults.explain_failed_save(error, Path(path))
             raise
-    state.current.saved_paths.append((time.monotonic(), os.fspath(path)))
+    state.current[running.SavedPaths].append(os.path.abspath(path))
     return save
 
 
 def _is_writer(on_each_node: bool) -> bool:
-    if state.current.is_saving_alone:
+    if state.current[RescueStatus].is_saving_alone:
         return True
     return not huggingface.shared_state().get("local_process_index" if on_each_node else "process_index")
 
@@ -143,7 +144,7 @@ def _save_trainer(call: Call, path: Path) -> None:
     plan = Plan(
         path,
         args.should_save,
-        rng_file_of=None if args.save_only_model or state.current.is_saving_alone else rng_file_of,
+        rng_file_of=None if args.save_only_model or state.current[RescueStatus].is_saving_alone else rng_file_of,
         essential=[checkpoint_files.TRAINER_STATE],
         rank=args.process_index,
         all_call=True,

@@ -1,7 +1,6 @@
 """With `save_on_each_node`, lets all nodes resume from one checkpoint. A kill may have left the newest on only some."""
 
 import contextlib
-import json
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -9,8 +8,8 @@ from ..runtime import state
 from ..runtime.job import Job
 from ..store import keys
 from ..store.client import StoreLost
+from ..store.gather import Gather
 from ..system import signals
-from ..system.clock import wait_until
 from . import aside, listing, recovery, torn
 
 _SECONDS = 10.0
@@ -47,11 +46,10 @@ def _complete_ones(newest: Path) -> list[Path]:
 
 def _exchange(job: Job, own: object, waits: bool) -> list[tuple[list[list[str]], list[str]]]:
     """Returns every rank's post, or none."""
-    occasion = job.nth("checkpoints on disk")
-    names = [keys.CHECKPOINTS_ON_DISK.format(occasion, rank) for rank in range(job.world_size)]
+    key = keys.CHECKPOINTS_ON_DISK.format(job.nth("checkpoints on disk"), "{}")
     with contextlib.suppress(StoreLost):
         if store := job.store_once_joined():
-            store.set(names[job.rank], json.dumps(own))
-            if waits and wait_until(lambda: all(store.get_many(names)), _SECONDS, job.world_size):
-                return [json.loads(text or "") for text in store.get_many(names)]
+            (gather := Gather(store, key)).post(job.rank, own)
+            if waits and len(posts := gather.collect(_SECONDS)) == job.world_size:
+                return list(posts.values())
     return []

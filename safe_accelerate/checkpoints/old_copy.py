@@ -10,7 +10,7 @@ from typing import Any
 from ..compat import checkpoint_files
 from ..log import say
 from ..runtime import state
-from ..shutdown import policy
+from ..store import once
 from ..system import disk, signals
 from . import aside, faults, finite, listing, recovery, rescued, restore, room, torn
 from .backup import Backup
@@ -139,7 +139,7 @@ class OldCopy:
         return size + max(replaced, aside.size_of(self.backup.files))
 
     def _may_go_early(self) -> bool:
-        return not (self._kept_in or (self._plan.is_checkpoint and finite.are_weights_ruined()))
+        return not (self._kept_in or (self._plan.is_checkpoint and finite.are_weights_nonfinite()))
 
     def _must_go_first(self) -> bool:
         return self._may_go_early() and room.must_delete_first(
@@ -158,7 +158,7 @@ class OldCopy:
         return False
 
     def _give_up(self) -> None:
-        if policy.claim_report("no room for two checkpoints", None):
+        if once.claim("no room for two checkpoints"):
             say(
                 f"the disk has no room for {self._plan.path} beside the copy that it replaces, so that copy goes "
                 "first. A kill during such a save can leave no complete one."

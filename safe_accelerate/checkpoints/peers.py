@@ -13,7 +13,7 @@ from typing import NamedTuple
 from ..report.text import digest
 from ..runtime import stacks, state
 from ..runtime.job import Job
-from ..shutdown import reporting
+from ..shutdown import failure
 from ..store import keys
 from ..store.client import StoreLost
 from . import listing
@@ -98,6 +98,6 @@ class Peers:
 
     def has_job_failed(self) -> bool:
         with contextlib.suppress(StoreLost):
-            if (store := self._job.store) and reporting.shared_failure(store):
+            if (store := self._job.store) and failure.shared(store):
                 return True
         return state.current.stop.report is not None

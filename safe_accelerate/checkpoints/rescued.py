@@ -26,12 +26,13 @@ from ..patching.call import Call
 from ..patching.temporary import replaced_here
 from ..report.text import digest
 from ..runtime import state
+from ..runtime.between_features import RescueStatus
 from ..runtime.records import RescueSave
 from ..shutdown.rescues import SaveEnded
 from ..store import keys
 from ..store.client import StoreLost
 from ..system import atomic, signals
-from . import aside, listing, record, torn
+from . import aside, listing, record, running, torn
 
 
 @dataclass
@@ -146,6 +147,7 @@ def before_save(call: Call, path: Path, make_call: Callable[[], object]) -> None
         return
     if save.doubts and _is_occupied(call, path):
         save.spared, real = os.path.abspath(path), Path(os.path.realpath(path))
+        save.is_spared_ours = save.spared in state.current[running.SavedPaths]
         if "output_dir" in call.hook.parameters and not call.args[0].project_configuration.automatic_checkpoint_naming:
             place = aside.place_for(real, listing.last_change([real]), size=None)
             aside.make_home(place)
@@ -166,7 +168,7 @@ def _is_occupied(call: Call, path: Path) -> bool:
         needs_rng = not (call.args[0].args.save_only_model or call.args[0].args.save_on_each_node)
         is_occupied &= torn.has_marker(path) and not torn.damage_of(path, rng_files=names * needs_rng)
     with contextlib.suppress(StoreLost):
-        if not state.current.is_saving_alone and (job := state.current.job) and (store := job.store):
+        if not state.current[RescueStatus].is_saving_alone and (job := state.current.job) and (store := job.store):
             return store.swap(keys.IS_OCCUPIED.format(digest(str(path))), None, str(is_occupied)) == "True"
     return is_occupied
 

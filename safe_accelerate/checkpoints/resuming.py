@@ -11,7 +11,8 @@ from ..log import say
 from ..patching.call import Call
 from ..runtime import state
 from ..shutdown import policy
-from . import heartbeat, judging, listing, nodes, old_staging, recovery, torn
+from ..store import once
+from . import heartbeat, judging, listing, nodes, old_staging, recovery, running, torn
 
 
 @dataclass
@@ -105,7 +106,7 @@ def instead_of(newest: Any, is_training: bool) -> Any:
     """The path to use in place of the highest number: that one, an older one that is complete, or None."""
     real = _real(newest)
     # The other ranks of this job may still be writing what this one has saved.
-    if any(_real(each) == real for _, each in list(state.current.saved_paths)):
+    if any(_real(each) == real for each in list(state.current[running.SavedPaths])):
         return newest
     damage = judging.damage_of(real)
     if not damage or (damage.doubt is torn.Doubt.MAY_BE_A_MODEL and not is_training):
@@ -113,7 +114,7 @@ def instead_of(newest: Any, is_training: bool) -> Any:
     if not (older := judging.better_than(real, damage)) and damage.is_loadable:
         return newest
     state.current[recovery.PassedOver].add(real)
-    if not huggingface.shared_state().get("local_process_index") and policy.claim_report(f"torn {real}", None):
+    if not huggingface.shared_state().get("local_process_index") and once.claim(f"torn {real}"):
         then = f"{older.name} is used instead" if older else "there is no complete one before it"
         say(f"the checkpoint {newest} is not complete ({damage}), and {then}.")
     return older and os.path.join(os.path.dirname(newest), older.name)

@@ -3,6 +3,7 @@
 import os
 import sys
 import threading
+from collections import deque
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -38,6 +39,13 @@ class Writing(list[OpenSave]):
 
 class Unsettled(dict[Path, OpenSave]):
     """By target, the saves that have returned and still keep an old copy, because another rank had not finished."""
+
+
+class SavedPaths(deque[str]):
+    """The absolute paths of the latest saves that have returned."""
+
+    def __init__(self) -> None:
+        super().__init__(maxlen=16)
 
 
 class NoLongerNeeded(list[Entry]):

@@ -51,7 +51,9 @@ class Save:
     def has_replaced_a_checkpoint(self) -> bool:
         """Whether this is the main rank, and it saves finite weights over an earlier checkpoint."""
         plan = self._plan
-        return plan.is_writer and plan.is_checkpoint and self.old_copy.is_saved_over and not finite.are_weights_ruined()
+        return (
+            plan.is_writer and plan.is_checkpoint and self.old_copy.is_saved_over and not finite.are_weights_nonfinite()
+        )
 
     def _hand_over(self) -> OldCopy | None:
         """The next save to this target begins. If this one still waits for a rank, that one takes its old copy on."""

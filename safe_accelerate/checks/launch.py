@@ -14,6 +14,7 @@ from ..report.schema import Report, Row
 from ..runtime import stacks
 from ..runtime.job import Job
 from ..shutdown import policy
+from ..store import once
 from ..system import processes
 
 _LAUNCHERS = (
@@ -29,7 +30,7 @@ def on_launch(partial_state: Any, job: Job | None) -> None:
     if getattr(partial_state, "num_processes", None) != 1 or (job and not job.made_by_accelerate):
         return
     names = next((pair for pair in _LAUNCHERS if all(os.environ.get(name, "").isdecimal() for name in pair)), None)
-    if names is None or (size := int(os.environ[names[1]])) < 2 or not policy.claim_report("launch", None):
+    if names is None or (size := int(os.environ[names[1]])) < 2 or not once.claim("launch"):
         return
     if _is_a_helper_of_a_rank(names[0]) or _shares_the_work_itself(*names):
         return

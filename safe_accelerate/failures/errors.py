@@ -11,7 +11,7 @@ from ..report.schema import Report
 from ..runtime import stacks, state, user_code
 from ..runtime.records import Exit
 from ..shutdown import explained, policy, reporting
-from ..system import signals
+from ..system import signals, sigterm
 from ..watchdog import backend_errors, watchdog_thread
 from . import exits, monitor
 from .exits import Peers
@@ -36,28 +36,29 @@ def on_error(error: Exception) -> None:
     ending, job = _describe(error), state.current.job
     # The launcher ends this rank as soon as another has exited.
     peers = Peers(member, job.store if job and watchdog_thread.current().is_working else None)
-    with signals.deferred(), signals.sigterm_held(lambda _: False), contextlib.closing(peers):
+    with signals.deferred(), sigterm.deferred(), contextlib.closing(peers):
         report = _report_behind(error)
         if not report and job and peers.store and ending.is_secondary:
             report = monitor.wait_for_a_cause(peers.store, job.nearby_ranks)
         if report:
             return policy.alert(report, peers.store)
         peers.publish(ending)
-        if is_reporter := peers.claim():
-            request = peers.share(report := exits.explain(member.world_size, *peers.collect(ending)))
+        if reported := peers.fail(lambda: peers.explain_exit(ending)):
+            report = reported.report
         else:
-            peers.publish(ending)
+            peers.publish(ending)  # The reporter's socket may not have been there the first time.
             report = peers.wait_for_report() or _without_store(peers, ending)
         if not report.get("interrupted"):
             reporting.tell_launcher(report, is_cause=member.rank in (report.suspects or [member.rank]))
         policy.alert(report, peers.store)
-        return peers.wait_for_alerts(request) if is_reporter else peers.wait_until_alerts_are_done()
+        return peers.wait_for_alerts(reported.request) if reported else peers.wait_until_alerts_are_done()
 
 
 def _without_store(peers: Peers, ending: Exit) -> Report:
     """This rank's own report, or the one that another on this host has saved by then."""
     time.sleep(exits.COLLECT_SECONDS + 0.25)
-    peers.share(report := exits.explain(peers.member.world_size, {ending.row.rank: ending}, {}))
+    report = exits.explain(peers.member.world_size, {ending.row.rank: ending}, {})
+    peers.fail(lambda: report, insists=True)
     return report
 
 

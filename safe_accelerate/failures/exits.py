@@ -2,22 +2,21 @@
 
 import contextlib
 import json
-import logging
 import socket
 import time
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 from .. import settings
 from ..report import causes
 from ..report.schema import Report, Row, minority
 from ..runtime.records import Exit, Membership
-from ..shutdown import reporting
+from ..shutdown import failure, reporting
+from ..shutdown.failure import Failure
 from ..store import keys
 from ..store.client import Address, StoreLost, TcpStore
+from ..store.gather import Gather
 from ..store.job_store import JobStore
-from ..system import background
 from ..system.clock import Deadline, wait_until
 
 COLLECT_SECONDS = 0.5
@@ -51,18 +50,17 @@ class Peers:
 
     def publish(self, own: Exit) -> bool:
         """Returns whether a rank on this host is collecting, and has got it."""
-        self.ask(lambda store: store.set(keys.EXIT.format(own.row.rank), json.dumps(own)))
+        self.ask(lambda store: Gather(store, keys.EXIT).post(own.row.rank, own))
         return reporting.send_to_collector(self.member.launch, own)
 
-    def claim(self) -> bool:
-        """Whether this rank is to make the report. With no store each host decides, and then the folder."""
-        if not self.ask(reporting.claim_failure, otherwise=True):
-            return False
-        try:
-            self._socket.bind(reporting.collector_address(self.member.launch))
-        except OSError:
-            return self.store is not None
-        return True
+    def fail(self, make_report: Callable[[], Report], insists: bool = False) -> Failure | None:
+        """Calls `failure.fail`. If this process gets to report, the other ranks on its host send their ends to it."""
+        return failure.fail(make_report, self.member, self.store, collector=self._socket, insists=insists)
+
+    def explain_exit(self, own: Exit) -> Report:
+        """Makes the report for the way in which this rank has ended, once it has heard how the others are doing."""
+        self.publish(own)
+        return explain(self.member.world_size, *self.collect(own))
 
     def collect(self, own: Exit) -> tuple[dict[int, Exit], dict[int, dict[str, Any]]]:
         """The exits, and the snapshots of the other ranks. A launcher ends those at once, and the store with them."""
@@ -72,9 +70,9 @@ class Peers:
             time.sleep(0.05)
             with contextlib.suppress(OSError, ValueError, TypeError):
                 while True:
-                    exits.setdefault((each := Exit.decode(self._socket.recv(2**16))).row.rank, each)
-            exits |= {rank: Exit.decode(text) for rank, text in self._read(keys.EXIT).items()}
-            snapshots |= {rank: json.loads(text) for rank, text in self._read(keys.SNAPSHOT).items()}
+                    exits.setdefault((each := Exit.of(json.loads(self._socket.recv(2**16)))).row.rank, each)
+            exits |= {rank: Exit.of(each) for rank, each in self._read(keys.EXIT).items()}
+            snapshots |= self._read(keys.SNAPSHOT)
             waiting = {rank for rank, each in snapshots.items() if each["request"] >= request and each["waits"]}
             if len(waiting | exits.keys()) == len(ranks):  # a rank that does not wait may be about to fail as well
                 break
@@ -82,29 +80,21 @@ class Peers:
             each["row"] = Row.decode(each["row"])._replace(state="no answer", place=None, step=None, phase="")
         return exits, snapshots
 
-    def _read(self, key: str) -> dict[int, str]:
-        texts = self.ask(lambda store: store.get_many(map(key.format, range(store.world_size))), [])
-        return {rank: text for rank, text in enumerate(texts) if text}
-
-    def share(self, report: Report) -> int:
-        """Announces it, and tells the other ranks. Returns the snapshot request by which they hear."""
-        report["world_size"] = self.member.world_size
-        if not report.get("interrupted"):
-            save = partial(reporting.announce_unless_saved, report, self.member.launch, logging.ERROR)
-            background.Task(save).wait(reporting.PRINT_SECONDS)
-        return int(self.ask(lambda store: reporting.share_failure(store, report), 0))
+    def _read(self, key: str) -> dict[int, Any]:
+        found: dict[int, Any] = self.ask(lambda store: Gather(store, key).read(), {})
+        return found
 
     def wait_for_report(self) -> Report | None:
         """The one that another rank is making."""
-        wait_until(lambda: self.ask(reporting.shared_failure, otherwise=True), _REPORT_SECONDS)
-        found: Report | None = self.ask(reporting.shared_failure)
+        wait_until(lambda: self.ask(failure.shared, otherwise=True), _REPORT_SECONDS)
+        found: Report | None = self.ask(failure.shared)
         return found
 
     def wait_for_alerts(self, request: int) -> None:
         """Waits until the ranks that have callbacks have heard of the failure, and all alerts are done."""
 
         def all_have_heard() -> bool:
-            snapshots = map(json.loads, self._read(keys.SNAPSHOT).values())
+            snapshots = self._read(keys.SNAPSHOT).values()
             return not any(
                 each["has_callbacks"] and each["request"] < request and not each["left"] for each in snapshots
             )

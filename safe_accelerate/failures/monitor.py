@@ -19,14 +19,17 @@ from typing import Any
 from .. import settings
 from ..report.schema import Report
 from ..runtime import stacks, state, user_code
+from ..runtime.between_features import RescueStatus
 from ..runtime.job import Job
 from ..runtime.records import RNG_BYTES, STEP_BYTES, Exit
 from ..runtime.user_code import Folders
-from ..shutdown import alerts, policy, reporting
+from ..shutdown import alerts, failure, policy, sequence
+from ..shutdown.sequence import Phase
 from ..store import keys
 from ..store.client import StoreLost
+from ..store.gather import Gather
 from ..store.job_store import JobStore
-from ..system import background, interpreter, processes, signal_log, signals
+from ..system import background, interpreter, processes, signal_log, signals, sigterm
 from ..system.clock import wait_until
 from ..system.memory_file import MemoryFile
 from . import pending_command
@@ -112,7 +115,7 @@ class Monitor:
             options: dict[str, Any] = {"pass_fds": kept, "env": env, "start_new_session": True}
             subprocess.run(shell, stdin=theirs.fileno(), stdout=output[0], stderr=output[1], check=True, **options)
         _open[:] = [ours]
-        signal_log.start(ours.fileno())
+        sigterm.start_logging(ours.fileno())
         self._socket = ours  # last, since the watchdog thread takes it as the sign that all is in place
         interpreter.before_abrupt_exit(self._on_abrupt_exit)
         self.update(in_full=True)
@@ -134,7 +137,7 @@ class Monitor:
         if has_alerts and rank.job and policy.may_act() and not self._is_listening:
             self._is_listening = True
             if background.Task(self._listen, is_loop=True).is_running:
-                signal_log.hold_sigterm()
+                sigterm.hold()
         kinds = {channel.kind for channel in list(rank.job.groups.channels.values())} if rank.job else set()
         changing = {
             "member": rank.membership,
@@ -143,11 +146,11 @@ class Monitor:
             "backends": sorted(kinds),
             "signal": stacks.signal_received(),
             "is_sigterm_logged": signal_log.is_logged(signal.SIGTERM),
-            "holds_sigterm": signal_log.is_holding(),
+            "holds_sigterm": sigterm.is_held(),
             "is_holding": self._is_holding,
             "is_reported": self.is_reported or rank.stop.report is not None,
             "hang": rank.hang_so_far,
-            "is_rescue_on": rank.is_rescue_on,
+            "is_rescue_on": rank[RescueStatus].is_on,
         }
         with contextlib.suppress(ValueError):  # it has just been closed
             file.write(json.dumps(self._known | changing))
@@ -160,14 +163,14 @@ class Monitor:
                 if is_terminated and (job := state.current.job):
                     self._alert_if_failed(job)
         finally:
-            was_sent = signal_log.has_held_sigterm_come()
-            signal_log.stop()  # if the shell has been killed, nobody would send the second SIGTERM
+            was_sent = sigterm.has_come_while_held()
+            sigterm.stop_logging()  # if the shell has been killed, nobody would send the second SIGTERM
             if was_sent:
                 os.kill(os.getpid(), signal.SIGTERM)
 
     def pass_on_sigterm(self) -> None:
         """faulthandler logs nothing if a thread without Python has taken the signal."""
-        if not self._is_holding and (ours := self._socket) and signal_log.has_held_sigterm_come():
+        if not self._is_holding and (ours := self._socket) and sigterm.has_come_while_held():
             with contextlib.suppress(OSError):
                 ours.send(b"SIGTERM\n", socket.MSG_NOSIGNAL | socket.MSG_DONTWAIT)
 
@@ -181,14 +184,14 @@ class Monitor:
 
     def _on_abrupt_exit(self, code: int) -> None:
         if self is state.current[Monitor]:  # and not a forked child's
-            is_known = self.is_reported or state.current.is_ending or state.current.stop.report
+            is_known = self.is_reported or sequence.current().phase is Phase.EXITING or state.current.stop.report
             self.close("bye" if is_known else stacks.signal_received() or f"exit {code}")
 
     def close(self, last_word: str | None = "bye") -> None:
         if self._socket:
             _wait_for_the_command()
         (ours, file), self._socket, self._file = (self._socket, self._file), None, None
-        signal_log.stop()
+        sigterm.stop_logging()
         with contextlib.suppress(OSError):
             if ours and last_word:
                 ours.sendall(f"{last_word}\n".encode(), socket.MSG_NOSIGNAL)
@@ -218,7 +221,7 @@ def _why_not_here() -> str | None:
 
 def _dead_peers(store: JobStore, ranks: range) -> list[int]:
     """The ranks on this host that the launcher has reaped, and that had not left."""
-    snapshots = map(json.loads, filter(None, store.get_many(map(keys.SNAPSHOT.format, ranks))))
+    snapshots = Gather(store, keys.SNAPSHOT).read(ranks).values()
     here = [each for each in snapshots if each["machine"] == processes.pid_namespace()]
     return [each["rank"] for each in here if not each["left"] and not os.path.exists(f"/proc/{each['pid']}")]
 
@@ -227,13 +230,14 @@ def wait_for_a_cause(store: JobStore, nearby_ranks: range) -> Report | None:
     """The report of a failure that may be why this rank is ending. It waits only for a hang or a peer's death."""
 
     def is_settled() -> bool:
-        failure, has_stalled = store.get_many([keys.FAILURE, keys.HAS_STALLED])
-        endings = store.get_many(map(keys.EXIT.format, _dead_peers(store, nearby_ranks)))
-        return bool(failure) or not (has_stalled or any(text is None or Exit.decode(text).cause for text in endings))
+        report, has_stalled = store.get_many([keys.FAILURE, keys.HAS_STALLED])
+        endings = Gather(store, keys.EXIT).read(dead := _dead_peers(store, nearby_ranks))
+        may_have_failed = any(rank not in endings or Exit.of(endings[rank]).cause for rank in dead)
+        return bool(report) or not (has_stalled or may_have_failed)
 
     with contextlib.suppress(StoreLost):
         wait_until(is_settled, _FAILURE_SECONDS)
-        return reporting.shared_failure(store)
+        return failure.shared(store)
     return None
 
 

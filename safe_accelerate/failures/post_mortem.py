@@ -16,9 +16,10 @@ from ..report import causes
 from ..report.causes import Cause
 from ..report.schema import Report, Row
 from ..runtime import user_code
-from ..runtime.records import RNG_BYTES, STEP_BYTES, Exit, Membership, Offer
+from ..runtime.records import RNG_BYTES, STEP_BYTES, Exit, Membership, RescueCandidate
 from ..runtime.user_code import Folders, Line
 from ..shutdown import reporting, rescues
+from ..shutdown.failure import Failure
 from ..system import processes, signals
 from ..system.clock import wait_until
 from ..system.memory_file import MemoryFile
@@ -57,38 +58,42 @@ def main(descriptors: str, first_line: str, stat: str) -> None:
     status = processes.exit_status(stat, *pidfd)
     with contextlib.closing(Peers(member)) as peers:
         if known["is_rescue_on"]:  # with its RNG states, another rank's checkpoint resumes exactly
-            offer = Offer("is gone", rng=rescues.encode(os.pread(step_file, RNG_BYTES, STEP_BYTES)))
+            offer = RescueCandidate("is gone", rng=rescues.encode(os.pread(step_file, RNG_BYTES, STEP_BYTES)))
             peers.ask(lambda store: rescues.make_offer(store, member.rank, offer))
-        report = _publish(peers, _describe(row, known, log, status), known)
-        if report:
-            with pending_command.marked(member.launch):
-                request = _announce_and_alert(peers, report, known["is_rescue_on"])
-            peers.wait_for_alerts(request)
+        with contextlib.ExitStack() as until_alerted:
+            own = _describe(row, known, log, status)
+            if reported := _fail_or_publish(peers, own, known["hang"], until_alerted):
+                _alert(peers, reported.report, known["is_rescue_on"])
+        if reported:
+            peers.wait_for_alerts(reported.request)
     return _end_if_held(state_file)
 
 
-def _announce_and_alert(peers: Peers, report: Report, is_rescue_on: bool) -> int:
-    """Returns the snapshot request by which the other ranks hear of the report."""
-    request = peers.share(report)
+def _alert(peers: Peers, report: Report, is_rescue_on: bool) -> None:
+    """Waits for the rescue, if there is one, and then runs the ON_FAILURE command."""
     if is_rescue_on and peers.member.world_size == 1:
         rescues.add_to(report, rescues.nothing_saved("the job's only rank is gone"), is_said=True)
     elif is_rescue_on and (outcome := rescues.wait_for_outcome(peers.store)):
         rescues.add_to(report, outcome)
     if reporting.has_command_for(report):
         reporting.run_command(report)
-    return request
 
 
-def _publish(peers: Peers, own: Exit, known: dict[str, Any]) -> Report | None:
-    """Returns the job's report, if this process is to make it."""
-    if own.cause and peers.claim():
+def _fail_or_publish(peers: Peers, own: Exit, hang: Any, until_alerted: contextlib.ExitStack) -> Failure | None:
+    """Fails the job if this rank's end calls for that, and no other process has. Otherwise it tells that process.
+
+    `hang` is the report that is due if a job that had stalled is ended from outside.
+    """
+
+    def make_report() -> Report:
+        until_alerted.enter_context(pending_command.marked(peers.member.launch))
+        if own.cause:
+            return peers.explain_exit(own)
         peers.publish(own)
-        return exits.explain(peers.member.world_size, *peers.collect(own))
-    if known["hang"] and own.was_terminated and peers.claim():
-        peers.publish(own)
-        report = Report(known["hang"])
-        report["summary"] += ", and then the job was ended from outside"
-        return report
+        return Report(hang, summary=f"{hang['summary']}, and then the job was ended from outside")
+
+    if (own.cause or (hang and own.was_terminated)) and (reported := peers.fail(make_report)):
+        return reported
     # The monitor of a rank that has failed starts at about the same time as this one.
     wait_until(lambda: peers.publish(own), exits.COLLECT_SECONDS * (peers.member.world_size > 1))
     return None

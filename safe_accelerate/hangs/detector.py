@@ -12,13 +12,15 @@ from ..log import say
 from ..report import files
 from ..report.schema import Report
 from ..runtime import events, stacks, state
+from ..runtime.between_features import MonitorMemory
 from ..runtime.job import Job
 from ..runtime.records import JOIN, Exit, Raised, StopRequest
 from ..shutdown import policy, reporting
-from ..store import keys
+from ..store import keys, once
 from ..store.all_gather import AllGather
+from ..store.gather import Gather
 from ..store.job_store import JobStore
-from ..system import signal_log
+from ..system import sigterm
 from ..system.clock import Clock, wait_until
 from ..watchdog import timeouts, watchdog_thread
 from ..watchdog.watchdog_thread import TICK_SECONDS
@@ -201,7 +203,7 @@ class Detector:
             policy.stop_job(self._stop_request(job, finding), self.sampler, f"{finding.kind} {waits or calls}")
         is_quiet = "hangs" in settings.current.disable or policy.current_stop()
         for topic, text in () if is_quiet else explain.notices(job):
-            if policy.claim_report(topic, store):
+            if once.claim(topic, store):
                 say(text)
 
     def _note_hang_so_far(self, job: JobSnapshot, store: JobStore | None) -> None:
@@ -217,19 +219,18 @@ class Detector:
         now = self._clock.now
         self._left_at = min(self._left_at, now)
         # The dead ranks have a monitor if this one has.
-        monitored = sorted(job.dead.intersection(finding.suspects)) if state.current.shared_step else []
+        monitored = sorted(job.dead.intersection(finding.suspects)) if state.current[MonitorMemory].step else []
         if store is None:
             own = Exit(explain.describe(job, self.job.rank), None, [], 0, backend_error=finding.stalls[0].error)
             reporting.send_to_collector(self.job.launch, own)
             is_due = bool(monitored) and now - self._left_at < _MONITOR_SECONDS
             return is_due and not files.saved_for(settings.current.report_dir, self.job.launch)
-        failure, is_done, *exits = store.get_many([keys.FAILURE, keys.ALERTS_DONE, *map(keys.EXIT.format, monitored)])
-        job.terminated = {
-            rank for rank, text in zip(monitored, exits, strict=True) if text and Exit.decode(text).was_terminated
-        }
+        failure, is_done = store.get_many([keys.FAILURE, keys.ALERTS_DONE])
+        exits = Gather(store, keys.EXIT).read(monitored)
+        job.terminated = {rank for rank, each in exits.items() if Exit.of(each).was_terminated}
         if not failure:
-            are_all_told = bool(job.terminated) and job.dead <= job.terminated and signal_log.has_held_sigterm_come()
-            return are_all_told or (None in exits and now - self._left_at < _MONITOR_SECONDS)
+            are_all_told = bool(job.terminated) and job.dead <= job.terminated and sigterm.has_come_while_held()
+            return are_all_told or (len(exits) < len(monitored) and now - self._left_at < _MONITOR_SECONDS)
         self._alerted_at = min(self._alerted_at, now if is_done else self._left_at + settings.CALLBACK_SECONDS)
         is_there = not job.dead and not any(stall.error for stall in finding.stalls)
         return is_there and now - self._alerted_at < _EXIT_SECONDS

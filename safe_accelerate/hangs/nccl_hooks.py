@@ -14,7 +14,8 @@ from ..log import contained
 from ..runtime import state
 from ..runtime.groups import Channel
 from ..runtime.job import Job
-from ..shutdown import policy
+from ..shutdown import policy, sequence
+from ..shutdown.sequence import Phase
 
 _DIAGNOSIS_SECONDS = 8.0
 _UNSEEN_BATCH = f"on torch {torch.__version__} the end of a batch of sends cannot be seen"
@@ -60,6 +61,6 @@ def _before_abort() -> None:
     rank = state.current
     if policy.may_stop_hangs() and rank.job and rank.job.groups.fatal_errors():  # or the script is ending the group
         rank[_Hooked].abort_at = abort_at = rank[_Hooked].abort_at or time.monotonic() + _DIAGNOSIS_SECONDS
-        rank.stop.diagnosed.wait(abort_at - time.monotonic())
+        sequence.current().wait_for(Phase.REPORTED, abort_at - time.monotonic())
         while rank.stop.is_final:
             time.sleep(1)  # the watchdog ends the process, with the report's exit code

@@ -16,6 +16,7 @@ from .. import settings
 from ..log import contained
 from ..patching.call import is_stand_in
 from ..runtime import stacks, state, user_code
+from ..runtime.between_features import RescueStatus, StepTimes
 from ..runtime.groups import Channel, Groups
 from ..runtime.job import Job
 from ..runtime.records import Blocking, Raised, Wait
@@ -104,7 +105,10 @@ class RankSampler:
         self._note_stall()
         self._waiting.append(is_waiting := bool(recorded_wait or in_a_call))
         is_for_data = rank.training_thread in rank.fetching
-        rank.samples = rank.samples[0] + 1, rank.samples[1] + (is_waiting and not is_for_data)
+        rank[StepTimes].samples = (
+            rank[StepTimes].samples[0] + 1,
+            rank[StepTimes].samples[1] + (is_waiting and not is_for_data),
+        )
         self._meter_works = False
         with contained("the work meter"):  # the rank is then not seen to work, and is waited for as upstream would
             self._measure_work()
@@ -301,12 +305,12 @@ class RankSampler:
             errors_swallowed=rank.errors_swallowed,
             resumed=dict(rank.resumed),
             signal=stacks.signal_received(),
-            has_callbacks=bool(rank.callbacks or rank.is_rescue_on),
+            has_callbacks=bool(rank.callbacks or rank[RescueStatus].is_on),
             local_size=int(size) if (size := os.environ.get("LOCAL_WORLD_SIZE", "")).isdecimal() else 1,
             settings=settings.current.in_words() if self.job and self.job.rank == 0 else {},
             waiting_share=sum(self._waiting) / max(len(self._waiting), 1),
-            pace=rank.pace,
-            seconds_since_step=min(time.monotonic() - rank.stepped_at, NEVER),
+            pace=rank[StepTimes].pace,
+            seconds_since_step=min(time.monotonic() - rank[StepTimes].stepped_at, NEVER),
         )
         if found := self._find_waits({}, 0, leaving=True) if leaving else self.rank_waits:
             snapshot.waits, snapshot.entered = [] if leaving else list(found.waits.values()), found.entered

@@ -24,17 +24,19 @@ from ..hooks import lifecycle
 from ..log import say
 from ..patching.call import Call
 from ..runtime import stacks, state
+from ..runtime.between_features import RescueStatus, StepTimes
 from ..runtime.groups import Channel
 from ..runtime.job import Job
 from ..runtime.records import Blocking
 from ..shutdown import policy
-from ..store import keys
+from ..store import keys, once
 from ..store.client import StoreLost
 from ..store.job_store import JobStore
 from ..system import signals
 from ..system.clock import TimeBudget
 from ..tensors import nested
 from ..watchdog import backend_errors
+from ..watchdog.peers import PeerWait
 from .diagnosis import explain
 from .diagnosis.snapshot import Collective
 from .diagnosis.wait_graph import what_differs
@@ -65,7 +67,7 @@ def broadcast(call: Call) -> Any:
 
 def ddp_buffers(call: Call) -> Any:
     """Checks DDP's broadcast of buffers, one of which may have grown on some ranks."""
-    if timer := state.current.wait_timer:
+    if timer := state.current[StepTimes].wait_timer:
         return timer(ddp_buffers, call)
     if not (on_gloo := _whole_job_on_gloo(call.args[0].process_group)):
         return call()
@@ -108,10 +110,10 @@ def _checker_of(job: Job) -> "ShapeChecker":
 def _guard(call: Call, op: str, root: int | None) -> Any:
     rank = state.current
     job = rank.job or lifecycle.current_job()
-    if job is None or rank.is_capturing or (rank.saves_alone_on and rank.is_saving_alone):
+    if job is None or rank.is_capturing or ((rescue := rank[RescueStatus]).saves_alone_on and rescue.is_saving_alone):
         return call()
-    if rank.wait_timer:
-        return rank.wait_timer(_guard, call, op, root)
+    if timer := rank[StepTimes].wait_timer:
+        return timer(_guard, call, op, root)
     if rank.stop.report is not None:
         policy.raise_if_stopped()
     try:
@@ -218,9 +220,9 @@ class ShapeChecker:
             if policy.may_act():
                 self._trusted = _hold_back(channel, ours[0], _DIAGNOSIS_SECONDS, lambda: False)
                 self.why_off = "the ranks count their collectives differently"
-                if store.is_first("shapes unchecked"):
+                if once.claim("shapes unchecked", store):
                     say(f"{self.why_off}, so shapes are no longer checked before a gather, reduce or broadcast")
-            elif store.is_first(f"operation {stacks.site_name(site := stacks.call_site(1))}"):
+            elif once.claim(f"operation {stacks.site_name(site := stacks.call_site(1))}", store):
                 versions = {first_rank: clash[0], job.rank: clash[1]}
                 policy.announce(explain.unlike_tensors(versions, job.rank, stacks.about_this_rank(site)))
         elif is_new and arrived < job.world_size and self._peers_may_skip(store, channel):
@@ -244,11 +246,5 @@ def _entered(channel: Channel, first: Collective) -> AbstractContextManager[None
 
 def _hold_back(channel: Channel, first: Collective, seconds: float, may_go: Callable[[], bool]) -> bool:
     """Stay out of the backend, where the watchdog can compare what each rank means to send. False if time runs out."""
-    began = time.monotonic()
     with _entered(channel, first):
-        while not may_go():
-            policy.raise_stop_error()
-            if (waited := time.monotonic() - began) > seconds:
-                return False
-            time.sleep(waited / 100)  # so the wait overshoots by 1% at most
-    return True
+        return PeerWait(seconds).until(may_go)

@@ -15,6 +15,7 @@ from .. import settings
 from ..compat import checkpoint_files, huggingface, patch_targets
 from ..patching.call import Call
 from ..runtime import events, stacks, state
+from ..runtime.between_features import RescueStatus
 from ..runtime.state import RunningCall
 from ..shutdown import explained, policy
 from ..system import signals
@@ -151,7 +152,10 @@ def is_lomo_available(call: Call) -> Any:
 def save_state(call: Call) -> Any:
     """Refuses a save that cannot finish: automatic naming has a barrier, and its checkpoint replaces an older one."""
     accelerator = call.args[0]
-    if accelerator.project_configuration.automatic_checkpoint_naming and not state.current.is_saving_alone:
+    if (
+        accelerator.project_configuration.automatic_checkpoint_naming
+        and not state.current[RescueStatus].is_saving_alone
+    ):
         policy.raise_if_peers_are_lost(needs_no_peer=accelerator.num_processes == 1)
     return save(call)
 

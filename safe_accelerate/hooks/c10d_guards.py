@@ -14,6 +14,7 @@ from .. import settings
 from ..compat import c10d, ddp, flight_recorder, frames, huggingface, patch_targets
 from ..patching.call import Call
 from ..runtime import events, stacks, state
+from ..runtime.between_features import RescueStatus, StepTimes
 from ..runtime.groups import Channel
 from ..runtime.job import Job
 from ..runtime.records import JOIN, Wait
@@ -132,10 +133,10 @@ def ddp_set_up(call: Call) -> Any:
 def barrier(call: Call) -> Any:
     """Follows a barrier, which every `wait_for_everyone` ends in. Each Python call here adds 1% to its time."""
     rank = state.current
-    if rank.saves_alone_on and rank.is_saving_alone:
+    if (rescue := rank[RescueStatus]).saves_alone_on and rescue.is_saving_alone:
         return None
-    if rank.wait_timer:
-        return rank.wait_timer(barrier, call)
+    if timer := rank[StepTimes].wait_timer:
+        return timer(barrier, call)
     job = rank.job or lifecycle.current_job()
     if job is None or rank.is_capturing:
         return call()

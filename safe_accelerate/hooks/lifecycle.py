@@ -16,6 +16,7 @@ from ..errors import SafeAccelerateError
 from ..log import contained
 from ..patching.table import SEVERAL_RANKS
 from ..runtime import events, state
+from ..runtime.between_features import RescueStatus
 from ..runtime.job import Job
 from ..runtime.records import Membership
 from ..shutdown import alerts, cleanup, explained, policy, stop
@@ -82,7 +83,7 @@ def finish_joining(job: Job) -> None:
 def current_job() -> Job | None:
     """The job, if any. Also adopts a process group that was made before we were imported."""
     rank = state.current
-    if rank.saves_alone_on and rank.is_saving_alone:
+    if rank[RescueStatus].is_saving_alone:
         return None
     if rank.job is None and rank[_Lifecycle].may_adopt and dist.is_available() and dist.is_initialized():
         job = join(rendezvous.of_default_group())

@@ -16,11 +16,10 @@ from ..patching.call import Call
 from ..runtime import state
 from ..runtime.job import Job
 from ..shutdown import policy
-from ..store import keys
+from ..store import keys, once
 from ..store.client import StoreLost
 from ..store.rendezvous import Rendezvous
-from ..system.clock import wait_until
-from ..watchdog import watchdog_thread
+from ..watchdog.peers import PeerWait
 
 
 @dataclass
@@ -44,12 +43,7 @@ def is_store_used(call: Call, place: Rendezvous | None) -> bool:
 
 def use_fresh_keys(call: Call, job: Job, seconds: float) -> None:
     """Passes the store under the attempt's id. torchrun's restart count would not do: it may differ between nodes."""
-
-    def has_joined() -> bool:
-        policy.raise_stop_error()
-        return job.store is not None or not watchdog_thread.current().is_working
-
-    wait_until(has_joined, seconds)
+    PeerWait(seconds).until(lambda: job.store is not None)
     if store := job.store:
         url, timeout = call.argument("init_method") or "env://", timedelta(seconds=seconds)
         torchruns = next(dist.rendezvous(url, job.rank, job.world_size, timeout=timeout))[0]
@@ -57,5 +51,5 @@ def use_fresh_keys(call: Call, job: Job, seconds: float) -> None:
         for name, value in (arguments | {"store": dist.PrefixStore(f"attempt {store.attempt}", torchruns)}).items():
             call.replace_argument(name, value)
         is_restart = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") != "0"
-        if job.rank == 0 and is_restart and policy.claim_report("restart", None):
+        if job.rank == 0 and is_restart and once.claim("restart"):
             say("torchrun's store still holds the last attempt's addresses, so this attempt uses keys of its own")

@@ -21,7 +21,7 @@ from ..report.schema import Report
 from ..runtime import state
 from ..runtime.job import Job
 from ..shutdown import policy
-from ..store import keys
+from ..store import keys, once
 from ..system import background, signals
 from ..system.interpreter import outwards
 from . import cache, machine
@@ -105,7 +105,7 @@ def name_faults_if_stuck(_call: Call, job: Job | None, until_started: ExitStack)
         while not started.wait(settings.NOTICE_AFTER + 2):
             with contained("the start-up notice"), job.tolerating_loss():
                 if (store := job.store) and store.count(keys.JOINED_COUNT) >= job.world_size:  # so no rank is just late
-                    if store.is_first(f"faults {socket.gethostname()}") and (faults := machine.faults_here()):
+                    if once.claim(f"faults {socket.gethostname()}", store) and (faults := machine.faults_here()):
                         say(f"the start-up has not finished. {machine.format_faults(faults)}")
                     return
 

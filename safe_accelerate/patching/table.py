@@ -1,6 +1,6 @@
-"""Everything that the import changes: each patch, and each subscription to an event.
+"""Everything that the import changes in a process: each patch, each subscription to an event, and all the rest.
 
-No function is patched twice. One that several features need is patched by the runtime, which emits an event.
+No function is patched twice. One that several features need is patched in `hooks/`, which emits an event.
 """
 
 from typing import NamedTuple
@@ -41,6 +41,14 @@ class Subscription(NamedTuple):
     event: str
     handler: str  # module:function inside this package
     only_while: str = ""  # one of the conditions below, so that a step pays nothing for what is off or has finished
+
+
+class Change(NamedTuple):
+    """Something that we do to a process other than through a row of `PATCHES`. These rows only describe it."""
+
+    file: str  # in this package, which makes the change
+    what: str
+    when: str
 
 
 # `events.switch` turns a condition on and off.
@@ -190,7 +198,7 @@ SUBSCRIPTIONS: tuple[Subscription, ...] = (
     Subscription("checkpoints", "before_backward", "checkpoints.loading:on_before_backward", RNG_LOST),
     Subscription("checkpoints", "skip", "checkpoints.order:on_skip"),
     Subscription("checkpoints", "error", "checkpoints.loading:on_error"),
-    Subscription("checkpoints", "ruined", "checkpoints.finite:on_ruined"),
+    Subscription("checkpoints", "nonfinite_weights", "checkpoints.finite:on_nonfinite_weights"),
     Subscription("checkpoints", "shut_down", "checkpoints.running:on_shut_down"),
     # Failures. While a monitor runs, `os._exit` is wrapped too.
     Subscription("failures", "error", "failures.errors:on_error"),
@@ -237,5 +245,58 @@ SUBSCRIPTIONS: tuple[Subscription, ...] = (
     Subscription("job", "stopping", "links.hooks:add_known_faults"),
     Subscription("transport", "init", "links.hooks:choose_transport"),
     Subscription("transport", "launch", "links.hooks:tell_accelerate_the_backend"),
+)
+
+OTHER_CHANGES: tuple[Change, ...] = (
+    # In every job.
+    Change("patching/installer.py", "wrapt's import hook is put on sys.meta_path. Aliases of patched functions are rebound in all modules", "from the import"),
+    Change("system/background.py", "Threads that `threading` does not list: the watchdog, its failsafe, and short ones for work that may block", "from the first guarded call"),
+    Change("system/interpreter.py", "Exit handlers, in atexit, threading and multiprocessing", "from the first guarded call"),
+    Change("system/interpreter.py", "os._exit is wrapped, so that it does not look like a kill", "while the rank has a monitor"),
+    Change("failures/monitor.py", "One `sh` process, the monitor, which is not the rank's child", "from Accelerator() or the process group's start"),
+    Change("system/signal_log.py", "faulthandler logs crashes, SIGTERM and SIGHUP, and the signal wakeup descriptor is set, where nobody else has taken them", "while the rank has a monitor"),
+    Change("system/sigterm.py", "SIGTERM is held, deferred or caught", "as that file's table says"),
+    Change("system/signals.py", "Python's signal handlers are deferred", "during a wait of ours for other ranks"),
+    Change("system/signals.py", "A kernel timer, and faulthandler on SIGALRM", "during set_seed, and with TIMEOUT during backward"),
+    Change("compat/flight_recorder.py", "The variable that turns torch's flight recorder on is set", "before the process group starts"),
+    Change("runtime/groups.py", "The timeouts of process groups are lengthened", "while the watchdog enforces the script's own"),
+    Change("watchdog/timeouts.py", "The timeout of their store is lengthened", "while the watchdog enforces the script's own"),
+    Change("compat/call_log.py", "Hooks on a process group record its calls", "on nccl2"),
+    Change("hangs/nccl_hooks.py", "An abort hook holds NCCL's abort back until the report is made", "on nccl2"),
+    Change("hooks/loader_guards.py", "An attribute on each of torch's loader iterators holds its indices", "from its first batch"),
+    Change("checks/nonfinite/check.py", "A hook on one early gradient", "under DDP"),
+    Change("checks/data/indices.py", "A global forward hook", "for two forward passes, if a loader is not prepared"),
+    Change("checks/drift/replicas.py", "A global forward hook", "for one forward pass, if gradients were not averaged"),
+    Change("timing/meter.py", "A hook on the loss's node, and CUDA events", "in the steps that are timed, on several GPUs"),
+    Change("timing/buckets.py", "Hooks on the gradients that complete DDP's buckets", "on nccl2"),
+    Change("log.py", "An exit handler waits for our last message", "if a log handler has blocked"),
+    # For broken links.
+    Change("links/probe.py", "Child processes test the links between GPUs", "before NCCL starts, unless the result is cached"),
+    Change("links/startup.py", "NCCL's variables are set", "if the probe has found a workaround"),
+    Change("links/weights.py", "An exit handler ends the gloo group that has carried the initial weights", "if that workaround is used"),
+    # For split models.
+    Change("device_map/install.py", "The model's hooks, its calls and its ways to move are wrapped", "for a model with a device_map or offloading"),
+    Change("device_map/entry_points.py", "Its other methods, such as generate, are wrapped", "for the same models"),
+    Change("device_map/placement.py", "Attributes on its modules hold where each belongs", "for the same models"),
+    Change("device_map/single_device.py", "Forward hooks on the model", "if its device_map names one device"),
+    Change("device_map/disk_weights.py", "Weights that upstream has left on disk against the device_map are loaded", "as the model is loaded"),
+    Change("device_map/offload.py", "A hook on an offloaded weight's gradient", "during a call that needs gradients"),
+    Change("device_map/lost_gradients.py", "A global hook on optimizers", "once such a gradient has been dropped"),
+    Change("compat/torch_internals.py", "A kernel for aten::copy_ sends copies between two GPUs through the host", "if direct ones corrupt data"),
+    # While rescue is on.
+    Change("rescue/guards.py", "Two global hooks on optimizers", "from then on"),
+    Change("rescue/gpu.py", "Eight streams are taken from torch's pool", "after the first step on a GPU"),
+    Change("system/sigterm_in_workers.py", "multiprocessing's starts of a process are wrapped, and a second fork server may run", "from then on"),
+    Change("system/sigterm_in_workers.py", "SIGTERM is blocked and waited for by a thread, and subprocess.Popen.__init__ is wrapped", "in a loader's workers"),
+    # Once the job has failed. What a rescue replaces is replaced only for its own thread.
+    Change("rescue/script.py", "torch.save and a stateful loader's state_dict are replaced", "during a rescue's save"),
+    Change("checkpoints/rescued.py", "shutil.rmtree, os.remove, os.unlink, os.rename, os.replace and torch.save are replaced", "during a rescue's save"),
+    Change("rescue/as_main.py", "accelerate's rank and size, and torch.distributed's collectives, are replaced", "while a rank saves alone"),
+    Change("rescue/gpu.py", "torch.cuda.synchronize and torch.cuda.empty_cache are replaced", "while a rank saves alone"),
+    Change("system/gil_guard.py", "A child process kills the rank if it freezes", "during a rescue"),
+    Change("shutdown/alerts.py", "A global hook on optimizers holds their steps", "from the first on_failure callback"),
+    Change("shutdown/reporting.py", "A child process runs the ON_FAILURE command", "after the report"),
+    Change("shutdown/cleanup.py", "Callbacks and exit handlers run on a side thread. Open files are flushed, and children terminated", "as the job is stopped"),
+    Change("system/interpreter.py", "sys.excepthook is wrapped, so that our error prints no misleading traceback", "if another rank has failed"),
 )
 # fmt: on

@@ -14,7 +14,6 @@ from pathlib import Path
 from ..system import signals
 from ..system.atomic import write_atomically
 from .schema import SCHEMA, Report
-from .text import digest
 
 LARGEST_REPORT = 32 * 2**20
 _JOB_ID_VARIABLES = ("SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID", "AWS_BATCH_JOB_ID", "JOB_ID")
@@ -51,15 +50,6 @@ def short_path(path: str) -> str:
     with signals.suppress(OSError, ValueError):
         return str(Path(path).relative_to(Path.cwd()))
     return path
-
-
-def is_first(folder: Path, topic: str) -> bool:
-    """True once among the processes that share the folder, and for all of them if it cannot be written."""
-    try:
-        (folder / f".once-{digest(topic)}").touch(exist_ok=False)
-    except OSError as error:
-        return not isinstance(error, FileExistsError)
-    return True
 
 
 def reports_under(folder: Path) -> Iterator[Path]:

@@ -97,6 +97,11 @@ class Report(dict[str, Any]):
         return sorted({host for host in hosts if isinstance(host, str) and host}) if isinstance(hosts, list) else []
 
     @property
+    def is_announced(self) -> bool:
+        """Whether some process has saved and printed it."""
+        return "fatal" in self
+
+    @property
     def is_fatal(self) -> bool:
         """Whether it tells of a failure, and is no mere warning. For a report of version 0.1 its kind says so."""
         is_broken_link = self.kind == "transport_fault" and not self.get("repaired")

@@ -10,15 +10,15 @@ from dataclasses import dataclass
 import torch
 
 from .. import settings
-from ..report import files
 from ..report.schema import Report
 from ..report.text import name_ranks
 from ..runtime import stacks, state
-from ..runtime.records import Offer
+from ..runtime.records import RescueCandidate
 from ..shutdown import policy, rescues
 from ..shutdown.rescues import Outcome
-from ..store import keys
+from ..store import keys, once
 from ..store.client import StoreLost
+from ..store.gather import Gather
 from ..store.job_store import JobStore
 from ..system import disk, gil_guard, processes
 from ..system.activity import Activity
@@ -71,7 +71,7 @@ def _take_part(report: Report, store: JobStore | None, rank: int, world_size: in
     # If the store has gone with rank 0, the folder decides. A rank that cannot save lets the others go first.
     wait_until(bool, _OFFER_SECONDS * bool(offer.why_not and not store and world_size > 1))
     topic = f"rescue {report.get('launch')} {report.get('time')}"
-    if world_size > 1 and not files.is_first(settings.current.report_dir, topic):
+    if world_size > 1 and not once.claim(topic, folder=settings.current.report_dir):
         return None
     with contextlib.suppress(StoreLost):
         offers = _read_offers(store) if store else offers
@@ -86,7 +86,7 @@ def _take_part(report: Report, store: JobStore | None, rank: int, world_size: in
     return outcome
 
 
-def _own_offer(rank: int, world_size: int) -> tuple[Point | None, Offer]:
+def _own_offer(rank: int, world_size: int) -> tuple[Point | None, RescueCandidate]:
     own, progress, point = state.current[Rescue], state.current[Progress], None
     why_not: str | None = "gets no answer from its GPU"
 
@@ -103,29 +103,29 @@ def _own_offer(rank: int, world_size: int) -> tuple[Point | None, Offer]:
         except RuntimeError as error:
             why_not = f"cannot read its weights ({stacks.text_and_lines(error)[0]})"
 
-    if why_never := progress.steps and consistency.why_no_copy(rank, world_size):
+    if why_never := progress.steps and consistency.why_not_full_replica(rank, world_size):
         why_not = why_never
     else:
         wait_until(lambda: progress.point or not progress.steps, _POINT_SECONDS)
         _wait_while(lambda: bool(state.current.saving), _BLOCKED_SECONDS)
         point = consistency.latest_point()
-        is_running = policy.run_beside(check, _POINT_SECONDS + _GPU_SECONDS)
+        is_running = policy.run_in_thread(check, _POINT_SECONDS + _GPU_SECONDS)
         wait_until(lambda: not is_running())
         progress.rng_of_this_step()
     slots = b"".join(each.as_slot().ljust(rng.SLOT_BYTES, b"\0") for each in list(progress.rng_states))
-    return point, Offer(why_not, progress.steps, rescues.encode(slots), processes.pid_namespace(), os.getpid())
+    return point, RescueCandidate(
+        why_not, progress.steps, rescues.encode(slots), processes.pid_namespace(), os.getpid()
+    )
 
 
-def _read_offers(store: JobStore) -> dict[int, Offer]:
-    texts = store.get_many(map(keys.OFFER.format, range(store.world_size)))
-    return {rank: Offer(*json.loads(text)) for rank, text in enumerate(texts) if text}
+def _read_offers(store: JobStore, seconds: float = 0.0) -> dict[int, RescueCandidate]:
+    return {rank: RescueCandidate(*each) for rank, each in Gather(store, keys.OFFER).collect(seconds).items()}
 
 
 def _choose(store: JobStore, report: Report) -> int | None:
     """The rank that is to save, or to say why none can. The main one is best: a script may test its rank itself."""
-    if store.is_first("rescue"):
-        wait_until(lambda: store.count(keys.OFFERS) >= store.world_size, _OFFER_SECONDS)
-        offers = {rank: each for rank, each in _read_offers(store).items() if each.pid}
+    if once.claim("rescue", store):
+        offers = {rank: each for rank, each in _read_offers(store, _OFFER_SECONDS).items() if each.pid}
         rank = max(
             offers, key=lambda it: (not offers[it].why_not, offers[it].steps, it == 0, it not in report.suspects)
         )
@@ -134,14 +134,14 @@ def _choose(store: JobStore, report: Report) -> int | None:
     return int(json.loads(text)[0]) if (text := store.get(keys.RESCUER)) else None
 
 
-def _reasons(offers: dict[int, Offer]) -> str:
+def _reasons(offers: dict[int, RescueCandidate]) -> str:
     by_reason = defaultdict(list)
     for rank, offer in offers.items():
         by_reason[offer.why_not or "was heard from too late"].append(rank)
     return "; ".join(f"{'each of ' * (len(ranks) > 1)}{name_ranks(ranks)} {why}" for why, ranks in by_reason.items())
 
 
-def _rng_by_rank(point: Point, offers: dict[int, Offer], rank: int) -> tuple[dict[int, States], list[int]]:
+def _rng_by_rank(point: Point, offers: dict[int, RescueCandidate], rank: int) -> tuple[dict[int, States], list[int]]:
     """Each rank's states nearest to that point, and the ranks whose states are from another moment."""
 
     def distance(each: States) -> tuple[int, int]:
@@ -152,7 +152,9 @@ def _rng_by_rank(point: Point, offers: dict[int, Offer], rank: int) -> tuple[dic
     return found, [other for other, states in found.items() if any(distance(states))]
 
 
-def _save(point: Point, offers: dict[int, Offer], rank: int, world_size: int, store: JobStore | None) -> Outcome:
+def _save(
+    point: Point, offers: dict[int, RescueCandidate], rank: int, world_size: int, store: JobStore | None
+) -> Outcome:
     own, results, trainer = state.current[Rescue], list[script.Saved](), state.current[Training].trainer
     rng_by_rank, unsure = _rng_by_rank(point, offers, rank)
 
@@ -174,7 +176,7 @@ def _save(point: Point, offers: dict[int, Offer], rank: int, world_size: int, st
         return is_running()
 
     own.is_saving = True
-    is_running = policy.run_beside(save)
+    is_running = policy.run_in_thread(save)
     _wait_while(is_saving, _IDLE_SECONDS)
     if results:
         return script.outcome({rank: results[0]}, world_size)

@@ -11,6 +11,7 @@ import torch.distributed as dist
 
 from ..patching.temporary import attribute_here, replaced_here
 from ..runtime import state
+from ..runtime.between_features import RescueStatus
 
 _NEED_NO_ANSWER = ("all_reduce", "reduce", "broadcast", "broadcast_object_list", "monitored_barrier")
 _NEED_THE_PEERS = ("all_gather", "all_gather_into_tensor", "all_gather_object", "gather", "gather_object")
@@ -34,10 +35,10 @@ def only_process(trainer: Any) -> Iterator[None]:
         for name, wrapper in wrappers.items() if dist.is_available() else ():
             patches.enter_context(replaced_here(dist, name, wrapper))
         try:
-            state.current.saves_alone_on = threading.get_ident()
+            state.current[RescueStatus].saves_alone_on = threading.get_ident()
             yield
         finally:
-            state.current.saves_alone_on = 0
+            state.current[RescueStatus].saves_alone_on = 0
 
 
 def _refuse(name: str, *_args: Any, **_kwargs: Any) -> NoReturn:

@@ -25,7 +25,7 @@ def latest_point() -> Point | None:
     return progress.point
 
 
-def why_no_copy(rank: int, world_size: int) -> str | None:
+def why_not_full_replica(rank: int, world_size: int) -> str | None:
     """Why this rank never holds the whole state. It follows the rank's name."""
     progress = state.current[Progress]
     optimizers = list(progress.optimizers)

@@ -11,7 +11,7 @@ import torch
 
 from ..patching.temporary import replaced_here
 from ..system.clock import wait_until
-from ..tensors.readback import Late
+from ..tensors.readback import AsyncScalar
 
 # CUDA maps streams onto 8 hardware queues, so an empty stream may still lie behind the hung one.
 _CANDIDATES = 8
@@ -25,9 +25,9 @@ class Gpu:
         self._zero = torch.zeros(1, device=device)
         self._candidates = [torch.cuda.Stream(device) for _ in range(_CANDIDATES)]
 
-    def mark(self) -> Late:
+    def mark(self) -> AsyncScalar:
         """Returns a value that arrives once the current stream has done all that is queued on it."""
-        return Late(self._zero)
+        return AsyncScalar(self._zero)
 
     def free_stream(self, seconds: float) -> torch.cuda.Stream | None:
         """Returns a stream on which a copy arrives within that time. If the driver's lock is held, it blocks."""

@@ -18,11 +18,12 @@ from ..patching.call import Call
 from ..patching.table import NO_BACKWARD_YET, RESCUE_ON
 from ..report.schema import Report
 from ..runtime import events, state
+from ..runtime.between_features import RescueStatus
 from ..runtime.job import Job
 from ..runtime.records import Batch
-from ..shutdown import alerts, policy
+from ..shutdown import policy, sequence
 from ..store.job_store import JobStore
-from ..system import signal_log, sigterm
+from ..system import signal_log, sigterm_in_workers
 from ..watchdog import watchdog_thread
 from . import alone, preemption, stand_in
 from .alone import Rescue
@@ -33,20 +34,20 @@ from .script_state import Training
 
 def turn_on() -> None:
     if policy.may_act():
-        state.current.is_rescue_on = True
+        state.current[RescueStatus].is_on = True
         events.switch(RESCUE_ON, True)
         state.current.setdefault(Progress, Progress())  # until a step says otherwise, this thread trains
         _hook_optimizers()
         signal_log.note_handled_signals()
         state.current[Preemption].catcher.catch()
-        sigterm.shield_unforked_workers()
+        sigterm_in_workers.shield_unforked_workers()
         lifecycle.start_thread()
         watchdog_thread.current().check_in()
 
 
 def _turn_off() -> None:
     rank = state.current
-    rank.is_rescue_on = False
+    rank[RescueStatus].is_on = False
     events.switch(RESCUE_ON, False)
     events.switch(NO_BACKWARD_YET, True)
     rank[Preemption].catcher.release()
@@ -93,11 +94,11 @@ def _never_compiled(function: Callable[[Any], None]) -> Callable[..., None]:
 def _is_followed() -> bool:
     """Not the script's code that we run beside a failed job."""
     rank = state.current
-    return rank.is_rescue_on and threading.get_ident() not in rank.cleanup_threads
+    return rank[RescueStatus].is_on and threading.get_ident() not in rank.cleanup_threads
 
 
 def _is_held() -> bool:
-    return alerts.holds_training() or state.current[Rescue].is_saving
+    return sequence.current().holds_training or state.current[Rescue].is_saving
 
 
 def _wait_while_held() -> None:
@@ -149,9 +150,9 @@ def on_fetched(batch: Batch) -> None:
 def on_first_backward(_accelerator: Any, _loss: Any) -> None:
     rank = state.current
     events.switch(NO_BACKWARD_YET, False)
-    if rank.savers and not rank.is_rescue_on:  # They were registered before a fork, or before `install`.
+    if rank.savers and not rank[RescueStatus].is_on:  # They were registered before a fork, or before `install`.
         turn_on()
-    is_unheeded = settings.current.rescue and policy.may_act() and not (rank.is_rescue_on or rank.backwards)
+    is_unheeded = settings.current.rescue and policy.may_act() and not (rank[RescueStatus].is_on or rank.backwards)
     if is_unheeded and _is_first_rank():
         say("RESCUE is on, but this loop is not Trainer's. Register its own save with on_rescue(save).")
 
@@ -181,8 +182,8 @@ def _pass(point: Point | None) -> None:
 
 def on_worker() -> None:
     """One that started before rescue was turned on knows only the settings."""
-    if sigterm.was_parent_catching() or (settings.current.rescue and policy.may_act()):
-        sigterm.leave_to_parent()
+    if sigterm_in_workers.was_parent_catching() or (settings.current.rescue and policy.may_act()):
+        sigterm_in_workers.leave_to_parent()
 
 
 def on_before_save(is_checkpoint: bool) -> None:
@@ -191,19 +192,19 @@ def on_before_save(is_checkpoint: bool) -> None:
 
 
 def on_tick(job: Job | None) -> None:
-    if state.current.is_rescue_on and not state.current.is_exiting:
+    if state.current[RescueStatus].is_on and not state.current.is_exiting:
         stand_in.compare(job.store if job and job.rank else None)
         preemption.on_tick()
 
 
 def on_rescue(report: Report, store: JobStore | None) -> None:
     alone.rescue(report, store)
-    is_running = policy.run_beside(preemption.run_scripts_handler, settings.CALLBACK_SECONDS)
+    is_running = policy.run_in_thread(preemption.run_scripts_handler, settings.CALLBACK_SECONDS)
     while is_running():
         time.sleep(0.01)
 
 
 def on_shut_down() -> None:
-    if state.current.is_rescue_on:
+    if state.current[RescueStatus].is_on:
         _turn_off()
         preemption.run_scripts_handler()

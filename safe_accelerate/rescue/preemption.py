@@ -21,18 +21,18 @@ from ..report import causes
 from ..report.causes import Cause
 from ..report.schema import Report, Row
 from ..runtime import stacks, state, user_code
-from ..runtime.records import StopRequest
-from ..shutdown import policy, reporting, rescues
-from ..shutdown.rescues import Outcome
+from ..runtime.records import Membership, StopRequest
+from ..shutdown import failure, policy, rescues
 from ..store import keys
 from ..store.all_gather import AllGather, Cancelled
 from ..store.client import StoreLost
 from ..store.job_store import JobStore
 from ..system import disk, gil_guard
 from ..system.activity import Activity
-from ..system.clock import Deadline, wait_until
+from ..system.clock import Deadline
 from ..system.sigterm import SigtermCatcher
 from ..watchdog import watchdog_thread
+from ..watchdog.peers import PeerWait
 from . import consistency, doubts, script
 from .progress import Point, Position, Progress
 
@@ -112,14 +112,14 @@ def on_tick() -> None:
     own.catcher.poll()
     if not _learn():
         return
-    failure, rank = None, state.current
+    known, rank = None, state.current
     with contextlib.suppress(StoreLost):
         if store := _store():
             _raise_earliest(store, progress.position)
-            failure = reporting.shared_failure(store)
+            known = failure.shared(store)
     progress.is_preempted = True
-    if failure or rank.stop.report:  # the launcher has sent it, since the job has failed
-        policy.request_stop(StopRequest(failure or rank.stop.report or Report()))
+    if known or rank.stop.report:  # the launcher has sent it, since the job has failed
+        policy.request_stop(StopRequest(known or rank.stop.report or Report()))
     elif rank.hang_so_far and not own.is_saving:
         summary = f"{rank.hang_so_far.summary}, and then the job was ended from outside"
         policy.request_stop(StopRequest(Report(rank.hang_so_far, summary=summary), _world_size()))
@@ -150,7 +150,7 @@ def _should_save_alone() -> bool:
         return True
     if seconds < (_POINT_SECONDS if size > 1 else _ONE_PROCESS_SECONDS) or state.current.saving:
         return False
-    return bool(consistency.latest_point()) and not consistency.why_no_copy(member.rank if member else 0, size)
+    return bool(consistency.latest_point()) and not consistency.why_not_full_replica(member.rank if member else 0, size)
 
 
 def _give_up() -> None:
@@ -204,14 +204,14 @@ def _all_come_to(point: Point, own_doubts: list[str], seconds: float | None) -> 
         earliest, count = store.get_many([keys.EARLIEST_POINT, key])
         have_come = int(count or 0) == store.world_size
         is_past = tuple(json.loads(earliest or "[]")) > point.position
-        return have_come or is_past or bool(state.current.stop.report) or not watchdog_thread.current().is_working
+        return have_come or is_past
 
     with contextlib.suppress(StoreLost):
         if _raise_earliest(store, point.position) == point.position:
             if own_doubts:
                 store.set(keys.RESCUE_DOUBTS.format(point.position), json.dumps(own_doubts))
             store.add(key)
-            wait_until(lambda: is_decided(store), seconds or settings.current.longest_wait(0), store.world_size)
+            PeerWait(seconds or settings.current.longest_wait(0), raises=False).until(lambda: is_decided(store))
     return have_come and state.current.stop.report is None
 
 
@@ -224,22 +224,23 @@ def _save_together(point: Point, state_doubts: list[str]) -> None:
         with gil_guard.killed_if_frozen("the rescue"):
             saved = script.save(point, {row.rank: point.rng}, size, state_doubts)
 
-    def announce(by_rank: dict[int, script.Saved], rows: list[Row]) -> Report:
-        outcome: Outcome = script.outcome(by_rank, size)
-        report = _report(rows)
-        report |= {"rescue": outcome if has_steps else rescues.nothing_saved(f"the job {consistency.NO_STEP}")}
-        report |= {"launch": member.launch if (member := state.current.membership) else os.urandom(6).hex()}
-        report |= {"world_size": size}
-        policy.announce(report, logging.ERROR)
-        return report
+    def fail(by_rank: dict[int, script.Saved], rows: list[Row]) -> Report | None:
+        """The others get the report from the all-gather, so that none stops before the script's handler has run."""
+        outcome = (
+            script.outcome(by_rank, size) if has_steps else rescues.nothing_saved(f"the job {consistency.NO_STEP}")
+        )
+        member = state.current.membership or Membership(0, 1, os.urandom(6).hex())
+        failed = failure.fail(lambda: Report(_report(rows), rescue=outcome), member, store, tells_the_others=False)
+        return failed.report if failed else None
 
-    report = None if store else announce({row.rank: saved}, [row])
+    report = None if store else fail({row.rank: saved}, [row])
     with contextlib.suppress(StoreLost, Cancelled):
         if store:
             gather = AllGather(store, "rescue", range(size))
-            if (found := gather.put(row.rank, saved, row)) and reporting.claim_failure(store):
+            if found := gather.put(row.rank, saved, row):
                 by_rank = {rank: script.Saved(*each) for rank, each in found[0].items()}
-                gather.post(announce(by_rank, list(map(Row.decode, found[1].values()))))
+                if made := fail(by_rank, list(map(Row.decode, found[1].values()))):
+                    gather.post(made)
             gather.wait(lambda _: state.current.stop.report is not None)
             report = Report(gather.result())
     run_scripts_handler()

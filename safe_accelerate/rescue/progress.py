@@ -15,10 +15,11 @@ import torch
 
 from ..compat import c10d, huggingface
 from ..runtime import state
+from ..runtime.between_features import MonitorMemory
 from ..runtime.records import Batch
 from ..system.clock import TimeBudget
 from ..tensors import weights
-from ..tensors.readback import Late
+from ..tensors.readback import AsyncScalar
 from . import script_state, stand_in
 from .gpu import Gpu
 from .rng import SLOT_BYTES, States
@@ -69,8 +70,8 @@ class Progress:
         self._newest_optimizer: ref[Any] | None = None  # whose first step came last
         self._ended_steps = self._steps_on_device = self._resumed_at = self._looks = 0
         self.gpu: Gpu | None = None
-        self._step_end: Late | None = None  # This and the next arrive once the GPU has come that far.
-        self._point_reached: Late | None = None
+        self._step_end: AsyncScalar | None = None  # This and the next arrive once the GPU has come that far.
+        self._point_reached: AsyncScalar | None = None
         self.swaps = Swaps()
         self.is_preempted = False  # Time no longer matters then, so no sample is left out.
         self.fetches_early = False  # The loop fetches its next batch before it steps its scheduler.
@@ -252,7 +253,7 @@ class Progress:
         if points and self.rng_states and self.rng_states[-1][:2] > (self.steps, 0):
             self.rng_states.pop()  # a long evaluation would push out all others
         self.rng_states.append(rng)
-        if shared := state.current.shared_rng:
+        if shared := state.current[MonitorMemory].rng:
             start, slot = (self.steps % 2 * 2 + bool(points)) * SLOT_BYTES, rng.as_slot()
             shared[start : start + len(slot)] = slot
         return rng

@@ -12,7 +12,6 @@ import torch
 
 from ..compat import checkpoint_files
 from ..runtime import state
-from ..system import interpreter
 
 SLOT_BYTES = 2**14
 _HEADER = struct.Struct("=IIqq")  # the checksum, the length, the steps and the safe points since the last of them
@@ -24,7 +23,7 @@ _get_bit_generator = getattr(np.random, "get_bit_generator", lambda: None)  # si
 
 
 class _Latest:
-    """Python's and NumPy's states are slow to get, and most steps leave them as they are, which their memory shows."""
+    """Keeps Python's and NumPy's states as bytes. Packing them is slow, and most steps leave them as they are."""
 
     def __init__(self) -> None:
         self._python: tuple[object, bytes] = None, b""
@@ -33,9 +32,9 @@ class _Latest:
         self._words: Any = None
 
     def pythons(self) -> bytes:
-        if (memory := interpreter.memory_of_random()) != self._python[0]:
-            _, words, variate = random.getstate()
-            self._python = memory, _PYTHON.pack(*words, variate is not None, variate or 0.0)
+        if (found := random.getstate()) != self._python[0]:
+            _, words, variate = found
+            self._python = found, _PYTHON.pack(*words, variate is not None, variate or 0.0)
         return self._python[1]
 
     def numpys(self) -> bytes:

@@ -11,14 +11,17 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..compat import checkpoint_files, huggingface
+from .. import settings
+from ..compat import checkpoint_files, huggingface, torch_internals
 from ..log import say
 from ..patching.temporary import replaced_here
 from ..report.text import name_ranks
 from ..runtime import events, stacks, state
+from ..runtime.between_features import WeightsStatus
 from ..runtime.records import RescueSave
 from ..shutdown import rescues
 from ..shutdown.rescues import Outcome, SaveEnded
+from ..tensors import weights
 from . import doubts
 from .progress import Point, Progress
 from .rng import States
@@ -35,7 +38,7 @@ class Saved(NamedTuple):
     is_resume_proved: bool = False
     spared: str | None = None  # the checkpoint that it was kept from replacing
     error: str | None = None
-    is_ruined: bool = False
+    is_nonfinite: bool = False
     is_regular: bool = False  # the script had just saved that step, so the rescue has written nothing
 
 
@@ -66,8 +69,10 @@ def save(point: Point, rng_by_rank: Mapping[int, States], world_size: int, state
 
     try:
         events.BEFORE_SAVE.emit(True)
-        if rank.are_weights_ruined:  # the restart would take it for the best that there is
-            return Saved(step, [], [], [], is_ruined=True)
+        if (
+            rank[WeightsStatus].are_nonfinite or _has_nan_that_no_check_has_seen()
+        ):  # the restart would take it for the best that there is
+            return Saved(step, [], [], [], is_nonfinite=True)
         is_proved = not state_doubts and doubts.is_resume_proved(world_size)
         with suppress(SaveEnded), ExitStack() as patches:
             events.RESCUE_SAVE.emit(this_save, patches)
@@ -82,21 +87,28 @@ def save(point: Point, rng_by_rank: Mapping[int, States], world_size: int, state
         error = stacks.text_and_lines(raised)[0]
         say("the rescue's save raised", logging.ERROR, raised)
     paths = list(filter(os.path.exists, this_save.paths))
-    if not paths and this_save.spared and _has_just_saved(this_save.spared):
+    if not paths and this_save.spared and this_save.is_spared_ours and _has_just_saved():
         return Saved(step, [this_save.spared], [], [], is_regular=True)
     return Saved(step, paths, sorted(rng_ranks), state_doubts, is_proved, this_save.spared, error)
 
 
-def _has_just_saved(path: str) -> bool:
-    """Whether the script itself has saved this very step there."""
-    saves = [os.path.abspath(each) for _, each in list(state.current.saved_paths)]
+def _has_nan_that_no_check_has_seen() -> bool:
+    """With the NaN check disabled, the rescue has to look for itself. It waits for the GPU."""
+    optimizers = list(state.current[Progress].optimizers) if "nonfinite" in settings.current.disable else []
+    trained = (weights.local_values(each) for it in optimizers for each in weights.parameters_of(it))
+    readable = (each for each in trained if each is not None and each.is_floating_point() and each.itemsize > 1)
+    return any(torch_internals.nonfinite_witnesses([each])[0].isnan() for each in readable)
+
+
+def _has_just_saved() -> bool:
+    """Whether the script itself has saved this very step."""
     is_main = not ((member := state.current.membership) and member.rank)  # No other rank writes the weights.
-    return is_main and state.current[Progress].has_saved_this_step and path in saves
+    return is_main and state.current[Progress].has_saved_this_step
 
 
 def outcome(by_rank: Mapping[int, Saved], world_size: int) -> Outcome:
     """Words the result for the report. Either all ranks have saved, or this one has."""
-    if any(each.is_ruined for each in by_rank.values()):
+    if any(each.is_nonfinite for each in by_rank.values()):
         return rescues.nothing_saved("the weights hold a NaN or an infinity")
     if failed := [rank for rank, each in by_rank.items() if each.error]:
         error = by_rank[failed[0]].error

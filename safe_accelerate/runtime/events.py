@@ -124,7 +124,7 @@ LOADED: Event[[]] = Event("loaded")  # after it
 TRAIN: Event[Call] = Event("train")  # in place of `Trainer.train`, if the handler makes it
 TRAINED: Event[[]] = Event("trained")  # after it
 # The weights hold a NaN. It takes the id of such a parameter, or None if they have since the start or a load.
-RUINED: Event[int | None] = Event("ruined")
+NONFINITE_WEIGHTS: Event[int | None] = Event("nonfinite_weights")
 TRAINER_RESUME: Event[Any, Path] = Event("trainer_resume")  # before Trainer loads its optimizer from that folder
 SKIP: Event[Any, int] = Event("skip")  # before `skip_first_batches`; takes the loader and the number
 LEAVE: Event[Job, BaseException | None] = Event("leave")  # before the group is destroyed; takes the script's error

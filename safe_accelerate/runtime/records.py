@@ -55,8 +55,9 @@ class Exit(NamedTuple):
     backend_error: str | None = None
 
     @classmethod
-    def decode(cls, text: str | bytes) -> "Exit":
-        row, cause, *rest = json.loads(text)
+    def of(cls, value: list[Any]) -> "Exit":
+        """Makes one from its JSON value."""
+        row, cause, *rest = value
         return cls(Row.decode(row), cause and Cause(*cause), *rest)
 
 
@@ -147,7 +148,7 @@ class Pace(NamedTuple):
         return f"{step} a step: {self.data:.0%} data, {self.compute:.0%} compute, {self.waiting:.0%} waiting"
 
 
-class Offer(NamedTuple):
+class RescueCandidate(NamedTuple):
     """What one rank has that a rescue can use."""
 
     why_not: str | None  # it cannot save alone
@@ -185,3 +186,4 @@ class RescueSave:
     doubts: list[str]  # why its state may differ from that of a regular checkpoint
     paths: list[str] = field(default_factory=list)  # to which it has begun to save
     spared: str | None = None  # the checkpoint that it was kept from replacing
+    is_spared_ours: bool = False  # whether this process has lately saved that one

@@ -22,9 +22,10 @@ from .. import settings
 from ..compat import c10d, data_loader, frames, huggingface
 from ..report.schema import Place, Row
 from ..report.text import digest, runs, shorten
-from ..system import background, interpreter, signal_log, signals
+from ..system import background, interpreter, signal_log, sigterm
 from ..system.interpreter import outwards
 from . import state
+from .between_features import RescueStatus
 from .groups import Groups
 from .records import Raised, Wait
 from .user_code import FRAMEWORK, INSTALLED, OURS, STANDARD, USER, Line, as_place, owner, place, users_lines
@@ -145,7 +146,7 @@ class _StepsAtSignals(dict[float, int]):
 def signal_received(within_steps: float = math.inf) -> str | None:
     """The signal by which this rank has lately been told to end, if a handler in Python takes it."""
     for number, seconds in _ENDING_SECONDS.items():
-        is_for_us = number == signal.SIGTERM and (signals.has_held_sigterm or state.current.is_rescue_on)
+        is_for_us = number == signal.SIGTERM and (sigterm.has_been_deferred() or state.current[RescueStatus].is_on)
         if (at := signal_log.came_at(number)) is None or is_for_us:
             continue
         steps = state.current.step - state.current[_StepsAtSignals].setdefault(at, state.current.step)

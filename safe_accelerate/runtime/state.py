@@ -10,14 +10,14 @@ import time
 from collections import deque
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 from weakref import WeakSet
 
 from ..report.causes import Cause
 from ..report.schema import Report, Row
 from ..system import interpreter
-from .records import STEP_BYTES, Membership, Pace, Raised, Wait
+from .between_features import MonitorMemory
+from .records import STEP_BYTES, Membership, Raised, Wait
 
 T = TypeVar("T")
 
@@ -40,13 +40,11 @@ class OnceCallback(functools.partial[object]):
 
 @dataclass(eq=False)
 class StopStatus:
-    """How far a stop has come."""
+    """Whether this rank is being stopped. `shutdown/sequence.py` tells how far that has come."""
 
     # Written by stop.py.
     report: Report | None = None  # None while nothing stops the job
     is_final: bool = False  # the process will end, whatever the script catches
-    diagnosed: threading.Event = field(default_factory=threading.Event)
-    callbacks_done: threading.Event = field(default_factory=threading.Event)
     # Written by policy.py: how often the stop was raised in the script, and when last.
     errors: int = 0
     error_at: float = -math.inf
@@ -67,8 +65,6 @@ class RankState(dict[type, Any]):
     patience: dict[object, float] = field(default_factory=dict)  # deadlines on the monotonic clock
     declared_waits: dict[int, Wait] = field(default_factory=dict)  # by thread, like `running` and `saving`
     heartbeats: int = 0  # the watchdog thread's
-    shared_step: "memoryview | None" = None  # where the monitor finds the step once this process has died
-    shared_rng: "memoryview | None" = None  # and the RNG states that a rescue needs
     # lifecycle.py
     job: "Job | None" = None
     joined_on: threading.Thread | None = None
@@ -87,22 +83,6 @@ class RankState(dict[type, Any]):
     # loader_guards.py
     # By thread that is inside a loader: for one of accelerate's, the indices of the batches that it has taken.
     fetching: dict[int, deque[Any] | None] = field(default_factory=dict)
-    # sampler.py
-    samples: tuple[int, int] = (0, 0)  # how often it has looked, and how often this rank waited for a peer
-    # meter.py
-    pace: Pace | None = None
-    stepped_at: float = -math.inf
-    wait_timer: Callable[..., Any] | None = None  # while set, a guard on a collective calls itself through it
-    # check.py
-    are_weights_ruined: bool = False  # by a NaN or an infinity
-    # finite.py
-    last_finite_checkpoint: Path | None = None
-    # guards.py
-    # The latest saves: when each returned, on the monotonic clock, and its path as the script gave it.
-    saved_paths: deque[tuple[float, str]] = field(default_factory=lambda: deque(maxlen=16))
-    is_rescue_on: bool = False
-    # as_main.py
-    saves_alone_on: int = 0  # the thread
     # seeds.py
     wants_barrier_event: bool = False
     # c10d_guards.py
@@ -116,7 +96,6 @@ class RankState(dict[type, Any]):
     hang_so_far: Report | None = None  # to be given if the job is now ended from outside
     # cleanup.py
     cleanup_threads: set[int] = field(default_factory=set)  # that run the script's callbacks or exit handlers for us
-    is_ending: bool = False  # with the exit code of a report
     # explained.py
     explained: dict[Hashable, tuple[Cause, Row | None]] = field(default_factory=dict)
     # alerts.py
@@ -137,11 +116,6 @@ class RankState(dict[type, Any]):
         ).ident or 0
 
     @property
-    def is_saving_alone(self) -> bool:
-        """Whether this thread makes a rescue's save, for which there is neither a job nor a stop."""
-        return self.saves_alone_on == threading.get_ident()
-
-    @property
     def membership(self) -> Membership | None:
         return job.membership if (job := self.job) else self.last_membership
 
@@ -151,11 +125,11 @@ class RankState(dict[type, Any]):
         return self.resumed_at + (self.steps or self.backwards - self.is_in_backward)
 
     def share_with_monitor(self, memory: memoryview) -> None:
-        self.shared_step, self.shared_rng = memory[:STEP_BYTES].cast("q"), memory[STEP_BYTES:]
+        self[MonitorMemory] = MonitorMemory(memory[:STEP_BYTES].cast("q"), memory[STEP_BYTES:])
         self.share_step()
 
     def share_step(self) -> None:
-        if (view := self.shared_step) is not None:
+        if (view := self[MonitorMemory].step) is not None:
             view[0] = self.step
 
     def heartbeat(self) -> None:

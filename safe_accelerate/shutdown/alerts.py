@@ -6,48 +6,40 @@ import logging
 import math
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, field
 
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from .. import log, settings
 from ..compat import frames
-from ..report import files
 from ..report.schema import Report
 from ..runtime import events, stacks, state
+from ..runtime.between_features import RescueStatus
 from ..runtime.state import OnceCallback
-from ..store import keys
+from ..store import keys, once
 from ..store.client import StoreLost
 from ..store.job_store import JobStore
 from ..system.clock import wait_until
-from . import cleanup, reporting
+from . import cleanup, reporting, sequence
+from .sequence import IsRunning, Phase
 
 _STEP_SECONDS = 5.0  # for an optimizer step to end before the callbacks
 
-IsRunning = Callable[[], bool]
 
-
-@dataclass
-class _Alerts:
-    """What has been started, by report."""
-
-    rescues: dict[str, IsRunning] = field(default_factory=dict)
-    commands: dict[str, IsRunning] = field(default_factory=dict)
-    callbacks: dict[str, IsRunning] = field(default_factory=dict)
-    outcomes: dict[str, dict[str, object]] = field(default_factory=dict)  # what each rescue has added to its report
+class _RescueOutcomes(dict[str, dict[str, object]]):
+    """What each rescue has added to its report, by the report's id."""
 
 
 def start(report: Report, store: JobStore | None, with_callbacks: bool = True, with_rescue: bool = True) -> IsRunning:
     """Starts whatever has not been started for this report."""
-    own, rank = state.current[_Alerts], state.current
+    own, rank = sequence.current().alerts, state.current
     if report.get("interrupted"):
         return lambda: False
-    if with_callbacks and with_rescue and rank.is_rescue_on and "rescue" not in report:
-        _once(own.rescues, report, lambda: _start(lambda: _rescue(report, store), store, math.inf))
+    if with_callbacks and with_rescue and rank[RescueStatus].is_on and "rescue" not in report:
+        _start_unless_started(own.rescues, report, lambda: _start(lambda: _rescue(report, store), store, math.inf))
 
     def start_after_rescue(function: Callable[[Report], None]) -> IsRunning:
         def run() -> None:
-            report.update(own.outcomes.get(report.id, {}))  # the rescue may have had another copy
+            report.update(rank[_RescueOutcomes].get(report.id, {}))  # the rescue may have had another copy
             function(report)
 
         return _start(run, store, settings.CALLBACK_SECONDS, lambda: own.rescues.get(report.id, bool)())
@@ -57,11 +49,13 @@ def start(report: Report, store: JobStore | None, with_callbacks: bool = True, w
     if with_callbacks and rank.callbacks and report.id not in own.callbacks:
         rank.given_to_callbacks = report
         _pause_optimizers()
-        _once(own.callbacks, report, lambda: start_after_rescue(functools.partial(_run_callbacks, store=store)))
+        _start_unless_started(
+            own.callbacks, report, lambda: start_after_rescue(functools.partial(_run_callbacks, store=store))
+        )
     return lambda: any(each.get(report.id, bool)() for each in (own.rescues, own.commands, own.callbacks))
 
 
-def _once(started: dict[str, IsRunning], report: Report, begin: Callable[[], IsRunning]) -> None:
+def _start_unless_started(started: dict[str, IsRunning], report: Report, begin: Callable[[], IsRunning]) -> None:
     """Two threads may hear of one report."""
     if started.setdefault(report.id, mine := lambda: True) is mine:
         try:
@@ -73,7 +67,7 @@ def _once(started: dict[str, IsRunning], report: Report, begin: Callable[[], IsR
 
 def _rescue(report: Report, store: JobStore | None) -> None:
     events.RESCUE.emit(report, store)
-    state.current[_Alerts].outcomes[report.id] = {key: report[key] for key in report.keys() & {"rescue"}}
+    state.current[_RescueOutcomes][report.id] = {key: report[key] for key in report.keys() & {"rescue"}}
 
 
 def _start(function: Callable[[], None], store: JobStore | None, seconds: float, after: IsRunning = bool) -> IsRunning:
@@ -105,11 +99,8 @@ def _run_callbacks(report: Report, store: JobStore | None) -> None:
 
 
 def _is_first(topic: str, report: Report, store: JobStore | None) -> bool:
-    """Asks the folder too, since another rank may have lost the store and asked only that."""
-    with contextlib.suppress(StoreLost):
-        if store and not store.is_first(topic):
-            return False
-    return report.get("world_size") == 1 or files.is_first(settings.current.report_dir, topic)
+    """The folder is asked too, since another rank may have lost the store and asked only that."""
+    return once.claim(topic, store, None if report.get("world_size") == 1 else settings.current.report_dir)
 
 
 def _is_in_a_step() -> bool:
@@ -119,21 +110,15 @@ def _is_in_a_step() -> bool:
 
 
 def are_running() -> bool:
-    own = state.current[_Alerts]
-    return holds_training() or any(is_running() for is_running in list(own.commands.values()))
-
-
-def holds_training() -> bool:
-    own = state.current[_Alerts]
-    return bool(own.rescues or own.callbacks) and any(it() for it in [*own.rescues.values(), *own.callbacks.values()])
+    return sequence.current().holds_training or sequence.is_any_running(sequence.current().alerts.commands)
 
 
 def wait_for_callbacks() -> None:
     """Blocks training until the rescue and the callbacks are done, since they may save."""
     if not cleanup.is_cleanup_thread():
-        if (status := state.current.stop).report is not None:
-            status.callbacks_done.wait(2 * settings.CALLBACK_SECONDS)
-        while holds_training():
+        if state.current.stop.report is not None:
+            sequence.current().wait_for(Phase.UNWINDING, 2 * settings.CALLBACK_SECONDS)
+        while sequence.current().holds_training:
             time.sleep(0.02)
 
 

@@ -19,6 +19,8 @@ from ..report.schema import Report
 from ..runtime import state
 from ..system import background, interpreter, signals
 from ..system.clock import wait_until
+from . import sequence
+from .sequence import Phase
 
 _FILES = (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom)
 _COMPRESSED = (("gzip", "GzipFile"), ("bz2", "BZ2File"), ("lzma", "LZMAFile"), ("zipfile", "ZipFile"))
@@ -65,7 +67,7 @@ def start_exit_handlers(seconds: float) -> Callable[[], bool]:
 
 def end_process(report: Report) -> NoReturn:
     """Exits at once. A raise would not do: a pending collective blocks teardown, and retry loops swallow it."""
-    state.current.is_ending = True
+    sequence.current().advance(Phase.EXITING)
     try:
         log.finish()
         background.Task(flush_files).wait(1.0)

@@ -9,6 +9,7 @@ from ..report.causes import Cause
 from ..report.schema import Report, Row
 from ..runtime import stacks, state, user_code
 from ..runtime.job import launch_from_environment
+from ..store import once
 from . import policy, reporting
 
 
@@ -42,7 +43,7 @@ def warn(kind: str, summary: str, advice: str, row: Row, suspects: list[int] | N
     job = state.current.job
     report = Report.of(kind, summary, advice, [row], [row.rank] if suspects is None else suspects)
     with job.tolerating_loss() if job else contextlib.nullcontext():
-        if policy.claim_report(advice.partition("\n")[0], store := job.store if job else None):
+        if once.claim(advice.partition("\n")[0], store := job.store if job else None):
             if store or not (member := state.current.membership) or member.world_size == 1:
                 return policy.announce(report)
             reporting.announce_unless_saved(report, f"caught {launch_from_environment()}", logging.WARNING)

@@ -4,14 +4,13 @@ Features find faults and word them. Only this file begins a stop. If the watchdo
 itself is out of action, `failsafe.py` and the alarm in `system/signals.py` enforce the timeouts in its place.
 """
 
-import json
 import logging
 import math
 import os
 import time
 from collections.abc import Callable
 from contextlib import nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from typing import NoReturn
 
@@ -21,14 +20,16 @@ from ..errors import EXIT_WORTH_A_RETRY, SafeAccelerateError, also_a, exit_code
 from ..log import say
 from ..report.schema import Report
 from ..runtime import events, mode, state
+from ..runtime.between_features import RescueStatus
 from ..runtime.job import Job, launch_from_environment
-from ..runtime.records import StopRequest
-from ..store import keys
+from ..runtime.records import Membership, StopRequest
+from ..store import keys, once
 from ..store.job_store import JobStore
 from ..system import background, interpreter
 from ..system.clock import wait_until
 from ..tensors import readback
-from . import alerts, cleanup, reporting, stop
+from . import alerts, cleanup, failure, reporting, sequence, stop
+from .sequence import Phase
 from .stop import RankView, Stop
 
 _HANDLER_SECONDS = 2.0
@@ -42,26 +43,14 @@ make_stop_final = stop.make_final  # for a script that has no more code that cou
 class _Decisions:
     """What this rank has reported, raised and stopped."""
 
-    reported: set[str] = field(default_factory=set)
     raised_by: int = 1  # how many ranks raised the last error of ours together
     stop: Stop | None = None
-    announce_anyway_at: float = 0.0
+    insists_at: float = 0.0
     requested: StopRequest | None = None
 
 
 def may_stop_hangs() -> bool:
     return may_act() and "hangs" not in settings.current.disable
-
-
-# Warning.
-
-
-def claim_report(topic: str, store: JobStore | None) -> bool:
-    """True once in this process, and with a store, once in the whole job."""
-    if topic in (reported := state.current[_Decisions].reported):
-        return False
-    reported.add(topic)
-    return store is None or store.is_first(topic)
 
 
 # Raising.
@@ -129,7 +118,7 @@ def raise_if_peers_are_lost(needs_no_peer: bool) -> None:
 
 def raise_stop_error(cause: BaseException | None = None) -> None:
     """Raises if the job is being stopped: in a wait of our own, or in place of the backend's error."""
-    if (report := (status := state.current.stop).report) is None or state.current.is_saving_alone:
+    if (report := (status := state.current.stop).report) is None or state.current[RescueStatus].is_saving_alone:
         return
     alerts.wait_for_callbacks()
     if not cleanup.is_cleanup_thread():
@@ -177,20 +166,18 @@ def stop_job(request: StopRequest, rank: RankView, topic: str) -> None:
     store = job.store if job else None
     if not may_act():
         return _observe(report, job, store, topic)
-    failure = None
+    known = None
     with job.tolerating_loss() if job else nullcontext():
-        failure = reporting.shared_failure(store) if store else None
-        # The rank that won the right to report may die before it does, so that right runs out.
-        own.announce_anyway_at = own.announce_anyway_at or rank.clock.now + 2 * reporting.PRINT_SECONDS
-        if store and not failure and not reporting.claim_failure(store) and rank.clock.now < own.announce_anyway_at:
-            return None
-    if failure is None:
-        _announce_hang(report, job, store)
-    request = request._replace(report=failure or report)
-    if job and store:
-        with job.tolerating_loss():
-            _send(request, store)
-    return stop_this_rank(request, rank)
+        known = failure.shared(store) if store else None
+    if known:  # Another process has reported it, and has asked nobody to stop.
+        failure.share(known, store, request)
+        return stop_this_rank(request._replace(report=known), rank)
+    # The rank that has won the right to report may die before it does, so that right runs out.
+    own.insists_at = own.insists_at or rank.clock.now + 2 * reporting.PRINT_SECONDS
+    member, insists = _membership(job), rank.clock.now >= own.insists_at
+    if failure.fail(lambda: _completed(report, member), member, store, stop=request, insists=insists):
+        stop_this_rank(request, rank)
+    return None
 
 
 def request_stop(request: StopRequest) -> None:
@@ -202,74 +189,77 @@ def request_stop(request: StopRequest) -> None:
 def carry_out_request(rank: RankView) -> None:
     """Begins that stop, on the watchdog thread. One that is under way becomes final."""
     if (request := state.current[_Decisions].requested) and not stop.make_final():
-        is_announced = "fatal" in request.report
-        stop_this_rank(request, rank) if is_announced else stop_job(request, rank, "requested")
+        if request.report.is_announced:
+            stop_this_rank(request, rank)
+        else:
+            stop_job(request, rank, "requested")
 
 
 def exit_for_stop() -> NoReturn:
     """Leaves the script once the stop has begun. Its `finally` blocks run, and `except Exception` does not catch it."""
     status = state.current.stop
-    status.diagnosed.wait(3 * reporting.PRINT_SECONDS)
+    sequence.current().wait_for(Phase.REPORTED, 3 * reporting.PRINT_SECONDS)
     stop.make_final()
     alerts.wait_for_callbacks()
     status.errors, status.error_at = status.errors + 1, time.monotonic()
     raise SystemExit(exit_code(status.report) if status.report else EXIT_WORTH_A_RETRY)
 
 
-def run_beside(function: Callable[[], object], seconds: float = math.inf) -> Callable[[], bool]:
+def run_in_thread(function: Callable[[], object], seconds: float = math.inf) -> Callable[[], bool]:
     """Runs the script's code on a side thread while the job fails. Returns a test of whether it still runs."""
     return cleanup.start(function, seconds)
 
 
 def _observe(report: Report, job: Job | None, store: JobStore | None, topic: str) -> None:
     """Reports a hang and leaves the job running. One that may yet end by itself is not the job's one failure."""
-    is_proof = report.kind in ("collective_mismatch", "rank_exited")
-    is_new = claim_report(topic, store) and not report.get("interrupted")
-    if is_new and (not (store and is_proof) or reporting.claim_failure(store)):
+    member, is_proof = _membership(job), report.kind in ("collective_mismatch", "rank_exited")
+
+    def announced() -> Report:
         report["summary"] += " (OBSERVE is on, so the job is left running)"
-        _announce_hang(report, job, store)
-        if store and is_proof:
-            reporting.share_failure(store, report)
-        if not store or store.is_first("alert"):
+        if store:  # The job may get several reports, so the folder must not be asked for an earlier one.
+            background.Task(partial(announce, _completed(report, member), logging.ERROR)).wait(reporting.PRINT_SECONDS)
+        else:
+            failure.announce(_completed(report, member), member)
+        return report
+
+    if once.claim(topic, store) and not report.get("interrupted"):
+        is_ours = failure.fail(announced, member, store) if is_proof else announced()
+        if is_ours and (not store or once.claim("alert", store)):
             alerts.start(report, store, with_callbacks=False)
-    state.current.stop.diagnosed.set()
+    sequence.current().advance(Phase.REPORTED)
 
 
 def stop_ranks_that_moved_on(job: Job, report: Report) -> NoReturn:
     """Stops the job for a fault that is announced already, and that the others have not waited to hear of."""
-    with job.tolerating_loss():
-        if store := job.store:
-            if store.is_first("stop"):
-                reporting.claim_failure(store)
-                _send(StopRequest(report, job.world_size), store)
-            state.current.stop.diagnosed.wait(30)  # until this rank's watchdog has read it
-            raise_stop_error()
+    if store := job.store:
+        request = StopRequest(report, job.world_size)
+        sent = failure.fail(lambda: report, job.membership, store, stop=request)
+        if sent is None or sent.request:  # Otherwise the store is lost, and no request can come.
+            sequence.current().wait_for(Phase.REPORTED, 30)  # This rank's watchdog has to read the request.
+        raise_stop_error()
     raise_on_all_ranks(report, 1)
 
 
-def _send(request: StopRequest, store: JobStore) -> None:
-    store.set(keys.STOP_REQUEST, json.dumps(request))
-    reporting.share_failure(store, request.report)
+def _membership(job: Job | None) -> Membership:
+    return job.membership if job else Membership(0, 1, os.urandom(6).hex())
 
 
-def _announce_hang(report: Report, job: Job | None, store: JobStore | None) -> None:
-    if report.get("interrupted"):
-        return say(report.summary) if report["interrupted"] == "in part" else None
-    amended = Report(report)  # a handler that is stuck must not change the report later
-    background.Task(lambda: events.STOPPING.emit(amended)).wait(_HANDLER_SECONDS)
-    report.update(amended, launch=job.launch if job else os.urandom(6).hex(), world_size=job.world_size if job else 1)
-    is_one_of_several = store and not may_act()
-    # A silent rank may wake to find the store gone, so the folder is always asked.
-    save = announce if is_one_of_several else partial(reporting.announce_unless_saved, launch=report["launch"])
-    background.Task(lambda: save(report, level=logging.ERROR)).wait(reporting.PRINT_SECONDS)
-    return None
+def _completed(report: Report, member: Membership) -> Report:
+    """Lets the subscribers add to a hang's report, and returns it."""
+    if not report.get("interrupted"):
+        amended = Report(report)  # A handler that is stuck must not change the report later.
+        background.Task(lambda: events.STOPPING.emit(amended)).wait(_HANDLER_SECONDS)
+        report.update(amended, launch=member.launch, world_size=member.world_size)
+    elif report["interrupted"] == "in part":
+        say(report.summary)
+    return report
 
 
 def stop_this_rank(request: StopRequest, rank: RankView) -> None:
     """Stops this rank, on the watchdog thread. Returns only if the script may catch the error."""
     if may_act() and not current_stop():
         own = state.current[_Decisions]
-        own.stop, own.announce_anyway_at = Stop(rank, request), 0.0
+        own.stop, own.insists_at = Stop(rank, request), 0.0
         own.stop.begin()
 
 

@@ -21,8 +21,7 @@ from ..report.schema import Report
 from ..report.text import printable, shorten
 from ..runtime import state
 from ..runtime.records import Exit
-from ..store import keys
-from ..store.job_store import JobStore
+from ..store import once
 from ..system import signals
 from ..system.atomic import write_atomically
 
@@ -60,30 +59,10 @@ def announce_unless_saved(report: Report, launch: str, level: int) -> None:
             announce(report, level)
 
 
-def claim_failure(store: JobStore) -> bool:
-    """True for the one process that is to report this job's failure."""
-    return store.is_first("failure")
-
-
-def share_failure(store: JobStore, report: Report) -> int:
-    """Tells all ranks of it. Returns the snapshot request by which they hear."""
-    store.set(keys.FAILURE, json.dumps(report))
-    return store.add(keys.SNAPSHOT_REQUEST)
-
-
-def shared_failure(store: JobStore) -> Report | None:
-    return Report(json.loads(text)) if (text := store.get(keys.FAILURE)) else None
-
-
-def collector_address(launch: str) -> str:
-    """Of the socket on which the rank that reports a failure hears from others on its host. It has no file."""
-    return f"\0safe_accelerate {launch}"
-
-
 def send_to_collector(launch: str, ending: Exit) -> bool:
-    """Returns whether there is one, and it has got it."""
+    """Sends a rank's end to the process on this host that reports the failure. Returns False if there is none."""
     with signals.suppress(OSError), socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as sender:
-        return bool(sender.sendto(json.dumps(ending).encode(), socket.MSG_DONTWAIT, collector_address(launch)))
+        return bool(sender.sendto(json.dumps(ending).encode(), socket.MSG_DONTWAIT, once.address_on_host(launch)))
     return False
 
 

@@ -12,9 +12,10 @@ from typing import Any
 from .. import settings
 from ..log import say
 from ..report.schema import Report
-from ..runtime.records import Offer
-from ..store import keys
+from ..runtime.records import RescueCandidate
+from ..store import keys, once
 from ..store.client import StoreLost
+from ..store.gather import Gather
 from ..store.job_store import JobStore
 from ..system import processes, signals
 from ..system.activity import Activity
@@ -41,9 +42,9 @@ def nothing_saved(why: str, headline: str = "Nothing was saved") -> Outcome:
     return {"summary": f"{headline}: {why}.", "saved": False, "paths": [], "step": None, "exact": False, "caveats": []}
 
 
-def make_offer(store: JobStore, rank: int, offer: Offer) -> None:
-    if store.swap(keys.OFFER.format(rank), None, text := json.dumps(offer)) == text:
-        store.add(keys.OFFERS)
+def make_offer(store: JobStore, rank: int, offer: RescueCandidate) -> None:
+    """A rank and its monitor may both make one, and the first counts."""
+    Gather(store, keys.OFFER).post(rank, offer, keeps_the_first=True)
 
 
 def wait_for_outcome(store: JobStore | None) -> Outcome | None:
@@ -60,7 +61,7 @@ def wait_for_outcome(store: JobStore | None) -> Outcome | None:
         if not machine or machine != processes.pid_namespace():
             return silence.is_over(progress=signs)
         if processes.state_of(pid) == "gone":
-            if not store.get(keys.RESCUE_OUTCOME) and store.is_first("dead rescuer"):
+            if not store.get(keys.RESCUE_OUTCOME) and once.claim("dead rescuer", store):
                 store.add(keys.ALERTS_RUNNING, -1)  # The others would wait for it to count its rescue as ended.
             return True
         # A write that keeps the GIL lets that rank give no sign.

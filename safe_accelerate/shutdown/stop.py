@@ -22,7 +22,8 @@ from ..runtime.state import StopStatus
 from ..store import keys
 from ..system import background, processes, signals
 from ..system.clock import Clock
-from . import alerts, cleanup, reporting
+from . import alerts, cleanup, reporting, sequence
+from .sequence import Phase
 
 CLEANUP_SECONDS = 10.0  # for `finally` blocks, and again for exit handlers
 _UNWIND_SECONDS = 1.5  # for an error to get that far
@@ -117,6 +118,7 @@ def make_final(if_so: object = True) -> bool:
 
 def forget() -> None:
     state.current.stop = StopStatus()
+    sequence.start_over()
 
 
 class Stop:
@@ -124,6 +126,7 @@ class Stop:
 
     def __init__(self, rank: RankView, request: StopRequest) -> None:
         self.job, self._rank, self._request, self._status = rank.job, rank, request, state.current.stop
+        self._sequence = sequence.current()
         self._began = self._excused_at = time.monotonic()
         self._began_on_clock, self._released_at = rank.clock.now, -math.inf
         self._is_saver = rank.was_saving
@@ -137,7 +140,7 @@ class Stop:
         request, status = self._request, self._status
         status.is_final |= not request.may_be_caught
         status.report = request.report
-        status.diagnosed.set()
+        self._sequence.advance(Phase.REPORTED)
         with contained("the stop"):
             background.Task(lambda: reporting.tell_launcher(request.report, self._is_cause())).wait(1.0)
             self._is_saver |= self._rank.is_saving
@@ -146,7 +149,7 @@ class Stop:
             self._end_gloo_waits(request.channels)
             self._count = self._count_on_broken_groups()
             _add(self.job, keys.HEARD)
-        status.callbacks_done.set()
+        self._sequence.advance(Phase.UNWINDING)
         if status.is_final:
             self._end()
 

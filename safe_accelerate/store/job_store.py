@@ -5,7 +5,6 @@ import os
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from ..report.text import digest
 from . import keys
 from .client import Store
 
@@ -40,10 +39,6 @@ class JobStore(Store):
 
     def delete(self, names: Iterable[str]) -> None:
         self.client.delete(map(self.key, names))
-
-    def is_first(self, topic: str) -> bool:
-        """True once in the whole job."""
-        return self.add(keys.ONCE.format(digest(topic))) == 1
 
 
 class Handshake:

@@ -42,7 +42,7 @@ STILL_BUSY = "still_busy"  # grows while a rank saves or cleans up
 PREEMPTED = "preempted"  # the row of the first rank to get SIGTERM
 EARLIEST_POINT = "earliest_point"  # the safe point before which some rank can no longer stop
 AT_POINT = "at_point/{}"  # by safe point; counts the ranks that wait there
-OFFER, OFFERS = "offer/{}", "offers"  # by rank, and their count
+OFFER = "offer/{}"  # by rank
 RESCUER = "rescuer"  # the rank that saves alone, its pid namespace and its pid
 RESCUE_SIGNS = "rescue_signs"  # grows while it saves
 RESCUE_OUTCOME = "rescue_outcome"
@@ -54,6 +54,6 @@ MAIN_RANKS_STATE = "main_ranks_state"  # its latest digests of the state that DD
 # For jobs that go on wrongly.
 NONFINITE, NONFINITE_REPORT = "nonfinite", "nonfinite_report"  # the first finder's question, and what came of it
 NONFINITE_ANSWER, NONFINITE_FINDERS = "nonfinite/{}", "nonfinite_finders"  # by rank; a count
-RUINED_AT = "ruined_at"  # the step of the latest save of ruined weights
+NONFINITE_SAVE_AT = "nonfinite_save_at"  # the step of the latest save of ruined weights
 DRIFT_AT = "drift_at"  # a step at which the main rank asks all to compare
 PACE, STRAGGLERS = "pace/{}", "stragglers"  # by rank; a count of warnings

@@ -9,7 +9,6 @@ import itertools
 import multiprocessing.util
 import operator
 import os
-import random
 import sys
 import threading
 import traceback
@@ -27,10 +26,6 @@ _rank_function_errors: dict[int, BaseException] = {}  # by process
 _abrupt_exit = os._exit
 _before_abrupt_exit: Callable[[int], None] | None = None
 _FIRST_PID = os.getpid()
-_RANDOM = vars(random)["_inst"]  # behind the module's functions
-_RANDOM_FIELDS = (ctypes.c_char * (random.Random.__mro__[1].__basicsize__ - object.__basicsize__)).from_address(
-    id(_RANDOM) + object.__basicsize__
-)
 
 
 def outwards(frame: FrameType | None) -> list[FrameType]:
@@ -48,11 +43,6 @@ def caller_of(frame: FrameType) -> FrameType | None:
 def locals_of(frame: FrameType) -> Any:
     """Likewise its `f_locals`."""
     return _without_collecting(partial(getattr, frame, "f_locals"))
-
-
-def memory_of_random() -> object:
-    """Changes whenever `random.getstate()` does, and costs a tenth of it."""
-    return _RANDOM_FIELDS.raw, _RANDOM.gauss_next
 
 
 def python_threads() -> dict[int | None, threading.Thread]:

@@ -4,7 +4,6 @@ Python's own view of the handlers does not change, and a script that sets one si
 """
 
 import contextlib
-import ctypes
 import faulthandler
 import os
 import signal
@@ -17,7 +16,6 @@ from . import signals
 
 ENDING = (signal.SIGTERM, signal.SIGHUP)
 _CRASHES = (signal.SIGSEGV, signal.SIGBUS, signal.SIGFPE, signal.SIGILL, signal.SIGABRT)
-_FLAGS_AT, _SA_RESETHAND = 136, 0x80000000  # in Linux's struct sigaction
 
 
 class _Log:
@@ -29,7 +27,6 @@ class _Log:
     handled: ClassVar[dict[int, float]] = {}  # when each signal last came for a handler in Python
     masks: ClassVar[dict[int, Any]] = {}  # of the threads that are forking
     resets: ClassVar[set[Callable[[], bool]]] = set()
-    held_with: int | None = None  # the kernel's flags for SIGTERM, while it is held
 
 
 def start(descriptor: int) -> None:
@@ -63,29 +60,13 @@ def reset_in_children(function: Callable[[], bool]) -> None:
     _Log.resets.add(function)
 
 
-def hold_sigterm() -> None:
-    """The first SIGTERM is now only logged. Whoever reads the log has to send a second, which ends the process."""
-    if _Log.descriptor is not None and is_logged(signal.SIGTERM) and not is_holding():
-        # Never all threads: they run on while their frames are read, which can crash the process.
-        faulthandler.register(signal.SIGTERM, _Log.descriptor, all_threads=False, chain=False)
-        flags = _flags(action := signals.native_action(signal.SIGTERM))
-        _Log.held_with = flags.value = flags.value | _SA_RESETHAND
-        signals.set_native_action(signal.SIGTERM, action)
-
-
-def _flags(action: "ctypes.Array[ctypes.c_char]") -> ctypes.c_uint32:
-    return ctypes.c_uint32.from_buffer(action, _FLAGS_AT)
-
-
-def is_holding() -> bool:
-    return _Log.held_with is not None
-
-
-def has_held_sigterm_come() -> bool:
-    """The kernel has then put the default action back. It keeps the flags, unlike a script that does the same."""
-    if not is_holding() or signals.native_handler(signal.SIGTERM):
+def log_without_acting(number: int) -> bool:
+    """Has that signal logged and then ignored. Returns False, and does nothing, if it is not being logged."""
+    if _Log.descriptor is None or not is_logged(number):
         return False
-    return _flags(signals.native_action(signal.SIGTERM)).value == _Log.held_with
+    # The other threads run on while their frames are read, which can crash the process.
+    faulthandler.register(number, _Log.descriptor, all_threads=False, chain=False)
+    return True
 
 
 def stop() -> None:
@@ -98,7 +79,6 @@ def stop() -> None:
     if _Log.descriptor is not None:
         with contextlib.suppress(OSError), open(os.devnull, "wb") as nowhere:
             os.dup2(nowhere.fileno(), _Log.descriptor, inheritable=False)
-    _Log.held_with = None
 
 
 def note_handled_signals() -> None:

@@ -17,7 +17,6 @@ from typing import Any
 
 from .clock import wait_until
 
-_SIGACTION_BYTES = 256
 _NUMBERS = sorted(map(int, signal.valid_signals()))
 # These go to the thread that caused them, and blocking them would only silence faulthandler.
 _FAULTS = {signal.SIGSEGV, signal.SIGBUS, signal.SIGFPE, signal.SIGILL, signal.SIGABRT}
@@ -32,7 +31,6 @@ _TimerSpec = ctypes.c_long * 4  # an interval and a value, each in seconds and n
 _alarm_lock = threading.Lock()
 _alarm_seconds: float | None = None
 _armed_by = 0
-has_held_sigterm = False  # so one that Python has seen was not for a handler of the script's
 
 
 def is_main_thread() -> bool:
@@ -117,19 +115,30 @@ def _set_handler(number: int, handler: Any) -> None:
         set_native_action(number, action)
 
 
-def native_action(number: int) -> "ctypes.Array[ctypes.c_char]":
-    """The kernel's struct sigaction for that signal."""
-    _sigaction(number, None, action := ctypes.create_string_buffer(_SIGACTION_BYTES))
+class Action(ctypes.Structure):
+    """libc's struct sigaction, as Linux lays it out. Elsewhere only `handler` is right, and the rest only passed on."""
+
+    _fields_ = (
+        ("handler", ctypes.c_size_t),
+        ("mask", ctypes.c_ubyte * 128),
+        ("flags", ctypes.c_uint),
+        ("restorer", ctypes.c_void_p),
+    )
+
+
+def native_action(number: int) -> Action:
+    """Returns what the kernel does on that signal. Python's own functions know only of the handlers that it has set."""
+    _sigaction(number, None, ctypes.byref(action := Action()))
     return action
 
 
-def set_native_action(number: int, action: "ctypes.Array[ctypes.c_char]") -> None:
-    _sigaction(number, action, None)
+def set_native_action(number: int, action: Action) -> None:
+    _sigaction(number, ctypes.byref(action), None)
 
 
 def native_handler(number: int) -> int:
-    """Its address, or 0 for the default action."""
-    return ctypes.c_size_t.from_buffer(native_action(number)).value
+    """Returns the handler's address, or 0 for the default action."""
+    return int(native_action(number).handler)
 
 
 def name_of(number: int) -> str:
@@ -141,25 +150,6 @@ def stop_ignoring() -> None:
     for number in _NUMBERS:
         if handler_of(number) == signal.SIG_IGN:
             signal.signal(number, lambda *_: None)
-
-
-@contextlib.contextmanager
-def sigterm_held(drops_it: Callable[[bool], bool]) -> Iterator[None]:
-    """Holds a SIGTERM that has no handler until the block's end. `drops_it` takes whether one came."""
-    if not is_main_thread() or signal.getsignal(signal.SIGTERM) != signal.SIG_DFL:
-        yield
-        return
-    global has_held_sigterm
-    received, action, has_held_sigterm = [], native_action(signal.SIGTERM), True
-    signal.signal(signal.SIGTERM, lambda *_: received.append(True))
-    try:
-        yield
-    finally:
-        if not drops_it(bool(received)):
-            signal.signal(signal.SIGTERM, signal.SIG_DFL)
-            if received:
-                signal.raise_signal(signal.SIGTERM)
-            set_native_action(signal.SIGTERM, action)
 
 
 @contextlib.contextmanager

@@ -1,41 +1,114 @@
-"""Takes SIGTERM over for a rescue: in a rank, and in its loader's workers, which a launcher signals too."""
+"""Decides what SIGTERM does to a rank. No other file changes that.
+
+| Mode     | When                                      | What the signal does                                   |
+|----------|-------------------------------------------|--------------------------------------------------------|
+| Logged   | The rank has a monitor                    | Its stack goes to the monitor, and it ends as usual    |
+| Held     | It has alerts too, and peers that may die | The first is only logged. A second follows the alerts  |
+| Deferred | It reports an error, or awaits a report   | It acts when that is over                              |
+| Caught   | Rescue is on                              | It sets a flag, and the job saves at a safe point      |
+
+The first three leave a signal alone that the script handles or ignores. The last runs the script's handler after the
+save. `signal_log.py` does the logging, for this signal as for others.
+"""
 
 import contextlib
-import functools
 import multiprocessing.sharedctypes
 import multiprocessing.util
 import os
 import signal
-import subprocess
 import sys
-import time
 from collections.abc import Callable, Iterator
-from multiprocessing import forkserver, popen_forkserver, popen_spawn_posix, resource_tracker
 from signal import SIGTERM
 from typing import Any
 
-import wrapt
+from . import signal_log, signals
 
-from . import background, processes, signal_log, signals
-
-_HANDLER_SECONDS = 0.05  # for a rank that has signalled its own process group to note that
-_RANK_POLL_SECONDS = 0.5
-_CAN_SHIELD = hasattr(signal, "sigwaitinfo")
+_SA_RESETHAND = 0x80000000  # With this flag, Linux puts the default action back as it delivers the signal.
+CAN_SHIELD = hasattr(signal, "sigwaitinfo")
 
 
-class _Catchers:
+class _Modes:
+    """What this process has done with the signal."""
+
+    held_with: int | None = None  # the kernel's flags for it, while it is held
+    has_deferred = False
+
+
+# Logged and held.
+
+
+def start_logging(descriptor: int) -> None:
+    """Has a SIGTERM, a SIGHUP or a crash write the stack to that descriptor. Call it on the main thread."""
+    signal_log.start(descriptor)
+
+
+def stop_logging() -> None:
+    """Ends the logging and the holding. Any thread may call this."""
+    signal_log.stop()
+    _Modes.held_with = None
+
+
+def hold() -> None:
+    """Has the first SIGTERM only logged. Whoever reads the log has to send a second, which ends the process."""
+    if not is_held() and signal_log.log_without_acting(SIGTERM):
+        action = signals.native_action(SIGTERM)
+        _Modes.held_with = action.flags = action.flags | _SA_RESETHAND
+        signals.set_native_action(SIGTERM, action)
+
+
+def is_held() -> bool:
+    return _Modes.held_with is not None
+
+
+def has_come_while_held() -> bool:
+    """The kernel has then put the default action back. It keeps the flags, unlike a script that does the same."""
+    return is_held() and not (action := signals.native_action(SIGTERM)).handler and action.flags == _Modes.held_with
+
+
+# Deferred.
+
+
+@contextlib.contextmanager
+def deferred(drops_it: Callable[[bool], bool] = lambda _: False) -> Iterator[None]:
+    """Defers the signal to the end of the block. `drops_it` is then told whether one has come, and may keep it off.
+
+    It does nothing outside the main thread, or if the signal has a handler.
+    """
+    if not signals.is_main_thread() or signal.getsignal(SIGTERM) != signal.SIG_DFL:
+        yield
+        return
+    received, action, _Modes.has_deferred = [], signals.native_action(SIGTERM), True
+    signal.signal(SIGTERM, lambda *_: received.append(True))
+    try:
+        yield
+    finally:
+        if not drops_it(bool(received)):
+            signal.signal(SIGTERM, signal.SIG_DFL)
+            if received:
+                signal.raise_signal(SIGTERM)
+            signals.set_native_action(SIGTERM, action)
+
+
+def has_been_deferred() -> bool:
+    """Whether a SIGTERM that Python has seen may have been for `deferred`, and not for a handler of the script's."""
+    return _Modes.has_deferred
+
+
+# Caught.
+
+
+class Catchers:
     """The one in force in this process, and the flags of the one that was in its parent as that started it."""
 
     own: "SigtermCatcher | None" = None
     parents_flags: Any = None
-    shielded_pid: int | None = None  # of this process, once it has left SIGTERM to its parent
 
 
 class SigtermCatcher:
     """Notes the signal, and keeps the script's own handler for later."""
 
     def __init__(self, is_forking_a_worker: Callable[[], bool]) -> None:
-        """Such a child has to call `leave_to_parent`."""
+        """A child for which `is_forking_a_worker` is true has to call `sigterm_in_workers.leave_to_parent`."""
         self.is_forking_a_worker = is_forking_a_worker
         # Whether the signal has come, and whether the process exits. The workers share both.
         self.flags: Any = multiprocessing.sharedctypes.RawArray("b", 2)
@@ -52,14 +125,14 @@ class SigtermCatcher:
 
     def poll(self) -> None:
         """Notes a signal whose handler cannot run, since the main thread is inside a collective."""
-        if _Catchers.own is self and signal_log.came_at(SIGTERM) is not None:
+        if Catchers.own is self and signal_log.came_at(SIGTERM) is not None:
             self()
 
     def catch(self) -> None:
         """Call it often: the script may set a handler at any time. One that ignores the signal goes on doing so."""
         if (handler := signals.handler_of(SIGTERM)) is not self and signals.is_main_thread():
-            _Catchers.own = None if handler == signal.SIG_IGN else self
-            if _Catchers.own:
+            Catchers.own = None if handler == signal.SIG_IGN else self
+            if Catchers.own:
                 self._scripts, self._was_logged = handler, signal_log.is_logged(SIGTERM)
                 self._action = signals.native_action(SIGTERM)
                 signal.signal(SIGTERM, self)
@@ -71,7 +144,7 @@ class SigtermCatcher:
             signal.signal(SIGTERM, signal.SIG_DFL if self._scripts is None else self._scripts)
             if not self._was_logged or signal_log.is_registered(SIGTERM):  # else that handler would drop the signal
                 signals.set_native_action(SIGTERM, self._action)
-        _Catchers.own = None
+        Catchers.own = None
 
     def run_scripts_handler(self) -> None:
         """Once, if the signal has come to this process."""
@@ -80,129 +153,18 @@ class SigtermCatcher:
             handler(SIGTERM, sys._getframe())
 
 
-def was_parent_catching() -> bool:
-    return _Catchers.parents_flags is not None
-
-
-def _does_parent_need_its_workers() -> bool:
-    has_come, is_exiting = _Catchers.parents_flags or (False, False)
-    return has_come and not is_exiting
-
-
-def leave_to_parent(pid: int | None = None) -> None:
-    """In a loader's worker: SIGTERM ends it only if its rank, which has that `pid`, means to end it, or has ended."""
-    if _Catchers.shielded_pid == os.getpid():
-        return
-    _Catchers.shielded_pid = os.getpid()
-    rank = multiprocessing.parent_process()  # under a fork server that is not the parent
-    parent, start_child = pid or (rank and rank.pid) or os.getppid(), subprocess.Popen.__init__
-
-    def is_meant() -> bool:
-        if signal.sigwaitinfo([SIGTERM]).si_pid != parent:
-            return False
-        time.sleep(_HANDLER_SECONDS)
-        return not _does_parent_need_its_workers()
-
-    def wait() -> None:
-        while not is_meant():
-            background.Task(end_with_parent, is_loop=True)
-        os._exit(0)  # as torch's own handler does
-
-    def end_with_parent(pause: float = 0.05) -> None:
-        while processes.state_of(parent) != "gone":
-            time.sleep(pause)
-        os._exit(0)
-
-    def start_unblocked(*args: Any, **kwargs: Any) -> None:
-        """A child would inherit the mask, and the worker could not end it."""
-        mask = signal.pthread_sigmask(signal.SIG_UNBLOCK, [SIGTERM])
-        try:
-            start_child(*args, **kwargs)
-        finally:
-            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-
-    if _CAN_SHIELD and background.Task(wait, is_loop=True).is_running:
-        signal.pthread_sigmask(signal.SIG_BLOCK, [SIGTERM])
-        subprocess.Popen.__init__ = start_unblocked  # type: ignore[method-assign]
-        os.register_at_fork(after_in_child=lambda: signal.pthread_sigmask(signal.SIG_UNBLOCK, [SIGTERM]))
-        if parent != os.getppid():  # torch watches only the fork server, which stays for as long as any worker does.
-            background.Task(lambda: end_with_parent(_RANK_POLL_SECONDS), is_loop=True)
-
-
-@functools.cache
-def shield_unforked_workers() -> None:
-    """Makes workers that are spawned, or that come from a fork server, outlive SIGTERM as forked ones do.
-
-    The wrappers stay, and only pass calls on unless a loader starts a worker while SIGTERM is being caught.
-    """
-    if _CAN_SHIELD:
-        for module in (popen_spawn_posix, popen_forkserver):
-            wrapt.wrap_function_wrapper(module, "Popen._launch", _launch)
-        wrapt.wrap_function_wrapper(forkserver, "connect_to_new_process", _connect)
-
-
-def _catcher_for_a_worker() -> SigtermCatcher | None:
-    """The catcher in force, if the process that this thread is starting is a loader's worker."""
-    return catcher if (catcher := _Catchers.own) and catcher.is_forking_a_worker() else None
-
-
-class _Shield:
-    """Travels with a worker's pickled process, and has the worker call `_arrive` as it unpickles that."""
-
-    def __init__(self, catcher: SigtermCatcher) -> None:
-        self._flags = catcher.flags
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _arrive, (os.getpid(), self._flags)
-
-
-def _arrive(parent: int, flags: Any) -> None:
-    _Catchers.parents_flags = flags
-    leave_to_parent(parent)
-
-
-@contextlib.contextmanager
-def _blocked_for_children() -> Iterator[None]:
-    """A program that this thread starts meanwhile has SIGTERM blocked from its first instruction, on all threads."""
-    resource_tracker.ensure_running()  # Starting that later would unblock the signal.
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, [SIGTERM])
-    try:
-        yield
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-
-
-def _launch(launch: Callable[..., Any], _popen: object, args: Any, kwargs: Any) -> Any:
-    if not (catcher := _catcher_for_a_worker()):
-        return launch(*args, **kwargs)
-    args[0]._config["safe_accelerate.sigterm"] = _Shield(catcher)
-    with _blocked_for_children():
-        return launch(*args, **kwargs)
-
-
-def _connect(connect: Callable[..., Any], _instance: object, args: Any, kwargs: Any) -> Any:
-    if _catcher_for_a_worker():
-        connect = _server_for_workers(os.getpid()).connect_to_new_process
-    return connect(*args, **kwargs)
-
-
-@functools.cache
-def _server_for_workers(_pid: int) -> forkserver.ForkServer:
-    """This process's second fork server, which starts with SIGTERM blocked, and ends when its clients have.
-
-    The script's own server would not do. It may be running already, and the script must be able to terminate the
-    other children that come from it.
-    """
-    server = forkserver.ForkServer()
-    server.set_forkserver_preload(forkserver._forkserver._preload_modules)  # type: ignore[attr-defined]
-    return server
-
-
 def _release_in_child() -> bool:
     """A worker that is still starting must not die either."""
-    if (catcher := _Catchers.own) is None:
-        _Catchers.parents_flags = None
+    if (catcher := Catchers.own) is None:
+        Catchers.parents_flags = None
         return False
-    _Catchers.parents_flags = catcher.flags
+    Catchers.parents_flags = catcher.flags
     catcher.release()
-    return catcher.is_forking_a_worker() and _CAN_SHIELD
+    return catcher.is_forking_a_worker() and CAN_SHIELD
+
+
+def _forget_holding() -> None:
+    _Modes.held_with = None
+
+
+os.register_at_fork(after_in_child=_forget_holding)

@@ -47,7 +47,7 @@ def _to_host(vector: Tensor) -> Tensor:
     return on_host
 
 
-class Late:
+class AsyncScalar:
     """One or two numbers. This costs one copy and no allocation, so it is for every step."""
 
     __slots__ = ("_slot", "_values")
@@ -70,18 +70,22 @@ class Late:
         return position < len(values) and not math.isfinite(values[position])
 
 
-def late_number(value: object) -> Late | None:
+def async_scalar(value: object) -> AsyncScalar | None:
     """None unless it is a tensor of one float that can simply be read."""
     if type(value) is not Tensor or value.ndim:
         value = weights.local_values(value) if isinstance(value, Tensor) and value.numel() == 1 else None
-    return Late(value) if value is not None and (value.is_cpu or value.is_cuda) and value.is_floating_point() else None
+    return (
+        AsyncScalar(value)
+        if value is not None and (value.is_cpu or value.is_cuda) and value.is_floating_point()
+        else None
+    )
 
 
-def unless_finite(value: object) -> Late | None:
-    """As `late_number`, but also None for a number on the CPU that is finite. Most steps then leave nothing to keep."""
+def unless_finite(value: object) -> AsyncScalar | None:
+    """As `async_scalar`, but also None for a finite number on the CPU. Most steps then leave nothing to keep."""
     if type(value) is Tensor and value.is_cpu and not value.ndim and cmath.isfinite(value.item()):
         return None
-    return late_number(value)
+    return async_scalar(value)
 
 
 class _Ring:
@@ -91,10 +95,10 @@ class _Ring:
         with torch.inference_mode(False):
             self._tensor = torch.empty(_SLOTS, _WIDTH, dtype=torch.float32, device="cpu", pin_memory=True)
         self._array, self._count = self._tensor.numpy(), 0
-        self._owners: deque[Late] = deque()
+        self._owners: deque[AsyncScalar] = deque()
         self._views: dict[tuple[int, torch.Size], tuple[Any, Tensor]] = {}  # Making them costs as much as the copy.
 
-    def put(self, values: Tensor, owner: Late) -> Any:
+    def put(self, values: Tensor, owner: AsyncScalar) -> Any:
         """Starts the copy of a scalar or a short vector, and returns the array in which it will arrive."""
         if len(self._owners) == _SLOTS:
             self._owners.popleft().read()  # It keeps its values, before its slot is used again.

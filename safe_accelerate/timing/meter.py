@@ -18,6 +18,7 @@ from torch import Tensor
 from ..compat import dynamo, torch_internals
 from ..patching.call import Call
 from ..runtime import state
+from ..runtime.between_features import StepTimes
 from ..runtime.job import Job
 from ..runtime.records import Batch, Pace
 from . import stragglers
@@ -98,12 +99,14 @@ class Meter:
         if self.device is None or now >= self._next_at:
             self.current = _Timed(ended.end if ended else self.mark())
             self._next_at = now + _SECONDS_PER_MARK * (2 * len(ended.parts) + 1 if ended else 0)
-        rank.wait_timer = time_wait if self.current and self.device else None
+        rank[StepTimes].wait_timer = time_wait if self.current and self.device else None
         while self._unread and (self.device is None or self._unread[0].end.query()):
             self._read(self._unread.popleft())
-        rank.stepped_at = now
+        rank[StepTimes].stepped_at = now
         if not self._recent or now - self._recent[-1].at >= 1:
-            self._note(_Totals(now, step, self._timed, self._seconds[_DATA], self._seconds[_WAITING], *rank.samples))
+            self._note(
+                _Totals(now, step, self._timed, self._seconds[_DATA], self._seconds[_WAITING], *rank[StepTimes].samples)
+            )
 
     def _read(self, step: _Timed) -> None:
         def seconds(start: Mark, end: Mark) -> float:
@@ -118,7 +121,7 @@ class Meter:
         self._recent.append(totals)
         while len(self._recent) > 2 and totals.at - self._recent[1].at >= _SHOWN_SECONDS:
             self._recent.popleft()
-        state.current.pace = self._pace(self._recent[0], totals) or state.current.pace
+        state.current[StepTimes].pace = self._pace(self._recent[0], totals) or state.current[StepTimes].pace
         window = self._window = self._window or totals
         if totals.at - window.at >= stragglers.WINDOW_SECONDS and (pace := self._pace(window, totals)):
             self._window = totals
@@ -191,10 +194,10 @@ def time_wait(function: Callable[..., T], *args: Any) -> T:
     rank, meter = state.current, _meter()
     start = meter.mark() if meter and threading.get_ident() not in rank.fetching else None
     try:
-        rank.wait_timer = None
+        rank[StepTimes].wait_timer = None
         result = function(*args)
     finally:
-        rank.wait_timer = time_wait if rank[Meter].current else None
+        rank[StepTimes].wait_timer = time_wait if rank[Meter].current else None
     if meter:
         meter.add(_WAITING, start)
     return result
@@ -210,4 +213,4 @@ def wait_for_shards(call: Call) -> Any:
 
 def on_shut_down() -> None:
     state.current.pop(Meter, Meter()).buckets.remove()
-    state.current.wait_timer = None
+    state.current[StepTimes].wait_timer = None

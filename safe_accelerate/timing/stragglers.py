@@ -1,17 +1,15 @@
 """Warns of a rank that has made the others wait a third of the time, in every part of the last minute."""
 
-import json
 import statistics
 from collections import deque
-from typing import Any
 
 from ..report.schema import Report, Row
 from ..report.text import name_hosts, name_ranks
 from ..runtime import stacks, state
-from ..runtime.job import Job
 from ..runtime.records import Pace
 from ..shutdown import policy
-from ..store import keys
+from ..store import keys, once
+from ..store.gather import Gather
 from ..store.job_store import JobStore
 from ..watchdog.compare import About
 
@@ -39,24 +37,23 @@ def note_window(pace: Pace) -> None:
         windows.popleft()
     if job is None or len(windows) < _WINDOWS - 1:
         return
-    text = json.dumps([list(windows), stacks.about_this_rank(stacks.call_site(1))])
+    own = [list(windows), stacks.about_this_rank(stacks.call_site(1))]
     has_waited = len(windows) == _WINDOWS and statistics.mean(each.waiting for each in windows) >= _WAITING_IN_EACH
 
     def publish(store: JobStore) -> bool:
-        store.set(keys.PACE.format(job.rank), text)
+        Gather(store, keys.PACE).post(job.rank, own)
         if has_waited and job.rank in (0, job.world_size - 1):
-            _judge(job, store)
+            _judge(store)
         return True
 
     job.pending.append(publish)
 
 
-def _judge(job: Job, store: JobStore) -> None:
-    texts = store.get_many(map(keys.PACE.format, range(job.world_size)))
-    posted: dict[int, Any] = {rank: json.loads(text) for rank, text in enumerate(texts) if text}
+def _judge(store: JobStore) -> None:
+    posted = Gather(store, keys.PACE).read()
     windows = {rank: [Pace(*each) for each in own] for rank, (own, _) in posted.items()}
     report = explain(windows, {rank: about for rank, (_, about) in posted.items()})
-    if report and store.is_first(f"straggler {report.suspects}") and store.add(keys.STRAGGLERS) <= _MOST_WARNINGS:
+    if report and once.claim(f"straggler {report.suspects}", store) and store.add(keys.STRAGGLERS) <= _MOST_WARNINGS:
         policy.announce(report)
 
 

@@ -16,8 +16,9 @@ from ..runtime.groups import Channel, RefusedCall
 from ..runtime.job import Job
 from ..runtime.records import Wait
 from ..runtime.stacks import ThreadSample
-from ..shutdown import alerts, policy, stop
-from ..system import signal_log, signals
+from ..shutdown import alerts, policy, sequence, stop
+from ..shutdown.sequence import Phase
+from ..system import signals, sigterm
 from . import watchdog_thread
 
 _DIAGNOSIS_SECONDS = 8.0
@@ -103,11 +104,11 @@ def _await_diagnosis(wait: Wait) -> None:
     if rank.stop.report is not None or not thread.is_working:
         return
     # When a rank crashes, its launcher ends the others within a tenth of a second. Without us they would be dead.
-    is_ending = signal_log.has_held_sigterm_come()  # a second one will come once the callbacks are done
-    with signals.deferred(), nullcontext() if is_ending else signals.sigterm_held(drops_it=stop.make_final):
+    is_ending = sigterm.has_come_while_held()  # a second one will come once the callbacks are done
+    with signals.deferred(), nullcontext() if is_ending else sigterm.deferred(drops_it=stop.make_final):
         rank.failed_wait = wait
         thread.wake()
-        rank.stop.diagnosed.wait(_DIAGNOSIS_SECONDS if policy.may_act() else 1.0)
+        sequence.current().wait_for(Phase.REPORTED, _DIAGNOSIS_SECONDS if policy.may_act() else 1.0)
         alerts.wait_for_callbacks()
         rank.failed_wait = None
         if rank.job:

@@ -11,11 +11,12 @@ from ..runtime import stacks, state
 from ..runtime.job import Job
 from ..runtime.records import Wait
 from ..shutdown import policy
+from ..store import once
 from ..store.all_gather import AllGather, Cancelled
 from ..store.job_store import JobStore
 from ..system import signals
-from ..system.clock import Deadline
 from . import watchdog_thread
+from .peers import PeerWait
 
 _STRICT_WAIT_SECONDS = 10.0
 About = dict[int, dict[str, Any]]  # by rank
@@ -56,18 +57,13 @@ def raise_if_different(
     wait = Wait.of(f"compare {comparison.topic}", 1, name, runs(comparison.ranks), timeout, place=stacks.here())
     wait.all_gather, wait.has_user_timeout, wait.cause = comparison.topic, optional, cause
     is_bounded = optional or not policy.may_stop_hangs()  # otherwise the watchdog ends the wait
-    deadline = Deadline(min(timeout, 60) if is_bounded else wait.longest + 60)
-
-    def gives_up(_arrived: int) -> bool:
-        policy.raise_stop_error()
-        return deadline.is_over() or state.current.job is not job or not watchdog_thread.current().is_working
-
+    for_peers = PeerWait(min(timeout, 60) if is_bounded else wait.longest + 60)
     unheard = report = None
     if store := job.store_once_joined():
         with signals.deferred(), job.tolerating_loss(), state.current.waiting(wait):
             gather = AllGather(store, comparison.topic, comparison.ranks)
             unheard = _put_and_post(job, gather, comparison)
-            gather.wait(gives_up)
+            gather.wait(lambda _: for_peers.gives_up())
             report = _result(gather)
     if report and not report.get("warning_only"):
         policy.raise_on_all_ranks(report, len(comparison.ranks))
@@ -118,7 +114,7 @@ def _put(job: Job, gather: AllGather, comparison: Comparison, value: Any, level:
     if (gathered := gather.put(job.rank, value, comparison.about)) is None:
         return False, None
     report = comparison.explain(*gathered) if len(set(map(id, gathered[0].values()))) > 1 else None
-    if report and gather.store.is_first(comparison.finding or comparison.topic):
+    if report and once.claim(comparison.finding or comparison.topic, gather.store):
         policy.announce(report, level)
     return True, report
 

@@ -22,6 +22,8 @@ from ..runtime import stacks, state
 from ..runtime.groups import Channel
 from ..runtime.job import Job
 from ..runtime.stacks import ThreadSample
+from ..shutdown import sequence
+from ..shutdown.sequence import Phase
 from ..system import background
 from ..system.clock import Clock
 from . import timeouts
@@ -81,7 +83,7 @@ class Failsafe:
             self.is_in_charge = is_blind
             self._briefly("timeouts", lambda: timeouts.suspend(job, _WHY if is_blind else None))
         if now - self._beat_at >= 2 * _BLOCKED_AFTER and status.report is not None:
-            status.callbacks_done.set()
+            sequence.current().advance(Phase.UNWINDING)
             if status.is_final and not state.current.saving:
                 os._exit(exit_code(status.report))
         if is_blind and (overdue := self._overdue(channels, now, progress_at)):

@@ -81,7 +81,7 @@ class _Epoch:
     batches: list[list[int]] = field(default_factory=list)
     contents: list[Contents] = field(default_factory=list)
     inputs: list[Contents] = field(default_factory=list)
-    losses: list[readback.Late] = field(default_factory=list)
+    losses: list[readback.AsyncScalar] = field(default_factory=list)
     count: int = 0  # of all indices
     trained_on: int = 0  # batches that a backward pass has followed
     is_compared_early: bool = False
@@ -138,7 +138,7 @@ def on_before_backward(accelerator: Any, loss: Any) -> None:
     followed.remove_hook()
     epochs = [each for each in followed.epochs.values() if each.may_be_the_same and len(each.losses) < _LEAST_BATCHES]
     followed.accelerator = ref(accelerator)
-    if epochs and (late := readback.late_number(loss)):
+    if epochs and (late := readback.async_scalar(loss)):
         for epoch in epochs:
             epoch.losses.append(late)
         if epochs := [each for each in epochs if len(each.inputs) < 2]:

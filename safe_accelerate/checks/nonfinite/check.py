@@ -13,6 +13,7 @@ from torch import Tensor
 
 from ...compat import dynamo, huggingface
 from ...runtime import events, stacks, state
+from ...runtime.between_features import RescueStatus, WeightsStatus
 from ...runtime.job import Job
 from ...runtime.records import Batch
 from ...shutdown import policy
@@ -107,7 +108,7 @@ def _begin(accelerators: list[Any], keys: list[object]) -> _Run:
     run = state.current[_Run] = _Run(accelerators, keys)
     run.history.batches, run.earlier_keys = before.history.batches, [*before.earlier_keys, *before.keys][-8:]
     run.baseline = Scan(trained_parameters(accelerators), state.current.step)
-    state.current.are_weights_ruined = False
+    state.current[WeightsStatus].are_nonfinite = False
     for model in () if not keys or dynamo.compiles_autograd() else list(state.current.ddp_models):
         early = (each for each in model.parameters() if each.requires_grad and each.numel() <= _LARGEST_HOOKED)
         early = (each for each in early if each.is_floating_point() and weights.local_values(each) is not None)
@@ -208,15 +209,17 @@ def _read_scans(run: _Run, waits: bool = False) -> None:
         steps = [each for each in run.history.steps if run.clean_at < each.number <= scan.step]
         # A mask may hold infinities from the start, and a parameter that is never used may hold anything.
         from_the_start = has_nan & had_nan if steps and steps[0].has_bad_loss else set()
-        ruined, infinities = (has_nan - had_nan) | from_the_start, has_infinity - had_infinity - run.masks
+        nonfinite, infinities = (has_nan - had_nan) | from_the_start, has_infinity - had_infinity - run.masks
         # A script may set one on purpose, as to prune an expert. So it counts only beside some sign of harm.
-        if infinities and (ruined or run.is_reported or any(it.has_bad_loss or it.has_bad_gradients for it in steps)):
-            ruined |= infinities
-        if not ruined:
+        if infinities and (
+            nonfinite or run.is_reported or any(it.has_bad_loss or it.has_bad_gradients for it in steps)
+        ):
+            nonfinite |= infinities
+        if not nonfinite:
             _note_no_harm(run, scan, infinities, steps)
         elif not run.is_reported:
-            run.is_reported = state.current.are_weights_ruined = True
-            _report(run, scan, steps, ruined, from_the_start)
+            run.is_reported = state.current[WeightsStatus].are_nonfinite = True
+            _report(run, scan, steps, nonfinite, from_the_start)
 
 
 def _note_no_harm(run: _Run, scan: Scan, infinities: set[int], steps: list[Step]) -> None:
@@ -226,17 +229,17 @@ def _note_no_harm(run: _Run, scan: Scan, infinities: set[int], steps: list[Step]
     run.infinities, run.infinities_at, run.is_reported = infinities - run.masks, scan.step, False
     # If it has only just reached the probed layer, the next loss will tell, and until then no save counts as finite.
     is_probed = any(id(probe.parameter()) in run.infinities for probe in run.probes.values())
-    state.current.are_weights_ruined = is_probed and not any(each.has_bad_weights for each in steps[:-1])
-    if not state.current.are_weights_ruined:
+    state.current[WeightsStatus].are_nonfinite = is_probed and not any(each.has_bad_weights for each in steps[:-1])
+    if not state.current[WeightsStatus].are_nonfinite:
         run.clean_at = scan.step
         run.probes.clear()  # Other parameters may be in training by now.
 
 
-def _report(run: _Run, scan: Scan, steps: list[Step], ruined: set[int], from_the_start: set[int]) -> None:
-    accelerators, first = run.accelerators, next(each for each in scan.ids if each in (from_the_start or ruined))
-    events.RUINED.emit(None if from_the_start else first)
+def _report(run: _Run, scan: Scan, steps: list[Step], nonfinite: set[int], from_the_start: set[int]) -> None:
+    accelerators, first = run.accelerators, next(each for each in scan.ids if each in (from_the_start or nonfinite))
+    events.NONFINITE_WEIGHTS.emit(None if from_the_start else first)
     has_scaler, name = any(each.scaler for each in accelerators), names_by_id(accelerators).get(first, "a parameter")
-    counts = len(ruined), len(scan.ids), bool(from_the_start), has_scaler
+    counts = len(nonfinite), len(scan.ids), bool(from_the_start), has_scaler
     began = _where_it_began(steps)
     is_unsure = any(each.number + 1 == began and not each.is_probed for each in run.history.steps)
     inquiry.begin(Question(began, run.clean_at, scan.step, name, *counts, is_unsure), run.history)
@@ -254,7 +257,11 @@ def _where_it_began(steps: list[Step]) -> int | None:
 
 def _scan_now(blocks: bool = False) -> None:
     rank, run = state.current, state.current[_Run]
-    if rank.is_capturing or threading.get_ident() not in (run.thread, rank.saves_alone_on) or not run.baseline:
+    if (
+        rank.is_capturing
+        or threading.get_ident() not in (run.thread, rank[RescueStatus].saves_alone_on)
+        or not run.baseline
+    ):
         return
     if run.steps != run.scanned_after or run.history.backwards or (not run.keys and dynamo.has_compiled_anything()):
         _start_scan(run)
@@ -267,8 +274,8 @@ def _scan_now(blocks: bool = False) -> None:
 def on_before_save(_is_checkpoint: bool) -> None:
     """The main rank is about to wait for its GPU in any case."""
     _scan_now(blocks=not huggingface.shared_state().get("process_index"))
-    if state.current.are_weights_ruined:
-        inquiry.note_ruined_save()
+    if state.current[WeightsStatus].are_nonfinite:
+        inquiry.note_nonfinite_save()
 
 
 def on_loaded() -> None:

@@ -30,7 +30,7 @@ class Question(NamedTuple):
     clean_at: int
     found_at: int
     tensor: str
-    ruined: int  # parameters
+    nonfinite: int  # parameters
     parameters: int
     is_from_the_start: bool
     has_scaler: bool
@@ -77,7 +77,9 @@ def explain(question: Question, answers: dict[int, Answer], world_size: int) -> 
         if last
         else "This job has saved or loaded no finite checkpoint."
     )
-    more = f" and {question.ruined - 1:,} more of {question.parameters:,} parameters" if question.ruined > 1 else ""
+    more = (
+        f" and {question.nonfinite - 1:,} more of {question.parameters:,} parameters" if question.nonfinite > 1 else ""
+    )
     summary = f"a NaN or infinity has reached the weights ({question.tensor}{more}): {began}"
     details: dict[str, Any] = {"origin": where, "tensor": question.tensor, "last_finite_checkpoint": last}
     details |= {"step": question.found_at if step is None else step}

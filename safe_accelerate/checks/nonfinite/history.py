@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from ...compat import data_loader
 from ...runtime import stacks
 from ...runtime.user_code import Line
-from ...tensors.readback import Late
+from ...tensors.readback import AsyncScalar
 from .batches import MOST_INDICES, Batches
 
 SCAN_EVERY = 100  # steps
@@ -16,7 +16,7 @@ _MOST_BACKWARDS = 256  # in a step; and fewer steps are kept if they have many
 _MOST_KEPT = 2048
 
 
-def _is_bad(late: Late | None, position: int = 0) -> bool:
+def _is_bad(late: AsyncScalar | None, position: int = 0) -> bool:
     return late is not None and late.is_nonfinite(position)
 
 
@@ -24,10 +24,10 @@ def _is_bad(late: Late | None, position: int = 0) -> bool:
 class Backward:
     """One backward pass."""
 
-    loss: Late | None  # Here and below, None stands for a number that is finite or is not known.
+    loss: AsyncScalar | None  # Here and below, None stands for a number that is finite or is not known.
     site: stacks.PlainSite
     batches: list[Any]  # the indices of each that it may have used
-    gradient: Late | None = None  # the sum of this rank's own gradient of one early parameter
+    gradient: AsyncScalar | None = None  # the sum of this rank's own gradient of one early parameter
 
 
 class Seen(NamedTuple):
@@ -48,8 +48,8 @@ class Step:
 
     number: int
     backwards: tuple[Backward, ...]
-    norm: Late | None  # of the gradients, where the script clips
-    samples: Late | None  # the sum of some weights after it, and of their gradients
+    norm: AsyncScalar | None  # of the gradients, where the script clips
+    samples: AsyncScalar | None  # the sum of some weights after it, and of their gradients
     is_probed: bool  # False if there was no time to take those sums
 
     @property
@@ -110,7 +110,7 @@ class History:
     steps: deque[Step] = field(default_factory=lambda: deque(maxlen=SCAN_EVERY + 28))
     backwards: deque[Backward] = field(default_factory=lambda: deque(maxlen=_MOST_BACKWARDS))  # since the last step
     batches: Batches = field(default_factory=Batches)
-    norm: Late | None = None
+    norm: AsyncScalar | None = None
     is_clipped: bool = False  # so that the norm is known
 
     def discard_backwards(self) -> None:
@@ -119,7 +119,7 @@ class History:
         self.backwards.clear()
         self.norm, self.is_clipped = None, False
 
-    def end_step(self, number: int, samples: Late | None, is_probed: bool) -> Step:
+    def end_step(self, number: int, samples: AsyncScalar | None, is_probed: bool) -> Step:
         if by_backward := self.batches.end_step(len(self.backwards)):
             for backward, batches in zip(self.backwards, by_backward, strict=False):
                 backward.batches = batches

@@ -8,10 +8,12 @@ from typing import Any, NamedTuple
 
 from ...report.schema import Report
 from ...runtime import stacks, state
+from ...runtime.between_features import RescueStatus, WeightsStatus
 from ...runtime.job import Job
 from ...shutdown import policy
-from ...store import keys
+from ...store import keys, once
 from ...store.client import StoreLost
+from ...store.gather import Gather
 from ...store.job_store import JobStore
 from ...system.clock import Deadline, wait_until
 from .explain import Answer, Question, explain
@@ -45,7 +47,7 @@ def _own_answer(question: Question, history: History) -> Answer | None:
     asked = [each for each in steps if each.number == question.began]  # one for each optimizer
     asked = sorted(asked, key=lambda each: (not each.has_bad_weights, not each.looks_wrong))[:1]
     before = [each for each in steps if each.number == (question.began or 0) - 1 and each.has_bad_weights]
-    last = state.current.last_finite_checkpoint
+    last = state.current[WeightsStatus].last_finite_checkpoint
     return Answer([each.seen() for each in before + asked], stacks.about_this_rank(()), str(last) if last else None)
 
 
@@ -57,7 +59,7 @@ def begin(question: Question, history: History) -> None:
     with contextlib.suppress(StoreLost):
         if job and (store := job.store):
             store.add(keys.NONFINITE_FINDERS)
-            if store.is_first("nonfinite"):
+            if once.claim("nonfinite", store):
                 store.set(keys.NONFINITE, json.dumps(question))
                 own.asking = question, found, Deadline(_ANSWER_SECONDS)
                 store.add(keys.SNAPSHOT_REQUEST)
@@ -71,7 +73,9 @@ def begin(question: Question, history: History) -> None:
 
 def _raises() -> bool:
     rank = state.current
-    return policy.raises_on_warnings() and not (rank.is_exiting or rank.is_saving_alone or rank.stop.report)
+    return policy.raises_on_warnings() and not (
+        rank.is_exiting or rank[RescueStatus].is_saving_alone or rank.stop.report
+    )
 
 
 def answer(job: Job, store: JobStore, history: History) -> bool:
@@ -79,7 +83,7 @@ def answer(job: Job, store: JobStore, history: History) -> bool:
     own = state.current[_Inquiry]
     if not own.has_answered and (text := store.get(keys.NONFINITE)):
         if found := _own_answer(Question(*json.loads(text)), history):
-            store.set(keys.NONFINITE_ANSWER.format(job.rank), json.dumps(found))
+            Gather(store, keys.NONFINITE_ANSWER).post(job.rank, found)
             own.has_answered = True
         else:
             job.pending.append(lambda store: answer(job, store, history) or True)
@@ -94,8 +98,7 @@ def on_tick(job: Job | None) -> None:
     answers, finders, store = {job.rank: found}, 0, job.store
     with job.tolerating_loss():
         if store:
-            texts = store.get_many(map(keys.NONFINITE_ANSWER.format, range(job.world_size)))
-            answers |= {rank: _decode(text) for rank, text in enumerate(texts) if text}
+            answers |= {rank: _decode(each) for rank, each in Gather(store, keys.NONFINITE_ANSWER).read().items()}
             finders = store.count(keys.NONFINITE_FINDERS)
     is_complete = len(answers) == job.world_size and (finders == job.world_size or not policy.raises_on_warnings())
     if is_complete or deadline.is_over() or not store:
@@ -107,8 +110,8 @@ def on_tick(job: Job | None) -> None:
         own.is_open = False
 
 
-def _decode(text: str) -> Answer:
-    seen, *rest = json.loads(text)
+def _decode(value: list[Any]) -> Answer:
+    seen, *rest = value
     return Answer([Seen(*each) for each in seen], *rest)
 
 
@@ -136,8 +139,8 @@ def finish() -> None:
     own.is_open = False
 
 
-def note_ruined_save() -> None:
+def note_nonfinite_save() -> None:
     """The rank that rotates checkpoints may hold a shard that is still finite."""
     with contextlib.suppress(StoreLost):
         if (job := state.current.job) and job.store:
-            job.store.set(keys.RUINED_AT, str(state.current.step))
+            job.store.set(keys.NONFINITE_SAVE_AT, str(state.current.step))

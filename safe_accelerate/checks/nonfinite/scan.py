@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ...compat import huggingface, torch_internals
 from ...tensors import weights
-from ...tensors.readback import Late, Readback
+from ...tensors.readback import AsyncScalar, Readback
 
 _PROBED_VALUES = 4096
 
@@ -66,7 +66,7 @@ class Probe:
         fit = weights.fit_for_a_sample(parameters, leave_out)
         self.parameter = ref(fit[len(fit) > 2]) if fit else lambda: None
 
-    def take(self, has_norm: bool) -> Late | None:
+    def take(self, has_norm: bool) -> AsyncScalar | None:
         """Returns that sum, and then the gradient's if no norm tells of it. None if it is finite or cannot be read."""
         if (values := weights.first_values(parameter := self.parameter(), _PROBED_VALUES)) is None:
             return None
@@ -76,4 +76,4 @@ class Probe:
         gradient = None if has_norm or parameter is None else weights.first_values(parameter.grad, _PROBED_VALUES)
         if gradient is not None and gradient.device == values.device:
             total = torch.stack([total.float(), gradient.sum(dtype=torch.float32)])
-        return Late(total)
+        return AsyncScalar(total)

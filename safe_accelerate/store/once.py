@@ -1,0 +1,56 @@
+"""Chooses the one process that does something, such as printing a warning or reporting a failure.
+
+The store decides for the whole job. It may have gone with its rank, so a socket can decide for a host, and a file for
+the processes that share a folder.
+"""
+
+import contextlib
+import os
+import socket
+from collections import defaultdict
+from pathlib import Path
+
+from ..report.text import digest
+from . import keys
+from .client import StoreLost
+from .job_store import JobStore
+
+_claimed: defaultdict[str, set[str | None]] = defaultdict(set)  # by topic, the attempts; None if there was no store
+
+
+def claim(topic: str, store: JobStore | None = None, folder: Path | None = None) -> bool:
+    """Returns True to the first caller with that topic, and False to the others. Any thread may call this.
+
+    This process is asked first, then the store and then the folder, as far as they are given. One that does not answer
+    is passed over, since doing a thing twice is better than not at all. A new attempt of a job may claim a topic anew.
+    """
+    attempts, attempt = _claimed[topic], store and store.attempt
+    if attempts and (attempt is None or attempts & {attempt, None}):
+        return False
+    attempts.add(attempt or None)
+    with contextlib.suppress(StoreLost):
+        if store and store.add(keys.ONCE.format(digest(topic))) != 1:
+            return False
+    try:
+        if folder:
+            (folder / f".once-{digest(topic)}").touch(exist_ok=False)
+    except OSError as error:
+        return not isinstance(error, FileExistsError)
+    return True
+
+
+def address_on_host(topic: str) -> str:
+    """The name of a Unix socket that has no file, and so goes with the process that holds it."""
+    return f"\0safe_accelerate {digest(topic)}"
+
+
+def claim_on_host(topic: str, holder: socket.socket) -> bool:
+    """Returns whether `holder`, an unbound Unix socket, is the first on this host. Closing it gives the claim up."""
+    try:
+        holder.bind(address_on_host(topic))
+    except OSError:
+        return False
+    return True
+
+
+os.register_at_fork(after_in_child=_claimed.clear)
