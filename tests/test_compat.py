@@ -76,7 +76,7 @@ FILES = {  # where upstream defines or uses each name; read as text, since impor
     "torch/serialization.py": "save(obj,f)",
     "torch/utils/data/_utils/worker.py": "_worker_loop()",
     "torch/utils/data/dataloader.py": "_next_data() _task_info _rcvd_idx _workers _dataset _sampler_iter "
-    "_num_yielded _index_sampler",
+    "_num_yielded _index_sampler _iterator",
     "torch/utils/checkpoint.py": "__init__(recompute_fn) forward(run_function)",
     "torch/utils/_device.py": "",
     "transformers/trainer.py": "_save_checkpoint() _save() _load_from_checkpoint() get_batch_samples() training_step() "

@@ -10,6 +10,7 @@ import pytest
 import torch
 from harness import needs_recorder
 from harness.rescues import CRASH, EMA, FROZEN, KILL_SOON, PREEMPT, latest, step_in
+from safetensors.torch import load_file
 
 from safe_accelerate.rescue.reachable import Reachable, changed
 from safe_accelerate.system import activity
@@ -110,13 +111,46 @@ def test_all_ranks_agree_to_spare_it(run):
         BY_HAND.format("out/latest/optimizer.bin", ""),
         BY_HAND.format("draft.pt", "os.replace('draft.pt', 'out/latest/optimizer.bin')"),
         THROUGH_A_DRAFT,
+        BY_HAND.replace('"{}")', 'open("out/latest/optimizer.bin", "wb"))').format(""),
+        BY_HAND.format("draft.pt", "shutil.copy('draft.pt', 'out/latest/optimizer.bin')"),
+        BY_HAND.format("draft.pt", "SAFETENSORS; shutil.copy('draft.pt', 'out/latest/optimizer.bin')").replace(
+            "SAFETENSORS", "__import__('safetensors.torch').torch.save_file({'n': torch.tensor(done)}, 'n.safetensors')"
+        ),
+        "def save():\n    done > 4 and open('out/latest/step', 'w').write('6'); a.save_state('out/latest')\n"
+        "    open('out/latest/step', 'w').write('4')",
     ],
-    ids=["torch.save", "os.replace", "rmtree and rename"],
+    ids=["torch.save", "os.replace", "rmtree and rename", "open", "copy", "safetensors", "a label first"],
 )
 def test_doubtful_state_replaces_nothing_that_is_saved_by_hand(run, save):
     outcome = run(latest(first=POSITION + save, before=MOVES["before"], fault=CRASH), ranks=1)
     assert step_in(outcome.folder / "out/latest") == 4 and outcome.report["rescue"]["caveats"], outcome.output
     assert "Traceback" not in outcome.output.partition("Full report:")[2]
+    assert all(load_file(each)["n"] == 4 for each in outcome.folder.glob("n.safetensors"))
+    assert all(each.read_text() == "4" for each in outcome.folder.glob("out/latest/step"))
+
+
+def test_a_rank_whose_save_is_ended_leaves_no_other_waiting_in_a_barrier(run):
+    save = "def save():\n    rank or torch.save(done, 'last.pt')\n    a.wait_for_everyone()"
+    evaluation = f"if done == 5:\n    {PREEMPT}\n    for _ in torch.utils.data.DataLoader(range(99)): time.sleep(0.2)"
+    outcome = run(
+        latest(first=save, each=evaluation.replace(PREEMPT, f"print('FAULT NOW'), {PREEMPT}")), after_fault=25
+    )
+    assert outcome.codes == [75, 75] and "would have replaced" in outcome.report["rescue"]["summary"], outcome.output
+    assert torch.load(outcome.folder / "last.pt") == 4
+
+
+def test_a_name_with_a_digit_is_not_taken_for_a_numbered_one(run):
+    save = THROUGH_A_DRAFT.replace("latest", "llama3-latest").replace("os.rename", "shutil.move")
+    outcome = run(latest(first=save + "model.scheduler = 'cosine'", fault=CRASH), ranks=1)
+    assert step_in(outcome.folder / "out/llama3-latest") == 6, outcome.output
+
+
+def test_a_registered_stateful_loader_that_has_moved_on_is_doubted(run):
+    pytest.importorskip("torchdata")
+    first = "from torchdata.stateful_dataloader import StatefulDataLoader\n"
+    first += "a.register_for_checkpointing(other := StatefulDataLoader(range(99))); others = iter(other)"
+    outcome = run(latest(first=first, before="next(others)", fault=CRASH), ranks=1)
+    assert "StatefulDataLoader" in outcome.report["rescue"]["caveats"][0], outcome.output
 
 
 def test_the_scripts_own_rotation_deletes_only_what_rescues_have_saved(forker, script):

@@ -64,7 +64,7 @@ def test_training_on_from_a_checkpoint_of_another_number_of_ranks_is_quiet(resum
 
 
 def test_a_save_on_the_main_rank_alone_is_warned_of_and_its_advice_helps(resume):
-    load = "begin()\na.load_state('c')\nprint('drew', rank, torch.rand(1).item())\nend()"
+    load = "begin()\na.load_state('c')\nprint('drew', rank, torch.rand(1).item())\nstep()\nend()"
     save = "begin()\nset_seed(5 + rank)\n{}a.save_state('c')\nend()"
     drawn = f"drew 1 {torch.rand(1, generator=torch.Generator().manual_seed(6)).item()}"
     if accelerate.__version__ >= "1":

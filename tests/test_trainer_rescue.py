@@ -93,6 +93,16 @@ PLAIN_TRAINER = """
             if self.state.global_step % 2 == 0 or self.rollout is None:
                 self.rollout = torch.randn(2, 4)
             return model(self.rollout)["loss"]
+    class Stateless(transformers.Trainer):
+        def compute_loss(self, model, inputs, **_):
+            return 2 * model(**inputs)["loss"]
+    class Taught(transformers.Trainer):
+        def __init__(self, *args, **kwargs):
+            super().__init__(*args, **kwargs)
+            self.teacher = torch.ones(4)
+        def compute_loss(self, model, inputs, **_):
+            self.teacher.data.mul_(0.9)
+            return model(inputs["features"] - self.teacher)["loss"]
     def noisy(rows, draw=random.Random(0)):
         return {{"features": torch.stack([each["features"] for each in rows]) + {draw}}}
     set_seed(0)
@@ -109,11 +119,20 @@ PLAIN_TRAINER = """
     ("kind", "draw", "is_exact"),
     [
         ("transformers.Trainer", "0", True),
+        ("Stateless", "0", True),
+        ("Taught", "0", False),
         ("Rollouts", "0", False),
         ("transformers.Trainer", "draw.random()", False),
         ("transformers.Trainer", "torch.rand(1)", False),
     ],
-    ids=["plain", "a rollout serves two steps", "the collator's own generator", "the collator draws"],
+    ids=[
+        "plain",
+        "a subclass",
+        "a teacher",
+        "a rollout serves two steps",
+        "the collator's own generator",
+        "the collator draws",
+    ],
 )
 def test_exact_is_true_only_if_the_resume_is(forker, script, kind, draw, is_exact):
     path, control = (script(PLAIN_TRAINER.format(kind=kind, draw=draw)) for _ in range(2))

@@ -10,16 +10,17 @@ Only the rescue's own thread is affected, and only until its save has ended.
 """
 
 import contextlib
+import functools
 import os
+import re
 import shutil
+import sys
 import threading
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
-
-import torch
 
 from ..compat import checkpoint_files, huggingface
 from ..patching.call import Call
@@ -33,6 +34,9 @@ from ..store import keys
 from ..store.client import StoreLost
 from ..system import atomic, signals
 from . import aside, listing, record, running, torn
+from .backup import PREFIX
+
+_ENDS_IN_A_NUMBER = re.compile(r"(^|[-_.])\d+(\.[a-z]+)?$")
 
 
 @dataclass
@@ -51,7 +55,8 @@ def on_rescue_save(save: RescueSave, until_saved: ExitStack) -> None:
         until_saved.enter_context(replaced_here(module, name, _delete))
     for name in ("rename", "replace"):
         until_saved.enter_context(replaced_here(os, name, _rename))
-    until_saved.enter_context(replaced_here(torch, "save", _torch_save))
+    until_saved.enter_context(replaced_here(sys.modules["torch"], "save", _torch_save))
+    _watch_opens()
 
 
 def _end(own: _Rescue) -> None:
@@ -64,13 +69,16 @@ def _save_on_this_thread() -> RescueSave | None:
     return own.save if (own := state.current[_Rescue]).thread == threading.get_ident() else None
 
 
+def _is_ours(path: Path) -> bool:
+    return any(part.startswith((aside.NAME, f".{aside.NAME}", PREFIX)) for part in path.parts)
+
+
 def _earlier_checkpoint(given: Any) -> Path | None:
     """Returns the real path if it holds a checkpoint, a model or tensors from before this rescue."""
     if not isinstance(given, str | os.PathLike):
         return None
     path = Path(os.path.realpath(given))
-    is_ours = any(part.lstrip(".").startswith((aside.NAME, "safe_accelerate-")) for part in path.parts)
-    if is_ours or any(map(path.is_relative_to, state.current[_Rescue].targets)):
+    if _is_ours(path) or any(map(path.is_relative_to, state.current[_Rescue].targets)):
         return None
     if path.is_file():
         return path if path.stat().st_size and checkpoint_files.may_hold_state(path.name) else None
@@ -85,7 +93,8 @@ def keeps(given: Any) -> bool:
     """Whether a rescue on this thread must leave that path, which a rotation has chosen to delete."""
     if not (save := _save_on_this_thread()) or not (path := _earlier_checkpoint(given)):
         return False
-    is_numbered = any(any(map(str.isdigit, each.name)) for each in (path, *path.parents[: path.is_file()]))
+    names = [each.name for each in (path, *path.parents[: path.is_file()])]
+    is_numbered = any(listing.is_named_by_step(name) or _ENDS_IN_A_NUMBER.search(name) for name in names)
     return is_numbered and (bool(save.doubts) or not record.is_rescued(path))
 
 
@@ -125,10 +134,32 @@ def _rename(original: Callable[..., None], src: Any, dst: Any, **kwargs: Any) ->
 
 
 def _torch_save(original: Callable[..., None], obj: Any, f: Any, *args: Any, **kwargs: Any) -> None:
-    _end_if_in_doubt(_earlier_checkpoint(f))
+    before_write(f)
     original(obj, f, *args, **kwargs)
-    if isinstance(f, str | os.PathLike):
-        _note_target(f)
+
+
+def before_write(file: Any) -> None:
+    """Called before a writer of tensors opens that file. Raises SaveEnded if a rescue must not replace it."""
+    if _save_on_this_thread() and isinstance(file, str | os.PathLike):
+        _end_if_in_doubt(_earlier_checkpoint(file))
+        _note_target(file)
+
+
+@functools.cache
+def _watch_opens() -> None:
+    """An audit hook sees every way to open a file from Python. It cannot be removed, and is idle outside a rescue."""
+
+    def hook(event: str, arguments: tuple[Any, ...]) -> None:
+        if event != "open" or not (save := _save_on_this_thread()) or not isinstance(arguments[0], str | os.PathLike):
+            return
+        if not arguments[2] & (os.O_WRONLY | os.O_RDWR) or arguments[2] & os.O_APPEND:
+            return
+        if checkpoint_files.may_hold_state((file := Path(os.fsdecode(arguments[0]))).name) and not _is_ours(file):
+            before_write(file)
+        elif save.doubts and file.is_file() and torn.has_marker(file.parent):  # It may say which step that holds.
+            _end_if_in_doubt(_earlier_checkpoint(file.parent))
+
+    sys.addaudithook(hook)
 
 
 def _note_target(given: str | os.PathLike[str]) -> None:

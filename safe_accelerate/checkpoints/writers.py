@@ -6,6 +6,7 @@ from typing import Any
 
 from ..patching.call import Call
 from ..runtime import state
+from ..runtime.between_features import RescueStatus
 from . import running
 
 
@@ -16,6 +17,10 @@ def torch_save(call: Call) -> Any:
 
 
 def save_file(call: Call) -> Any:
+    if state.current[RescueStatus].is_on:
+        from . import rescued  # Most scripts that write safetensors never need it.
+
+        rescued.before_write(call.argument("filename"))
     return _write(call, call.argument("filename"), call.argument("tensors"), _does_safetensors_write_in_place())
 
 

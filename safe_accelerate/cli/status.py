@@ -114,6 +114,8 @@ def _summarise(job: JobSnapshot) -> dict[str, Any]:
     for rank in range(job.world_size):
         row, snapshot = describe(job, rank), job.known(rank)
         entry = {key: value for key, value in row.as_entry().items() if snapshot or key not in ("pid", "step")}
+        if row.step is None:  # The rank does not answer.
+            entry.pop("step", None)
         if snapshot and rank in job.live and not snapshot.left:
             held = [wait.seconds for wait in snapshot.waits if not snapshot.free]
             seconds = max(held, default=snapshot.call.seconds if snapshot.call else snapshot.seconds_in_place)

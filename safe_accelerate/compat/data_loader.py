@@ -46,6 +46,11 @@ def batches_given(iterator: Any) -> int:
     return int(iterator._num_yielded)
 
 
+def position_of_stateful(loader: Any) -> int:
+    """Returns how many batches torchdata's stateful loader has given in its epoch."""
+    return int(getattr(vars(loader).get("_iterator"), "_num_yielded", 0))
+
+
 def gives_indices_in_order(iterator: Any) -> bool:
     """An iterable dataset has none."""
     return not isinstance(dataset_of(iterator), IterableDataset) and getattr(iterator, "_in_order", True)

@@ -10,7 +10,7 @@ from typing import Any, cast
 NO_SPLIT_MODULES = "_no_split_modules"  # a model's attribute: the classes that a device_map keeps whole
 DATASET_INDICES = "_indices"  # a dataset's attribute: its rows, once it has been selected from or shuffled
 # The methods of a Trainer or of a callback that take part in saving a checkpoint.
-TRAINER_SAVE_METHODS = ("on_save", "state", "save_model", "_save", "_save_checkpoint", "_save_optimizer_and_scheduler")
+TRAINER_SAVE_METHODS = ("on_save", "state", "save_model", "_save", "_save_checkpoint")
 
 
 def shared_state(name: str = "PartialState") -> dict[str, Any]:
@@ -57,11 +57,10 @@ def save_hooks(accelerator: Any) -> list[Any]:
 
 def unwrapped(prepared: Any) -> list[Any]:
     """A prepared model or scheduler, and what lies inside each of its wrappers."""
-    found = [prepared]
-    for each in found:
-        inside = vars(each).get("_modules", {}) | {"scheduler": vars(each).get("scheduler")}
-        found += [it for name in ("module", "_orig_mod", "scheduler") if (it := inside.get(name)) is not None]
-    return found
+    if (modules := vars(prepared).get("_modules")) is None:
+        return [prepared, getattr(prepared, "scheduler", prepared)]
+    inside = [modules[name] for name in ("module", "_orig_mod") if modules.get(name) is not None]
+    return [prepared, *(each for inner in inside for each in unwrapped(inner))]
 
 
 def has_several_nodes() -> bool:

@@ -291,6 +291,7 @@ OTHER_CHANGES: tuple[Change, ...] = (
     # Once the job has failed. What a rescue replaces is replaced only for its own thread.
     Change("rescue/script.py", "torch.save and a stateful loader's state_dict are replaced", "during a rescue's save"),
     Change("checkpoints/rescued.py", "shutil.rmtree, os.remove, os.unlink, os.rename, os.replace and torch.save are replaced", "during a rescue's save"),
+    Change("checkpoints/rescued.py", "An audit hook sees which files a rescue's save opens", "from that save on"),
     Change("rescue/as_main.py", "accelerate's rank and size, and torch.distributed's collectives, are replaced", "while a rank saves alone"),
     Change("rescue/gpu.py", "torch.cuda.synchronize and torch.cuda.empty_cache are replaced", "while a rank saves alone"),
     Change("system/gil_guard.py", "A child process kills the rank if it freezes", "during a rescue"),

@@ -68,6 +68,5 @@ def is_resume_proved(world_size: int) -> bool:
         return False
     if isinstance(data, IterableDataset) or not isinstance(data, Sized) or progress.loader_draws:
         return False
-    now = script_state.outside_the_checkpoint(trainer)
-    is_unchanged = now.is_complete and now.values == training.unsaved_at_start
+    is_unchanged = script_state.outside_the_checkpoint(trainer) == training.unsaved_at_start
     return is_unchanged and not progress.swaps.moving_buffers(progress.accelerator)

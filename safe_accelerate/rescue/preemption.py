@@ -23,6 +23,7 @@ from ..report.schema import Report, Row
 from ..runtime import stacks, state, user_code
 from ..runtime.records import Membership, StopRequest
 from ..shutdown import failure, policy, rescues
+from ..shutdown.rescues import Outcome
 from ..store import keys
 from ..store.all_gather import AllGather, Cancelled
 from ..store.client import StoreLost
@@ -41,6 +42,8 @@ _EVALUATION_SECONDS = 2.0  # a short evaluation may end, which keeps the resume 
 # 30 s, and 5 s for `accelerate launch` with one process.
 _POINT_SECONDS, _ONE_PROCESS_SECONDS = 10.0, 2.5
 _STALL_SECONDS = 20.0  # without progress on any rank, where no rank can save alone
+_CUT_SHORT_SECONDS = 3.0  # likewise, once a rank has left the joint save
+_LONGEST_DISK_WAIT = 600.0  # A launcher's grace usually ends sooner.
 _LONGEST_SECONDS = 120.0  # even with it
 _DEATH_SECONDS = 3.0  # for a dead peer's monitor to say why the launcher has sent the signal
 _ADVICE = "A scheduler sends that when it preempts or cancels a job. Run the job again, and let it resume."
@@ -59,9 +62,10 @@ class Preemption:
     since: float | None = None  # when this rank learnt of it
     first: Row | None = None  # the first rank to get the signal
     is_saving: bool = False  # all ranks are at one safe point
+    cut_short: Outcome | None = None  # of a rank that has left their save before its end
     stall: Deadline | None = None
     is_stalled: bool = False  # as the other ranks have been told
-    activity: Activity = field(default_factory=lambda: Activity(os.getpid()))
+    activity: Activity = field(default_factory=lambda: Activity(os.getpid(), _LONGEST_DISK_WAIT))
     lock: threading.Lock = field(default_factory=threading.Lock)
 
     def is_pending(self) -> bool:
@@ -117,6 +121,8 @@ def on_tick() -> None:
         if store := _store():
             _raise_earliest(store, progress.position)
             known = failure.shared(store)
+            if own.is_saving and not own.cut_short and (text := store.get(keys.RESCUE_CUT_SHORT)):
+                own.cut_short, own.stall = json.loads(text), Deadline(_CUT_SHORT_SECONDS)
     progress.is_preempted = True
     if known or rank.stop.report:  # the launcher has sent it, since the job has failed
         policy.request_stop(StopRequest(known or rank.stop.report or Report()))
@@ -159,7 +165,10 @@ def _give_up() -> None:
     assert first
     rows = {rank: Row(rank, "not heard from") for rank in range(_world_size())}
     rows |= {each.rank: each for each in (_own_row("has not come to a safe point"), first)}
-    policy.request_stop(StopRequest(_report(list(rows.values())), _world_size()))
+    report = _report(list(rows.values()))
+    if outcome := state.current[Preemption].cut_short:  # A second attempt would end in the same way.
+        report["rescue"] = outcome
+    policy.request_stop(StopRequest(report, _world_size()))
 
 
 def _report(rows: list[Row]) -> Report:
@@ -236,6 +245,8 @@ def _save_together(point: Point, state_doubts: list[str]) -> None:
     report = None if store else fail({row.rank: saved}, [row])
     with contextlib.suppress(StoreLost, Cancelled):
         if store:
+            if saved.error or saved.spared:  # The others may wait for this rank in a collective of the script's save.
+                store.set(keys.RESCUE_CUT_SHORT, json.dumps(script.outcome({row.rank: saved}, size)))
             gather = AllGather(store, "rescue", range(size))
             if found := gather.put(row.rank, saved, row):
                 by_rank = {rank: script.Saved(*each) for rank, each in found[0].items()}

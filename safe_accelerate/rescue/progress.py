@@ -200,7 +200,7 @@ class Progress:
     def _read_scripts_state(self, point: Point) -> None:
         """Runs at the first fetch after a step, and again when an evaluation has ended."""
         if (trainer := (training := state.current[Training]).trainer) and not self.steps:
-            training.unsaved_at_start = script_state.outside_the_checkpoint(trainer).values
+            training.unsaved_at_start = script_state.outside_the_checkpoint(trainer)
         if time.monotonic() >= self._values_budget.free_at:
             began = time.thread_time()
             point.values = script_state.read_by_the_save(self.accelerator).values

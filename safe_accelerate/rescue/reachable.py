@@ -22,13 +22,13 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ..compat import torch_internals
+from ..compat import data_loader, torch_internals
 from ..runtime import user_code
 
 _MOST_VALUES = 2000
 _MOST_ITEMS = 32  # from each end of a sequence
 _PLAIN = (type(None), bool, int, str, bytes, range)
-_HOLD_NO_STATE = (ModuleType, logging.Logger, torch.optim.Optimizer, torch.utils.data.DataLoader)
+_HOLD_NO_STATE = (ModuleType, logging.Logger, torch.optim.Optimizer)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -41,9 +41,10 @@ def _package_of(thing: Any) -> str:
     return str(thing.__module__).partition(".")[0]
 
 
-def is_frameworks(function: FunctionType) -> bool:
+def is_frameworks(function: Any) -> bool:
     """Whether it belongs to torch, a Hugging Face framework, Python or us, and so keeps none of the script's state."""
-    return user_code.owner(function.__code__.co_filename) not in (user_code.USER, user_code.INSTALLED)
+    code = getattr(function, "__code__", None)
+    return not code or user_code.owner(code.co_filename) not in (user_code.USER, user_code.INSTALLED)
 
 
 def own_methods(thing: object, names: Collection[str] | None = None) -> dict[str, MethodType]:
@@ -69,9 +70,11 @@ class Reachable:
         self.values: dict[str, object] = {}  # by path, such as `self.step`; a tensor has its id and its version
         self.tensors: dict[str, Tensor] = {}
         self.is_complete = True  # False if there was too much, or something that cannot be read, such as a generator
+        self.is_truncated = False  # Of some long sequence, only the ends were read.
         self._seen: set[object] = set(map(id, leave_out))
         self._names: set[str] = set()  # that the code which we have followed uses
         self._holders: list[tuple[str, Any]] = []  # the objects of which only those attributes are read
+        self._owners: set[int] = set()  # the ids of the objects whose methods were given
         self._packages: set[str] = set()  # whose code is followed, beside the user's own
         self._visits = 0
         for name, each in objects.items():
@@ -88,6 +91,7 @@ class Reachable:
             return self._visit_root(name, function.func)
         if type(function) is MethodType:
             self._holders.append((type(function.__self__).__name__, function.__self__))
+            self._owners.add(id(function.__self__))
             function = function.__func__
         if type(function) is FunctionType and not is_frameworks(function := inspect.unwrap(function)):
             self._packages.add(_package_of(function))
@@ -109,10 +113,14 @@ class Reachable:
             self.values[path] = repr(value)  # A NaN is then equal to itself.
         elif id(value) in self._seen or issubclass(kind, _HOLD_NO_STATE) or _package_of(kind) == "accelerate":
             return
+        elif issubclass(kind, torch.utils.data.DataLoader):
+            if hasattr(kind, "state_dict"):
+                self.values[path] = data_loader.position_of_stateful(value)
         elif issubclass(kind, Tensor):
             self.values[path], self.tensors[path] = (id(value), torch_internals.version(value)), value
         elif (state := _state_of_native(value)) is not None:
             self.values[path] = state
+            self.is_truncated |= kind is np.ndarray and value.size > _MOST_ITEMS
         else:
             self._seen.add(id(value))
             for inner_path, inner in self._parts(path, value, is_whole):
@@ -122,10 +130,12 @@ class Reachable:
         kind = type(value)
         if issubclass(kind, dict):
             yield f"len({path})", dict.__len__(value)
+            self.is_truncated |= dict.__len__(value) > 2 * _MOST_ITEMS
             items = list(islice(dict.items(value), 2 * _MOST_ITEMS))
             yield from ((f"{path}[{key if type(key) in _PLAIN else at!r}]", it) for at, (key, it) in enumerate(items))
         elif kind in (list, tuple, deque):
             yield f"len({path})", len(value)
+            self.is_truncated |= len(value) > 2 * _MOST_ITEMS
             first, last = list(islice(value, _MOST_ITEMS)), list(islice(reversed(value), _MOST_ITEMS))
             yield from ((f"{path}[{at}]", each) for at, each in enumerate(first))
             yield from ((f"{path}[-{at}]", each) for at, each in enumerate(last[: len(value) - len(first)], 1))
@@ -165,7 +175,8 @@ class Reachable:
             classes = holder.__mro__ if issubclass(type(holder), type) else type(holder).__mro__
             tables = [*(vars(each) for each in classes[::-1] if self._is_followed(each)), _attributes_of(holder)]
             named = {name: table[name] for table in tables for name in sorted(self._names & table.keys())}
-            if not named and self._is_followed(type(holder)) and not issubclass(type(holder), nn.Module):
+            is_handed_on = not (named or id(holder) in self._owners or issubclass(type(holder), nn.Module))
+            if is_handed_on and self._is_followed(type(holder)):
                 named = _attributes_of(holder)  # The code hands the whole object on, as to `torch.save`.
             for name, each in named.items():
                 if (id(holder), name) not in self._seen:

@@ -126,7 +126,7 @@ def outcome(by_rank: Mapping[int, Saved], world_size: int) -> Outcome:
         return rescues.nothing_saved(why) | {"caveats": caveats}
     if not paths:
         summary = f"save() ran on {who} at step {first.step:,}, and wrote no file that we could see."
-        return rescues.nothing_saved("") | {"summary": summary, "saved": None, "step": first.step}
+        return rescues.nothing_saved("") | {"summary": summary, "saved": None, "step": first.step, "caveats": caveats}
     with_rng = {rank for each in by_rank.values() for rank in each.rng_ranks}
     if with_rng and (missing := set(range(world_size)) - with_rng):
         caveats.append(f"It lacks the RNG state of {name_ranks(missing)}.")

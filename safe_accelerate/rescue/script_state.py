@@ -1,14 +1,16 @@
 """Finds the state that the script keeps beside its trained weights and its optimizers."""
 
+import inspect
 from itertools import islice
+from types import FunctionType, MethodType
 from typing import Any
 from weakref import ref
 
 from ..compat import huggingface
 from ..runtime import state
-from .reachable import Reachable, own_methods
+from .reachable import Reachable, is_frameworks, own_methods
 
-_MOST_MODULES = 256
+_MOST_MODULES = 4096
 
 
 class Training:
@@ -43,16 +45,24 @@ def read_by_the_save(accelerator: Any) -> Reachable:
     return Reachable(functions, objects, _saved_by_upstream(accelerator) if accelerator else ())
 
 
-def outside_the_checkpoint(trainer: Any) -> Reachable:
-    """What a Trainer's subclass, callbacks, model and data can read, and its checkpoint does not hold."""
+def outside_the_checkpoint(trainer: Any) -> dict[str, object] | None:
+    """Returns the values that a Trainer's subclass, callbacks, model and data can read, and its checkpoint lacks.
+
+    It returns None if equal values would prove nothing. A tensor, such as a teacher's, can change through `.data`.
+    """
+    modules, dataset = list(islice(trainer.model.modules(), _MOST_MODULES)), trainer.train_dataset
+    saved = [trainer.state, trainer.control, trainer.args, trainer.lr_scheduler, *modules]
+    saved += _saved_by_upstream(trainer.accelerator)
     functions: dict[str, Any] = {"compute_loss_func": getattr(trainer, "compute_loss_func", None)}
-    for number, each in enumerate((trainer, *trainer.callback_handler.callbacks, trainer.train_dataset)):
+    for number, each in enumerate((trainer, *trainer.callback_handler.callbacks)):
         functions |= {f"{name} {number}": method for name, method in own_methods(each).items()}
-    for name, module in islice(trainer.model.named_modules(), _MOST_MODULES):
-        functions |= {f"{name} {it}": method for it, method in own_methods(module, ["forward"]).items()}
-    objects = {"data_collator": trainer.data_collator, "train_dataset": trainer.train_dataset}
-    saved = [trainer.state, trainer.control, trainer.args, trainer.lr_scheduler, *islice(trainer.model.modules(), 4096)]
-    return Reachable(functions, objects, [*saved, *_saved_by_upstream(trainer.accelerator)])
+    for number, each in enumerate(modules):
+        if type(forward := type(each).forward) is FunctionType and not is_frameworks(inspect.unwrap(forward)):
+            functions[f"forward {number}"] = MethodType(forward, each)
+    code = Reachable(functions, {}, [*saved, dataset])
+    data = Reachable(own_methods(dataset), {"data_collator": trainer.data_collator, "train_dataset": dataset}, saved)
+    is_all_read = code.is_complete and data.is_complete and not code.is_truncated and len(modules) < _MOST_MODULES
+    return code.values | data.values if is_all_read and not code.tensors else None
 
 
 def has_registered_state(accelerator: Any) -> bool:

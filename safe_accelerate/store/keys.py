@@ -47,6 +47,7 @@ RESCUER = "rescuer"  # the rank that saves alone, its pid namespace and its pid
 RESCUE_SIGNS = "rescue_signs"  # grows while it saves
 RESCUE_OUTCOME = "rescue_outcome"
 RESCUE_STALLED = "rescue_stalled"  # counts the ranks that have long made no progress since a SIGTERM
+RESCUE_CUT_SHORT = "rescue_cut_short"  # the outcome of a rank that has left the joint save before its end
 RESCUE_DOUBTS = "rescue_doubts/{}"  # by safe point; some rank's doubts about its state there
 IS_OCCUPIED = "is_occupied/{}"  # by path; whether it held a checkpoint before the rescue
 MAIN_RANKS_STATE = "main_ranks_state"  # its latest digests of the state that DDP does not keep equal

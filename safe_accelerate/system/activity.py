@@ -17,14 +17,15 @@ _LEAST_BYTES = 2**18  # A log or a heartbeat stays below this.
 _LEAST_MEMORY = 2**24
 _CACHED_READ_WEIGHT = 1 / 32
 _SAMPLE_SECONDS = 0.5
-_LONGEST_DISK_WAIT = 600.0  # A disk that has not answered by then is taken to hang.
+_LONGEST_DISK_WAIT = 120.0  # A disk that has not answered by then is taken to hang.
 
 
 class Activity:
     """Counts the signs that a process is saving: it moves bytes, it fills memory, or it waits for a disk."""
 
-    def __init__(self, pid: int) -> None:
-        self._folder, self._signs = f"/proc/{pid}", 0
+    def __init__(self, pid: int, longest_disk_wait: float = _LONGEST_DISK_WAIT) -> None:
+        self._folder, self._signs, self._longest_disk_wait = f"/proc/{pid}", 0, longest_disk_wait
+        self._stuck: set[str] | None = None  # the threads that have waited since the first look, as on a dead mount
         self._bytes, self._memory = 0.0, 0
         self._sampled_at, self._moved_at = -math.inf, time.monotonic()
 
@@ -35,21 +36,23 @@ class Activity:
         self._sampled_at, (moved, memory, waits_for_a_disk) = now, self._sample()
         if abs(moved - self._bytes) >= _LEAST_BYTES or memory - self._memory >= _LEAST_MEMORY:
             self._bytes, self._memory, self._moved_at = moved, max(memory, self._memory), now
-        is_waiting = (is_flushing or waits_for_a_disk) and now - self._moved_at < _LONGEST_DISK_WAIT
+        is_waiting = (is_flushing or waits_for_a_disk) and now - self._moved_at < self._longest_disk_wait
         self._signs += is_waiting or self._moved_at == now
         return self._signs
 
     def _sample(self) -> tuple[float, int, bool]:
-        moved, waits_for_a_disk = _bytes_moved(self._folder), False
+        moved, waiting = _bytes_moved(self._folder), set()
         for thread in glob.glob(f"{self._folder}/task/*"):
             name, _, fields = _read(thread, "stat").partition(b"(")[2].rpartition(b") ")
             if name.startswith(b"pt_tcpstore"):  # The store's server answers the ranks that wait for the save.
                 moved -= _bytes_moved(thread)
             # A network file system sends most of a file as that is closed, and no counter moves meanwhile.
-            waits_for_a_disk |= fields.startswith(b"D") or _read(thread, "wchan") == b"request_wait_answer"
+            if fields.startswith(b"D") or _read(thread, "wchan") == b"request_wait_answer":
+                waiting.add(thread)
             moved += sum(_bytes_moved(f"/proc/{int(child)}") for child in _read(thread, "children").split())
         pages = _read(self._folder, "statm").split()[1:2]
-        return moved, sum(map(int, pages)) * os.sysconf("SC_PAGE_SIZE"), waits_for_a_disk
+        self._stuck = waiting if self._stuck is None else self._stuck & waiting
+        return moved, sum(map(int, pages)) * os.sysconf("SC_PAGE_SIZE"), bool(waiting - self._stuck)
 
 
 def _read(folder: str, name: str) -> bytes:
@@ -68,7 +71,7 @@ def _bytes_moved(folder: str) -> float:
 
 def _kill_once_frozen(pid: int, seconds: float) -> None:
     """Kills the parent after that many seconds with no heartbeat on standard input and no activity."""
-    activity, signs, silence = Activity(pid), 0, 0.0
+    signs, silence = (activity := Activity(pid)).signs(), 0.0
     while os.getppid() == pid:
         if select.select([0], [], [], _SAMPLE_SECONDS)[0]:
             if not os.read(0, 4096):

@@ -20,3 +20,8 @@ def test_strict_does_not_wait_for_a_gpu_whose_kernel_has_failed(run, ranks):
         torch.cuda.synchronize()
     """, ranks=ranks, STRICT=1, TRANSPORT="native", after_fault=40)  # fmt: skip
     assert not outcome.hung and "CUDA error" in outcome.output, outcome.output
+
+
+def test_the_simulator_raises_on_an_operator_that_it_lacks(run):
+    outcome = run("torch.nn.Conv2d(4, 4, 3, groups=4).cuda()(torch.ones(1, 4, 8, 8, device='cuda'))", ranks=1)
+    assert outcome.codes == [1] and "no CPU stand-in for the kernel" in outcome.output, outcome.output

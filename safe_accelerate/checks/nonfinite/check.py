@@ -198,7 +198,8 @@ def _has_arrived(late: Step | Scan, waits: bool) -> bool:
 def _start_scan(run: _Run) -> None:
     run.scanned_after, began = run.steps, time.perf_counter()
     if accelerators := run.accelerators:
-        run.scans.append(Scan(trained_parameters(accelerators), state.current.step))
+        probed = [each.take(has_norm=True) for each in run.probes.values()]
+        run.scans.append(Scan(trained_parameters(accelerators), state.current.step, probed))
     run.budget.charge(time.monotonic(), time.perf_counter() - began)
 
 
@@ -228,7 +229,7 @@ def _note_no_harm(run: _Run, scan: Scan, infinities: set[int], steps: list[Step]
         run.masks |= run.infinities & infinities
     run.infinities, run.infinities_at, run.is_reported = infinities - run.masks, scan.step, False
     # If it has only just reached the probed layer, the next loss will tell, and until then no save counts as finite.
-    is_probed = any(id(probe.parameter()) in run.infinities for probe in run.probes.values())
+    is_probed = bool(run.infinities) and any(each and each.is_nonfinite() for each in scan.probed)
     state.current[WeightsStatus].are_nonfinite = is_probed and not any(each.has_bad_weights for each in steps[:-1])
     if not state.current[WeightsStatus].are_nonfinite:
         run.clean_at = scan.step

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Container
+from collections.abc import Container, Sequence
 from typing import Any
 from weakref import ref
 
@@ -36,7 +36,8 @@ def names_by_id(accelerators: list[Any]) -> dict[int, str]:
 class Scan:
     """One number for each parameter, which is NaN or infinite if any value is. It makes no copy of them."""
 
-    def __init__(self, parameters: list[Tensor], step: int) -> None:
+    def __init__(self, parameters: list[Tensor], step: int, probed: Sequence[AsyncScalar | None] = ()) -> None:
+        self.probed = probed  # the probes' sums at the same moment
         self.step, alike = step, defaultdict[tuple[torch.device, torch.dtype], dict[int, Tensor]](dict)
         for parameter in parameters:
             if (values := weights.local_values(parameter)) is not None and values.element_size() > 1:
