@@ -35,6 +35,10 @@ def simulate(session, *arguments):
     session.run("tests/simulated_gpu/run", f"{session.bin}/python", *arguments, external=True)
 
 
+def sweep(session, name):
+    session.run("python", "-m", f"sweeps.{name}", *session.posargs, env={"PYTHONPATH": "tests"})
+
+
 def test_on_gpus(session, torch, marks="gpu and not upstream"):
     install(session, "test", torch=CUDA_TORCH[torch])
     pytest = ["-m", "pytest", "-q", *session.posargs]
@@ -86,49 +90,50 @@ def bench_nccl(session):
 def soak(session):
     """Run 1,000 healthy and 1,000 faulty random jobs under load, and kill 200 in a save."""
     install(session, "test")
-    session.run("python", "tests/soak.py", *session.posargs)
+    sweep(session, "soak")
 
 
 @nox.session
 def soak_nccl(session):
     """Run 200 healthy and 200 faulty random jobs on each NCCL backend, on simulated GPUs."""
     install(session, "test", torch=CUDA_TORCH["2.14"])
-    simulate(session, "tests/soak.py", "--jobs=200", "--nccl", *session.posargs)
+    session.env["PYTHONPATH"] = "tests"
+    simulate(session, "-m", "sweeps.soak", "--jobs=200", "--nccl", *session.posargs)
 
 
 @nox.session
 def kill_points(session):
     """Kill each rank at every file event of a save, with and without the import, and restart the job."""
     install(session, "test")
-    session.run("python", "tests/kill_points.py", *session.posargs)
+    sweep(session, "kill_points")
 
 
 @nox.session
 def preemptions(session):
     """Interrupt a Trainer job at 150 seeded moments and resume it; have torchrun restart a job 30 times."""
     install(session, "test")
-    session.run("python", "tests/preemptions.py", *session.posargs)
+    sweep(session, "preemptions")
 
 
 @nox.session
 def differential(session):
     """Run 1,000 random healthy jobs with and without the import, and compare all that a user could see."""
     install(session, "test")
-    session.run("python", "tests/differential.py", *session.posargs)
+    sweep(session, "differential")
 
 
 @nox.session
 def real_scripts(session):
     """Run TRL's SFTTrainer and diffusers' train_unconditional.py unedited, kill them in a save, and restart them."""
     install(session, "test", "datasets", "tensorboard", "trl", torch=("torch==2.14.1", "torchvision==0.29.1"))
-    session.run("python", "tests/real_scripts.py", *session.posargs)
+    sweep(session, "real_scripts")
 
 
 @nox.session
 def injection(session):
     """Make each function that the watchdog calls raise, and then block, in a hung job."""
     install(session, "test")
-    session.run("python", "tests/injection.py", *session.posargs)
+    sweep(session, "injection")
 
 
 @nox.session

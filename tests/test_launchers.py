@@ -11,9 +11,9 @@ import textwrap
 import uuid
 from pathlib import Path
 
-import preemptions
 import pytest
 from harness import free_port, launch, needs, needs_recorder, rescues
+from sweeps import preemptions
 
 ROOT = Path(__file__).parents[1]
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run"]

@@ -3,9 +3,9 @@
 import subprocess
 import sys
 
-import differential
 import pytest
 from harness import job_environment
+from sweeps import differential
 
 
 def test_our_threads_are_not_listed(run):

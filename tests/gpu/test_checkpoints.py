@@ -1,14 +1,15 @@
 """Checkpoints on NCCL, where the ranks that do not save run ahead of their GPUs."""
 
-import kill_points
 import pytest
 from harness import needs, programs
 from harness.gpus import SLEEPING, GpuForker, selecting
+from sweeps import kill_points
 
 pytestmark = pytest.mark.gpu
 
 
 @pytest.mark.parametrize("callers", ["True", "rank == 0"])
+@pytest.mark.core
 def test_a_healthy_save(job, callers):
     outcome = job(f"""
         for number in range(3):

@@ -1,7 +1,7 @@
 """With a watchdog that has failed, the script's timeout ends a job on NCCL too, wherever its host has run to."""
 
-import injection
 import pytest
+from sweeps import injection
 
 pytestmark = pytest.mark.gpu
 

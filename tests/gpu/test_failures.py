@@ -20,6 +20,7 @@ pytestmark = pytest.mark.gpu
 
 @pytest.mark.parametrize("store", ["torchrun", "launcher"])
 @pytest.mark.parametrize("death", ["error", "ecc", "kill", "crash"])
+@pytest.mark.core
 def test_a_rank_dies(job, death, store):
     source = f"if rank == 1:\n    {DEATHS[death][0]}\nstep()\n"
     assert_death_is_named(job(source, first=CALLBACKS, env=ALERT, store=store), death, 1, 3, 3)

@@ -99,6 +99,7 @@ def assert_proved(outcome, kind="collective_mismatch"):
 
 
 @pytest.mark.parametrize("name", PROVABLE)
+@pytest.mark.core
 def test_a_mismatch_is_proved_and_its_own_line_named(job, name):
     source, advice = PROVABLE[name]
     assert_proved(outcome := job(source, spin="on one rank" in name))
@@ -132,6 +133,7 @@ def test_upstream_alone_hangs(job, source):
     assert job(source, after_fault=4, upstream=True).hung
 
 
+@pytest.mark.core
 def test_the_first_collective_differs(job):
     assert_proved(job('print("FAULT NOW")\nif rank == 1: a.gather(ones(1024)).sum().item()  # culprit', before=""))
 
@@ -240,6 +242,7 @@ def test_a_teardown_after_an_error_is_watched(job):
     job(source, ranks=2, TIMEOUT=SHORT).assert_stopped("rank_late", [1])
 
 
+@pytest.mark.core
 def test_a_rank_that_crashes_with_a_collective_queued_still_ends(job):
     source = "if rank:\n    os._exit(0)\ndist.all_reduce(ones(4))\nraise ValueError"
     assert not job(source, ranks=2, TIMEOUT=SHORT).hung

@@ -204,6 +204,7 @@ def test_one_rank_saves_after_the_other_has_left(job, slow_rank):
 
 
 @pytest.mark.parametrize("env", [{}, {"TORCH_FR_BUFFER_SIZE": 0, "TORCH_NCCL_TRACE_BUFFER_SIZE": 0}])
+@pytest.mark.core
 def test_a_host_leaves_while_its_peer_is_slow_in_the_last_backward(job, env):
     source = """
     layers = torch.nn.Sequential(*[torch.nn.Linear(32, 32) for _ in range(4)])
@@ -339,6 +340,7 @@ def test_our_hooks_and_guards_add_no_compiled_graph(job):
     ours.assert_same_bits(upstream)
 
 
+@pytest.mark.core
 def test_the_same_bits_and_random_streams(job):
     source = """
         import hashlib

@@ -21,6 +21,7 @@ def rescued(forker, tmp_path, backend):
 
 
 @pytest.mark.parametrize("options", [{"workers": 1, "accumulation": 2}, {"sharded": True}], ids=["DDP", "FSDP2"])
+@pytest.mark.core
 def test_sigterm_while_one_gpu_is_behind(rescued, options):
     job = rescued(**options)
     job.assert_preempted(job.fail("backward", 13, 1, "torch.cuda._sleep(10**9), terminate()"), range(14, 17))
@@ -95,6 +96,7 @@ class TestTrainer:
     ],
     ids=["only the main rank's EMA", "every rank's EMA", "merged adapter"],
 )
+@pytest.mark.core
 def test_a_regular_checkpoint_is_replaced_only_on_evidence(job, given, step, words):
     outcome = job(latest(**given), env={"ON_GPU": 1}, store="torchrun")
     assert step_in(outcome.folder / "out/latest") == step and words in outcome.report["rescue"]["summary"]

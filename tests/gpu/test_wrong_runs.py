@@ -3,11 +3,10 @@
 import time
 
 import pytest
-import test_false_alarms
-import test_late_drift
+from checks import test_false_alarms, test_late_drift
+from cli.test_cli import status_of
 from harness import numerics, sharding, timing
 from harness.gpus import SLEEPING, selecting
-from test_cli import status_of
 
 pytestmark = pytest.mark.gpu
 BEHIND = "number == 2 and torch.cuda._sleep(10**9)"
@@ -19,6 +18,7 @@ def options(backend):
 
 
 @pytest.mark.parametrize("name", numerics.RUINED)
+@pytest.mark.core
 def test_the_origin_of_a_nan(run, options, name):
     given, *expected = numerics.RUINED[name]
     numerics.assert_origin(run(numerics.loop(**given), **options), *expected)
@@ -37,6 +37,7 @@ def test_a_nan_that_the_host_has_run_far_past(job):
 
 
 @pytest.mark.parametrize("loss", ["error * 1e3", numerics.IN_LOSS], ids=["overflows", "a bad loss"])
+@pytest.mark.core
 def test_a_scaler_that_skips_steps_is_no_finding(run, options, loss):
     given = {"loss": loss, "precision": "fp16", "before_step": numerics.CLIP}
     run(numerics.loop(**given, then="assert a.scaler.get_scale() < 65536"), **options).assert_healthy()

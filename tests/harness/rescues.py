@@ -6,7 +6,7 @@ import shutil
 import tempfile
 from pathlib import Path
 
-JOB = Path(__file__).parents[1] / "rescue_job.py"
+JOB = Path(__file__).with_name("rescue_job.py")
 KILL, CRASH, HANG = "os.kill(os.getpid(), 9)", "raise OSError('bad sample')", "time.sleep(600)"
 LONE_GATHER = "a.gather(torch.ones(3, device=a.device))"
 

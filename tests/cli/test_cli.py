@@ -12,7 +12,7 @@ from harness import free_port, job_environment
 from safe_accelerate.cli.status import parse_address
 from safe_accelerate.report import files
 
-STORED = Path(__file__).with_name("stored") / "report-schema-1.json"
+STORED = Path(__file__).parents[1] / "stored" / "report-schema-1.json"
 LOOP = """
     a = start()
     model = torch.nn.Linear(2, 2)

@@ -1,8 +1,8 @@
 """However the watchdog fails or blocks, the script's own timeout still ends a wait."""
 
-import injection
 import pytest
 from harness import needs_recorder
+from sweeps import injection
 
 pytestmark = needs_recorder  # without one, the backend keeps the script's timeout
 

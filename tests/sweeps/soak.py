@@ -15,10 +15,10 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import kill_points
 from harness import Forker
 from harness.failures import ALERT, alerts
 from harness.gpus import GpuForker, nccl_backends, selecting
+from sweeps import kill_points
 
 JOB = Path(__file__).with_name("soak_job.py")
 TIMEOUT = 8

@@ -4,10 +4,10 @@ import json
 import random
 import textwrap
 
-import kill_points
 import pytest
 from harness import Forker, needs, programs
 from harness.checkpoints import TRAIN, names, tree
+from sweeps import kill_points
 
 pytestmark = [needs("peft"), needs("diffusers"), pytest.mark.xdist_group("checkpoints")]
 

@@ -2,11 +2,11 @@
 
 import pytest
 import torch
+from checkpoints.test_trainer_checkpoints import TRAINER
 from harness import Forker, needs, programs
 from harness.checkpoints import names, set_aside
 from harness.numerics import CLIP, HANDLED, IN_LOSS, IN_OPTIMIZER, RUINED, assert_origin, loop
 from safetensors.torch import load_file
-from test_trainer_checkpoints import TRAINER
 
 
 @pytest.mark.parametrize("name", RUINED)

@@ -3,8 +3,8 @@
 import time
 
 import pytest
+from cli.test_cli import cli, status_of
 from harness import needs_recorder, timing
-from test_cli import cli, status_of
 
 from safe_accelerate.runtime.records import Pace
 from safe_accelerate.timing.stragglers import explain
