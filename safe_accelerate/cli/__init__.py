@@ -11,7 +11,8 @@ from . import doctor, reports, status
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    signals.die_of_a_closed_pipe()  # for `| head`
+    """Runs the command with these arguments, or with the process's own, and returns its exit code."""
+    signals.die_of_a_closed_pipe()  # Exit quietly when the output is piped into `head`.
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # The locale may lack a character that a report holds.
     options = _parser().parse_args(arguments)

@@ -1,4 +1,4 @@
-"""`safe-accelerate doctor`: what is installed, what is guarded, and whether this machine's GPUs can talk."""
+"""`safe-accelerate doctor`: shows what is installed, which guards are on, and whether the links between GPUs work."""
 
 import json
 import os
@@ -20,7 +20,7 @@ SCHEMA = 1
 _PACKAGES = ("torch", "accelerate", "transformers", "diffusers", "deepspeed", "torch-xla", "wrapt", "nvidia-ml-py")
 _DRIVER_SECONDS, _IMPORT_SECONDS = 20.0, 120.0
 
-# In a process of its own, since on a sick machine these imports may be what hangs or crashes.
+# This runs in a process of its own, because on a faulty machine these imports may hang or crash.
 _ASK_A_JOB = """\
 import json, sys
 sys.path[:] = sys.argv[1:]
@@ -32,13 +32,14 @@ print("\\nanswer", json.dumps({"guards": safe_accelerate.status(), "cuda": torch
 
 
 def main(as_json: bool) -> int:
-    """Runs the doctor. Returns 0 on a sound machine, with or without a GPU, and 1 if there is a problem."""
+    """Prints the findings. Returns 0 on a healthy machine, with or without a GPU, and 1 if there is a problem."""
     found = examine()
     print(json.dumps(found, indent=1) if as_json else "\n".join(map(printable, _lines(found))))
     return 0 if found["ok"] else 1
 
 
 def examine() -> dict[str, Any]:
+    """Checks this machine, and returns the findings as `--json` prints them. A broken link can take minutes."""
     job, nvidia = _ask_a_job(), machine.read_driver(_DRIVER_SECONDS)
     gpus = nvidia.visible_gpus()
     versions = {"safe_accelerate": __version__, "python": platform.python_version(), "system": platform.platform()}
@@ -67,7 +68,7 @@ def examine() -> dict[str, Any]:
     if len(gpus) > 1 and "error" not in job:
         try:
             _probe(gpus, found)
-        except Exception as error:  # the rest is still worth having
+        except Exception as error:  # The other findings are still worth printing.
             found["notes"].append(f"The links were not tested: {_without_home(repr(error))}.")
     return found | {"ok": not found["problems"]}
 
@@ -78,6 +79,7 @@ def _installed_versions() -> dict[str, str]:
 
 
 def _ask_a_job() -> dict[str, Any]:
+    """Imports the libraries in a child process, and returns the guards' states and CUDA versions, or an "error"."""
     command = [sys.executable, "-c", _ASK_A_JOB, *sys.path]
     try:
         done = subprocess.run(command, capture_output=True, stdin=subprocess.DEVNULL, timeout=_IMPORT_SECONDS)
@@ -91,6 +93,7 @@ def _ask_a_job() -> dict[str, Any]:
 
 
 def _probe(gpus: list[Gpu], found: dict[str, Any]) -> None:
+    """Probes the links between the GPUs, and adds the results to `found`."""
     from ..links.gpu_pairs import probe_all
 
     if sys.stderr.isatty():

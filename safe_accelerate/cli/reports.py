@@ -14,7 +14,7 @@ from ..report.schema import Report
 from ..report.text import WIDTH, columns, printable, shorten
 from ..system.clock import wait_until
 
-_LATE_REPORT_SECONDS = 2.0  # a killed rank's report comes a moment after its end
+_LATE_REPORT_SECONDS = 2.0  # A killed rank's report is saved a moment after the rank has ended.
 
 Found = list[tuple[Path, Report]]
 
@@ -41,11 +41,16 @@ def _job_id(text: str) -> str:
 
 
 def main(options: argparse.Namespace) -> int:
+    """Prints the selected reports, and returns the command's exit code.
+
+    With `--exit-code`, that is the code of the newest failure, if there is one. Otherwise it is 1 if some file could
+    not be read, and 0 if all could.
+    """
     paths = [path.expanduser() for path in options.paths]
     places = paths or [settings.current.report_dir]
     if options.exit_code:
         wait_until(lambda: _failures(_read(places, options.job)[0]), _LATE_REPORT_SECONDS)
-        # A container may end with this command, and would take a killed rank's alert with it.
+        # A container may end when this command does, so wait for a killed rank's ON_FAILURE command to finish.
         for _, report in _failures(_read(places, options.job)[0])[:1]:
             pending_command.wait(str(report.get("launch")))
     is_optional = options.exit_code or options.last or options.job  # a job with no finding has made no folder
@@ -64,7 +69,7 @@ def main(options: argparse.Namespace) -> int:
 
 
 def _read(paths: list[Path], job: str | None) -> tuple[Found, list[str]]:
-    """Newest first. A bad file does not hide the good ones."""
+    """Returns the reports, newest first, and a message for each file that could not be read."""
     found, problems = [], []
     for file in (file for path in paths for file in (files.reports_under(path) if path.is_dir() else [path])):
         try:
@@ -76,7 +81,10 @@ def _read(paths: list[Path], job: str | None) -> tuple[Found, list[str]]:
 
 
 def _is_of(report: Report, job: str) -> bool:
-    """A requeued job keeps its id, so inside it only the reports of this run count."""
+    """Returns whether the report belongs to the scheduler's job with this id.
+
+    A requeued Slurm job keeps its id, so from inside that job only the reports of the current run count.
+    """
     is_inside = job == os.environ.get("SLURM_JOB_ID")
     return report.get("job_id") == job and (not is_inside or report.get("requeues", 0) == files.requeues())
 

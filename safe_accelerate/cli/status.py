@@ -42,6 +42,7 @@ _MOST_PACES_SHOWN = 8
 
 
 def parse_address(text: str) -> Address:
+    """Parses HOST:PORT, a host, a port or a URL for argparse. The defaults are localhost and port 29500."""
     text = text.strip()
     with contextlib.suppress(ValueError):
         url = urlsplit(text if "://" in text else f"//:{text}" if text.isdecimal() else f"//{text}")
@@ -51,6 +52,10 @@ def parse_address(text: str) -> Address:
 
 
 def main(address: Address | None, watch: bool, with_stacks: bool, as_json: bool) -> int:
+    """Prints the status of the job at `address`, or of the user's jobs on this host. Returns 1 if no job answers.
+
+    With `watch` it repeats every second until the job ends, and then returns 0.
+    """
     seen_a_job = False
     while True:
         addresses = [address] if address else [Address(*each) for each in processes.find_jobs()]
@@ -75,7 +80,10 @@ def main(address: Address | None, watch: bool, with_stacks: bool, as_json: bool)
 
 
 def _ask_all(addresses: list[Address], with_stacks: bool) -> tuple[list[dict[str, Any]], list[str]]:
-    """Asks each job on a thread that can be abandoned, since a name lookup has no timeout."""
+    """Returns a summary of each job that answers, and a message for each address that does not.
+
+    Each job is asked on a thread that can be abandoned, because a name lookup has no timeout.
+    """
     jobs: dict[str, dict[str, Any]] = {}
     problems = {address: f"no answer from {address}; its host or its rank 0 may be frozen" for address in addresses}
 
@@ -97,6 +105,10 @@ def _ask_all(addresses: list[Address], with_stacks: bool) -> tuple[list[dict[str
 
 
 def _ask(store: JobStore, with_stacks: bool) -> JobSnapshot:
+    """Requests a snapshot from every rank, and waits up to 1 s.
+
+    A rank that has not answered by then counts as silent.
+    """
     if with_stacks:
         store.set(keys.STACKS_REQUEST, str(store.count(keys.SNAPSHOT_REQUEST) + 1))
     request, deadline = store.add(keys.SNAPSHOT_REQUEST), Deadline(_ANSWER_SECONDS)
@@ -142,7 +154,7 @@ def _is_loader_the_limit(job: JobSnapshot) -> bool:
 
 
 def _waited_for(job: JobSnapshot) -> list[int]:
-    """The ranks holding up a long wait, or else those that hardly ever wait while the others do."""
+    """Returns the ranks that hold up a long wait, or else the ranks that hardly ever wait while the others do."""
     stalls = find_stalls(job)
     present = {rank: snapshot for rank, snapshot in job.live.items() if not snapshot.left}
     are_stepping = not job.silent and all(map(_is_stepping, present.values()))
@@ -184,7 +196,10 @@ def _render(job: dict[str, Any]) -> str:
 
 
 def _paces(entries: list[dict[str, Any]]) -> list[str]:
-    """In a large job, the ranks that wait least."""
+    """Returns the table of step times.
+
+    In a large job it lists the ranks that wait least, and the median of the rest.
+    """
     paces = {
         each["rank"]: Pace(each["step_seconds"], each["data_share"], each["waiting_share"])
         for each in entries

@@ -1,5 +1,8 @@
 """Finds a hang, and says which rank and line cause it.
 
-On each tick `detector.py` has `sampler.py` look at this rank. If it is stalled, `leader.py` collects all ranks'
-snapshots, `diagnosis/` judges them, and the finding goes to `shutdown/policy.py`.
+On each watchdog tick, `detector.py` has `sampler.py` sample this rank. If the rank is stalled, `leader.py` collects a
+snapshot from every rank, `diagnosis/` applies its rules to the snapshots, and any finding goes to `shutdown/policy.py`.
+
+A "channel" is a sequence of operations that all its members must make in the same order, usually one backend of one
+process group. An operation's "number" is its position in that sequence.
 """

@@ -1,4 +1,4 @@
-"""What the watchdog can see in this process, for `status()`."""
+"""Tells `status()` which parts of hang detection work in this process."""
 
 import torch
 
@@ -14,7 +14,10 @@ _AT_TIMEOUT = "is named only at the timeout"
 
 
 def coverage() -> dict[str, str]:
-    """The watchdog's keys in `status()`. All but the first are there only while something is off."""
+    """Returns the watchdog's entries for `status()`.
+
+    `hangs.recorder` is always present. Every other key is present only while that part is off, and its value says why.
+    """
     job = state.current.job
     channels = list(job.groups.channels.values()) if job else []
     likely = "nccl" if torch.version.cuda else "gloo"
@@ -42,6 +45,7 @@ def coverage() -> dict[str, str]:
 
 
 def _first(channels: list[Channel], reason: str) -> str | None:
+    """Returns the first value that any channel has in the attribute named `reason`, with that channel's group."""
     return next((f"{why} (group {each.group})" for each in channels if (why := getattr(each, reason))), None)
 
 

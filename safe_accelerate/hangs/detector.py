@@ -1,4 +1,4 @@
-"""On each tick: samples this rank, answers requests for its snapshot, and if it is stalled has the job diagnosed."""
+"""Runs hang detection on each tick: samples this rank, answers snapshot requests, and diagnoses a stalled job."""
 
 import contextlib
 import json
@@ -35,26 +35,27 @@ from .sampler import RankSampler
 _HEARTBEAT_SECONDS = 10.0
 _MONITOR_SECONDS = 5.0  # for a dead rank's monitor to say how it died
 _EXIT_SECONDS = 1.5  # for a rank that has failed to exit, so that it is the launcher's root cause
-_STACKS_REQUEST_LASTS = 8  # later snapshot requests
+_STACKS_REQUEST_LASTS = 8  # A request for all stacks also applies to this many later snapshot requests.
 
 
 class Detector:
-    """Detects stalls on this rank and has them diagnosed. One for each job; it runs on the watchdog thread alone."""
+    """Detects stalls on this rank and has them diagnosed. Each job has one, which only the watchdog thread uses."""
 
     def __init__(self, job: Job | None, clock: Clock) -> None:
         self.job, self._clock = job, clock
         self.sampler = RankSampler(job, clock, self._querying_the_gpu)
         self._leader = Leader(job.rank if job else 0, clock)
-        self._request = 0  # the last that was answered
+        self._request = 0  # the last snapshot request that this rank answered
         self._published_at: float | None = None
         self._contact_at = clock.now
         self._exit_snapshot: Snapshot | None = None
-        self._rank0_exit_snapshot: Snapshot | None = None  # where it takes the store with it
+        self._rank0_exit_snapshot: Snapshot | None = None  # set if rank 0 hosts the store and is leaving
         self._finding_alone: object = None
-        self._rank0: Snapshot | None = None  # for when the store goes with its host
+        self._rank0: Snapshot | None = None  # kept to name rank 0's host if the store is lost
         self._left_at = self._alerted_at = self._noted_at = math.inf
 
     def tick(self) -> None:
+        """Samples this rank and answers requests from the store. If the rank is stalled, has the job diagnosed."""
         job, sampler = self.job, self.sampler
         sampler.look()
         for channel in sampler.dumps.missed_channels():
@@ -83,13 +84,18 @@ class Detector:
             policy.note_hang_so_far(None, None)
 
     def _stop_orphan(self) -> None:
+        """Stops the job because its launcher is gone."""
         own = self.sampler.snapshot()
         report = state.current[Launcher].report([explain.describe(JobSnapshot(1, {own.rank: own}), own.rank)])
-        if own.signal:  # it is winding up already, and the launcher has not waited
+        if own.signal:  # This rank is already shutting down, and the launcher has not waited for it.
             return
         policy.stop_job(StopRequest(report, self.job.world_size if self.job else 1), self.sampler, "launcher")
 
     def _answer(self, job: Job, store: JobStore) -> None:
+        """Answers a new snapshot request, after acting on any stop or failure that was posted with it.
+
+        With no new request, it publishes a first snapshot, and then one every 10 s if the store has an address.
+        """
         if job.rank and not self._rank0 and (text := store.get(keys.SNAPSHOT.format(0))):
             self._rank0 = Snapshot.decode(text)
         if (request := store.count(keys.SNAPSHOT_REQUEST)) == self._request:
@@ -127,7 +133,7 @@ class Detector:
 
     @contextlib.contextmanager
     def _querying_the_gpu(self) -> Iterator[None]:
-        """Tells the others of the query, so that they do not take this rank's silence for a freeze."""
+        """Tells the other ranks that this rank is querying CUDA, so that they do not take its silence for a freeze."""
 
         def tell(querying: bool) -> None:
             if (job := self.job) and (store := job.store) and not self._exit_snapshot:
@@ -141,13 +147,17 @@ class Detector:
             tell(False)
 
     def check_in(self) -> None:
+        """Samples this rank and publishes its snapshot, without waiting for a request."""
         if (job := self.job) and (store := job.store):
             with job.tolerating_loss():
                 self.sampler.look()
                 self._publish(store, self._snapshot(self._request))
 
     def publish_exit(self, raised: Raised | None) -> None:
-        """Tells the other ranks how far this one came."""
+        """Publishes this rank's final snapshot, which tells the other ranks how far it came.
+
+        If this is rank 0 and it hosts the store, it waits up to 0.5 s for the others to read the snapshot.
+        """
         if (job := self.job) is None or self._exit_snapshot:
             return
         job.run_pending()
@@ -158,12 +168,13 @@ class Detector:
             self._exit_snapshot = replace(self.sampler.snapshot(self._request, leaving=True), raised=raised)
             self._publish(store, self._exit_snapshot)
             store.add(keys.MAY_LOSE_STORE, int(not self._rank0_exit_snapshot))
-            if job.rank == 0 and job.rendezvous.hosted_by_rank_0:  # the store goes with it, so they read first
+            if job.rank == 0 and job.rendezvous.hosted_by_rank_0:  # The store ends with this process.
                 store.set(keys.RANK0_EXIT_SNAPSHOT, self._exit_snapshot.encode())
                 store.add(keys.SNAPSHOT_REQUEST)
                 wait_until(lambda: store.count(keys.MAY_LOSE_STORE) >= store.count(keys.JOINED_COUNT), 2 * TICK_SECONDS)
 
     def _lead(self, job: Job, store: JobStore) -> None:
+        """Runs one round as the leader: collects the snapshots, diagnoses them, and acts on a confirmed finding."""
         self.sampler.pay_attention()
         if (everyone := self._leader.collect(store, self._snapshot, job.has_formed)) is None:
             return
@@ -195,6 +206,7 @@ class Detector:
         self._report(alone, finding if self._finding_alone == previous else None, None)
 
     def _report(self, job: JobSnapshot, finding: Finding | None, store: JobStore | None) -> None:
+        """Passes a confirmed finding to the policy, which stops the job, and prints notices about long waits."""
         if finding is None:
             self._note_hang_so_far(job, store)
         elif not self._awaits_a_better_report(job, finding, store):
@@ -207,18 +219,23 @@ class Detector:
                 say(text)
 
     def _note_hang_so_far(self, job: JobSnapshot, store: JobStore | None) -> None:
+        """Keeps a report ready in case the job is ended from outside before the hang's timeout."""
         finding = None if "hangs" in settings.current.disable else rules.hang_so_far(job)
         if not (finding and state.current.hang_so_far) or self._clock.now - self._noted_at >= _HEARTBEAT_SECONDS:
             self._noted_at = self._clock.now
             policy.note_hang_so_far(explain.explain(job, finding) if finding else None, store)
 
     def _awaits_a_better_report(self, job: JobSnapshot, finding: Finding, store: JobStore | None) -> bool:
-        """Whether to wait for a rank that has failed, or its monitor, which knows more and should exit first."""
+        """Returns whether to delay a `rank_exited` finding.
+
+        The failed rank, or its monitor process, knows more about the cause. That rank should also exit first, so that
+        the launcher names it as the root cause.
+        """
         if finding.kind != "rank_exited" or self.job is None:
             return False
         now = self._clock.now
         self._left_at = min(self._left_at, now)
-        # The dead ranks have a monitor if this one has.
+        # Assume that the dead ranks have monitor processes if this rank has one.
         monitored = sorted(job.dead.intersection(finding.suspects)) if state.current[MonitorMemory].step else []
         if store is None:
             own = Exit(explain.describe(job, self.job.rank), None, [], 0, backend_error=finding.stalls[0].error)
@@ -250,7 +267,10 @@ class Detector:
 
 
 def _ends_in_an_error(stall: Stall, channel: str) -> bool:
-    """Whether we can make the wait raise, as on gloo. The store raises only at its timeout, and NCCL aborts."""
+    """Returns whether we can make this wait raise an error in the script.
+
+    That is always possible on gloo. A wait on the store raises only at its timeout, and NCCL aborts the process.
+    """
     is_due = bool(stall.error) or stall.seconds >= stall.wait.group_timeout
     return channel.endswith("/gloo") or (is_due and (channel == JOIN or channel.endswith("/new")))
 
@@ -268,17 +288,28 @@ def _detector_of(job: Job | None) -> Detector:
 
 
 def on_tick(job: Job | None) -> None:
+    """Handles the `TICK` event, on the watchdog thread. It may block on the store or CUDA, and may begin a stop."""
     _detector_of(job).tick()
 
 
 def on_check_in(job: Job | None) -> None:
+    """Publishes a snapshot now, because the training thread may be about to hold the GIL for a long time.
+
+    Handles the `CHECK_IN` event, on the watchdog thread.
+    """
     _detector_of(job).check_in()
 
 
 def on_leave(job: Job, error: BaseException | None) -> None:
-    """Waits for unfinished collectives. The teardown would too, but with the longest timeout and nobody watching."""
+    """Waits for this rank's unfinished collectives, and then publishes its final snapshot.
+
+    Handles the `LEAVE` event, on the script's thread, before the process group is destroyed. It blocks until the
+    collectives finish or the job is stopped. torch's teardown would also wait for them, but with our extended timeout
+    and with no watchdog to report a hang.
+    """
     thread, rank, raised = watchdog_thread.current(), state.current, stacks.describe_error(error)
-    has_crashed = error is not None and rank.is_exiting  # NCCL may then abort what is pending, so it is not waited for
+    # After a crash NCCL may abort its pending operations, so they are not waited for.
+    has_crashed = error is not None and rank.is_exiting
 
     def has_unfinished() -> bool:
         channels = [c for c in job.groups.channels.values() if c.extended_to and (c.kind == "gloo" or not has_crashed)]
@@ -296,4 +327,4 @@ def on_leave(job: Job, error: BaseException | None) -> None:
             job.store_once_joined()
         thread.submit(lambda: _detector_of(job).publish_exit(raised), wait=3.0)
     elif has_waited and rank.stop.report.kind != "rank_exited":
-        policy.make_stop_final()  # a peer hangs
+        policy.make_stop_final()  # A peer hangs, and the script has no code left that could catch the error.

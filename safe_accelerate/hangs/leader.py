@@ -1,4 +1,4 @@
-"""One stalled rank at a time collects all snapshots and has them diagnosed. Another takes over if it falls silent."""
+"""Elects one stalled rank to collect and diagnose all snapshots. Another rank takes over if the leader goes silent."""
 
 import json
 from collections.abc import Callable
@@ -13,7 +13,7 @@ from .diagnosis.snapshot import JobSnapshot, Snapshot
 
 SILENT_AFTER = 2.5
 _LEASE_SECONDS = 4.0
-_EAGER_SECONDS = 5.0  # a proof comes early or not at all, so a long wait is looked at less often
+_EAGER_SECONDS = 5.0  # A deadlock is proven early or not at all, so after this long the rounds slow down.
 _SLOW_ROUND = 1.0
 _SECONDS_PER_RANK = 0.0005  # keeps the store's load flat on very large jobs
 _WAIT_FOR_ANSWERS = 0.6
@@ -30,22 +30,26 @@ class _Suspicion:
     since: float
     dead: set[int]
     origins: dict[str, int] | None = None  # the collectives whose lines the report needs
-    origins_request: int = 0  # the first that asked for them
+    origins_request: int = 0  # the first snapshot request that asked for those lines
 
 
 def read_snapshots(store: JobStore) -> dict[int, Snapshot]:
+    """Returns the latest snapshot of each rank that has published one, however old it is."""
     posted = store.get_many(map(keys.SNAPSHOT.format, range(store.world_size)))
     return {rank: Snapshot.decode(text) for rank, text in enumerate(posted) if text}
 
 
 def process_states(ranks: dict[str, tuple[str, int]]) -> dict[str, str]:
-    """From each rank's pid namespace and pid to "gone" or "traced", for those on this machine that are."""
+    """Returns "gone" or "traced" for each of these ranks that runs on this machine and is in such a state.
+
+    `ranks` maps a rank to its pid namespace and pid. "traced" means that a debugger holds the process.
+    """
     here = processes.pid_namespace()
     return {rank: it for rank, (at, pid) in ranks.items() if here and at == here and (it := processes.state_of(pid))}
 
 
 class Leader:
-    """Elects one rank, by a lease in the store, and on that rank collects all snapshots in rounds."""
+    """Competes for a lease in the store and, while this rank holds the lease, collects all snapshots in rounds."""
 
     def __init__(self, rank: int, clock: Clock) -> None:
         self._rank, self._clock = rank, clock
@@ -57,11 +61,14 @@ class Leader:
     def _start_over(self) -> None:
         self._began = self._next_round = self._clock.now
         self._first_request = self._request = 0
-        self._heard: dict[int, tuple[int, float]] = {}  # each rank's latest answer, and when it came
+        self._heard: dict[int, tuple[int, float]] = {}  # the last request that each rank answered, and when
         self._suspicion: _Suspicion | None = None
 
     def is_due(self, store: JobStore, urgent: bool = False) -> bool:
-        """True if this rank holds the lease and should collect now."""
+        """Takes or renews the lease if possible, and returns whether this rank should run a round now.
+
+        Another rank's lease expires once it has not changed for 4 s. `urgent` skips the pause between rounds.
+        """
         now, held = self._clock.now, self._lease
         if held and now < self._next_round and not urgent:
             return False
@@ -78,12 +85,16 @@ class Leader:
         return self._lease is not None
 
     def resign(self, store: JobStore) -> None:
+        """Gives up the lease, if this rank holds it."""
         if self._lease and store.swap(keys.LEADER, self._lease, _VACANT) == _VACANT:
             store.set(keys.QUESTIONS, "")
         self._lease = None
 
     def collect(self, store: JobStore, own: Callable[[int], Snapshot], formed: bool = True) -> JobSnapshot | None:
-        """Reads the answers to the last snapshot request, and makes the next. None on the first round."""
+        """Reads the answers to the last snapshot request, and posts the next request. It does not wait for answers.
+
+        Returns None on the first round. `own` makes this rank's snapshot, given the number of a request.
+        """
         job, now = self._read(store, own(self._request), formed) if self._first_request else None, self._clock.now
         silent = {r: (seen.machine, seen.pid) for r, seen in job.last_seen.items() if job.silent[r] >= 1} if job else {}
         self._ask(store, silent=silent, origins=self._suspicion.origins if self._suspicion else None)
@@ -113,6 +124,7 @@ class Leader:
         return job
 
     def _read_process_states(self, job: JobSnapshot) -> None:
+        """Fills in `job.dead` and `job.traced`, from this machine's processes and from what live ranks have seen."""
         failed = any(wait.error for snapshot in job.live.values() for wait in snapshot.waits)
         doubtful = job.last_seen | {rank: seen for rank, seen in job.live.items() if failed and not seen.left}
         states = process_states({str(rank): (seen.machine, seen.pid) for rank, seen in doubtful.items()})
@@ -121,12 +133,17 @@ class Leader:
         job.traced = {int(rank) for rank, each in states.items() if each == "traced"}
         job.dead = {int(rank) for rank, each in states.items() if each == "gone"}
         if self._suspicion and self._suspicion.dead:
-            job.dead = self._suspicion.dead  # the launcher kills the rest after the first, and they are not to blame
+            # The launcher kills the other ranks after the first death, and they are not to blame.
+            job.dead = self._suspicion.dead
         for rank in job.dead & job.live.keys():
             job.silent[rank], job.last_seen[rank] = 0.0, job.live.pop(rank)
 
     def confirm(self, store: JobStore, job: JobSnapshot) -> Finding | None:
-        """Snapshots are taken at different moments, so a finding counts once a later round shows the same."""
+        """Diagnoses the job, and returns the finding once it is confirmed. Until then it returns None.
+
+        Snapshots are taken at different moments, so a finding counts only when a later round shows the same, unless it
+        is final. The leader also waits up to 8 s for the ranks to look up the lines that the report needs.
+        """
         finding, before, now = diagnose(job), self._suspicion, self._clock.now
         if finding is None:
             self._suspicion = None
@@ -148,7 +165,10 @@ class Leader:
 
 
 def _origins_needed(job: JobSnapshot, finding: Finding) -> dict[str, int] | None:
-    """The collectives whose stacks to ask for. None if there is no mismatch, and every wait has its line."""
+    """Returns the collectives whose lines the ranks should look up, as a number for each channel.
+
+    Returns None if there is no mismatch and the line of every wait is known.
+    """
     channel = finding.stalls[0].wait.channel if finding.stalls else None
     numbers = {str(channel): each.number for each in finding.versions.values()}
     waits = [wait for rank in finding.involved_ranks & job.live.keys() for wait in job.live[rank].waits]

@@ -1,4 +1,4 @@
-"""Lets a rank see the stack of its loader's workers. Each keeps its own in a file in memory, once a second."""
+"""Lets a rank see the stacks of its DataLoader workers. Each writes its stack to an in-memory file once a second."""
 
 import contextlib
 import json
@@ -17,7 +17,11 @@ _SECONDS = 1.0
 
 
 def on_worker() -> None:
-    """Runs in the worker. A signal could ask for its stack too, but would interrupt a read that is only slow."""
+    """Starts a background thread that publishes this worker's stack once a second.
+
+    Handles the `WORKER` event, in a DataLoader worker as it starts, and does not block. A signal could fetch the stack
+    on demand instead, but it would interrupt a read that is only slow.
+    """
     thread = threading.get_ident()
 
     def publish() -> None:
@@ -31,6 +35,7 @@ def on_worker() -> None:
 
 
 def waited_for(thread: int) -> LoaderWorker | None:
+    """Returns the DataLoader worker whose batch `thread` is waiting for, with its last published stack, or None."""
     if (worker := data_loader.worker_waited_for(interpreter.current_frames().get(thread))) is None:
         return None
     stack: list[Line] = []

@@ -1,4 +1,4 @@
-"""Attaches our hooks to NCCL groups: the call log, and the one that keeps nccl2 from aborting before a diagnosis."""
+"""Attaches two hooks to NCCL groups: the call log, and a hook that delays nccl2's abort until there is a diagnosis."""
 
 import time
 from functools import partial
@@ -24,10 +24,15 @@ _UNSEEN_BATCH = f"on torch {torch.__version__} the end of a batch of sends canno
 class _Hooked(WeakSet[Channel]):
     """The channels that have the abort hook."""
 
+    # The `time.monotonic()` until which aborts wait for a report. The first abort sets it.
     abort_at: float | None = None
 
 
 def on_groups_changed(job: Job, gone: list[Channel]) -> None:
+    """Removes our hooks from the channels in `gone`, and attaches them to each NCCL channel that needs them.
+
+    Handles the `GROUPS_CHANGED` event, on the thread that created or destroyed a process group.
+    """
     hooked = state.current[_Hooked]
     for channel in gone:  # torch might otherwise free a hook after the interpreter has gone
         if channel.log:
@@ -36,7 +41,8 @@ def on_groups_changed(job: Job, gone: list[Channel]) -> None:
         if channel in hooked:
             channel.backend.unregister_abort_hook(call_log.HOOK_ID)
     on_nccl = {each: group for group in c10d.all_groups() for each in job.groups.of(group) if each.kind == "nccl"}
-    are_several = sum(channel.recorded for channel in on_nccl) > 1  # with one there is no order to get wrong
+    # A single group cannot be out of order with another.
+    are_several = sum(channel.recorded for channel in on_nccl) > 1
     for channel, group in on_nccl.items():
         aborts_at_once = channel.errors_are_fatal and channel.recorder != "nccl"
         with contained("the hooks on a group"):
@@ -57,9 +63,13 @@ def _attach_log(channel: Channel, group: Any, needs_stream_order: bool) -> None:
 
 
 def _before_abort() -> None:
-    """Holds back nccl2's abort until the watchdog has seen the error."""
+    """Delays nccl2's abort after a fatal error for up to 8 s, so that the watchdog can report the error.
+
+    torch calls this hook on the thread that aborts. If the job is then stopped for good, this never returns.
+    """
     rank = state.current
-    if policy.may_stop_hangs() and rank.job and rank.job.groups.fatal_errors():  # or the script is ending the group
+    # Without a fatal error, the script itself is ending the group.
+    if policy.may_stop_hangs() and rank.job and rank.job.groups.fatal_errors():
         rank[_Hooked].abort_at = abort_at = rank[_Hooked].abort_at or time.monotonic() + _DIAGNOSIS_SECONDS
         sequence.current().wait_for(Phase.REPORTED, abort_at - time.monotonic())
         while rank.stop.is_final:

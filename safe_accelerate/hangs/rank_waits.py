@@ -1,4 +1,4 @@
-"""Works out what this rank waits for, from the flight recorder and the threads' stacks, and which line began it."""
+"""Works out what this rank waits for and which line began each wait, from the flight recorder and thread stacks."""
 
 import threading
 import time
@@ -25,25 +25,30 @@ from .dumps import Dumps, History
 _MOST_GUESSES = 64
 _MOST_PEERS = 16
 Samples = dict[int, ThreadSample]  # by thread
-_LONG_WAIT = 10.0  # on NCCL; so that a notice, or `status`, names the right line too
+# Seconds after which an NCCL wait's line is looked up unasked, so that notices and `status` name it too.
+_LONG_WAIT = 10.0
 
 
 class Planned(dict[int, tuple[Channel, list[Collective]]]):
-    """By thread, the collectives that a guarded call is about to make. `shape_check.py` writes it."""
+    """Maps a thread to the collectives that its guarded call is about to make. `shape_check.py` fills this in."""
 
 
 class RankWaits:
-    """This rank's waits at one moment. `still` holds each thread that has not moved for a while."""
+    """This rank's waits at one moment.
+
+    `still` holds a sample of each thread that has not moved for a while. `busy` says whether the process is using the
+    CPU.
+    """
 
     def __init__(self, groups: Groups, rank: int, histories: dict[str, History], still: Samples, busy: bool) -> None:
         self._groups, self._rank, self._histories, self._still, self._busy = groups, rank, histories, still, busy
-        self.waits: dict[str, Wait] = {}  # by channel, like the next five
+        self.waits: dict[str, Wait] = {}  # keyed by channel name, as are the next five dicts
         self.entered: dict[str, int | None] = dict.fromkeys(groups.former) | groups.splits
         self.collectives: dict[str, list[Collective]] = {}
-        self.entries: dict[str, tuple[Channel, dict[int, Entry]]] = {}  # of those
-        self.unlocated: dict[str, tuple[Channel, Entry]] = {}  # the waits with no sure line
-        self.identities: dict[str, Hashable] = {}  # tell one wait from the next where numbers cannot
-        self.issued: list[Issued] = []  # on the channel of a mismatch
+        self.entries: dict[str, tuple[Channel, dict[int, Entry]]] = {}  # recorder entries for `collectives`
+        self.unlocated: dict[str, tuple[Channel, Entry]] = {}  # the waits whose line is not known for sure
+        self.identities: dict[str, Hashable] = {}  # tells successive waits apart where they have no numbers
+        self.issued: list[Issued] = []  # the latest collectives on the channel that has a mismatch
         self.blocked: dict[int, Blocking] = {}  # by thread
         self.issuers: set[int] = set()  # threads that have begun collectives
         self.entered["async p2p"] = int(groups.used_async_p2p)
@@ -58,11 +63,13 @@ class RankWaits:
             if self.blocked.get(thread) != Blocking.CERTAIN or declared.channel not in self.waits:
                 self.add(replace(declared), thread)
         for channel, planned in list(state.current[Planned].values()):
-            if self.entered.get(channel.name) == channel.number():  # so both number collectives alike
+            # The recorder and the backend agree on the numbering.
+            if self.entered.get(channel.name) == channel.number():
                 listed = [*self.collectives.get(channel.name, []), *planned]
                 self.collectives[channel.name] = list({each.number: each for each in listed}.values())
 
     def add(self, wait: Wait, thread: int | None = None) -> None:
+        """Sets the wait of its channel. If `thread` is given, notes how surely the wait blocks that thread."""
         self.waits[wait.channel] = wait
         self.unlocated.pop(wait.channel, None)
         if thread is not None:
@@ -75,6 +82,7 @@ class RankWaits:
             wait.error, wait.blocking = error, max(wait.blocking, Blocking.LIKELY)
 
     def possible_issuers(self, samples: Samples) -> list[int]:
+        """Returns the threads that have begun a collective or could still begin one."""
         known = {thread.ident: thread for thread in threading.enumerate()}
         return [t for t in samples if t in self.issuers or _could_begin_a_collective(known.get(t), samples[t].stack)]
 
@@ -113,6 +121,7 @@ class RankWaits:
             self.unlocated[wait.channel] = channel, entry
 
     def _blocking(self, sample: ThreadSample, channel: Channel, wait: Wait) -> Blocking:
+        """Returns how surely the unfinished operation in `wait` is what blocks the sampled thread."""
         if wait.op in ("send", "recv") and channel.kind == "gloo":
             return Blocking.CERTAIN if sample.op == wait.op else Blocking.NONE
         if (call := sample.operation) and call.op not in ("send", "recv", "new_group"):
@@ -120,7 +129,7 @@ class RankWaits:
                 return Blocking.NONE
             wait.has_user_timeout |= call.timeout is not None
             return Blocking.CERTAIN
-        if channel.kind == "nccl":  # the host ran ahead, and now waits for the device somewhere else
+        if channel.kind == "nccl":  # The CPU has run ahead, and now waits for the GPU at some later line.
             syncs_all_streams = frames.is_device_sync(sample.stack[0].file, sample.function)
             return Blocking.CERTAIN if syncs_all_streams and wait.op in NEEDS_EVERY_MEMBER else Blocking.LIKELY
         if sample.is_in_backward and channel.kind == "gloo":
@@ -128,7 +137,10 @@ class RankWaits:
         return Blocking.LIKELY if sample.may_wait_for_work else Blocking.NONE
 
     def _read_stream_order(self) -> None:
-        """Finds what is queued behind what. A collective that is not `async_op` runs on the caller's stream."""
+        """Sets `behind` and `holds_stream` on the waits, from the order in which they were queued on CUDA streams.
+
+        A collective without `async_op` runs on the caller's stream, so it holds up whatever is queued there later.
+        """
         oldest: dict[str, Queued] = {}
         blocking: dict[str, list[Queued]] = {}
         for name, wait in self.waits.items():
@@ -148,7 +160,10 @@ class RankWaits:
             ]
 
     def _read_thread(self, thread: int, sample: ThreadSample) -> None:
-        """What the recorder does not show: gloo's recv, NCCL's first collective, or anything when it is off."""
+        """Adds a wait that only the thread's stack shows.
+
+        The recorder misses gloo's recv and NCCL's first collective, and misses everything when it is off.
+        """
         groups, call = self._groups, state.current.running.get(thread)
         before = call.collectives_before if call and call.name == "backward" else None
         if sample.op:
@@ -170,33 +185,41 @@ class RankWaits:
 
 def _could_begin_a_collective(thread: threading.Thread | None, stack: list[Line]) -> bool:
     if stack[0].function == frames.IDLE_POOL_WORKER and user_code.owner(stack[0].file) == user_code.STANDARD:
-        return False  # an idle worker of a pool, which only another thread can give work
+        return False  # An idle pool worker gets work only from another thread.
     if thread is None or not thread.daemon or isinstance(thread, threading.Timer):
         return True
     return any(user_code.owner(line.file) == user_code.USER or "distributed" in line.file for line in stack)
 
 
 def _guess_collectives(channel: Channel, wait: Wait, sample: ThreadSample) -> list[Collective]:
-    """Names them without a recorder. The barrier guard knows that none since the last barrier was one."""
+    """Returns what can be inferred about a channel's latest collectives without a flight recorder.
+
+    On gloo, the barrier guard records the last barrier, so the collectives since then are known not to be barriers.
+    """
     is_plain_call = sample.function not in frames.HIDDEN_OPS and not sample.is_in_backward
-    if channel.kind != "gloo":  # there a barrier is an all-reduce, and an uneven gather is several broadcasts
+    if channel.kind != "gloo":  # On NCCL a barrier is an all-reduce, and an uneven gather is several broadcasts.
         op = "all_reduce" if wait.op == "barrier" else wait.op
         return [Collective(wait.number, op)] if is_plain_call and op != "all_gather" else []
     numbers = range(max(channel.last_barrier + 1, wait.number - _MOST_GUESSES), wait.number)
-    exact = (is_plain_call or sample.is_in_backward) and wait.op != "reduce_scatter"  # gloo's is an all-reduce
+    # gloo implements reduce_scatter as an all-reduce.
+    exact = (is_plain_call or sample.is_in_backward) and wait.op != "reduce_scatter"
     last = Collective(wait.number, wait.op if exact else NOT_A_BARRIER)
     return [*(Collective(number, NOT_A_BARRIER) for number in numbers), last]
 
 
 class _BackwardSites(deque[tuple[int, tuple[Line, ...]]]):
-    """The lines that have called backward, each from that time_ns on."""
+    """The call sites of recent backward passes. Each is paired with the `time_ns` from which it applies."""
 
     def __init__(self) -> None:
         super().__init__(maxlen=2048)
 
 
 def autograd_engine(call: Call) -> Any:
-    """Notes the line of a backward pass. On CUDA it runs on another thread, so the recorder does not know it."""
+    """Guards torch's entry to the autograd engine, and notes the line that started the backward pass.
+
+    On CUDA the pass runs on another thread, so the recorder's stacks lack that line. This runs on the caller's thread,
+    and passes on the original's result or error. An error that shows a lost peer is noted first.
+    """
     if state.current.job and torch.cuda.is_initialized() and not torch_internals.is_inside_backward():
         sites = state.current[_BackwardSites]
         if (site := stacks.call_site()) and not (sites and sites[-1][1] == site):
@@ -209,14 +232,18 @@ def autograd_engine(call: Call) -> Any:
 
 
 class Origins:
-    """Looks up the lines that began operations. On NCCL the host has usually gone on, and blocks somewhere else."""
+    """Looks up the lines that began operations. With NCCL the CPU has usually moved on, and blocks at a later line."""
 
     def __init__(self, dumps: Dumps) -> None:
         self._dumps = dumps
         self._known: dict[tuple[str, int], list[Line]] = {}
 
     def apply(self, found: RankWaits, wanted: dict[str, int] | None) -> None:
-        """Puts each wait at the line that began it. That is slow, so it waits until they are `wanted`."""
+        """Points each wait in `found` at the line that began its operation, and fills in `found.issued`.
+
+        A lookup dumps the recorder, which is slow. So it is done only if `wanted` is not None, or for a long NCCL wait.
+        `wanted` maps a channel to the number of the collective that the leader has asked about.
+        """
         chosen = dict(found.unlocated)
         for name, number in (wanted or {}).items():
             channel, entries = found.entries.get(name, (None, {}))
@@ -233,7 +260,7 @@ class Origins:
         for name, (_, entry) in chosen.items():
             _point_at(found.waits[name], entry, self._known.get(ids[name]))
         found.issued = [_issued(entry, self._known.get(key, [])) for key, entry in latest.items()]
-        for name, number in (wanted or {}).items():  # one that is held back is in no recorder
+        for name, number in (wanted or {}).items():  # A collective that the shape check holds back is in no recorder.
             if (wait := found.waits.get(name)) and wait.number == number > max(
                 (e.number for e in found.issued), default=0
             ):
@@ -249,7 +276,7 @@ class Origins:
 
 
 def _latest_entries(found: RankWaits, wanted: dict[str, int]) -> dict[tuple[str, int], Entry]:
-    """Those up to the collective on which the ranks disagree."""
+    """Returns the recorder entries up to and including the collective on which the ranks disagree."""
     return {
         (str(channel.recorder), entry.id): entry
         for name, (channel, entries) in found.entries.items()
@@ -265,6 +292,7 @@ def _issued(entry: Entry, stack: list[Line]) -> Issued:
 
 
 def _point_at(wait: Wait, entry: Entry, stack: list[Line] | None) -> None:
+    """Sets a wait's line and cause from the stack that began it. `stack` is None if it has not been looked up."""
     cause = ""
     if entry.is_from_autograd:
         sites = [site for began, site in list(state.current[_BackwardSites]) if began <= entry.time_ns]

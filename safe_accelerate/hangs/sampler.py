@@ -1,4 +1,4 @@
-"""Looks at this rank on every tick, and describes it when asked. Looking changes nothing in the job."""
+"""Samples this rank on every watchdog tick, and describes it in a snapshot on request."""
 
 import math
 import os
@@ -34,34 +34,37 @@ from .thread_sampler import ThreadSampler
 from .work_meter import WorkMeter
 
 STALL_SECONDS = 0.6
-_MOVING_STALL_SECONDS = 1.5  # for an unfinished collective behind a thread that moves on
-_LOOK_ANYWAY_SECONDS = 5.0  # NCCL's status misses some sends
-_LONE_STALL_SECONDS = 5.0  # outside any collective
+_MOVING_STALL_SECONDS = 1.5  # used instead while the training thread keeps moving
+_LOOK_ANYWAY_SECONDS = 5.0  # NCCL's recorder status misses some sends, so look for waits after this long anyway.
+_LONE_STALL_SECONDS = 5.0  # without progress, outside any collective
 _BUSY_CPU_SHARE = 0.1
 _ATTENTION_SECONDS = 3.0
 _SHARE_TICKS = 120
 
 
 class RankSampler:
-    """Follows what this rank waits for, for how long, and whether it works."""
+    """Tracks what this rank waits for, how long it has waited, and whether it is working.
+
+    Only the watchdog thread takes samples and snapshots.
+    """
 
     def __init__(self, job: Job | None, clock: Clock, announce_gpu_query: Announcer = nullcontext) -> None:
         self.job, self.clock, self.groups = job, clock, job.groups if job else Groups()
-        self.rank_waits: RankWaits | None = None  # while something seems unfinished
+        self.rank_waits: RankWaits | None = None  # None unless some operation seems unfinished
         self.dumps = Dumps(self.groups, announce_gpu_query)
-        self.was_saving = False  # as the other ranks last heard
+        self.was_saving = False  # `saving` in the last snapshot that was published
         self._exit_error: Raised | None = None
         self._origins = Origins(self.dumps)
         self._threads = ThreadSampler(clock, self.groups.python_backends)
         self._meter, self._meter_works = WorkMeter(clock), True
-        self._since: dict[Hashable, float] = {}  # when each fact became true
+        self._since: dict[Hashable, float] = {}  # when `look` first saw each fact that still holds
         self._waits_since: dict[Hashable, float] = {}
         self._cpu: deque[tuple[float, float]] = deque(maxlen=4)
         self._waiting: deque[bool] = deque(maxlen=_SHARE_TICKS)
         self._progress: Hashable = ()
         self._main_stack: Hashable = ()
         self._counts: tuple[int, ...] = ()
-        self._counted_at = self._looked_at = 0.0  # the first is when the counts last changed
+        self._counted_at = self._looked_at = 0.0  # when the operation counts last changed; when `look` last ran
         self._patient_at = self._asked_at = -math.inf
         self._stalled_at = math.inf
         self._stalled: list[Key] = []
@@ -69,6 +72,11 @@ class RankSampler:
         self._wanted_origins: dict[str, int] | None = None
 
     def look(self) -> None:
+        """Samples the flight recorders, the threads' stacks and the resource usage, and updates `rank_waits`.
+
+        This is cheap while the rank makes progress. Once the rank stalls, it may dump a recorder, which can block on
+        CUDA.
+        """
         rank, now = state.current, self.clock.now
         counts = tuple([channel.count() + channel.p2p_calls for channel in self.groups.channels.values()])
         self.dumps.read_statuses(is_quiet=counts == self._counts and self._age(self._progress) >= STALL_SECONDS)
@@ -95,7 +103,8 @@ class RankSampler:
             signs.append(self._age(self._progress))
         if signs or self._errors or rank.failed_wait or stacks.fatal_error(main):
             still = {thread: each for thread, each in samples.items() if self._still_for(thread) >= STALL_SECONDS}
-            # A group whose last two operations ended out of order looks unfinished for good, and so dates nothing.
+            # A group whose last two operations ended out of order looks unfinished forever, so a wait is never dated
+            # earlier than the last progress.
             self.rank_waits = self._find_waits(still, min([*signs, self._age(self._progress)]) if signs else 0)
         else:
             self.rank_waits, self._wanted_origins, self._waits_since = None, None, {}
@@ -110,7 +119,8 @@ class RankSampler:
             rank[StepTimes].samples[1] + (is_waiting and not is_for_data),
         )
         self._meter_works = False
-        with contained("the work meter"):  # the rank is then not seen to work, and is waited for as upstream would
+        # If the meter fails, the rank is not seen to work, and is waited for as it would be without us.
+        with contained("the work meter"):
             self._measure_work()
             self._meter_works = True
 
@@ -119,20 +129,20 @@ class RankSampler:
         rank, main = state.current, self.main
         after = min(_LONE_STALL_SECONDS, (settings.current.timeout or math.inf) / 5)
         is_quiet = self._age(self._progress) >= after and (not self.busy or self._age(self._main_stack) >= after)
-        # A process alone may well be a server or a notebook, which idle as a matter of course.
+        # A single process may be a server or a notebook, for which being idle is normal.
         is_training = is_quiet and main and (stacks.phase_of(main.stack) or (self.job and user_code.place(main.stack)))
         is_stalled = is_training and not (self.waits or rank.running or rank.is_exiting)
         is_stalled = is_stalled and "hangs" not in settings.current.disable
         self._stalled_at = min(self._stalled_at, self.clock.now) if is_stalled else math.inf
 
     def refresh(self) -> None:
-        """Takes a look during a stop, when ticks may not come."""
+        """Samples this rank unless the last sample is recent. A stop calls this, because ticks may not come then."""
         self.pay_attention()
         if self.clock.now - self._looked_at >= TICK_SECONDS:
             self.look()
 
     def pay_attention(self) -> None:
-        """Follows all of this rank's threads and its work for a while, since someone is asking about it."""
+        """Follows all threads and measures work for the next 3 s, because some rank is asking about this rank."""
         was_asked, self._asked_at = self._is_asked, self.clock.now
         if not was_asked:
             self._look_at_threads()
@@ -148,16 +158,21 @@ class RankSampler:
         self._threads.look(wanted, self._is_asked or is_waiting, is_waiting)
 
     def _age(self, fact: Hashable) -> float:
+        """Returns how many seconds `fact` has held, or 0 if it does not hold."""
         return self.clock.now - self._since.get(fact, self.clock.now)
 
     def _still_for(self, thread: int) -> float:
+        """Returns the seconds since the thread last moved or this rank last began an operation."""
         return min(self._threads.still_for(thread), self.clock.now - self._counted_at)
 
     def _may_be_waiting(self, sample: ThreadSample) -> bool:
         return bool(sample.op) or (sample.is_in_backward and not all(c.recorded for c in self.groups.channels.values()))
 
     def has_unfinished(self, channels: list[Channel], exit_error: Raised | None) -> bool:
-        """Whether operations are unfinished as the script leaves, perhaps with that error."""
+        """Returns whether any of these channels has an unfinished operation as the script leaves the group.
+
+        `exit_error` is the error that the script leaves with, if any. Later snapshots include it.
+        """
         self._exit_error = exit_error
         self.look()
         may_hide_a_send = any(channel.kind == "nccl" and channel.p2p_calls for channel in channels)
@@ -170,6 +185,7 @@ class RankSampler:
         return self.dumps.histories(self.clock.now, self._stalled, self._age(self._progress) >= STALL_SECONDS, force)
 
     def _find_waits(self, still: dict[int, ThreadSample], seconds_so_far: float, leaving: bool = False) -> RankWaits:
+        """Works out this rank's waits, with their durations and lines. A new wait starts at `seconds_so_far`."""
         failed, now = state.current.failed_wait, self.clock.now
         histories = self._histories(force=bool(leaving or self._errors or failed))
         found = RankWaits(self.groups, self.job.rank if self.job else 0, histories, still, self.busy)
@@ -181,7 +197,8 @@ class RankSampler:
                 found.add_error(channel, error)
         since, began = {}, now - (0 if self._errors else seconds_so_far)
         for name, wait in found.waits.items():
-            # A wait that NCCL has given up on is timed from then, which gives a peer's death the time to show.
+            # A wait that NCCL has given up on is timed from the error, which leaves time to notice a dead peer.
+            # died.
             key: Hashable = name, wait.number or found.identities.get(name, self._progress), bool(self._errors)
             since[key] = self._waits_since.get(key, began)
             wait.seconds = now - since[key]
@@ -190,13 +207,19 @@ class RankSampler:
         return found
 
     def find_origins(self, numbers: dict[str, int]) -> None:
-        """Finds the lines of these collectives, and on other channels that of the oldest unfinished one."""
+        """Looks up the lines that began the collectives in `numbers`, which maps a channel to a number.
+
+        On every other channel it looks up the oldest unfinished collective. Later snapshots include the lines.
+        """
         if numbers != self._wanted_origins:
             self._wanted_origins = numbers
             self.look()
 
     def _measure_work(self) -> None:
-        """Samples the work meter. That is slow, so it is done only while someone waits."""
+        """Samples the work meter.
+
+        That is slow, so it is done only while this rank is stalled or is being asked about.
+        """
         if state.current.patience_left():
             self._patient_at = self.clock.now
         if not self._is_asked and not self.is_stalled:
@@ -208,7 +231,10 @@ class RankSampler:
         return None
 
     def _threads_at_work(self, busy: set[int], seconds: float) -> set[int] | None:
-        """The native ids of threads that ran Python in the last `seconds`. None if none can be spinning."""
+        """Returns the native ids of the threads whose CPU time in the last `seconds` counts as work.
+
+        This leaves out threads that may only be busy-waiting in CUDA or a backend. None means that all CPU time counts.
+        """
         rank, main, main_thread = state.current, self.main, threading.main_thread().ident or 0
         native = {thread: each.native_id for thread, each in interpreter.python_threads().items()}
         native[main_thread] = os.getpid()  # after a fork, older Pythons keep the parent's
@@ -227,7 +253,7 @@ class RankSampler:
             computing = {rank.training_thread, *list(rank.running), *issuers}
             return None if moved & computing else set()
         at_work = {native[thread] or 0 for thread in moved}
-        # NCCL's proxy threads spin too while an operation is unfinished.
+        # NCCL's proxy threads also busy-wait while an operation is unfinished.
         waits_in_backward = main and main.is_in_backward and rank.training_thread not in moved
         spins = (busy & set(native.values())) - at_work
         return at_work if spins or waits_in_backward or is_blocked else None
@@ -238,22 +264,25 @@ class RankSampler:
 
     @property
     def main(self) -> ThreadSample | None:
+        """Returns the last sample of the training thread, which need not be Python's main thread."""
         return self._threads.samples.get(state.current.training_thread)
 
     @property
     def busy(self) -> bool:
+        """Returns whether this process used over 10% of a core during the last few samples."""
         (start, used_before), (end, used) = self._cpu[0], self._cpu[-1]
         return end > start and used - used_before > _BUSY_CPU_SHARE * (end - start)
 
     @property
     def is_stalled(self) -> bool:
-        """Whether this rank waits for a peer, is in a call that should have returned, or has long done nothing."""
+        """Returns whether this rank waits for a peer, is stuck in a guarded call, or has long made no progress."""
         is_in_a_long_call = any(self._age(call) >= 1 for call in list(state.current.running.values()))
         is_in_a_stuck_call = is_in_a_long_call and (not self.busy or self._age(self._main_stack) >= 1)
         return bool(self.waits) or is_in_a_stuck_call or self._stalled_at < math.inf
 
     @property
     def idle(self) -> float:
+        """Returns the seconds without progress, work or `patience()`. This is 0 until the meter has enough samples."""
         if self._meter_works and not self._meter.is_sure:
             return 0.0
         return min(self._age(self._progress), self.clock.now - max(self._meter.worked_at, self._patient_at))
@@ -264,12 +293,16 @@ class RankSampler:
 
     @property
     def is_saving(self) -> bool:
-        """Whether a save is under way. One that waits on a peer cannot finish, so it does not count."""
+        """Returns whether a save is under way. A save that waits for a peer cannot finish, so it does not count."""
         blocked, saving = self.rank_waits.blocked if self.rank_waits else {}, state.current.saving
         return any(not blocked.get(t) and (t in saving or each.is_saving) for t, each in self._threads.samples.items())
 
     def snapshot(self, request: int = 0, leaving: bool = False, with_threads: bool = False) -> Snapshot:
-        """Describes this rank as of the last look."""
+        """Describes this rank as of the last `look`.
+
+        `request` is the number of the snapshot request being answered. `leaving` makes the final snapshot of a rank
+        that is leaving the job. `with_threads` adds every thread's stack.
+        """
         rank, samples = state.current, self._threads.samples
         main_lines = main.stack if (main := self.main) else []
         fatal = stacks.fatal_error(main)
@@ -333,10 +366,11 @@ class RankSampler:
         return snapshot
 
     def _call(self) -> LocalCall | None:
+        """Returns the guarded call that has been running longest, or None."""
         thread, call = max(list(state.current.running.items()), key=lambda item: self._age(item[1]), default=(0, None))
         if call is None:
             return None
-        # The line that made the call, and not a hook inside it.
+        # Report the line that made the call, and not a user's hook that runs inside the call.
         stack = sample.stack if (sample := self._threads.samples.get(thread)) else []
         depth = next((depth for depth, line in enumerate(stack) if is_stand_in(line.file, line.function)), 0)
         return LocalCall(call.name, self._age(call), call.limit, user_code.place(stack[depth:]))

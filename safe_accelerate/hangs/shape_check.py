@@ -1,7 +1,12 @@
-"""Checks shapes and dtypes before collectives of accelerate, DDP and FSDP2 enter a backend that would abort or garble.
+"""Checks shapes and dtypes before the collectives of accelerate, DDP and FSDP2.
 
-The first rank to reach a collective posts what it is about to send, and later ranks compare. One that differs holds
-back until the watchdog has confirmed it. A known signature waits for nobody, so its check can be skipped.
+On a mismatch the backend would abort or return wrong data. The first rank to reach a collective posts in the store what
+it is about to send, and later ranks compare. A rank that differs stays out of the backend until the watchdog has
+confirmed the mismatch. A call whose signature this rank has seen before waits for no peer unless it differs, and its
+check is skipped when checks take too much time.
+
+The public functions are guards from `patching/table.py`. Each runs on the caller's thread and returns the original
+call's result. It may block while it waits for peers, and raises if the job is stopped.
 """
 
 import contextlib
@@ -54,19 +59,22 @@ Signature = tuple[Any, ...]  # the operation, its root, each tensor's dtype and 
 
 
 def gather(call: Call) -> Any:
+    """Checks the tensors that are passed to accelerate's `gather`."""
     return _guard(call, "all_gather", None)
 
 
 def reduce(call: Call) -> Any:
+    """Checks the tensors that are passed to accelerate's `reduce`."""
     return _guard(call, "all_reduce", None)
 
 
 def broadcast(call: Call) -> Any:
+    """Checks the tensors and the source rank that are passed to accelerate's `broadcast`."""
     return _guard(call, "broadcast", call.argument("from_process"))
 
 
 def ddp_buffers(call: Call) -> Any:
-    """Checks DDP's broadcast of buffers, one of which may have grown on some ranks."""
+    """Checks DDP's broadcast of buffers on gloo, because a buffer may have grown on only some ranks."""
     if timer := state.current[StepTimes].wait_timer:
         return timer(ddp_buffers, call)
     if not (on_gloo := _whole_job_on_gloo(call.args[0].process_group)):
@@ -75,18 +83,23 @@ def ddp_buffers(call: Call) -> Any:
 
 
 def fsdp_all_gather(call: Call) -> Any:
-    """Checks FSDP2's gather of a module's shards. Some ranks may have skipped that module."""
+    """Checks FSDP2's all-gather of a module's shards on gloo, because some ranks may have skipped that module."""
     shard, group = map(call.argument, patch_targets.FSDP_SHARD_AND_GROUP)
     if not (on_gloo := _whole_job_on_gloo(group)):
         return call()
     checker = _checker_of(on_gloo[0])
     before, checker.last_shard = checker.last_shard, _dtype_and_shape(shard)
-    # Each size is a known one, so it is a new order that has to count as a new signature.
+    # Every shard's size has been seen before, so the signature includes the previous shard. A new order of modules then
+    # counts as a new signature.
     return _check_hidden(call, *on_gloo, ("all_gather", None, (checker.last_shard,), before))
 
 
 def _whole_job_on_gloo(group: Any) -> tuple[Job, Channel] | None:
-    """On NCCL unlike sizes hang, and the flight recorder shows them. gloo would abort."""
+    """Returns the job and the group's channel if the group uses only gloo and has all ranks, or else None.
+
+    Only gloo needs this check, because it aborts on different sizes. NCCL hangs, and the flight recorder then shows the
+    sizes.
+    """
     job = state.current.job
     match job.groups.of(group) if job and state.current.stop.report is None else []:
         case [channel] if job and channel.kind == "gloo" and channel.counts_collectives:
@@ -95,6 +108,7 @@ def _whole_job_on_gloo(group: Any) -> tuple[Job, Channel] | None:
 
 
 def _check_hidden(call: Call, job: Job, channel: Channel, signature: Signature) -> Any:
+    """Checks and makes a collective that DDP or FSDP2 issues internally."""
     checker = _checker_of(job)
     if not signature[2] or (signature in checker.skippable and time.monotonic() < checker.budget.free_at):
         return call()
@@ -108,6 +122,7 @@ def _checker_of(job: Job) -> "ShapeChecker":
 
 
 def _guard(call: Call, op: str, root: int | None) -> Any:
+    """Checks and makes one of accelerate's collectives. A call that cannot be checked is made unchanged."""
     rank = state.current
     job = rank.job or lifecycle.current_job()
     if job is None or rank.is_capturing or ((rescue := rank[RescueStatus]).saves_alone_on and rescue.is_saving_alone):
@@ -135,7 +150,7 @@ def _guard(call: Call, op: str, root: int | None) -> Any:
 
 
 def _channel_for(job: Job, tensors: list[Tensor]) -> Channel | None:
-    """The channel of these tensors. None unless each will be sent as one numbered collective."""
+    """Returns the channel that will carry these tensors, or None unless each is sent as one numbered collective."""
     shared = huggingface.shared_state()
     # accelerate may believe that it is alone, and its debug mode raises an error of its own.
     if shared.get("num_processes", 1) < 2 or shared.get("debug") or not tensors:
@@ -147,21 +162,22 @@ def _channel_for(job: Job, tensors: list[Tensor]) -> Channel | None:
 
 
 class ShapeChecker:
-    """What the check has seen in one job."""
+    """Runs the shape check for one job, and remembers the signatures that it has seen."""
 
     def __init__(self, job_id: object = None) -> None:
         self.job_id = job_id
-        self.skippable: set[Signature] = set()  # the flight recorder would show these, should they hang
+        self.skippable: set[Signature] = set()  # If these hung, the flight recorder would show why.
         self.budget = TimeBudget(share=0.005, saved_up=0.003, longest_pause=2.0)
         self.why_off: str | None = None
         self.last_shard: object = None
         self._seen: set[Signature] = set()
         self._keys: deque[str] = deque()
         self._calls = 0
-        self._unconfirmed: str | None = None  # the key of a new signature for which a peer was waited for in vain
+        self._unconfirmed: str | None = None  # the store key of a new signature that some peer did not confirm in time
         self._trusted = self._may_wait_for_rank0 = True
 
     def call(self, call: Call, job: Job, channel: Channel, signature: Signature) -> Any:
+        """Compares the signature with the other ranks' if it is new or a check is due, and then makes the call."""
         began, thread, planned = time.monotonic(), threading.get_ident(), state.current[Planned]
         is_new, (op, root, tensors, *_) = self._note(signature, channel), signature
         ours = [
@@ -181,7 +197,7 @@ class ShapeChecker:
             planned.pop(thread, None)
 
     def _note(self, signature: Signature, channel: Channel) -> bool:
-        """Whether it is new."""
+        """Records the signature, and returns whether this rank sees it for the first time."""
         self._calls += 1
         if (is_new := signature not in self._seen) and len(self._seen) >= _MOST_SIGNATURES:
             self._seen.clear()
@@ -192,13 +208,14 @@ class ShapeChecker:
         return is_new
 
     def _check_if_possible(self, job: Job, channel: Channel, ours: list[Collective], is_new: bool) -> None:
-        if state.current.stop.report is not None or not self._trusted:  # after a caught stop nobody compares any more
+        # Once the script has caught a stop, no rank compares any more.
+        if state.current.stop.report is not None or not self._trusted:
             return
         if store := job.store_once_joined():
             with job.tolerating_loss():
                 self._check(job, store, channel, ours, is_new)
                 return
-        # gloo would wait for that rank too. If it does not answer in time, it is not waited for again.
+        # Wait for a silent rank 0, as gloo would. If it does not answer in time, it is not waited for again.
         if is_new and job.is_rank0_silent and channel.kind == "gloo" and policy.may_act() and self._may_wait_for_rank0:
             self._may_wait_for_rank0 = False
             with contextlib.suppress(StoreLost), _entered(channel, ours[0]), job.slow_store(_WAKING_SECONDS) as store:
@@ -206,6 +223,11 @@ class ShapeChecker:
                 self._check(job, store, channel, ours, is_new=True)
 
     def _check(self, job: Job, store: JobStore, channel: Channel, ours: list[Collective], is_new: bool) -> None:
+        """Posts this rank's collectives, or compares them with those of the first rank to post.
+
+        On a mismatch this rank waits for the watchdog to stop the job. If no stop comes, the mismatch is put down to
+        different numbering, and the check is turned off. Under OBSERVE a mismatch is only reported.
+        """
         key, new_key = (each.format(channel.name, ours[0].number) for each in (keys.TENSORS, keys.TENSORS_ARE_NEW))
         first = store.swap(key, None, posted := json.dumps([job.rank, ours]))
         arrived = store.add(new_key) if is_new else 0
@@ -226,11 +248,13 @@ class ShapeChecker:
                 versions = {first_rank: clash[0], job.rank: clash[1]}
                 policy.announce(explain.unlike_tensors(versions, job.rank, stacks.about_this_rank(site)))
         elif is_new and arrived < job.world_size and self._peers_may_skip(store, channel):
-            # To a healthy peer this signature is new too, so it checks. gloo would have waited for it in any case.
+            # In a healthy job the signature is new to every peer, so all of them check it. Waiting for them costs
+            # nothing, because gloo would wait for them too.
             came = _hold_back(channel, ours[0], _CONFIRMATION_SECONDS, lambda: store.count(new_key) >= job.world_size)
             self._unconfirmed = None if came else new_key
 
     def _peers_may_skip(self, store: JobStore, channel: Channel) -> bool:
+        """Returns whether peers may be skipping their checks, so that a new signature should wait for them."""
         if self._calls <= _CALLS_NEVER_SKIPPED or channel.kind != "gloo" or not policy.may_act():
             return False
         return not self._unconfirmed and store.count(keys.JOINED_COUNT) == store.world_size
@@ -245,6 +269,9 @@ def _entered(channel: Channel, first: Collective) -> AbstractContextManager[None
 
 
 def _hold_back(channel: Channel, first: Collective, seconds: float, may_go: Callable[[], bool]) -> bool:
-    """Stay out of the backend, where the watchdog can compare what each rank means to send. False if time runs out."""
+    """Keeps this rank out of the backend, so that the watchdog can compare what each rank is about to send.
+
+    Returns True once `may_go()` is true, and False if the wait gives up first. Raises if the job is stopped.
+    """
     with _entered(channel, first):
         return PeerWait(seconds).until(may_go)

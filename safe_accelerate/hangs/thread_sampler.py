@@ -1,4 +1,4 @@
-"""Follows where each thread is, at a cost that does not grow with the number of idle threads."""
+"""Tracks the line that each thread is at, without reading the stacks of many idle threads on every tick."""
 
 import time
 from collections.abc import Callable, Collection, Hashable, Iterable
@@ -11,16 +11,17 @@ from ..system.clock import Clock
 from ..system.interpreter import caller_of
 
 _FEW_THREADS = 32
-# With more: the share of the time that looks may take, and the longest pause between two.
+# With more threads than that: the share of the time that sampling may take, and the longest pause in seconds.
 _WHILE_QUIET, _WHILE_ATTENTIVE = (0.0005, 10.0), (0.01, 2.0)
 _CLOSER_LOOKS = 16
 
 
 class ThreadSampler:
-    """Reads threads' stacks.
+    """Reads the stacks of the script's threads, and notes when each thread last moved.
 
-    Of many threads, those outside torch are read only while this rank gets attention, and only once they have moved.
-    A thread that has never moved is read if this rank itself waits, since it may be what the wait is for.
+    With up to 32 threads, every stack is read. With more, only the wanted threads and those inside torch always are.
+    Another thread is read if it moves while some rank is asking about this rank. A thread that has never moved is read
+    once this rank itself waits, because the rank may be waiting for that thread.
     """
 
     def __init__(self, clock: Clock, python_backends: Callable[[], Iterable[type]]) -> None:
@@ -32,6 +33,11 @@ class ThreadSampler:
         self._looked_at = self._cost = 0.0
 
     def look(self, wanted: Collection[int], is_attentive: bool, is_waiting: bool) -> None:
+        """Updates `samples`, unless sampling has used up its share of the time.
+
+        The threads in `wanted` are always read. `is_waiting` means that this rank waits, and `is_attentive` that it
+        waits or is being asked about.
+        """
         share, longest = _WHILE_ATTENTIVE if is_attentive else _WHILE_QUIET
         if self._clock.now - self._looked_at < min(self._cost / share, longest):
             return
@@ -49,21 +55,26 @@ class ThreadSampler:
         self._looked_at, self._cost = self._clock.now, 0 if are_few else time.thread_time() - began
 
     def _has_news(self, thread: int, frame: FrameType) -> bool:
+        """Returns whether the thread has moved since it was last seen, or is seen first inside a debugger."""
         if thread not in self._marks and frames.DEBUGGER_FILE.search((caller_of(frame) or frame).f_code.co_filename):
             return True
         return self._marks.setdefault(thread, mark := _mark(frame)) != mark
 
     def read_the_rest(self) -> None:
-        """Reads the threads that have been left out so far, for someone who has asked for all stacks."""
+        """Reads the threads that have been skipped so far, to answer a request for all stacks."""
         for thread, frame in stacks.scripts_frames(self._python_backends()).items():
             if thread not in self.samples:
                 self._read(thread, frame)
 
     def still_for(self, thread: int) -> float:
+        """Returns how many seconds the thread had stayed on one line, as of the last `look`."""
         return self._looked_at - self._moved_at.get(thread, self._looked_at)
 
     def moving_on_a_closer_look(self, doubted: set[int]) -> set[int]:
-        """Samples again quickly, since a few ticks in a row may well find a loop on its slowest line."""
+        """Returns the threads in `doubted` that move during 16 more samples, taken 1 ms apart.
+
+        Several ticks in a row may find a running loop on its slowest line, so that it seems to stand still.
+        """
         moved: set[int] = set()
         for _ in range(_CLOSER_LOOKS if doubted else 0):
             time.sleep(0.001)
@@ -81,5 +92,6 @@ class ThreadSampler:
 
 
 def _mark(frame: FrameType) -> Hashable:
+    """Returns a cheap value that changes when the thread moves, without walking its whole stack."""
     caller = caller_of(frame)
     return id(frame), id(frame.f_code), frame.f_lasti, id(caller), caller and caller.f_lasti

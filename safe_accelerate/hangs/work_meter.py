@@ -20,16 +20,16 @@ from ..runtime import state
 from ..system import background, processes
 from ..system.clock import Clock
 
-# A sleep-and-retry loop or a logger's heartbeat stays below all three.
+# The thresholds for work. A sleep-and-retry loop or a logger's heartbeat stays below all three.
 CPU_SHARE = 0.05
 BYTES_PER_SECOND = 32 * 1024
 PAGE_FAULTS_PER_SECOND = 500
 
 _CACHED_READ_WEIGHT = 1 / 32  # polling a status file reads it from the cache over and over
 _STARVED_CPU_SHARE, _STARVED_READY_SHARE = 0.01, 0.8
-_BUSY_THREAD_SHARE = 0.5  # running or ready to
-_TIME_SHARE = 0.002  # for a process with so many threads that a sample is slow
-_SAMPLES_TO_BE_SURE = 3  # one to start from, one to suspect, one that includes the children
+_BUSY_THREAD_SHARE = 0.5  # of the time, spent running or waiting for a core
+_TIME_SHARE = 0.002  # Limits sampling in a process with so many threads that a sample is slow.
+_SAMPLES_TO_BE_SURE = 3  # a baseline, a sample that finds no work, and one that also compares child processes
 _TICKS_PER_SECOND = os.sysconf("SC_CLK_TCK")
 _TCP_BYTES = struct.Struct("=120xQQ")  # tcpi_bytes_acked and tcpi_bytes_received, in Linux's struct tcp_info
 _PORT = struct.Struct("!2xH")
@@ -38,7 +38,7 @@ _PROC_FILE_BYTES = 4096
 
 
 class Usage(NamedTuple):
-    """What a thread or a process has used so far."""
+    """The CPU seconds, bytes of I/O and page faults of a thread or a process so far."""
 
     cpu: float = 0.0
     traffic: float = 0.0
@@ -46,12 +46,13 @@ class Usage(NamedTuple):
     queued: float = 0.0  # seconds spent ready to run, waiting for a core
 
 
-# Takes the busy threads and the seconds since the last sample. If one may be spinning, returns those that are not.
+# Takes the native ids of the busy threads, and the seconds since the last sample. If some thread may be busy-waiting,
+# it returns the threads that do real work. Otherwise it returns None, and all CPU time counts.
 ThreadsAtWork = Callable[[set[int], float], set[int] | None]
 
 
 class WorkMeter:
-    """Compares each sample of this process's usage with the one before."""
+    """Notes when this process last worked, by comparing each sample of its resource usage with the one before."""
 
     def __init__(self, clock: Clock) -> None:
         self._clock = clock
@@ -66,13 +67,19 @@ class WorkMeter:
 
     @property
     def is_sure(self) -> bool:
+        """Returns whether enough samples have been taken to say that the process is idle."""
         return self._samples >= _SAMPLES_TO_BE_SURE
 
     def is_due(self, limit: float) -> bool:
+        """Returns whether to sample now, given that the process may be idle for at most `limit` seconds."""
         pause = min(max(limit / 5, 0.45), max(self._cost / _TIME_SHARE, 5.0))
         return not self._samples or self._clock.now - self._sampled_at >= pause
 
     def sample(self, threads_at_work: ThreadsAtWork, store_port: int | None) -> None:
+        """Takes a sample, and updates `worked_at`, `gpu_worked_at` and `is_spinning`.
+
+        Traffic on `store_port` does not count as work. This may wait up to 0.3 s for NVML.
+        """
         began, now = time.thread_time(), self._clock.now
         try:
             self._measure(now, threads_at_work, store_port)
@@ -80,7 +87,10 @@ class WorkMeter:
             self._samples, self._sampled_at, self._cost = self._samples + 1, now, time.thread_time() - began
 
     def _measure(self, now: float, threads_at_work: ThreadsAtWork, store_port: int | None) -> None:
-        """Whether the rank has worked between two samples. A spinning driver burns CPU but touches no new memory."""
+        """Decides whether the rank has worked since the last sample.
+
+        A driver that busy-waits uses CPU but touches no new memory, so page faults tell it apart from real work.
+        """
         (own, threads), seconds = _own_usage(), now - self._sampled_at
         cpu, traffic, faults, queued = _since(self._own, own)
         by_thread = {thread: _since(self._threads.get(thread, Usage()), usage) for thread, usage in threads.items()}
@@ -92,10 +102,10 @@ class WorkMeter:
             cpu, queued = sum(each.cpu for each in counted), sum(each.queued for each in counted)
             self.is_spinning = bool(self._samples and busy - at_work)
         if cpu >= _STARVED_CPU_SHARE * seconds and cpu + queued >= _STARVED_READY_SHARE * seconds:
-            cpu += queued  # on an overloaded host, a rank that always wants a core gets little of one
+            cpu += queued  # On an overloaded host, a rank that is always runnable may get little CPU time.
         working = bool(self._samples) and _is_work(cpu, traffic, seconds)
         others = None
-        if self._samples and not working:  # listing children is slow, so a busy rank is spared it
+        if self._samples and not working:  # Listing child processes is slow, so a busy rank skips it.
             others = _children_usage() | _socket_usage(store_port)
             if self._others is not None:
                 for name, usage in others.items():
@@ -119,7 +129,10 @@ def _is_work(cpu: float, traffic: float, seconds: float) -> bool:
 
 
 def _own_usage() -> tuple[Usage, dict[int, Usage]]:
-    """The whole process and its finished children, less this thread and the store's server; and each thread."""
+    """Returns the usage of this process, and that of each thread by native id.
+
+    The total includes finished child processes. The calling thread and the store's server threads are left out.
+    """
     times = os.times()
     cpu = time.process_time() - time.thread_time() + times.children_user + times.children_system
     _, traffic, faults, _ = _read_usage("/proc/self")
@@ -137,7 +150,7 @@ def _own_usage() -> tuple[Usage, dict[int, Usage]]:
 
 
 def _read(folder: str, name: str) -> bytes:
-    """With hundreds of threads, pathlib and a buffer would be most of a sample's cost."""
+    """Reads a file in /proc. With hundreds of threads, pathlib and buffering would be most of a sample's cost."""
     with open(f"{folder}/{name}", "rb", buffering=0) as file:
         return file.read(_PROC_FILE_BYTES)
 
@@ -145,7 +158,7 @@ def _read(folder: str, name: str) -> bytes:
 def _read_thread(folder: str) -> Usage:
     try:
         running, queued = processes.seconds_running_and_queued(folder)
-    except FileNotFoundError:  # as under gVisor
+    except FileNotFoundError:  # gVisor, for example, has no scheduler statistics.
         return Usage(_read_usage(folder).cpu)
     return Usage(running, queued=queued)
 
@@ -170,7 +183,10 @@ def _children_usage() -> dict[object, Usage]:
 
 
 def _socket_usage(store_port: int | None) -> dict[object, Usage]:
-    """TCP traffic, which the I/O counters lack. Through libc, as a socket object would change the socket."""
+    """Returns the traffic of each TCP socket except the store's, because /proc's I/O counters leave it out.
+
+    It calls libc directly, because wrapping a descriptor in a Python socket object would change the socket.
+    """
     libc = ctypes.CDLL(None)
     usage: dict[object, Usage] = {}
     for link in glob.glob("/proc/self/fd/*"):
@@ -188,15 +204,22 @@ def _socket_usage(store_port: int | None) -> dict[object, Usage]:
 
 
 class GpuMeter:
-    """Asks NVML, since CUDA may be what is stuck, and on a thread, since a bad driver may never answer."""
+    """Tells whether this process's GPUs are working.
+
+    It asks NVML, because CUDA may be what is stuck. It asks on another thread, because a bad driver may never answer.
+    """
 
     def __init__(self) -> None:
-        self.why_blind: str | None = None  # as of the latest look
+        self.why_blind: str | None = None  # why the latest query could not tell, or None
         self._lookup: background.Task | None = None
         self._is_working = False
 
     def is_working(self) -> bool:
-        """Whether the GPU is at work. A slow answer counts at the next look."""
+        """Returns whether a GPU of this process is working.
+
+        It waits up to 0.3 s for NVML and then returns the previous answer. While an earlier query is still running, it
+        returns False.
+        """
         if not torch.cuda.is_initialized() or (self._lookup and self._lookup.is_running):
             return False
         self._lookup = background.Task(self._look)
@@ -214,7 +237,10 @@ class GpuMeter:
 
 
 def _moves_memory(device: int) -> bool | None:
-    """Whether the GPU has memory traffic, as a hung kernel has not. None if it may be another process's."""
+    """Returns whether the GPU has memory traffic, which a hung kernel does not cause.
+
+    Returns None if the traffic may belong to another process.
+    """
     import pynvml
 
     pynvml.nvmlInit()

@@ -1,1 +1,1 @@
-"""Finds a broken GPU link before the job starts, and a workaround. `startup.py` is the place to begin reading."""
+"""Finds a broken GPU link before the job starts, and looks for a workaround. Begin reading at `startup.py`."""

@@ -1,4 +1,7 @@
-"""Results of earlier probes: this process's, and one small file for each other. A bad file only means a new probe."""
+"""Keeps the results of link probes: this process's in `Link`, and earlier ones in a small file for each key.
+
+A missing or damaged file is not an error. It only causes a new probe.
+"""
 
 import json
 import time
@@ -13,13 +16,13 @@ from .workarounds import NcclEnv
 VERSION = 1
 _LARGEST_FILE = 2**16
 _DAY = 86400
-_SOUND_LIFETIME, _REPAIR_LIFETIME = 7 * _DAY, _DAY  # a repair costs speed, so it is questioned sooner
+_SOUND_LIFETIME, _REPAIR_LIFETIME = 7 * _DAY, _DAY  # A workaround costs speed, so it expires sooner.
 
 
 class CachedResult(NamedTuple):
-    """The workaround that a link needs, and the fault that it works round."""
+    """The workaround that a link needs, and a description of the link's fault."""
 
-    env: NcclEnv  # empty for a sound link
+    env: NcclEnv  # empty for a healthy link
     fault: str = ""
 
 
@@ -28,6 +31,7 @@ def _path(key: str) -> Path:
 
 
 def load(key: str) -> CachedResult | None:
+    """Returns the result saved under `key`, or None if it is missing, expired or unreadable."""
     with signals.suppress(OSError, ValueError, RecursionError, OverflowError):
         path = _path(key)
         if path.is_file() and path.stat().st_size <= _LARGEST_FILE:
@@ -40,7 +44,10 @@ def load(key: str) -> CachedResult | None:
 
 
 def save(key: str, cached: CachedResult) -> None:
-    """Stores a result whole or not at all, since other jobs read and write the same file."""
+    """Saves a result, and deletes cache files that are over a week old. File system errors are ignored.
+
+    The write is atomic, because other jobs read and write the same file.
+    """
     with signals.suppress(OSError):
         path = _path(key)
         path.parent.mkdir(parents=True, exist_ok=True)

@@ -1,4 +1,4 @@
-"""Probes this machine's GPUs outside any job. Threads stand in for the ranks, and run the very same code."""
+"""Probes this machine's GPUs for `safe-accelerate doctor`. Threads act as the ranks, and run a job's probe code."""
 
 import contextlib
 import itertools
@@ -23,7 +23,11 @@ Pair = tuple[Gpu, Gpu]
 
 
 def probe_all(gpus: Sequence[Gpu]) -> tuple[dict[Pair, ProbeResult], SearchResult]:
-    """The result for each pair, and for the GPUs together."""
+    """Returns the probe's result for each pair of GPUs, and the result of a search for a workaround.
+
+    The search covers all the GPUs together. If they pass together but some pair fails, it covers that pair instead.
+    This blocks, for minutes if a link is broken.
+    """
     constraints = Constraints([machine.nccl_settings()], any(gpu.nvlink for gpu in gpus))
     with _local_store() as address:
 
@@ -44,12 +48,13 @@ def probe_all(gpus: Sequence[Gpu]) -> tuple[dict[Pair, ProbeResult], SearchResul
 
 
 def _confirmed(prober: Prober) -> ProbeResult:
+    """Probes with the user's settings, and repeats a failed probe once, unless it delivered wrong values."""
     result = prober({})
     return prober({}) if result.kind in FAULTS and result.kind != CORRUPT else result
 
 
 def _disjoint_pairs(gpus: Sequence[Gpu]) -> Iterator[list[Pair]]:
-    """Every pair once, in batches that share no GPU and so can run at the same time."""
+    """Yields every pair once, in batches whose pairs share no GPU and so can be probed at the same time."""
     numbered = list(itertools.combinations(range(len(gpus)), 2))
     for total in range(len(gpus)):
         if batch := [(gpus[a], gpus[b]) for a, b in numbered if (a + b) % len(gpus) == total]:
@@ -57,6 +62,7 @@ def _disjoint_pairs(gpus: Sequence[Gpu]) -> Iterator[list[Pair]]:
 
 
 def _as_ranks(address: Address, gpus: Sequence[Gpu], task: Callable[[Prober], T]) -> T:
+    """Runs `task` on one thread for each GPU, and returns the last thread's result. All threads get the same result."""
     name, size = os.urandom(6).hex(), len(gpus)
     visible = ",".join(gpu.uuid for gpu in gpus)  # CUDA and NVML may number them differently
 
@@ -73,7 +79,11 @@ def _as_ranks(address: Address, gpus: Sequence[Gpu], task: Callable[[Prober], T]
 
 @contextlib.contextmanager
 def _local_store() -> Iterator[Address]:
-    """A store on loopback: torch would listen on every interface. torch 2.5's libuv server takes no socket."""
+    """Runs a store that listens only on the loopback interface, and yields its address.
+
+    The socket is made here, because torch would listen on every interface. libuv is off, because torch 2.5's libuv
+    server cannot take an existing socket.
+    """
     listener = socket.create_server(("127.0.0.1", 0))
     address = Address(*listener.getsockname())
     server = dist.TCPStore(

@@ -1,4 +1,7 @@
-"""This machine's driver, GPUs and NCCL settings, and its faults that are known to hang a start. It starts no CUDA."""
+"""Reads this machine's driver, GPUs and NCCL settings, and finds faults that are known to hang a start-up.
+
+Nothing here initializes CUDA.
+"""
 
 import contextlib
 import importlib.util
@@ -32,7 +35,7 @@ _DRIVER_TROUBLE = {
 
 
 class Gpu(NamedTuple):
-    """One GPU, by NVML's number for it."""
+    """One GPU. `number` is NVML's index, which may differ from CUDA's."""
 
     number: int
     name: str
@@ -45,13 +48,13 @@ class Driver(NamedTuple):
     """The driver and its GPUs, or else what is wrong with it."""
 
     version: str | None = None
-    cuda: int | None = None  # the newest that it supports, as 1000 * major + 10 * minor
+    cuda: int | None = None  # the newest CUDA version that the driver supports, as 1000 * major + 10 * minor
     gpus: tuple[Gpu, ...] = ()
-    trouble: str | None = None  # None also where there simply is no driver
+    trouble: str | None = None  # MISMATCH, SILENT or FAILING; None if the driver is healthy or absent
     error: str = ""
 
     def visible_gpus(self) -> list[Gpu]:
-        """The GPUs that CUDA will use. It reads its list up to the first entry that names no GPU."""
+        """Returns the GPUs that CUDA will use. CUDA reads CUDA_VISIBLE_DEVICES up to its first invalid entry."""
         if (listed := os.environ.get("CUDA_VISIBLE_DEVICES")) is None:
             return list(self.gpus)
         visible: list[Gpu] = []
@@ -65,6 +68,7 @@ class Driver(NamedTuple):
 
 
 def read_driver(seconds: float) -> Driver:
+    """Asks NVML about the driver and its GPUs, and waits at most `seconds`. A failure is described in the result."""
     return within(seconds, _read_driver, Driver(trouble=SILENT, error=f"no answer in {seconds:g} s"))
 
 
@@ -101,21 +105,24 @@ def _describe(nvml: Any, number: int) -> Gpu:
 
 
 def _optional(ask: Callable[[], Any]) -> Any:
-    """The answer, or None. Not every GPU, driver or version of the bindings can answer every question."""
+    """Returns `ask()`, or None if it raises. Not every GPU, driver or version of pynvml supports every query."""
     with contextlib.suppress(Exception):
         return ask()
     return None
 
 
 class KnownFault(NamedTuple):
-    """Something about a machine that makes a start-up hang, with its name in a report."""
+    """A problem on a machine that makes a start-up hang. `name` identifies it in a report's JSON."""
 
     name: str
     text: str
 
 
 def nccl_settings() -> dict[str, str]:
-    """NCCL's settings, from its two files too: a variable of ours would override those as well."""
+    """Returns the NCCL settings from the environment and from NCCL's two configuration files.
+
+    The files matter because a variable that we set would override the user's choice there too.
+    """
     found = {name: value for name, value in os.environ.items() if name.startswith("NCCL_")}
     for file in (os.environ.get("NCCL_CONF_FILE") or os.path.expanduser("~/.nccl.conf"), "/etc/nccl.conf"):
         with signals.suppress(OSError):
@@ -127,13 +134,15 @@ def nccl_settings() -> dict[str, str]:
 
 
 def free_shared_memory() -> int | None:
+    """Returns the free bytes in /dev/shm, or None if that is unknown or unlimited."""
     with signals.suppress(OSError):
         usage = shutil.disk_usage("/dev/shm")
-        return usage.free if usage.total else None  # a tmpfs with no limit reports none at all
+        return usage.free if usage.total else None  # A tmpfs with no limit reports a size of 0.
     return None
 
 
 def known_faults(nvidia: Driver, torch_cuda: str | None) -> list[KnownFault]:
+    """Returns the known faults that this machine has. `torch_cuda` is the CUDA version that torch was built for."""
     faults = []
     if nvidia.trouble:
         text = _DRIVER_TROUBLE[nvidia.trouble].format(error=nvidia.error)
@@ -160,7 +169,7 @@ def known_faults(nvidia: Driver, torch_cuda: str | None) -> list[KnownFault]:
 
 
 def faults_here() -> list[KnownFault]:
-    """This machine's known faults, quickly enough for a job that is being stopped."""
+    """Returns this machine's known faults. It waits at most 1.5 s for the driver, so it can run during a stop."""
     build = getattr(sys.modules.get("torch"), "version", None)
     return known_faults(read_driver(_HASTY_DRIVER_SECONDS), getattr(build, "cuda", None))
 
@@ -170,12 +179,14 @@ def format_faults(faults: list[KnownFault]) -> str:
 
 
 def with_known_faults(report: Report) -> Report:
+    """Adds this machine's known faults to the report, in place, and returns the report."""
     if faults := faults_here():
         report.update(advice=f"{report.advice}\n{format_faults(faults)}", environment=[fault.name for fault in faults])
     return report
 
 
 def _has_stray_xla() -> bool:
+    """Returns whether accelerate would use torch-xla although there is no sign of a TPU or a Neuron device."""
     switched_on = os.environ.get("USE_TORCH_XLA", "1").upper() in ("1", "ON", "YES", "TRUE")  # as accelerate reads it
     meant = os.environ.get("PJRT_DEVICE", "").upper() in ("TPU", "NEURON")
     meant = meant or _is_installed("libtpu") or _is_installed("torch_neuronx")
@@ -183,5 +194,5 @@ def _has_stray_xla() -> bool:
 
 
 def _is_installed(module: str) -> bool:
-    """Finds a package without importing it, which may be the very thing that hangs."""
+    """Returns whether a package is installed. It is not imported, because the import may be what hangs."""
     return module in sys.modules or importlib.util.find_spec(module) is not None

@@ -1,4 +1,4 @@
-"""What the user is told about a broken link."""
+"""Writes the reports that tell the user about a broken link."""
 
 from collections.abc import Sequence
 
@@ -22,7 +22,7 @@ def export_line(env: NcclEnv) -> str:
 def repaired(
     cached: CachedResult, constraints: Constraints, rows: Sequence[Row], search: SearchResult | None
 ) -> Report:
-    """The report of a repair. With no `search`, the result came from the cache."""
+    """Returns the report that the job continues with a workaround. `search` is None if the result was cached."""
     env = cached.env
     how = "over gloo, as no NCCL setting helped" if env == GLOO else f"with {workarounds.format_env(env)}"
     lines = [
@@ -38,6 +38,7 @@ def repaired(
 
 
 def broken(search: SearchResult, constraints: Constraints, rows: Sequence[Row]) -> Report:
+    """Returns the report of a link that could not be repaired, with everything that was tried."""
     lines = ["What was tried:", *(f"    {workarounds.format_env(env)}: {result}" for env, result in search.tried)]
     lines += _left_alone(constraints)
     if env := search.env:
@@ -52,6 +53,7 @@ def broken(search: SearchResult, constraints: Constraints, rows: Sequence[Row]) 
 
 
 def _left_alone(constraints: Constraints) -> list[str]:
+    """Returns a line that names the variables which were not changed because the user set them, if there are any."""
     return [f"Not tried, since you set them yourself: {', '.join(constraints.pinned)}."] if constraints.pinned else []
 
 
@@ -70,10 +72,12 @@ def _report(
 
 
 def tried(search: SearchResult) -> list[dict[str, object]]:
+    """Returns each probe of the search, with its settings and result, as JSON data."""
     return [{"settings": env, "result": result.kind, "detail": str(result)} for env, result in search.tried]
 
 
 def wrong_weights(rows: Sequence[Row], suspects: Sequence[int]) -> Report:
+    """Returns the report that the initial weights arrived damaged even over gloo."""
     summary = "the initial weights were damaged on their way to the ranks, twice, even over gloo"
     advice = (
         "The fault lies in the network, in host memory or in copies between the host and a GPU. Do not train on these "

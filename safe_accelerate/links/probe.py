@@ -1,4 +1,4 @@
-"""One rank's part in a probe: start its child process, let all of them go together, and gather what they saw."""
+"""Runs one rank's part of a probe: starts a child process, waits for all ranks' children, and gathers the results."""
 
 import contextlib
 import json
@@ -29,7 +29,8 @@ _POLL = 0.1
 _CHILD = str(Path(__file__).with_name("probe_child.py"))
 _SECONDS_TO_DIE = 10.0  # a process inside a stuck driver cannot even be killed
 
-# Runs before any site code can, and survives exec: be killed with the parent (PR_SET_PDEATHSIG), and dump no core.
+# This runs before any site code can. It has the child killed when its parent dies (PR_SET_PDEATHSIG) and turns off core
+# dumps. Both settings survive the exec.
 _DIE_WITH_PARENT = """\
 import ctypes, os, resource, sys
 getattr(ctypes.CDLL(None), "prctl", lambda *_: 0)(1, ctypes.c_ulong(9))
@@ -47,25 +48,31 @@ _TURNED_OFF = dict.fromkeys(["SAFE_ACCELERATE", "TORCH_FR_DUMP_ON_TIMEOUT", "TOR
 
 
 def step_seconds(ranks: int) -> float:
-    """The limit of one step. It grows with the ranks, since NCCL connects each algorithm at its first use."""
+    """Returns the time limit for one step of the probe.
+
+    The default grows with the number of ranks, because NCCL connects each algorithm at its first use.
+    """
     return settings.current.probe_timeout or round(settings.DEFAULT_PROBE_TIMEOUT + 15 * math.log2(max(ranks / 8, 1)))
 
 
 class ProbeProcess:
-    """Sends lines of JSON to the child, and receives its own."""
+    """Exchanges lines of JSON with the probe's child process."""
 
     def __init__(self, channel: socket.socket, process: "subprocess.Popen[bytes]") -> None:
         self._channel, self._process, self._received = channel, process, b""
 
     def send(self, message: object) -> None:
-        with signals.suppress(OSError):  # receiving will show what became of it
+        with signals.suppress(OSError):  # `receive` will report what happened to the child.
             self._channel.sendall(json.dumps(message).encode() + b"\n", getattr(socket, "MSG_NOSIGNAL", 0))
 
     def receive(self, seconds: float, is_pointless: Callable[[], bool]) -> tuple[str, str]:
-        """Its next message, or else why there is none."""
+        """Waits up to `seconds` for the child's next message, and returns its kind and text.
+
+        If the child ends, time runs out or `is_pointless()` becomes true, the kind and text say so instead.
+        """
         deadline = Deadline(seconds)
         while b"\n" not in self._received:
-            code = self._process.poll()  # before reading, so that its last message is not missed
+            code = self._process.poll()  # Poll before reading, so that the child's last message is not missed.
             with signals.suppress(TimeoutError, ConnectionError):
                 self._received += self._channel.recv(4096)
             if b"\n" in self._received:
@@ -85,17 +92,22 @@ class ProbeProcess:
 
 @dataclass
 class Prober:
-    """Runs one probe for each call, with the variables that it is given."""
+    """Runs this rank's part of one probe each time that it is called. All ranks must make the same calls."""
 
     ranks: RankGroup
     address: Address  # of the store
-    seconds: float  # for one step
+    seconds: float  # the time limit for one step
     local_rank: int
     device: str = ""  # if the job has named one
     variables: Mapping[str, str] = field(default_factory=dict)
-    started_too_slowly: bool = False  # this rank's probe did, in any run
+    started_too_slowly: bool = False  # whether this rank's child has ever timed out while starting
 
     def __call__(self, env: NcclEnv, time_factor: float = 1) -> ProbeResult:
+        """Probes the link with the variables in `env`, and returns all ranks' results.
+
+        `time_factor` multiplies the time limits of the steps. This blocks until every rank has a result, and raises
+        Cancelled if some rank does not answer in time.
+        """
         ranks = self.ranks
         job = {
             "backend": "gloo" if env == workarounds.GLOO else "nccl",
@@ -116,7 +128,7 @@ class Prober:
             else:
                 kind, text = probe.receive(to_start, self._a_peer_has_failed)
             self.started_too_slowly |= kind == TIMEOUT
-            # No link has been used yet, so no failure so far says anything about one.
+            # No link has been used yet, so a failure up to here says nothing about the links.
             outcome = {_READY: PASSED, CUT_SHORT: CUT_SHORT}.get(kind, INCONCLUSIVE)
             own = RankResult(outcome, _about("the probe", kind, text))
             if (start := self._all_gather(own, to_start)).kind != PASSED:
@@ -127,6 +139,7 @@ class Prober:
             return self._all_gather(own, to_connect + _MOST_STEPS * for_a_step)
 
     def _follow(self, probe: ProbeProcess, to_connect: float, for_a_step: float) -> RankResult:
+        """Reads the child's messages until it passes, fails or times out, and returns this rank's result."""
         step, corruption = _CONNECTING, None
         while True:
             kind, text = probe.receive(to_connect if step == _CONNECTING else for_a_step, self._a_peer_has_failed)
@@ -144,6 +157,7 @@ class Prober:
         return self.ranks.store.get(self.ranks.round.key("failed")) is not None
 
     def _all_gather(self, own: RankResult, seconds: float) -> ProbeResult:
+        """Exchanges results with the other ranks. After an error here, it first tells them to stop waiting."""
         if own.kind in (INCONCLUSIVE, CRASH, workarounds.ERROR):
             self.ranks.store.set(self.ranks.round.key("failed"), "1")
         answers = self.ranks.gather(own, seconds + _SLACK_SECONDS)
@@ -151,19 +165,23 @@ class Prober:
 
 
 def _about(subject: str, kind: str, text: str) -> str:
-    """Gives a subject to what the parent observes. The probe's own messages are whole sentences."""
+    """Puts `subject` before a text that `receive` has made. The child's own messages are already full sentences."""
     return f"{subject} {text}" if kind in (CRASH, TIMEOUT, CUT_SHORT) else text
 
 
 @contextlib.contextmanager
 def started(job: Mapping[str, Any], variables: Mapping[str, str]) -> Iterator[ProbeProcess]:
+    """Starts the child process with these extra variables, sends it `job`, and kills it when the block ends.
+
+    Raises OSError if the child cannot be started.
+    """
     if not sys.executable or getattr(sys, "frozen", False):  # a bundled program would start its own job again
         raise OSError("there is no Python interpreter to run it")
     environment = {name: value for name, value in os.environ.items() if name not in _NOT_INHERITED}
     ours, theirs = socket.socketpair()
-    with ours, theirs:  # holding both ends, we never read an end of file and spin on it
+    with ours, theirs:  # Keeping both ends open means that `receive` never busy-loops on an end of file.
         ours.settimeout(_POLL)
-        theirs.setblocking(True)  # whatever default timeout the script has set
+        theirs.setblocking(True)  # The script may have set a default timeout for sockets.
         script = [sys.executable, _CHILD, str(theirs.fileno()), *map(str, sys.path)]
         process = subprocess.Popen(
             [sys.executable, "-I", "-S", "-c", _DIE_WITH_PARENT, str(os.getpid()), *script],
@@ -180,4 +198,4 @@ def started(job: Mapping[str, Any], variables: Mapping[str, str]) -> Iterator[Pr
         finally:
             process.kill()
             with contextlib.suppress(subprocess.TimeoutExpired):
-                process.wait(_SECONDS_TO_DIE)  # its GPU memory is free only then
+                process.wait(_SECONDS_TO_DIE)  # The child's GPU memory is free only once it has exited.

@@ -1,7 +1,8 @@
-"""The probe: a script that sends known values over the link and checks what arrives.
+"""The probe's child process: a script that sends known values over the link and checks what arrives.
 
-It runs in a process of its own, since NCCL reads its settings once and a hung communicator cannot safely be ended.
-Its parent decides what has taken too long, and kills it. It imports nothing of ours, so nothing in it is patched.
+It runs in a process of its own, because NCCL reads its settings only once and a hung communicator cannot safely be
+ended. The parent enforces the time limits, and kills this process. This script imports nothing from safe_accelerate, so
+nothing in it is patched.
 """
 
 import ctypes
@@ -14,11 +15,12 @@ from typing import Any
 
 
 def send(kind: str, text: str) -> None:
+    """Sends one message to the parent, over the descriptor that the first command-line argument names."""
     os.write(int(sys.argv[1]), json.dumps([kind, text]).encode() + b"\n")
 
 
 if __name__ == "__main__":
-    sys.path[:] = sys.argv[2:]  # the job's, so that this is the job's torch
+    sys.path[:] = sys.argv[2:]  # Use the job's path, so that this imports the same torch as the job.
     sys.excepthook = lambda _, error, __: send("inconclusive", f"the probe could not run: {error!r:.300}")
 
 import torch  # noqa: E402
@@ -26,8 +28,10 @@ import torch.distributed as dist  # noqa: E402
 
 SIZES = {"4 B": 4, "64 KiB": 2**16, "16 MiB": 2**24}  # NCCL picks its protocol and its route by size
 _NO_LIMIT = timedelta(days=1)
-_PERIOD, _RANK_PERIOD = 251, 61  # primes, so a shifted block shows; small, so float32 sums stay exact
-# The probe needs memory that the job may not, and may have guessed the rank's GPU wrongly.
+# These are primes so that a shifted block is noticed, and small so that float32 sums stay exact.
+_PERIOD, _RANK_PERIOD = 251, 61
+# Errors with these words are not the link's fault. The probe needs memory that the job may not need, and may have
+# guessed the rank's GPU wrongly.
 _NOT_THE_LINK = (
     "out of memory", "failed to cuda", "duplicate gpu", "invalid usage", "busy or unavailable", "no gpus",
     "one cuda device",
@@ -35,7 +39,7 @@ _NOT_THE_LINK = (
 
 
 class Exercises:
-    """The collectives to run. Each says whether the right values arrived."""
+    """The collectives to run. Each takes a number of elements, and returns whether the right values arrived."""
 
     def __init__(self, rank: int, size: int, device: Any) -> None:
         self.rank, self.size = rank, size
@@ -43,6 +47,7 @@ class Exercises:
         self.pattern(1, 0).mul(1).zero_().equal(self.pattern(1, 0))  # loads the kernels before the clock starts
 
     def pattern(self, count: int, rank: int) -> Any:
+        """Returns the `count` known values that `rank` sends."""
         return self.positions[:count] + (1 + rank % _RANK_PERIOD)
 
     def __iter__(self) -> Iterator[tuple[str, Callable[[int], bool], int]]:
@@ -81,6 +86,10 @@ def take_device(named: str, local_rank: int) -> Any:
 
 
 def run(job: dict[str, Any], wait_for_parent: Callable[[], object]) -> None:
+    """Prepares the GPU, waits for the parent's signal to start, runs every collective, and sends the outcome.
+
+    Raises if the probe cannot run for a reason other than the link.
+    """
     rank, size, backend = job["rank"], job["size"], job["backend"]
     if backend == "nccl" and not dist.is_nccl_available():
         raise RuntimeError("this build of torch has no NCCL")
@@ -95,11 +104,13 @@ def run(job: dict[str, Any], wait_for_parent: Callable[[], object]) -> None:
         # gloo connects here, and so may NCCL, so this is part of the test.
         dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=_NO_LIMIT)
         if backend == "nccl" and device.type == "cuda":
-            dist.all_reduce(exercises.pattern(1, rank))  # returns once NCCL has connected, and the next step awaits it
+            # This returns once NCCL has connected. The next step waits for the all-reduce itself.
+            dist.all_reduce(exercises.pattern(1, rank))
         for step, exercise, count in exercises:
             send("step", step)
             if not exercise(count):
-                send("corrupt", f"{step} delivered wrong values")  # and go on, or the peers would be left waiting
+                # Continue after wrong values, or the peers would be left waiting.
+                send("corrupt", f"{step} delivered wrong values")
     except RuntimeError as error:
         if isinstance(error, NotImplementedError):
             raise
@@ -113,7 +124,10 @@ def run(job: dict[str, Any], wait_for_parent: Callable[[], object]) -> None:
 
 
 def nccls_last_error() -> str:
-    """NCCL's own reason, which tells no memory from no link. nccl2 leaves it out when a start fails."""
+    """Returns NCCL's own last error message, or "".
+
+    That message tells a lack of memory apart from a broken link, and nccl2 leaves it out when a start fails.
+    """
     for scope in (None, torch._C.__file__):  # in the order in which the loader resolves torch's own calls
         if function := getattr(ctypes.CDLL(scope), "ncclGetLastError", None):
             function.restype = ctypes.c_char_p
@@ -122,7 +136,7 @@ def nccls_last_error() -> str:
 
 
 def reason_of(error: Exception) -> str:
-    """The line of an error that gives its reason. NCCL's is the last."""
+    """Returns the line of an error's message that gives the reason: the last for NCCL, and otherwise the first."""
     lines = [line.strip() for line in str(error).splitlines() if line.strip()] or [type(error).__name__]
     return (lines[-1] if "Last error:" in lines[:-1] else lines[0])[:300]
 

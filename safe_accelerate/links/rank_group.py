@@ -1,4 +1,4 @@
-"""Ranks that decide together, by one all-gather over the store after another."""
+"""Lets a group of ranks decide together, through a series of all-gathers over the store."""
 
 import contextlib
 import itertools
@@ -21,12 +21,12 @@ ROUND_SECONDS = 30.0  # for members that are known to be on their way
 
 
 class RankGroup:
-    """This rank's part in those all-gathers."""
+    """This rank's handle on a series of all-gathers. All members must make the same calls in the same order."""
 
     def __init__(self, store: JobStore, name: str, rank: int, members: Sequence[int]) -> None:
         self.store, self.rank, self.members = store, rank, members
         self._rounds = (AllGather(store, f"{name} {number}", members) for number in itertools.count())
-        self.round = next(self._rounds)  # its keys are the same on all members
+        self.round = next(self._rounds)  # the current all-gather, whose store keys are the same on all members
 
     @contextlib.contextmanager
     def cancelling_on_error(self) -> Iterator[None]:
@@ -39,9 +39,14 @@ class RankGroup:
             raise
 
     def gather(self, value: Any, seconds: float, hopeless: Callable[[int], bool] = lambda _: False) -> dict[int, Any]:
-        """Each member's value. Raises Cancelled `seconds` after the latest arrival, or once `hopeless(arrivals)`."""
+        """Posts `value`, blocks until every member has posted, and returns all values by rank.
+
+        Raises Cancelled if no further member arrives for `seconds`, if `hopeless(number_arrived)` becomes true, or if
+        another member cancels the round. Values are sent as JSON.
+        """
         deadline = Deadline(seconds)
-        if gathered := self.round.put(self.rank, value):  # every member reads the result, so equal values go once
+        # Only the last member to arrive gets here. Every member reads the result, so equal values are posted once.
+        if gathered := self.round.put(self.rank, value):
             alike: defaultdict[int, list[int]] = defaultdict(list)
             for rank, each in gathered[0].items():
                 alike[id(each)].append(rank)
@@ -51,7 +56,10 @@ class RankGroup:
         return {rank: each for each, spans in result for first, last in spans for rank in range(first, last + 1)}
 
     def raise_together(self, report: Report) -> NoReturn:
-        """Raises on all members once the report and callbacks are done: the launcher ends all at the first exit."""
+        """Announces the report on the first member, and raises SafeAccelerateError on all members.
+
+        No member raises until all have run their callbacks, because the launcher ends every rank when the first exits.
+        """
         if self.rank == self.members[0]:
             policy.announce(report, logging.ERROR)
         first = self.round
@@ -62,12 +70,16 @@ class RankGroup:
             policy.raise_on_all_ranks(report, len(self.members))
         finally:
             with contextlib.suppress(Cancelled, StoreLost):
-                if self.round is not first:  # else a member has not come
+                if self.round is not first:  # Otherwise some member has missed the last round.
                     self.gather(None, settings.CALLBACK_SECONDS + ROUND_SECONDS)
 
 
 @contextlib.contextmanager
 def waiting_briefly(seconds: float, group_timeout: float) -> Iterator[float]:
-    """How long to wait for peers that may have gone ahead. They must neither time out nor take this rank for idle."""
+    """Yields how many seconds to wait for peers that may have gone ahead into a collective.
+
+    The wait is at most half the group's timeout, so that those peers do not time out. Meanwhile this rank counts as
+    patient, so that they do not report it as idle.
+    """
     with state.current.patient(2 * (seconds := min(seconds, group_timeout / 2))):
         yield seconds

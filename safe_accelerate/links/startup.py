@@ -1,4 +1,8 @@
-"""Before NCCL starts: agree to probe, recall or find the mildest workaround, and take it or stop."""
+"""Decides on a workaround before NCCL starts.
+
+The ranks agree to take part, and then use a cached result or probe for the cheapest workaround. If the link is broken
+and no workaround may be taken, all ranks raise.
+"""
 
 import inspect
 import os
@@ -32,10 +36,10 @@ from .rank_group import ROUND_SECONDS, RankGroup, waiting_briefly
 from .workarounds import FAULTS, GLOO, Constraints, NcclEnv, SearchResult
 
 _DISK_SECONDS = 3.0
-_PROBE_WAIT = 2  # on the JOIN channel, where 1 is the real start-up
+_PROBE_WAIT = 2  # the probe's wait number on the JOIN channel, where 1 is the real start-up
 _LEAST_SILENCE = 60.0  # before a rank that is probing counts as frozen
 _LOCAL_RANK_VARIABLES = ("LOCAL_RANK", "SLURM_LOCALID", "OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID")
-# A rank that is late cannot be told from one that runs without us, so the wait for either has to be short.
+# A late rank looks the same as a rank that runs without this library, so the wait has to be short.
 _LEAST_WAIT, _LONGEST_WAIT = 10.0, 30.0
 _SECONDS_TO_ANSWER = 4.0  # for a rank that has joined the job, and may have this feature off
 _DRIVER_SECONDS = 10.0
@@ -51,16 +55,22 @@ class Topology(NamedTuple):
     """The hosts, GPUs and settings of all ranks, as far as they bear on a probe."""
 
     constraints: Constraints
-    key: str  # equal for jobs that a probe cannot tell apart
-    host_key: str  # the same for this host's part in them, whichever the other hosts are
+    key: str  # a cache key that is equal for jobs with the same hosts, GPUs and settings
+    host_key: str  # a cache key for this host's part alone, whichever the other hosts are
     step_seconds: float
-    transports: set[str]  # the settings of all ranks
+    transports: set[str]  # the values of TRANSPORT on all ranks
     rows: list[Row]
 
 
 def agree_on_workaround(job: Job, device: str, group_timeout: float) -> NcclEnv:
-    """The variables that all ranks have agreed on. Those for NCCL are already set."""
-    # All ranks have joined by then, so this wait never runs out. It lets the watchdog notice one that dies.
+    """Returns the environment variables that all ranks have agreed on, and sets those that are for NCCL.
+
+    Every rank calls this before `init_process_group`, and it blocks during any probe. The result is `GLOO` if the job
+    has to move to gloo. It is empty if nothing has to change, or if some rank did not take part. Raises
+    SafeAccelerateError on all ranks if the link is broken and cannot be repaired.
+    """
+    # This wait is declared only once all ranks have joined, so it never times out. It lets the watchdog notice a rank
+    # that dies during the probe.
     wait = Wait.of(JOIN, _PROBE_WAIT, "the link probe", [(0, job.world_size - 1)], group_timeout, place=stacks.here())
     wait.limit, wait.longest = max(wait.limit, _LEAST_SILENCE), max(wait.longest, 3600.0)
     try:
@@ -78,6 +88,7 @@ def agree_on_workaround(job: Job, device: str, group_timeout: float) -> NcclEnv:
 
 
 def _decide(job: Job, ranks: RankGroup, found: Topology, device: str) -> CachedResult | None:
+    """Returns the result that all ranks already share, or else that of a new probe. None means that it is unknown."""
     if "gloo" in found.transports:
         return CachedResult(GLOO)
     link, slow_key = state.current[Link], f"{found.host_key}-slow"
@@ -108,9 +119,11 @@ def _decide(job: Job, ranks: RankGroup, found: Topology, device: str) -> CachedR
 
 
 def _act_on(search: SearchResult, ranks: RankGroup, found: Topology) -> CachedResult | None:
+    """Caches and returns the result for a healthy or repaired link, raises for a broken one, or else returns None."""
     if search.state in (workarounds.SOUND, workarounds.REPAIRED):
         result = CachedResult(search.env, str(search.as_given) if search.env else "")
-        # A cluster seldom gives a job the same hosts twice. A fault may lie in any of them, so it stays with them all.
+        # A cluster seldom gives a job the same hosts twice, so a pass is cached for this host alone. A fault may lie in
+        # any host, so it is cached for this whole set of hosts.
         within(_DISK_SECONDS, lambda: cache.save(found.key if result.env else found.host_key, result), None)
         return result
     if search.state == workarounds.BROKEN:
@@ -124,13 +137,13 @@ def _act_on(search: SearchResult, ranks: RankGroup, found: Topology) -> CachedRe
 
 
 def _wait_for_all_ranks(job: Job, group_timeout: float) -> RankGroup:
-    """Raises Cancelled, on all ranks alike, unless all of them come in time."""
+    """Waits for every rank and returns their group. Raises Cancelled on all ranks unless all arrive in time."""
     limit = settings.current.limit(group_timeout)
     wanted = max(min(limit, _LONGEST_WAIT), _LEAST_WAIT, settings.current.probe_timeout or 0)
     unanswered = Deadline(_SECONDS_TO_ANSWER)
 
     def connect() -> JobStore | None:
-        """Hurries the handshake, which at the watchdog's pace would take longer than the rest of a cached start."""
+        """Has the watchdog connect now. Waiting for its ticks would take longer than the rest of a cached start."""
         watchdog_thread.current().submit(job.connect, wait=0.5)
         return job.store
 
@@ -202,7 +215,11 @@ def _nccl_version() -> object:
 
 
 def _engine() -> str:
-    """The sharding engine in use. Accelerator sets its variable for a plugin, but not for a parallelism config."""
+    """Returns the name of the sharding engine in use, or "".
+
+    Accelerator sets an environment variable for a plugin but not for a parallelism config, so that is looked for on the
+    stack.
+    """
     for variable, name in _ENGINES.items():
         if os.environ.get(variable, "").lower() in ("true", "1"):
             return name

@@ -1,4 +1,4 @@
-"""Sends DDP's initial weights through host memory and gloo, and proves by checksum that they arrived."""
+"""Sends DDP's initial weights through host memory and gloo, and verifies them with a checksum."""
 
 import atexit
 import itertools
@@ -29,17 +29,18 @@ from ..system import background, signals
 from . import messages
 from .rank_group import ROUND_SECONDS, RankGroup, waiting_briefly
 
-_ARRIVAL_SECONDS = 10.0  # the ranks have just left a collective together, so one that is missing is not coming
+_ARRIVAL_SECONDS = 10.0  # The ranks have just left a collective together, so a missing rank is not coming.
 _LEAST_STEP_SECONDS = 60.0
 _IN_FLIGHT, _BUFFERS = 8, 2  # buckets, so that sending overlaps with copying and checking
 _ATTEMPTS = 2
 _PROGRESS_SECONDS = 5.0
 BUCKET_BYTES = 16 * 2**20
-_ALIGNMENT = 16  # the widest element
+_ALIGNMENT = 16  # the size in bytes of the widest dtype
 _SHARED_BYTES = 4 * 2**20  # a bucket that is copied in and out should stay in the processor's cache
 _SENT_ALONE = 2**20  # from this size on, sharing a bucket saves less than copying into it costs
 _ROW_BYTES = 8 * 1021  # a prime number of words, so that no damage at a power-of-two stride cancels out
-_ROW_HEAD = 32  # words; the columns cover every byte, so this need only show rows that have changed places
+# A number of 8-byte words. The column sums cover every byte, so the head only has to reveal swapped rows.
+_ROW_HEAD = 32
 
 
 class Bucket:
@@ -55,7 +56,7 @@ class Bucket:
         self.size = start + piece.nbytes
 
     def in_place(self) -> Tensor | None:
-        """The bucket's bytes, if they already lie together in host memory."""
+        """Returns the bucket's bytes as a view if they are already contiguous in host memory, or else None."""
         piece = self._pieces[0][1]
         if len(self._pieces) > 1 or not piece.is_cpu or not piece.is_contiguous() or piece.is_conj() or piece.is_neg():
             return None
@@ -66,7 +67,10 @@ class Bucket:
             slot.copy_(piece)
 
     def unpack(self, buffer: Tensor) -> None:
-        """Leaves in the buffer what the tensors now hold, since the copy to a GPU may be what is broken."""
+        """Copies the buffer into the tensors, and copies each GPU tensor back into the buffer.
+
+        The checksum then covers the copy to the GPU, which may be what is broken.
+        """
         for piece, slot in self._slots(buffer):
             piece.copy_(slot)
             if not piece.is_cpu:
@@ -78,13 +82,17 @@ class Bucket:
 
 
 def is_plain(tensor: Tensor) -> bool:
-    """Whether its content is its elements' bytes, and nothing else."""
+    """Returns whether this is an ordinary dense tensor, which can be sent as the bytes of its elements."""
     dense = tensor.layout == torch.strided and not (tensor.is_quantized or tensor.is_nested or tensor.is_meta)
     return type(tensor) is Tensor and dense
 
 
 def send(job: Job, group: Any, source: int, tensors: Sequence[Tensor]) -> bool:
-    """Sends them from `source`, a rank within `group`. False, on all members, if DDP has to send them after all."""
+    """Broadcasts the tensors in place over gloo from `source`, which is a rank within `group`.
+
+    Every member must call this, and it blocks during the transfer. Returns False on all members if DDP has to send the
+    tensors itself. Raises SafeAccelerateError on all members if the tensors arrive damaged twice.
+    """
     members, topic = dist.get_process_group_ranks(group), f"weights {group.group_name}"
     topic += f" {job.nth(topic)}"
     if len(members) < 2 or (store := job.store_once_joined()) is None:
@@ -111,9 +119,10 @@ def _send_until_intact(job: Job, ranks: RankGroup, source: int, tensors: Sequenc
         except RuntimeError as error:
             signals.reraise_from_handler(error)
             own["error"] = shorten(" ".join(str(error).split()), 200)
-            held.clear()  # closing the group frees the peers
+            held.clear()  # Closing the group unblocks the peers.
         answers = ranks.gather(own, seconds + ROUND_SECONDS)
-        # Only now, when no peer still reads from it. gloo takes 20 ms to close, which only the exit need wait for.
+        # Close the group only now, when no peer still reads from it. gloo takes 20 ms to close, so do that in the
+        # background, and wait for it only at exit.
         atexit.register(background.Task(held.clear).wait, 2.0)
         if errors := [answer["error"] for answer in answers.values() if answer["error"]]:
             if job.rank == ranks.members[0]:
@@ -128,7 +137,10 @@ def _send_until_intact(job: Job, ranks: RankGroup, source: int, tensors: Sequenc
 
 
 def _side_group(job: Job, ranks: RankGroup, seconds: float) -> Any:
-    """A gloo group, made without new_group: that needs every rank, and would renumber the script's groups."""
+    """Returns a temporary gloo group of these ranks.
+
+    It avoids `new_group`, which needs every rank of the job and would renumber the script's groups.
+    """
     timeout, place = timedelta(seconds=seconds), job.rendezvous
     store = dist.TCPStore(*place.address, timeout=timeout) if place.address else place.store
     store = dist.PrefixStore(ranks.store.key(ranks.round.key("gloo")), store)
@@ -136,7 +148,7 @@ def _side_group(job: Job, ranks: RankGroup, seconds: float) -> Any:
 
 
 def broadcast(group: Any, source: int, tensors: Sequence[Tensor]) -> int:
-    """Returns the checksum of what the tensors hold afterwards."""
+    """Broadcasts the tensors in place, and returns the checksum of what they hold afterwards."""
     is_source = group.rank() == source
     progress, checksum = _Progress(sum(tensor.nbytes for tensor in tensors)), 0
     for bucket, wire, staged in _transfers(group, source, tensors):
@@ -149,7 +161,7 @@ def broadcast(group: Any, source: int, tensors: Sequence[Tensor]) -> int:
 
 
 def _transfers(group: Any, source: int, tensors: Sequence[Tensor]) -> Iterator[tuple[Bucket, Tensor, bool]]:
-    """Each bucket once it has arrived, with its bytes, and whether those are a copy."""
+    """Broadcasts the buckets, and yields each once it has arrived, with its bytes and whether those are a copy."""
     # numpy's zeros take no memory until they are used.
     buffers = itertools.cycle(torch.from_numpy(np.zeros((_BUFFERS, BUCKET_BYTES), np.uint8)))
     options = dist.BroadcastOptions()
@@ -189,7 +201,7 @@ class _Progress:
 
 
 def cut_into_buckets(tensors: Iterable[Tensor]) -> Iterator[Bucket]:
-    """Cuts tensors into buckets by their shapes and dtypes alone, so all ranks make the same."""
+    """Yields buckets that depend only on the tensors' shapes and dtypes, so that all ranks make the same buckets."""
     shared = Bucket()
     for piece in (piece for tensor in tensors if tensor.numel() for piece in _pieces(_as_bits(tensor))):
         if piece.nbytes >= _SENT_ALONE:
@@ -205,7 +217,11 @@ def cut_into_buckets(tensors: Iterable[Tensor]) -> Iterator[Bucket]:
 
 
 def checksum_of(wire: Tensor, so_far: int) -> int:
-    """A CRC of the bytes' column sums and of each row's head. A CRC of them all would take longer than sending them."""
+    """Returns the checksum `so_far`, extended by the bytes in `wire`.
+
+    A CRC of every byte would take longer than sending them. So the bytes are viewed as a table, and the CRC covers the
+    sum of each column, the sum of each row's head, and the bytes left over.
+    """
     data = wire.numpy()
     whole_rows = len(data) - len(data) % _ROW_BYTES
     table = data[:whole_rows].view(np.uint64).reshape(-1, _ROW_BYTES // 8)
@@ -215,12 +231,12 @@ def checksum_of(wire: Tensor, so_far: int) -> int:
 
 
 def _as_bits(tensor: Tensor) -> Tensor:
-    """A view as integers, which unlike some dtypes can be copied on every device."""
+    """Returns a view as integers where possible, because some dtypes cannot be copied on every device."""
     return tensor if tensor.is_complex() or tensor.is_neg() else tensor.view(SAME_WIDTH_INTEGER[tensor.element_size()])
 
 
 def _pieces(tensor: Tensor) -> Iterator[Tensor]:
-    """Views, so that a tensor with any strides is never copied whole."""
+    """Splits a tensor into views of at most BUCKET_BYTES, so that a non-contiguous tensor is never copied whole."""
     if tensor.nbytes <= BUCKET_BYTES:
         yield tensor
     elif rows := BUCKET_BYTES // (tensor.nbytes // len(tensor)):

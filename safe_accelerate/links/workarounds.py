@@ -1,4 +1,7 @@
-"""A probe's result, the workarounds, and the search for the mildest. Pure: all ranks see the same, and so agree."""
+"""Defines a probe's result, the workarounds, and the search for the cheapest workaround.
+
+The search depends only on its arguments and the probes' results. All ranks see the same results, and so agree.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -10,7 +13,7 @@ from ..settings import RETRY_FACTOR
 PASSED, CUT_SHORT, INCONCLUSIVE = "passed", "cut short", "inconclusive"
 CORRUPT, CRASH, ERROR, UNCONNECTED, TIMEOUT = FAULTS = "corrupt", "crash", "error", "unconnected", "timeout"
 
-# One rank's trouble shows on its peers as trouble further down this list.
+# A failure on one rank shows on its peers as a kind that comes later in this list.
 _MOST_TELLING_FIRST = (CORRUPT, INCONCLUSIVE, CRASH, ERROR, UNCONNECTED, TIMEOUT, CUT_SHORT, PASSED)
 NcclEnv = dict[str, str]  # variables, as a job script would export them
 Probe = Callable[[NcclEnv, float], "ProbeResult"]  # also takes a factor for the time that a step may take
@@ -19,7 +22,7 @@ SOUND, REPAIRED, BROKEN, UNKNOWN = "sound", "repaired", "broken", "unknown"
 
 
 class RankResult(NamedTuple):
-    """What one rank saw."""
+    """The outcome of a probe on one rank."""
 
     kind: str
     text: str
@@ -28,12 +31,13 @@ class RankResult(NamedTuple):
 
 @dataclass(frozen=True)
 class ProbeResult:
-    """What all ranks saw."""
+    """The outcome of a probe on every rank."""
 
     results: Mapping[int, RankResult]
 
     @property
     def kind(self) -> str:
+        """Returns the kind, among all ranks' results, that is closest to the root cause."""
         return min((result.kind for result in self.results.values()), key=_MOST_TELLING_FIRST.index)
 
     @property
@@ -43,6 +47,7 @@ class ProbeResult:
 
     @property
     def suspects(self) -> list[int]:
+        """Returns the ranks that saw the fault if they are a minority, or else an empty list."""
         return self.ranks_of_kind if self.kind in FAULTS and 2 * len(self.ranks_of_kind) < len(self.results) else []
 
     def __str__(self) -> str:
@@ -56,8 +61,8 @@ class Workaround(NamedTuple):
     env: NcclEnv
     cost: str
     needs_nvlink: bool = False
-    alone: bool = True  # is tried by itself
-    combined: bool = True  # is tried with the others, when none works by itself
+    alone: bool = True  # whether to try this workaround by itself
+    combined: bool = True  # whether to try it together with the others, when none works by itself
 
 
 GLOO: NcclEnv = {"SAFE_ACCELERATE_TRANSPORT": "gloo"}
@@ -92,20 +97,21 @@ VARIABLES = tuple(name for each in WORKAROUNDS for name in each.env)
 
 @dataclass(frozen=True)
 class Constraints:
-    """What decides which workarounds a job may take."""
+    """The facts about a job that decide which workarounds it may take."""
 
     given: Sequence[Mapping[str, str]] = ({},)  # the variables that the user set, on each rank
     nvlink: bool = False
     several_hosts: bool = False
-    engine: str = ""  # what needs NCCL, if the job is not plain DDP
+    engine: str = ""  # the engine that needs NCCL, such as FSDP; empty for plain DDP
 
     @property
     def pinned(self) -> list[str]:
-        """Variables that the user set against a workaround."""
+        """Returns the variables that the user has set to a value other than a workaround's."""
         wanted = {name: value for each in WORKAROUNDS for name, value in each.env.items()}
         return [name for name, value in wanted.items() if any(each.get(name, value) != value for each in self.given)]
 
     def candidates(self) -> list[Workaround]:
+        """Returns the workarounds to try, in order, without the variables that the user has already decided."""
         fixed = {*self.pinned, *(name for name in VARIABLES if all(name in each for each in self.given))}
         return [
             each._replace(env=env)
@@ -115,7 +121,7 @@ class Constraints:
         ]
 
     def objection(self, env: NcclEnv) -> str | None:
-        """Why a workaround is not ours to take, even if it works."""
+        """Returns why we must not apply this workaround unasked, even if it works, or None."""
         if env == GLOO and self.engine:
             return f"{self.engine} needs NCCL"
         if self.several_hosts and (env == GLOO or NO_INFINIBAND.items() <= env.items()):
@@ -123,6 +129,7 @@ class Constraints:
         return None
 
     def allows(self, env: NcclEnv) -> bool:
+        """Returns whether `env` uses only candidate settings or is `GLOO`, and there is no objection to it."""
         on_offer = GLOO if env == GLOO else _merge(self.candidates())
         return env.items() <= on_offer.items() and not self.objection(env)
 
@@ -132,19 +139,25 @@ class SearchResult:
     """The state of the link, and each probe that was run to find it."""
 
     state: str = UNKNOWN
-    env: NcclEnv = field(default_factory=dict)  # of a broken link: one that works but was not taken, if any
+    # The workaround. For a BROKEN link, this is one that works but was not allowed, if there is one.
+    env: NcclEnv = field(default_factory=dict)
     tried: list[tuple[NcclEnv, ProbeResult]] = field(default_factory=list)
 
     @property
     def as_given(self) -> ProbeResult:
+        """Returns the result of the first probe, which ran with the user's own settings."""
         return self.tried[0][1]
 
 
 class _ProbeCannotRun(Exception):
-    """Nothing more can be learnt about the link."""
+    """Ends the search, because the probe itself fails and can tell nothing more about the link."""
 
 
 def find_workaround(constraints: Constraints, probe: Probe) -> SearchResult:
+    """Probes with the user's settings and, if that fails, searches for the cheapest workaround that passes.
+
+    All ranks must call this together with equal constraints, because each call of `probe` needs every rank.
+    """
     found = SearchResult()
 
     def attempt(env: NcclEnv, time_factor: float = 1) -> str:
@@ -155,11 +168,12 @@ def find_workaround(constraints: Constraints, probe: Probe) -> SearchResult:
         if env not in [tried for tried, _ in found.tried] and attempt(env) == INCONCLUSIVE:
             attempt(env)
         kind = next(result.kind for tried, result in reversed(found.tried) if tried == env)
-        if kind == INCONCLUSIVE or (kind == CRASH and env == GLOO):  # with no NCCL in it, the crash is not NCCL's
+        if kind == INCONCLUSIVE or (kind == CRASH and env == GLOO):  # A crash on gloo shows that NCCL is not the cause.
             raise _ProbeCannotRun
         return kind == PASSED
 
-    if (fault := attempt({})) == UNCONNECTED:  # a slow start is likelier than any fault that a workaround would mend
+    # A slow start is likelier than any fault that a workaround would fix, so retry with more time.
+    if (fault := attempt({})) == UNCONNECTED:
         fault = attempt({}, RETRY_FACTOR)
     if fault not in FAULTS:
         return SearchResult(SOUND if fault == PASSED else UNKNOWN, {}, found.tried)
@@ -170,7 +184,7 @@ def find_workaround(constraints: Constraints, probe: Probe) -> SearchResult:
         env = {} if is_hopeless else _mildest(constraints.candidates(), works)
     except _ProbeCannotRun:
         return SearchResult(BROKEN if fault == CORRUPT else UNKNOWN, {}, found.tried)
-    # Wrong values are proof; anything else may have been a cold start, or merely slow.
+    # Wrong values prove a fault. Any other failure may have been a cold start or a slow link, so retry with more time.
     if fault not in (CORRUPT, UNCONNECTED) and (again := attempt({}, RETRY_FACTOR)) not in FAULTS:
         return SearchResult(SOUND if again == PASSED else UNKNOWN, {}, found.tried)
     if env and constraints.allows(env):
@@ -179,6 +193,11 @@ def find_workaround(constraints: Constraints, probe: Probe) -> SearchResult:
 
 
 def _mildest(candidates: list[Workaround], works: Callable[[NcclEnv], bool]) -> NcclEnv:
+    """Returns the cheapest variables that work, or an empty dict if none do.
+
+    It tries each workaround alone, and then all together, from which it drops those that are not needed. gloo is the
+    last resort.
+    """
     for workaround in candidates:
         if workaround.alone and works(workaround.env):
             return workaround.env
@@ -196,6 +215,7 @@ def _merge(candidates: Sequence[Workaround]) -> NcclEnv:
 
 
 def cost(env: NcclEnv) -> str:
+    """Returns a description of how these variables slow the job."""
     return GLOO_COST if env == GLOO else "; ".join(each.cost for each in WORKAROUNDS if each.env.keys() & env.keys())
 
 

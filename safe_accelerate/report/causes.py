@@ -1,4 +1,4 @@
-"""Why a rank ended, in words, and whether a retry may help. A cause is named only on evidence."""
+"""Describes why a rank ended, and says whether a retry may help. A cause is named only if there is evidence for it."""
 
 import re
 from collections.abc import Sequence
@@ -18,15 +18,16 @@ _CRASHES = ("SIGSEGV", "SIGABRT", "SIGBUS", "SIGFPE", "SIGILL")
 class Cause(NamedTuple):
     """How a rank ended."""
 
-    what: str  # after the rank's name in a summary
-    state: str  # in its row
+    what: str  # follows the rank's name in a report's summary
+    state: str  # shown in the rank's row
     advice: str
     retryable: bool
     detail: str = ""  # ends the summary
     kind: str = "rank_exited"
 
 
-# By an error's type and first line. The first match wins: what happened, the advice, and whether it is worth a retry.
+# Each key is a pattern for an error's type and first line, and the first match wins. Each value holds what happened,
+# the advice, and whether a retry may help.
 _ERRORS = {
     r"DataLoader worker \(pid.*Bus error": (
         "lost a loader worker to a bus error",
@@ -75,7 +76,10 @@ _SAY_ENOUGH = ("ran out of GPU memory", "ran out of host memory")
 
 
 def of_error(text: str, was_memory_short: bool = False) -> Cause:
-    """`was_memory_short`: the kernel has just killed a process of this job for lack of memory."""
+    """Returns the cause for an exception, given its type and first line as `text`.
+
+    `was_memory_short` means that the kernel has just killed a process of this job for lack of memory.
+    """
     state = f"raised {text.partition(':')[0].rpartition('.')[2]}"
     what, advice, retryable = next(
         (known for pattern, known in _ERRORS.items() if re.search(pattern, text)), ("failed", "", False)
@@ -88,10 +92,11 @@ def of_error(text: str, was_memory_short: bool = False) -> Cause:
 
 
 def of_signal(name: str | None, was_memory_short: bool = False) -> Cause:
-    """With no name, all that is known is that it did not exit by itself."""
+    """Returns the cause for a rank that a signal ended. `name` is None if the signal is unknown."""
     if name in _CRASHES:
         advice = "Native code has crashed: an extension, a driver or torch itself. Look at the end of its log."
-        return Cause(f"crashed with {name}", "crashed", advice, name == "SIGBUS")  # as from a failed disk or memory
+        # SIGBUS can come from a failed disk or failed memory, so a retry may help.
+        return Cause(f"crashed with {name}", "crashed", advice, name == "SIGBUS")
     if was_memory_short and name in (None, "SIGKILL"):
         advice = f"The kernel's counter for the job's cgroup shows that kill.\n{_LESS_HOST_MEMORY}"
         return Cause("was killed for lack of host memory", "was killed", advice, True)
@@ -102,6 +107,7 @@ def of_signal(name: str | None, was_memory_short: bool = False) -> Cause:
 
 
 def of_exit_code(code: int) -> Cause:
+    """Returns the cause for a rank that exited with this code and skipped Python's normal shutdown."""
     advice = "It left through os._exit, or through exit() in native code. Look at the end of its log."
     return Cause(f"exited abruptly with code {code}", f"exited with {code}", advice, True)
 
@@ -146,7 +152,7 @@ UNLIKE_SIZES = Cause(
 
 
 def summary(rows: Sequence[Row], cause: Cause, with_line: bool = True) -> str:
-    """For example "rank 1 (node07) ran out of GPU memory at step 5, train.py:25"."""
+    """Returns a report's summary, such as "rank 1 (node07) ran out of GPU memory at step 5, train.py:25"."""
     first, hosts = rows[0], name_hosts(row.host for row in rows)
     step = None if first.step is None else f"step {first.step:,}"
     where = ", ".join(str(each) for each in (step, with_line and first.place) if each)

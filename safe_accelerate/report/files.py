@@ -23,7 +23,10 @@ _LARGEST_RENAMED = 2**20
 
 
 def save(report: Report, folder: Path) -> None:
-    """Saves under a new name, and gives the report its `time`, `job_id` and `path`."""
+    """Saves the report atomically under a new name in `folder`, and sets its `time`, `job_id` and `path`.
+
+    It never overwrites a file. Raises OSError if the folder cannot be written.
+    """
     moment = datetime.now().astimezone()
     job_id = next(filter(None, map(os.environ.get, _JOB_ID_VARIABLES)), None)
     report.update(time=moment.isoformat(timespec="milliseconds"), job_id=job_id)
@@ -41,19 +44,19 @@ def save(report: Report, folder: Path) -> None:
 
 
 def requeues() -> int:
-    """How often Slurm has requeued this job, which keeps its id."""
+    """Returns how often Slurm has requeued this job. A requeued job keeps its id."""
     return int(count) if (count := os.environ.get("SLURM_RESTART_COUNT", "")).isdecimal() else 0
 
 
 def short_path(path: str) -> str:
-    """Relative, if it lies below the working directory."""
+    """Returns the path relative to the working directory if it lies below that directory, or else unchanged."""
     with signals.suppress(OSError, ValueError):
         return str(Path(path).relative_to(Path.cwd()))
     return path
 
 
 def reports_under(folder: Path) -> Iterator[Path]:
-    """The files that are named as a report is, or have its keys. A run's folder holds other JSON too."""
+    """Yields the files below `folder` that have a report's name or keys. A run's folder holds other JSON too."""
     for path in sorted(folder.rglob("*.json")):
         if _NAME.match(path.name):
             yield path
@@ -69,12 +72,17 @@ def _has_a_reports_keys(path: Path) -> bool:
 
 
 def saved_for(folder: Path, launch: str) -> Report | None:
+    """Returns a report of this launch that was saved in `folder` in the last minute, or None."""
     return next((other for other in _recent(folder) if other.get("launch") == launch), None)
 
 
 @contextlib.contextmanager
 def saved_already(folder: Path, launch: str) -> Iterator[Report | None]:
-    """The report that another rank of this launch has just saved, if any. The folder is locked meanwhile."""
+    """Locks the folder, and yields the report that another rank of this launch has just saved, or None.
+
+    This blocks until it gets the lock, and holds the lock for the block, so that only one rank saves a report. If the
+    folder cannot be locked, it goes on without the lock.
+    """
     with contextlib.ExitStack() as cleanup:
         with signals.suppress(OSError):  # with no lock, the worst outcome is a second copy
             folder.mkdir(parents=True, exist_ok=True)
@@ -91,7 +99,10 @@ def _recent(folder: Path) -> Iterator[Report]:
 
 
 def made_at(report: Report, path: Path) -> float:
-    """When it was made. Copying a folder changes its files' times, so the report's own comes first."""
+    """Returns when the report was made, as a timestamp.
+
+    The report's own `time` is preferred, because copying a folder changes the times of its files.
+    """
     try:
         return datetime.fromisoformat(str(report.get("time"))).timestamp()
     except (ValueError, OverflowError):
@@ -99,7 +110,7 @@ def made_at(report: Report, path: Path) -> float:
 
 
 def load(path: Path) -> Report:
-    """Read a saved report. Anything else is a ValueError that says what is wrong with it."""
+    """Reads a saved report. Raises ValueError with the reason if the file is not a report, or OSError if unreadable."""
     if not path.is_file():
         raise ValueError("there is no such file" if not path.exists() else "it is not a regular file")
     if (size := path.stat().st_size) > LARGEST_REPORT:

@@ -1,4 +1,4 @@
-"""A finding, in the form in which it is saved, raised and printed."""
+"""Defines the report, which is the form in which a finding is saved, raised and printed."""
 
 import os
 from collections import defaultdict
@@ -42,18 +42,19 @@ class Row(NamedTuple):
         return cls(*raw)._replace(place=raw[2] and Place(*raw[2]))
 
     def as_entry(self) -> dict[str, Any]:
-        """As it stands in a report's `ranks`."""
+        """Returns this row as an entry of a report's `ranks` list."""
         entry = {name: getattr(self, name) for name in ("rank", "host", "device", "pid", "step", "state")}
         return entry | ({"phase": self.phase} if self.phase else {}) | (self.place._asdict() if self.place else {})
 
     @classmethod
     def of(cls, rank: int, state: str, about: Mapping[str, Any]) -> "Row":
-        """Makes a row from what `stacks.about_this_rank` has given on that rank."""
+        """Makes a row from `about`, which is what `stacks.about_this_rank` returned on that rank."""
         place = about["place"] and Place(*about["place"])
         return cls(rank, state, place, about["host"], about["device"] or None, about.get("pid"), about.get("step"))
 
 
 def _key(name: str, kind: Callable[[Any], T]) -> T:
+    """Returns a property that reads a report's key `name` and converts the value to `kind`."""
     return cast(T, property(lambda report: kind(report[name])))
 
 
@@ -71,6 +72,7 @@ class Report(dict[str, Any]):
         retryable: bool = False,
         **details: Any,
     ) -> "Report":
+        """Makes a report. Its `step` and `suspect_hosts` come from the rows, and `details` add or replace keys."""
         ranks, suspects = [row.as_entry() for row in sorted(rows, key=lambda row: row.rank)], sorted(suspects)
         by_rank = {entry["rank"]: entry for entry in ranks}
         blamed = [by_rank[rank] for rank in suspects if rank in by_rank]
@@ -92,28 +94,28 @@ class Report(dict[str, Any]):
 
     @property
     def suspect_hosts(self) -> list[str]:
-        """Worked out from the rows for a report of version 0.1."""
+        """Returns the suspects' hosts. A report of version 0.1 lacks this key, so they are then taken from its rows."""
         hosts = self.get("suspect_hosts", [entry.get("host") for entry in self.ranks if entry["rank"] in self.suspects])
         return sorted({host for host in hosts if isinstance(host, str) and host}) if isinstance(hosts, list) else []
 
     @property
     def is_announced(self) -> bool:
-        """Whether some process has saved and printed it."""
+        """Returns whether some process has already saved and printed this report, which sets its `fatal` key."""
         return "fatal" in self
 
     @property
     def is_fatal(self) -> bool:
-        """Whether it tells of a failure, and is no mere warning. For a report of version 0.1 its kind says so."""
+        """Returns whether this reports a failure rather than a warning. For version 0.1, the report's kind decides."""
         is_broken_link = self.kind == "transport_fault" and not self.get("repaired")
         return bool(self.get("fatal", self.kind in _FATAL_KINDS or is_broken_link))
 
     @property
     def id(self) -> str:
-        """The same for every copy of one report."""
+        """Returns a string that is the same for every copy of this report."""
         return f"{self.kind} {self.get('time')} {self.get('launch')}"
 
     def flaw(self) -> str | None:
-        """Why an object read from a file is not a report, if it is not."""
+        """Returns why this object, as read from a file, is not a valid report, or None if it is valid."""
         for key, kind in (("kind", str), ("summary", str), ("advice", str), ("suspects", list), ("ranks", list)):
             if not isinstance(self.get(key), kind):
                 return f"{key!r} is missing or is not a {kind.__name__}"
@@ -133,7 +135,7 @@ class Report(dict[str, Any]):
 
 
 def minority(values: Mapping[int, Hashable]) -> list[int]:
-    """The ranks that differ from the commonest value; none on a tie."""
+    """Returns the ranks whose value differs from the most common value. The list is empty on a tie."""
     by_value: defaultdict[Hashable, list[int]] = defaultdict(list)
     for rank, value in values.items():
         by_value[value].append(rank)

@@ -16,7 +16,7 @@ Entry = dict[str, Any]  # of a report's `ranks`
 
 
 def lines(entries: list[Entry], suspects: Iterable[int]) -> list[str]:
-    """Ranks in the same state share a row, and the suspects' rows are the last to be cut."""
+    """Returns the table's lines. Ranks in the same state share a row, and the suspects' rows are the last to be cut."""
     blamed, alike = set(suspects), defaultdict[tuple[object, ...], list[Entry]](list)
     for entry in entries:
         alike[(entry["rank"] in blamed, *_cells(entry))].append(entry)
@@ -45,7 +45,7 @@ def _cells(entry: Entry) -> tuple[str, str, str]:
 
 
 def _where(row: list[Entry]) -> str:
-    """For example "step 15, node07, cuda:1, pid 4242"."""
+    """Returns where a row's ranks run, such as "step 15, node07, cuda:1, pid 4242"."""
 
     def known(key: str) -> list[str]:
         return list(dict.fromkeys(str(entry[key]) for entry in row if entry.get(key) is not None))

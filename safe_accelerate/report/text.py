@@ -1,4 +1,4 @@
-"""Ranks, times and users' text, as a report writes them."""
+"""Formats ranks, hosts, durations and the user's text for reports."""
 
 import hashlib
 import textwrap
@@ -10,7 +10,7 @@ _MOST_HOSTS_SHOWN = 3
 
 
 def printable(text: str) -> str:
-    """Spell out control characters, so that a path or a source line cannot drive the terminal."""
+    """Escapes control characters, so that a path or a source line cannot send commands to the terminal."""
     if text.isprintable():
         return text
     return "".join(char if char.isprintable() else char.encode("unicode_escape").decode() for char in text)
@@ -21,7 +21,7 @@ def shorten(text: str, width: int) -> str:
 
 
 def runs(ranks: Iterable[int]) -> list[tuple[int, int]]:
-    """Consecutive ranks as (first, last) pairs."""
+    """Returns each run of consecutive ranks as a (first, last) pair."""
     found: list[tuple[int, int]] = []
     for rank in sorted(ranks):
         if found and found[-1][1] == rank - 1:
@@ -32,7 +32,7 @@ def runs(ranks: Iterable[int]) -> list[tuple[int, int]]:
 
 
 def name_ranks(ranks: Iterable[int]) -> str:
-    """Ranks in words, for example "rank 3" or "ranks 0-2, 7"."""
+    """Returns the ranks in words, such as "rank 3" or "ranks 0-2, 7"."""
     spans = runs(ranks)
     text = ", ".join(str(first) if first == last else f"{first}-{last}" for first, last in spans[:_MOST_RUNS_SHOWN])
     if hidden := sum(last - first + 1 for first, last in spans[_MOST_RUNS_SHOWN:]):
@@ -41,13 +41,17 @@ def name_ranks(ranks: Iterable[int]) -> str:
 
 
 def name_hosts(hosts: Iterable[str | None]) -> str:
+    """Returns the first three distinct hosts, and a count of the rest."""
     known = [host for host in dict.fromkeys(hosts) if host]
     hidden = len(known) - _MOST_HOSTS_SHOWN
     return " ".join(known[:_MOST_HOSTS_SHOWN]) + (f" and {hidden:,} more hosts" if hidden > 0 else "")
 
 
 def wrapped(text: str, first_column: int = 0) -> list[str]:
-    """Lines that fit the width. A word, such as a path, is never broken."""
+    """Wraps text into lines that fit the width, and never breaks a word such as a path.
+
+    `first_column` leaves room for a prefix on the first line.
+    """
     wrapper = textwrap.TextWrapper(WIDTH - 2, " " * first_column, break_long_words=False, break_on_hyphens=False)
     return [
         each.lstrip() if first_column else each for line in text.split("\n") for each in wrapper.wrap(printable(line))
@@ -63,15 +67,17 @@ def name_seconds(seconds: float) -> str:
 
 
 def sentence(text: str) -> str:
+    """Returns the text with its first letter in upper case."""
     return text[:1].upper() + text[1:]
 
 
 def digest(value: object) -> str:
-    """A short name for plain data that is the same in every process."""
+    """Returns a short hash of plain data. Unlike `hash()`, it is the same in every process."""
     return hashlib.blake2b(ascii(value).encode(), digest_size=8).hexdigest()
 
 
 def columns(rows: Iterable[Iterable[str]]) -> list[str]:
+    """Returns the rows as indented lines with aligned columns. All rows must have the same number of cells."""
     cells = [[printable(cell) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     return [("  " + "   ".join(map(str.ljust, row, widths))).rstrip() for row in cells]

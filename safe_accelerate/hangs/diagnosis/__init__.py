@@ -1,1 +1,1 @@
-"""Turns snapshots into a report. Pure functions: no torch, no clock, no I/O."""
+"""Turns snapshots into a report. All functions here are pure: they use no torch, no clock and no I/O."""

@@ -1,4 +1,4 @@
-"""What to change, for each finding."""
+"""Writes the advice in a hang's report, which tells the user what to change."""
 
 from collections.abc import Iterable
 
@@ -24,7 +24,8 @@ _GENERATE = (
     "With a sharded or wrapped model each token of generate() needs every rank, and some ranks are no longer, or not "
     "at all, in that call.\nCall it on all ranks with synced_gpus=True, so that one that has finished keeps in step."
 )
-# By `frames.CAUSES`: what a report calls each, and the advice if only some ranks did it.
+# The next two tables are keyed by `frames.CAUSES`. The first gives a cause's name in a report, and the second the
+# advice for when only some ranks made that call.
 _LABELS = {
     "save": "a collective inside a save or load",
     "shards": "collecting a sharded state dict",
@@ -70,14 +71,19 @@ def advise(job: JobSnapshot, finding: Finding) -> str:
 
 
 def waits_involved(job: JobSnapshot, finding: Finding) -> dict[int, Wait]:
+    """Returns the wait to show for each rank that waits in the finding or takes part in its mismatch."""
     waits = finding.waits
-    for rank in finding.versions.keys() - waits.keys():  # a rank may be, or without the recorder seem, further on
+    # A rank may wait in a later collective, or seem to if the recorder is off.
+    for rank in finding.versions.keys() - waits.keys():
         waits.update((rank, wait) for wait in job.live[rank].waits if wait.channel == finding.stalls[0].wait.channel)
     return waits
 
 
 def make_the_same_call(waits: Iterable[Wait]) -> bool:
-    """Advice for unlike operations. On NCCL the recorder alone takes a barrier for an all-reduce of another size."""
+    """Returns whether all these waits come from the same kind of call.
+
+    A barrier counts as its own kind, because to NCCL's recorder it looks like an all-reduce of another size.
+    """
     return len({(wait.cause, wait.op == "barrier") for wait in waits}) == 1
 
 
@@ -116,11 +122,12 @@ def _for_mismatch(job: JobSnapshot, finding: Finding) -> str:
 
 
 def _from_history(involved: list[Snapshot]) -> str | None:
+    """Returns advice if an earlier error or a difference in resuming explains the hang, or else None."""
     return evidence.hidden_error(involved) or evidence.swallowed_error(involved) or evidence.resumed_apart(involved)
 
 
 def _for_leaving_the_step(suspects: list[int], waits: dict[int, Wait]) -> str:
-    """Most ranks train on, so the few that do not are the ones to look at."""
+    """Returns the advice for when most ranks keep training, and the suspects have gone on to another call."""
     wait = next(waits[rank] for rank in [*suspects, *waits] if rank in waits)
     where = label(wait.cause, wait.op) + (f" at {wait.place}" if wait.place else "")
     return (
@@ -131,12 +138,17 @@ def _for_leaving_the_step(suspects: list[int], waits: dict[int, Wait]) -> str:
 
 
 def _is_on_its_own_branch(cause: str, sides: dict[str, dict[int, Wait]]) -> bool:
+    """Returns whether the ranks that wait for this cause are under an `if` that no other rank is under."""
     conditions = {name: {line for wait in side.values() for line in wait.branches} for name, side in sides.items()}
     return bool(conditions.pop(cause).difference(*conditions.values()))
 
 
 def _likeliest_mistake(sides: dict[str, dict[int, Wait]], suspects: list[int]) -> str:
-    """A call under an `if` that the other ranks are not in; with none, some ranks are still in a loop."""
+    """Returns the cause, among the keys of `sides`, that is most likely the script's mistake.
+
+    A call under an `if` that the other ranks are not in comes first. Without one, some ranks are probably still in the
+    training loop.
+    """
     if on_a_branch := [cause for cause in sides if _is_on_its_own_branch(cause, sides)]:
         return min(on_a_branch, key=lambda c: (sides[c].keys().isdisjoint(suspects), c == "backward", c == "barrier"))
     in_a_step = [cause for cause in ("backward", "forward") if cause in sides]
@@ -148,6 +160,7 @@ def _did_alone(cause: str, ranks: Iterable[int]) -> str:
 
 
 def for_unlike_tensors(aspect: str, cause: str) -> str:
+    """Returns the advice for tensors that differ between ranks. `aspect` is a result of `what_differs`."""
     if aspect == "dtype":
         return "The ranks passed tensors of different dtypes.\nConvert them first, for example with .float()."
     if aspect == "root":
@@ -173,7 +186,7 @@ def for_unlike_tensors(aspect: str, cause: str) -> str:
 
 
 def exit_cause(job: JobSnapshot, finding: Finding) -> causes.Cause | None:
-    """How the suspects ended. None if their script simply did."""
+    """Returns how the first suspect ended, or None if its script simply finished."""
     rank = finding.suspects[0]
     if finding.rule == "node_lost" or (rank not in job.live and rank not in job.dead):
         return causes.NODE_LOST
@@ -324,4 +337,5 @@ def _for_transport(job: JobSnapshot, finding: Finding) -> str:
 
 
 def label(cause: str, op: str) -> str:
+    """Returns what a report calls a wait with this cause, or the operation's name if the cause has no label."""
     return _LABELS.get(cause, op)

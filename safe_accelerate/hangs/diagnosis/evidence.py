@@ -1,4 +1,4 @@
-"""Advice that rests on what the ranks did before a mismatch. Each function gives None where its evidence is missing."""
+"""Writes advice from what the ranks did before a mismatch. Each public function returns None without evidence."""
 
 import itertools
 from collections import defaultdict
@@ -12,6 +12,7 @@ EQUAL_CALLS = "Every rank must make the same collective calls in the same order.
 
 
 def hidden_error(involved: list[Snapshot]) -> str | None:
+    """Returns advice if only some ranks are handling an error, so that their clean-up waits for the others."""
     raising = [snapshot for snapshot in involved if snapshot.raised]
     if not raising or len(raising) == len(involved) or not (raised := raising[0].raised):
         return None
@@ -23,7 +24,10 @@ def hidden_error(involved: list[Snapshot]) -> str | None:
 
 
 def unequal_barriers(involved: list[Snapshot], before_this_one: bool = False) -> str | None:
-    """Names the line at which the ranks' barriers stopped pairing up, which may be long before the hang."""
+    """Returns advice that names the line where the ranks' barriers stopped pairing up, perhaps long before the hang.
+
+    With `before_this_one`, a difference of just the barrier in which the ranks now wait does not count.
+    """
     totals = {snapshot.rank: sum(site.calls for site in snapshot.barriers) for snapshot in involved}
     most, fewest = max(totals.values(), default=0), min(totals.values(), default=0)
     if most == fewest:
@@ -47,7 +51,7 @@ def _site(site: BarrierSite) -> str:
 
 
 def _surplus(ours: list[BarrierSite], theirs: list[BarrierSite]) -> list[BarrierSite]:
-    """The lines that only one rank called barriers from, less those that mirror a line of the other rank.
+    """Returns the barrier sites that only `ours` has, except those with a counterpart that only `theirs` has.
 
     A barrier on each branch of an `if` is normal, and shows as two lines with the same number of calls.
     """
@@ -60,14 +64,14 @@ def _surplus(ours: list[BarrierSite], theirs: list[BarrierSite]) -> list[Barrier
 
 
 def _repeated(ours: list[BarrierSite], theirs: list[BarrierSite]) -> list[BarrierSite]:
-    """The lines that both ranks called barriers from, and one more often, largest difference first."""
+    """Returns the barrier sites that both ranks used and `ours` used more often, largest difference first."""
     their_calls = {site.places: site.calls for site in theirs}
     more = [site for site in ours if site.calls > their_calls.get(site.places, site.calls)]
     return sorted(more, key=lambda site: (their_calls[site.places] - site.calls, site.first))
 
 
 def swallowed_error(involved: list[Snapshot]) -> str | None:
-    """An error that some ranks caught, and so left a step half done."""
+    """Returns advice if only some ranks caught an error, and so left a step half done."""
     least = min((snapshot.errors_swallowed for snapshot in involved), default=0)
     ranks = [each for each in involved if each.errors_swallowed > least and each.swallowed]
     if not ranks or not (error := ranks[0].swallowed):
@@ -82,6 +86,7 @@ def swallowed_error(involved: list[Snapshot]) -> str | None:
 
 
 def resumed_apart(involved: list[Snapshot]) -> str | None:
+    """Returns advice if the ranks did not all resume from the same checkpoint and batch."""
     by_origin: defaultdict[str, list[int]] = defaultdict(list)
     for snapshot in involved:
         by_origin[", ".join(snapshot.resumed.values())].append(snapshot.rank)
@@ -95,7 +100,10 @@ def resumed_apart(involved: list[Snapshot]) -> str | None:
 
 
 def extra_calls(involved: list[Snapshot], suspects: Sequence[int]) -> str | None:
-    """The line at which collectives stopped pairing up. Like ones pair whatever their line, so it may lie far back."""
+    """Returns advice that names the line where some ranks made extra collectives.
+
+    Collectives of the same type and size pair up whichever lines made them, so that line may come well before the hang.
+    """
     sides: defaultdict[tuple[tuple[int, str], ...], list[Snapshot]] = defaultdict(list)
     numbers = set.intersection(*({each.number for each in snapshot.issued} for snapshot in involved))
     for snapshot in involved:
@@ -109,7 +117,7 @@ def extra_calls(involved: list[Snapshot], suspects: Sequence[int]) -> str | None
 
 
 def _explain_shift(ranks: str, ours: list[Issued], theirs: list[Issued]) -> str | None:
-    """If `ours` is `theirs` with some calls put in."""
+    """Returns advice if `ours` equals `theirs` with a few extra calls inserted, or else None."""
     mine, other = ([each.site for each in side] for side in (ours, theirs))
     for at, extra in itertools.product(range(1, len(mine)), range(1, _MOST_EXTRA_CALLS + 1)):
         rest = mine[at + extra :]
@@ -117,7 +125,7 @@ def _explain_shift(ranks: str, ours: list[Issued], theirs: list[Issued]) -> str 
             continue
         call = ours[at]
         if call.cause in ("backward", "forward", "generate") or call.place is None:
-            return None  # a step more, which the ranks' own lines show better
+            return None  # An extra step is explained better by the lines at which the ranks now wait.
         if set(mine[at : at + extra]) == {mine[at - 1]} and set(theirs[at].branches) <= set(call.branches):
             name = "gather" if call.cause == "gather" else call.op
             return (

@@ -38,7 +38,7 @@ def explain(job: JobSnapshot, finding: Finding) -> Report:
 
 
 def _tell_apart(rows: list[Row], versions: dict[int, Collective]) -> list[Row]:
-    """Adds the operation to rows that would read the same, though it differs."""
+    """Adds the operation's name to rows that would read the same although their operations differ."""
     ops = defaultdict[str, set[str | None]](set)
     for rank, version in versions.items():
         ops[rows[rank].state].add(version.op)
@@ -51,7 +51,7 @@ def _tell_apart(rows: list[Row], versions: dict[int, Collective]) -> list[Row]:
 
 
 def _interruption(job: JobSnapshot, finding: Finding) -> str | None:
-    """Whether the job was told to end, "wholly" or "in part", which is no failure."""
+    """Returns "wholly" or "in part" if the job was told to end, which is not a failure, or else None."""
     cause = exit_cause(job, finding) if finding.kind == "rank_exited" else None
     involved = [job.live[rank] for rank in finding.involved_ranks if rank in job.live]
     if involved and all(each.signal for each in involved) and job.dead <= job.terminated:
@@ -60,7 +60,10 @@ def _interruption(job: JobSnapshot, finding: Finding) -> str | None:
 
 
 def unlike_tensors(versions: dict[int, Collective], own_rank: int, about: dict[str, Any]) -> Report:
-    """A report on unlike tensors from two ranks alone, for when nobody may be held back to ask the rest."""
+    """Returns a report of mismatched tensors that is based on only two ranks.
+
+    The shape check uses this under OBSERVE, where it may not hold a rank back while the others are asked.
+    """
     states = {rank: f"{each.op} of {each.dtype} {list(each.shape or ())}" for rank, each in versions.items()}
     rows = [Row.of(rank, state, about) if rank == own_rank else Row(rank, state) for rank, state in states.items()]
     ours = versions[own_rank]
@@ -71,6 +74,10 @@ def unlike_tensors(versions: dict[int, Collective], own_rank: int, about: dict[s
 
 
 def describe(job: JobSnapshot, rank: int, wait: Wait | None = None, version: Collective | None = None) -> Row:
+    """Returns the report row that says what `rank` is doing.
+
+    `wait` is the wait to show, by default the rank's first. `version` adds the dtype and shape that the rank sent.
+    """
     snapshot = job.known(rank)
     if snapshot is None:
         state = "process is gone" if rank in job.dead else "not known" if job.store_lost else "not heard from"
@@ -100,7 +107,7 @@ def describe(job: JobSnapshot, rank: int, wait: Wait | None = None, version: Col
         state = snapshot.passing_through
     else:
         state = "in a debugger" if snapshot.debugging else "saving" if snapshot.saving else _effort(snapshot)
-    # A rank that does not answer has posted its last snapshot some seconds before, and may have gone on since.
+    # A silent rank's last snapshot is some seconds old, so the step in it may be out of date.
     step = None if rank in job.dead or rank in job.silent else snapshot.step
     return Row(rank, state, place, snapshot.host, snapshot.device, snapshot.pid, step, phase)
 
@@ -145,7 +152,7 @@ def _summary(job: JobSnapshot, finding: Finding, rows: list[Row]) -> str:
 
 
 def _sides(rows: list[Row], finding: Finding) -> str:
-    """Who is in what, if that is short."""
+    """Returns which ranks are in which call, for the summary. It is empty unless there are exactly two sides."""
     sides = defaultdict[str, list[int]](list)
     for rank in sorted(finding.waits.keys() | finding.versions.keys()):
         sides[rows[rank].state].append(rank)
@@ -155,6 +162,7 @@ def _sides(rows: list[Row], finding: Finding) -> str:
 
 
 def _stands_at(job: JobSnapshot, row: Row | None = None) -> str:
+    """Returns the end of a summary that says where the row's rank, or its loader worker, is stuck."""
     if row is None or (snapshot := job.live.get(row.rank)) is None:
         return ""
     if snapshot.worker:
@@ -163,7 +171,7 @@ def _stands_at(job: JobSnapshot, row: Row | None = None) -> str:
 
 
 def _stack(job: JobSnapshot, finding: Finding) -> list[str]:
-    """The first suspect's stack, where one line does not tell the whole story."""
+    """Returns the stack of the first live suspect or its loader worker, unless the row's one line is enough."""
     ranks = finding.suspects or finding.involved_ranks or job.live
     if (snapshot := next((job.live[rank] for rank in ranks if rank in job.live), None)) is None:
         return []
@@ -182,7 +190,10 @@ def _retryable(job: JobSnapshot, finding: Finding) -> bool:
 
 
 def notices(job: JobSnapshot) -> Iterator[tuple[str, str]]:
-    """A line about each long wait that is not yet a finding, after a topic for which it is given once."""
+    """Yields a topic and a message for each long wait that is not yet a finding.
+
+    The caller prints one message for each topic. The topic changes each time that the wait doubles in length.
+    """
     stalls = find_stalls(job)
     waiting = by_rank(stalls)
     for stall in (stall for stall in stalls if stall.seconds >= NOTICE_AFTER):
@@ -214,7 +225,7 @@ def notices(job: JobSnapshot) -> Iterator[tuple[str, str]]:
 
 
 def _is_worth_waiting_for(job: JobSnapshot, rank: int, is_within_timeout: bool) -> bool:
-    """Whether the script has asked for patience, or the rank works and upstream would still be waiting too."""
+    """Returns whether the rank is inside `patience()`, or is working while the group's timeout has not run out."""
     if (snapshot := job.live.get(rank)) is None or snapshot.left:
         return False
     return bool(snapshot.patient) or (is_within_timeout and not snapshot.spinning and snapshot.idle < NOTICE_AFTER / 2)

@@ -1,4 +1,8 @@
-"""When a job is stopped: one rule for each way in which it can be stuck. Proofs come before timeouts."""
+"""Decides whether a job is stuck, with one rule for each way in which it can be.
+
+Each rule takes the job's snapshot and its stalls, and yields findings. The rules that prove a hang are tried before
+those that rely on a timeout. The constants are in seconds.
+"""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -11,11 +15,13 @@ from . import wait_graph
 from .snapshot import NOT_A_BARRIER, Collective, JobSnapshot, Snapshot
 from .wait_graph import Stall, what_differs
 
-LATECOMER_GRACE = 1.5  # ranks that arrive this much later still count towards who the minority is
+LATECOMER_GRACE = 1.5  # Wait this long for late ranks, because they may change which ranks are the minority.
 SILENCE_AFTER_AN_ERROR = 1.5
-SILENCE_AFTER_AN_NCCL_ERROR = 3.0  # which may come long after the wait began, while a dead peer still seems alive
+# An NCCL error may come long after the wait began, while a dead peer still seems alive.
+SILENCE_AFTER_AN_NCCL_ERROR = 3.0
+# After this long, a rank that has never been heard from is assumed to run without this library.
 UNGUARDED_GRACE = 2.0
-HUNG_SO_FAR = 10.0  # a job that is ended from outside after so long a wait for an idle rank was not healthy
+HUNG_SO_FAR = 10.0  # A job that is ended from outside counts as hung if it had waited this long for an idle rank.
 
 
 @dataclass
@@ -26,11 +32,12 @@ class Finding:
     rule: str
     suspects: list[int]
     stalls: list[Stall] = field(default_factory=list)
-    versions: dict[int, Collective] = field(default_factory=dict)  # of the operation that ranks disagree on
-    is_final: bool = False  # nothing that it rests on can change, so it needs no second look
+    versions: dict[int, Collective] = field(default_factory=dict)  # each rank's version of a mismatched operation
+    is_final: bool = False  # The evidence cannot change, so no later round has to confirm it.
 
     @property
     def key(self) -> tuple[object, ...]:
+        """Returns a value that is equal when two rounds have found the same thing."""
         return self.rule, self.suspects, [stall.key for stall in self.stalls]
 
     @property
@@ -43,7 +50,7 @@ class Finding:
 
 
 def first_waits(stalls: list[Stall]) -> dict[int, Wait]:
-    """Each rank's wait among these. On a GPU, that is the one which the others are queued behind."""
+    """Returns each rank's first wait among these stalls. On a GPU, that is the wait that was queued earliest."""
     found: dict[int, Wait] = {}
     for stall in stalls:
         for rank, wait in stall.waits.items():
@@ -53,6 +60,7 @@ def first_waits(stalls: list[Stall]) -> dict[int, Wait]:
 
 
 def diagnose(job: JobSnapshot) -> Finding | None:
+    """Returns the first finding of the first rule that has one, or None. A job in a debugger has no findings."""
     if job.traced or any(snapshot.debugging for snapshot in job.live.values()):
         return None  # ending any rank would make the launcher end the one being debugged
     stalls = wait_graph.find_stalls(job)
@@ -68,6 +76,7 @@ def diagnose(job: JobSnapshot) -> Finding | None:
 
 
 def ranks_disagree(job: JobSnapshot, stalls: list[Stall]) -> Iterator[Finding]:
+    """Yields a finding where the ranks differ in the type, dtype, size or root of the same collective."""
     for stall in stalls:
         versions = {} if stall.has_user_timeout else wait_graph.first_disagreement(job, stall)
         if versions and (not stall.awaited or stall.since_last_arrival >= LATECOMER_GRACE or stall.error):
@@ -75,7 +84,7 @@ def ranks_disagree(job: JobSnapshot, stalls: list[Stall]) -> Iterator[Finding]:
 
 
 def _unlike_the_rest(versions: dict[int, Collective]) -> list[int]:
-    """The ranks in the minority. One of which that aspect is not known takes no side."""
+    """Returns the ranks in the minority. A rank is left out if the property that differs is unknown for it."""
     aspect = str(what_differs(versions.values()))
     values = {rank: getattr(version, aspect) for rank, version in versions.items()}
     if {NOT_A_BARRIER, "barrier"} <= set(values.values()):
@@ -84,6 +93,7 @@ def _unlike_the_rest(versions: dict[int, Collective]) -> list[int]:
 
 
 def a_rank_has_left(job: JobSnapshot, stalls: list[Stall]) -> Iterator[Finding]:
+    """Yields a finding where ranks wait for a rank that has left, crashed or died."""
     for stall in stalls:
         if stall.has_user_timeout or stall.wait.may_be_survived or not stall.blocks(Blocking.LIKELY):
             continue
@@ -101,23 +111,29 @@ def a_rank_has_left(job: JobSnapshot, stalls: list[Stall]) -> Iterator[Finding]:
 
 
 def _only_they_are_missing(job: JobSnapshot, stall: Stall, gone: list[int]) -> bool:
-    """Whether that follows with no store to ask: nobody finishes these operations before all have begun them."""
+    """Returns whether the ranks in `gone` are enough to explain the stall.
+
+    Without a store the other ranks cannot be asked. But no rank finishes a barrier, an all-reduce or an all-gather
+    before every rank has begun it.
+    """
     return gone == stall.awaited or (job.store_lost and stall.wait.op in ("barrier", "all_reduce", "all_gather"))
 
 
 def _cannot_be_in_transit(job: JobSnapshot, stall: Stall) -> bool:
-    """Whether the missing part will never come. A rank may have done its part before it went."""
+    """Returns whether the missing data will never come. A rank may have sent its part before it left."""
     counts = [job.live[rank].count(stall.wait.channel) for rank in stall.awaited if rank in job.live]
     if any((count or 0) >= stall.wait.number > 0 for count in counts):
         return False
     spins = not stall.wait.channel.endswith("gloo")
     left_cleanly = any(seen.left and not seen.raised for r in stall.awaited if (seen := job.live.get(r)))
     if spins and left_cleanly and not stall.wait.number:
-        return False  # a host may leave with its part still queued, and with no numbers nothing says that it has not
+        # A process may leave with its part still queued on the GPU. Without numbers, that cannot be ruled out.
+        return False
     return stall.since_last_arrival >= LATECOMER_GRACE and (spins or not any(job.live[r].busy for r in stall.waits))
 
 
 def ranks_wait_in_a_ring(job: JobSnapshot, stalls: list[Stall]) -> Iterator[Finding]:
+    """Yields a finding if the waits form a cycle, so that none of them can end."""
     if ring := wait_graph.deadlocked(job, stalls):
         yield Finding("collective_mismatch", "ring", _odd_ones_out(ring), ring)
 
@@ -127,6 +143,7 @@ def _odd_ones_out(stalls: list[Stall]) -> list[int]:
 
 
 def a_call_is_stuck(job: JobSnapshot, stalls: list[Stall]) -> Iterator[Finding]:
+    """Yields a finding if ranks have been idle beyond the limit in a guarded call that waits for no peer."""
     waiting = {rank for stall in stalls if stall.awaited or stall.wait.channel != JOIN for rank in stall.waits}
     stuck = [
         rank
@@ -139,6 +156,7 @@ def a_call_is_stuck(job: JobSnapshot, stalls: list[Stall]) -> Iterator[Finding]:
 
 
 def a_wait_is_overdue(job: JobSnapshot, stalls: list[Stall]) -> Iterator[Finding]:
+    """Yields a finding for a wait that has failed in the backend, has long been idle, or has reached MAX_WAIT."""
     waiting = wait_graph.by_rank(stalls)
     for stall in stalls:
         if stall.has_user_timeout or (stall.wait.channel == JOIN and not stall.awaited):
@@ -153,14 +171,14 @@ def a_wait_is_overdue(job: JobSnapshot, stalls: list[Stall]) -> Iterator[Finding
 
 
 def all_ranks_are_stalled(job: JobSnapshot, stalls: list[Stall]) -> Iterator[Finding]:
-    """Nobody waits for anybody, so only a TIMEOUT of our own limits this."""
+    """Yields a finding if every rank is idle and none waits for another. This applies only if TIMEOUT is set."""
     limits = [snapshot.stall_limit or math.inf for snapshot in job.live.values()]
     if limits and seconds_all_stalled(job) >= max(limits):
         yield Finding("stuck_call", "all_stalled", sorted(job.live) if len(job.live) == 1 else [])
 
 
 def seconds_all_stalled(job: JobSnapshot) -> float:
-    """For how long every rank that has not left has neither worked, nor waited for another."""
+    """Returns for how long every rank that has not left has neither worked nor waited for another rank."""
     present = [snapshot for snapshot in job.live.values() if not snapshot.left]
     if len(job.live) < job.world_size or any(each.debugging or each.signal for each in present):
         return 0
@@ -168,7 +186,7 @@ def seconds_all_stalled(job: JobSnapshot) -> float:
 
 
 def hang_so_far(job: JobSnapshot) -> Finding | None:
-    """What would be found if the timeout ran out now, once the job has been idle for a while."""
+    """Returns the finding that a timeout would give now, or None unless the job has been idle for a while."""
     stalls = [stall for stall in wait_graph.find_stalls(job) if not stall.has_user_timeout]
     if job.traced or any(snapshot.debugging for snapshot in job.live.values()):
         return None
@@ -193,6 +211,10 @@ def _timed_out(stall: Stall) -> bool:
 
 
 def _idle(job: JobSnapshot, rank: int) -> float:
+    """Returns for how many seconds the rank has been idle or silent.
+
+    It is infinite if the rank has left or is unknown.
+    """
     snapshot = job.known(rank)
     if rank in job.silent:
         return job.silent[rank] - (snapshot.patient if snapshot else 0)
@@ -200,30 +222,34 @@ def _idle(job: JobSnapshot, rank: int) -> float:
 
 
 def _without_progress(job: JobSnapshot, linked: list[Stall]) -> float:
-    """Seconds since an arrival, or since work by any rank that the wait depends on."""
+    """Returns the seconds since a rank last arrived in these stalls, or a rank that they depend on last worked."""
     not_waiting_here = [rank for rank in linked[0].waits if job.live[rank].free]
     ranks = {*not_waiting_here, *(rank for stall in linked for rank in stall.awaited)}
-    # Once all hosts have queued it, it is only their GPUs that have yet to get there.
+    # Once every rank has queued the operation, only work on their GPUs counts as progress.
     on_gpus = [job.live[rank].gpu_idle for stall in linked if not stall.awaited for rank in stall.waits]
     return min([stall.since_last_arrival for stall in linked] + [_idle(job, rank) for rank in ranks] + on_gpus)
 
 
 def _limit(job: JobSnapshot, linked: list[Stall]) -> float:
+    """Returns for how many seconds these stalls may go without progress."""
     limit = max(wait.limit for wait in linked[0].waits.values())
     limit = max([limit, *(wait.connecting for stall in linked if not stall.awaited for wait in stall.waits.values())])
     if job.formed and any(job.is_unheard(rank) for stall in linked for rank in stall.awaited):
-        return max(limit, linked[0].wait.group_timeout)  # it runs without us, so its work cannot be seen
+        # That rank runs without this library, so its work cannot be seen.
+        return max(limit, linked[0].wait.group_timeout)
     return limit
 
 
 def late_ranks(job: JobSnapshot, linked: list[Stall]) -> list[int]:
-    """The awaited ranks that are not themselves waiting on a peer."""
+    """Returns the awaited ranks that are not themselves waiting for a peer."""
     awaited = {rank for stall in linked for rank in stall.awaited}
     return sorted(rank for rank in awaited if rank not in job.live or job.live[rank].free)
 
 
 def _blame(job: JobSnapshot, linked: list[Stall], rule: str, reordered: Sequence[Stall] = ()) -> Finding:
-    linked = sorted(linked, key=lambda stall: not stall.awaited)  # the report begins with one that lacks a rank
+    """Returns the finding for an overdue wait, with the kind and the suspects that fit the late ranks' states."""
+    # The report should begin with a stall that lacks a rank.
+    linked = sorted(linked, key=lambda stall: not stall.awaited)
     late = late_ranks(job, linked)
     if gone := [rank for rank in late if job.is_gone(rank)]:
         return Finding("rank_exited", "left", gone, linked)
@@ -233,7 +259,8 @@ def _blame(job: JobSnapshot, linked: list[Stall], rule: str, reordered: Sequence
         return Finding("transport_fault" if rule == "broken" else "rank_late", "store_lost", [], linked)
     if rule == "broken":
         return Finding("transport_fault", rule, [], linked)
-    late = [rank for rank in late if rank not in job.querying] or late  # those most likely wait as well
+    # A rank that is blocked in a CUDA query is most likely waiting too.
+    late = [rank for rank in late if rank not in job.querying] or late
     if frozen := [rank for rank in late if rank in job.silent]:
         return Finding("rank_frozen", rule, frozen, linked)
     calls = [job.live[rank].call if rank in job.live else None for rank in late]
@@ -248,7 +275,7 @@ def _blame(job: JobSnapshot, linked: list[Stall], rule: str, reordered: Sequence
 
 
 def _in_different_operations(job: JobSnapshot, linked: list[Stall]) -> bool:
-    """Finds a mismatch, also in operations that the flight recorder did not describe or number."""
+    """Returns whether the ranks seem to be in different operations, even where the recorder does not show them."""
     return any(
         stall.absent
         or len({wait.op for wait in stall.waits.values()}) > 1
@@ -264,7 +291,10 @@ def _may_have_done_its_part(snapshot: Snapshot, wait: Wait) -> bool:
 
 
 def all_gathers_to_cancel(job: JobSnapshot) -> list[str]:
-    """The topics of our own waits for a rank that is not coming, or not before we have moved on."""
+    """Returns the topics of our all-gathers over the store that wait for a rank that will not come.
+
+    Such a rank has left, runs without this library, or is blocked until the waiting ranks move on.
+    """
     return [
         stall.wait.all_gather
         for stall in wait_graph.find_stalls(job)

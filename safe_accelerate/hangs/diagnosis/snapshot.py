@@ -1,4 +1,4 @@
-"""What a rank tells the others about itself, and the picture of the job that all those snapshots make."""
+"""Defines the snapshot in which a rank describes itself to the others, and the view of the job built from them."""
 
 import json
 import math
@@ -9,19 +9,19 @@ from ...report.schema import Place, Row
 from ...runtime.records import Pace, Raised, Wait
 
 NOT_A_BARRIER = "not a barrier"  # all that is known of most operations when the flight recorder is off
-# The others can end on one rank before a peer has begun them, if NCCL has room to buffer the data.
+# Any other operation can end on one rank before a peer has begun it, if NCCL has room to buffer the data.
 NEEDS_EVERY_MEMBER = ("barrier", "all_reduce", "all_gather", "reduce_scatter", "all_to_all")
 NEVER = 1e9  # seconds ago; JSON has no infinity
 
 
 class Collective(NamedTuple):
-    """One operation on a channel. None stands for "unknown, or free to differ"."""
+    """One operation on a channel. A field is None if its value is unknown or may differ between ranks."""
 
     number: int
     op: str | None
     dtype: str | None = None
     shape: tuple[int, ...] | None = None
-    whole_shape_counts: bool = False  # otherwise only the number of elements does
+    whole_shape_counts: bool = False  # If False, only the number of elements has to match.
     root: int | None = None
 
     @classmethod
@@ -38,7 +38,8 @@ class BarrierSite(NamedTuple):
 
     places: tuple[Place, ...]  # the call, then its callers
     calls: int
-    first: int  # how many barriers came before its first use
+    first: int  # how many barriers came before the first one from this line
+    # How many barriers came before the latest one from this line.
     last: int
 
 
@@ -54,7 +55,7 @@ class Issued(NamedTuple):
 
 
 class LoaderWorker(NamedTuple):
-    """The worker that owes a rank its next batch."""
+    """The DataLoader worker whose batch a rank is waiting for."""
 
     number: int
     pid: int
@@ -63,7 +64,7 @@ class LoaderWorker(NamedTuple):
 
 
 class LocalCall(NamedTuple):
-    """A call that needs no peer, so it should simply return."""
+    """A guarded call that is in progress and should return without waiting for a peer."""
 
     name: str
     seconds: float
@@ -73,12 +74,12 @@ class LocalCall(NamedTuple):
 
 @dataclass
 class Snapshot:
-    """What one rank is doing."""
+    """What one rank is doing at one moment. In the comments below, "it" is that rank."""
 
     rank: int
     host: str = ""
     device: str = ""
-    machine: str = ""  # equal where process ids mean the same
+    machine: str = ""  # its pid namespace; pids can be compared only where this is equal
     pid: int = 0
     request: int = 0  # the snapshot request that this answers
     left: bool = False
@@ -86,24 +87,24 @@ class Snapshot:
     waits: list[Wait] = field(default_factory=list)
     entered: dict[str, int | None] | None = None  # operations begun on each channel; None where not known
     collectives: dict[str, list[Collective]] = field(default_factory=dict)  # the latest, and those about to begin
-    free: bool = True  # its main thread is not waiting on a peer
+    free: bool = True  # its training thread is not waiting for a peer
     all_blocked: bool = False  # no thread is left that could begin a collective
-    all_still: bool = False  # none of those that could has moved for a while
+    all_still: bool = False  # no thread that could begin a collective has moved for a while
     busy: bool = False  # it used the CPU in the last second
     idle: float = 0.0  # seconds without work or progress
-    spinning: bool = False  # it burns CPU in one call, as a host does that waits for its GPU
+    spinning: bool = False  # it busy-waits in one call, as a process does while it waits for its GPU
     gpu_idle: float = NEVER  # seconds since its GPU was seen to work
     patient: float = 0.0  # seconds left of patience()
     saving: bool = False
     debugging: bool = False
     call: LocalCall | None = None
     raised: Raised | None = None  # the exception that it is handling, or left with
-    passing_through: str = ""  # a collective that it has been in too briefly to call a wait
+    passing_through: str = ""  # a collective that it has entered too recently to count as a wait
     place: Place | None = None
     seconds_in_place: float = 0.0
     stack: list[str] = field(default_factory=list)
     barriers: list[BarrierSite] = field(default_factory=list)
-    issued: list[Issued] = field(default_factory=list)  # on request
+    issued: list[Issued] = field(default_factory=list)  # its latest collectives, if the leader has asked for them
     step: int = 0
     phase: str = ""
     worker: LoaderWorker | None = None
@@ -112,18 +113,19 @@ class Snapshot:
     swallowed: Raised | None = None
     errors_swallowed: int = 0
     resumed: dict[str, str] = field(default_factory=dict)
-    signal: str | None = None  # by which it has been told to end
+    signal: str | None = None  # the signal that has told it to end
     has_callbacks: bool = False
-    local_size: int = 1  # the ranks that its launcher has started
-    settings: dict[str, str] = field(default_factory=dict)  # on rank 0
-    row: Row | None = None  # for a rank that has failed, which reads no more than a few of these fields
-    waiting_share: float = 0.0  # of the watchdog's latest samples
+    local_size: int = 1  # how many ranks its launcher has started
+    settings: dict[str, str] = field(default_factory=dict)  # filled in on rank 0 only
+    row: Row | None = None  # its report row, ready for a failed rank that does not decode whole snapshots
+    waiting_share: float = 0.0  # the share of the watchdog's latest samples in which it was waiting
     pace: Pace | None = None
     seconds_since_step: float = NEVER
     process_states: dict[str, str] = field(default_factory=dict)  # silent ranks on its machine: "gone" or "traced"
     threads: dict[str, list[str]] = field(default_factory=dict)  # all stacks, on request
 
     def count(self, channel: str) -> int | None:
+        """Returns how many operations this rank has begun on the channel, or None if that is unknown."""
         return None if self.entered is None else self.entered.get(channel, 0)
 
     def encode(self) -> str:
@@ -148,7 +150,7 @@ class Snapshot:
 
 
 def _known(cls: Any, values: dict[str, Any]) -> dict[str, Any]:
-    """The fields that this version has, since the `status` command may be older than the job."""
+    """Returns only the fields that this version has, because the `status` command may be older than the job."""
     return {name: values[name] for name in cls.__dataclass_fields__.keys() & values.keys()}
 
 
@@ -168,14 +170,16 @@ class JobSnapshot:
     traced: set[int] = field(default_factory=set)  # silent ranks held by a debugger
     querying: set[int] = field(default_factory=set)  # silent ranks whose watchdog is blocked in CUDA
     terminated: set[int] = field(default_factory=set)  # dead ranks that a SIGTERM or a SIGHUP has ended
-    store_node: Snapshot | None = None  # once the store is lost: rank 0's, if that is under another launcher
+    store_node: Snapshot | None = None  # rank 0's snapshot, if the store is lost and rank 0 is under another launcher
     formed: bool = True  # every rank has joined the process group, whether or not it imported us
-    store_lost: bool = False  # so silence says nothing about a rank
+    store_lost: bool = False  # If True, a rank's silence says nothing about that rank.
 
     def known(self, rank: int) -> Snapshot | None:
+        """Returns the rank's fresh snapshot, or else its last one, or None."""
         return self.live.get(rank) or self.last_seen.get(rank)
 
     def is_gone(self, rank: int) -> bool:
+        """Returns whether the rank has died, has left the job, or has crashed."""
         return rank in self.dead or (rank in self.live and (self.live[rank].left or self.live[rank].crashed))
 
     def is_unheard(self, rank: int) -> bool:

@@ -1,4 +1,4 @@
-"""Who waits for whom."""
+"""Works out which ranks wait for which, and finds deadlocks and mismatched collectives among those waits."""
 
 import math
 from collections.abc import Iterable, Iterator
@@ -15,11 +15,12 @@ class Stall:
     """The ranks that wait in one operation."""
 
     waits: dict[int, Wait]
-    awaited: list[int] = field(default_factory=list)  # members that are not among them
-    absent: list[int] = field(default_factory=list)  # those of them that certainly have not begun it
+    awaited: list[int] = field(default_factory=list)  # members of the group that do not wait in this operation
+    absent: list[int] = field(default_factory=list)  # awaited ranks that certainly have not begun the operation
 
     @property
     def wait(self) -> Wait:
+        """Returns the first rank's wait, for the fields that all the waits share."""
         return next(iter(self.waits.values()))
 
     @property
@@ -43,11 +44,12 @@ class Stall:
         return any(wait.has_user_timeout for wait in self.waits.values())
 
     def blocks(self, firmly: Blocking) -> bool:
+        """Returns whether the operation blocks some rank's thread at least as surely as `firmly`."""
         return any(wait.blocking >= firmly for wait in self.waits.values())
 
 
 def find_stalls(job: JobSnapshot) -> list[Stall]:
-    """The job's stalls, oldest first on each channel."""
+    """Groups the live ranks' waits by operation, and returns the stalls, oldest first on each channel."""
     stalls: dict[tuple[str, int], Stall] = {}
     for rank, snapshot in sorted(job.live.items()):
         for wait in snapshot.waits:
@@ -64,7 +66,7 @@ def find_stalls(job: JobSnapshot) -> list[Stall]:
 
 
 def _answers(job: JobSnapshot, rank: int, stall: Stall) -> bool:
-    """Whether this rank waits in the other half of a send or a recv."""
+    """Returns whether `rank` waits in the recv that matches the stall's send, or in the send for its recv."""
     partner, waits = _PARTNER_OP.get(stall.wait.op), job.live[rank].waits if rank in job.live else []
     return partner is not None and any(other.op == partner and other.peer in (None, *stall.waits) for other in waits)
 
@@ -73,13 +75,14 @@ def _has_not_begun(job: JobSnapshot, rank: int, stall: Stall) -> bool:
     snapshot, wait = job.live.get(rank), stall.wait
     if snapshot is None:
         return False
-    if wait.op in _PARTNER_OP:  # on NCCL the other half may have ended already, into a buffer
+    if wait.op in _PARTNER_OP:  # On NCCL the matching call may have ended already, with its data in a buffer.
         return wait.peer == rank and snapshot.count("async p2p") == 0 and not snapshot.left and not wait.is_on_gpu
     count = snapshot.count(wait.channel)
     return count is not None and count < wait.number
 
 
 def by_rank(stalls: Iterable[Stall]) -> dict[int, list[Stall]]:
+    """Returns the stalls in which each rank waits."""
     waiting: dict[int, list[Stall]] = {}
     for stall in stalls:
         for rank in stall.waits:
@@ -88,7 +91,7 @@ def by_rank(stalls: Iterable[Stall]) -> dict[int, list[Stall]]:
 
 
 def chain(stall: Stall, waiting: dict[int, list[Stall]]) -> list[Stall]:
-    """This stall, the stalls that keep its members from it, those that keep theirs, and so on."""
+    """Returns this stall, followed by every stall that holds it up, directly or through other stalls."""
     found = {stall: None}
     queue = [stall]
     while queue:
@@ -99,16 +102,21 @@ def chain(stall: Stall, waiting: dict[int, list[Stall]]) -> list[Stall]:
 
 
 def _in_the_way(stall: Stall, waiting: dict[int, list[Stall]]) -> Iterator[Stall]:
+    """Yields the stalls that directly keep this stall from ending."""
     for rank in stall.awaited:
         yield from waiting.get(rank, [])
-    # A host that has queued it may have queued another before, which its GPU has yet to finish.
+    # Even if every rank has queued this operation, a GPU may still be in an operation that was queued earlier.
     for rank in stall.wait.ranks if stall.wait.is_on_gpu and not stall.awaited else ():
         issued = stall.waits[rank].issued if rank in stall.waits else math.inf
         yield from (each for each in waiting.get(rank, []) if each.wait.is_on_gpu and each.waits[rank].issued < issued)
 
 
 def deadlocked(job: JobSnapshot, stalls: list[Stall]) -> list[Stall]:
-    """The stalls that can never end, since each needs a rank that one of them keeps from beginning it."""
+    """Returns the stalls that can never end, because each needs a rank that is held up by one of these stalls.
+
+    It starts from all candidates, and repeatedly removes those that could still end. A rank is held up if all its
+    threads are blocked, or if its CUDA stream is.
+    """
     held = by_rank(stalls)
     endless = {stall for stall in stalls if not stall.has_user_timeout and not stall.wait.all_gather}
     while True:
@@ -133,12 +141,13 @@ def deadlocked(job: JobSnapshot, stalls: list[Stall]) -> list[Stall]:
 
 
 def _host_is_held(rank: int, stalls: list[Stall], endless: set[Stall]) -> bool:
+    """Returns whether some stall certainly blocks a thread of the rank, and all such stalls are in `endless`."""
     firm = [stall for stall in stalls if stall.waits[rank].blocking == Blocking.CERTAIN]
     return bool(firm) and endless.issuperset(firm)
 
 
 def in_another_order(stall: Stall, stalls: list[Stall]) -> list[Stall]:
-    """The stalls on the GPU that some ranks began before this one, and others after it."""
+    """Returns the stalls on the GPU that some ranks began before `stall`, and other ranks after it."""
     return [
         other
         for other in stalls
@@ -148,7 +157,10 @@ def in_another_order(stall: Stall, stalls: list[Stall]) -> list[Stall]:
 
 
 def first_disagreement(job: JobSnapshot, stall: Stall) -> dict[int, Collective]:
-    """The ranks' versions of the first operation, from this one on, in which they differ. Empty if none."""
+    """Returns each rank's version of the first operation on which the ranks differ, from the stalled one on.
+
+    The result is empty if the ranks agree.
+    """
     channel, number = stall.key
     versions: dict[int, dict[int, Collective]] = {}
     for rank in stall.wait.ranks if number else ():
@@ -159,6 +171,7 @@ def first_disagreement(job: JobSnapshot, stall: Stall) -> dict[int, Collective]:
 
 
 def what_differs(collectives: Iterable[Collective]) -> str | None:
+    """Returns the first of "op", "dtype", "elements", "shape" and "root" that is known to differ, or None."""
     distinct = set(collectives)
     ops: set[object] = {each.op for each in distinct}
     aspects: dict[str, set[object]] = {
