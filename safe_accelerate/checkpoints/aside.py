@@ -1,4 +1,4 @@
-"""Moves files to a folder that the script does not list, where they stay until the user deletes them."""
+"""Sets files aside: moves them to a folder that the script does not list, where they stay until the user deletes them."""
 
 import os
 import shutil
@@ -12,17 +12,20 @@ from . import heartbeat, listing
 
 NAME = "safe_accelerate_set_aside"
 _RECENT_SECONDS = 3600
-_LARGEST_COPY = 2**30  # A larger one would hold up the restart, and could fill a container's own disk.
+_LARGEST_COPY = 2**30  # in bytes. A larger copy would delay the restart, and could fill a container's own disk.
 
 
 def _homes(target: Path) -> list[Path]:
-    """The best is beside the reports, where a failed job adds a name in any case."""
+    """Returns the candidate folders, best first. The best is beside the reports, where a failed job writes anyway."""
     homes = settings.current.report_dir.parent.resolve(), target.parent.parent
     return [each / NAME for each in homes if not each.is_relative_to(target)]
 
 
 def home_for(target: Path, size: int | None) -> Path:
-    """The folder for that many bytes of a checkpoint's files. With no size, it lies on the checkpoint's own disk."""
+    """Returns the folder in which to set aside `size` bytes of the checkpoint `target`.
+
+    If `size` is None, the folder is on the checkpoint's own disk.
+    """
     homes = _homes(target)
     if on_its_disk := [each for each in homes if disk.can_rename(target.parent, each.parent)]:
         return on_its_disk[0]
@@ -33,13 +36,13 @@ def home_for(target: Path, size: int | None) -> Path:
 
 
 def place_for(target: Path, moment: float, size: int | None) -> Path:
-    """A path for files of that checkpoint. All ranks choose the same one, given the same `moment`."""
+    """Returns a path for set-aside files of `target`. All ranks get the same path for the same `moment`."""
     name = f"{time.strftime('%Y%m%d-%H%M%S', time.localtime(moment))}.{int(moment % 1 * 1000):03}-{target.name}"
     return home_for(target, size) / name[:200]
 
 
 def make_home(place: Path) -> None:
-    """Makes the folder that holds it. That is private, since the folder that the files come from may be."""
+    """Creates the parent of `place`, with private permissions because the files' original folder may be private."""
     place.parent.mkdir(mode=0o700, exist_ok=True)
 
 
@@ -48,9 +51,10 @@ def size_of(folder: Path) -> int:
 
 
 def move_folder(folder: Path, target: Path | None = None) -> Path | None:
-    """Returns where it now lies, or None if another rank has moved it. Raises OSError if it cannot be moved.
+    """Sets a folder aside. Returns its new path, or None if another rank has already moved it.
 
-    `target` is the checkpoint that the files belong to, if that is not the folder itself.
+    `target` is the checkpoint that the files belong to, if that is not `folder` itself. Blocks during a copy to another
+    disk, and raises OSError if the folder cannot be moved.
     """
     try:
         place = place_for(target or folder, listing.last_change([folder]), size_of(folder))
@@ -60,7 +64,8 @@ def move_folder(folder: Path, target: Path | None = None) -> Path | None:
         if disk.can_rename(folder.parent, place.parent):
             atomic.rename(folder, place)
             return place
-        atomic.rename(folder, claimed := _claimed(folder))  # Only one rank can, and no rank sees half of it.
+        # Only one rank's rename can succeed, and no rank then sees a half-copied folder under the old name.
+        atomic.rename(folder, claimed := _claimed(folder))
     except FileNotFoundError:
         return None
     _copy_away(claimed, place)
@@ -68,7 +73,7 @@ def move_folder(folder: Path, target: Path | None = None) -> Path | None:
 
 
 def was_just_moved(folder: Path) -> bool:
-    """Whether some rank of this job, or of a recent one, has set that folder aside."""
+    """Returns whether a rank of this job, or of a recent job, has set `folder` aside."""
     homes = [*_homes(folder), folder.parent / f".{NAME}"]
     places = [home / name for home in homes for name in listing.names_in(home) if name.endswith(f"-{folder.name}")]
     with signals.suppress(OSError):
@@ -89,7 +94,7 @@ def _copy_away(claimed: Path, place: Path) -> None:
 
 
 def finish_move(folder: Path) -> None:
-    """Waits while another rank copies that folder to another disk, and does it here if that rank has been killed."""
+    """Waits while another rank copies `folder` to another disk, and finishes the copy if that rank was killed."""
     claimed = _claimed(folder)
     wait_until(lambda: listing.seconds_unchanged([claimed]) > heartbeat.MARGIN_SECONDS)
     if claimed.exists():

@@ -33,11 +33,11 @@ _WRITTEN_WITH_IT_NS = 10**9  # An index or a config may be written this long aft
 
 @dataclass
 class Manifest:
-    """What the main rank has found before the save."""
+    """What the main rank found in the target before the save."""
 
     target: str  # relative to the backup's parent
     began_ns: int
-    essential: list[str]  # this and the next two are as in the journal
+    essential: list[str]  # `essential`, `rng_files` and `on_each_node` are as in `journal.Entry`.
     rng_files: list[str]
     on_each_node: bool
     is_moved: bool = False  # upstream was about to delete the folder, and `files` is that folder itself
@@ -47,11 +47,14 @@ class Manifest:
 
 
 class Backup:
-    """One process's view of that folder. Its methods raise OSError, after which the save goes on without it."""
+    """One process's handle on a backup folder.
+
+    Methods may raise OSError, and the save then goes on without a backup.
+    """
 
     def __init__(self, root: Path, target: Path) -> None:
         self.root, self.target, self.files = root, target, root / "files"
-        self.manifest_path = root / "manifest.json"  # Its modification time is the save's last sign of life.
+        self.manifest_path = root / "manifest.json"  # The manifest's modification time is the save's last heartbeat.
         self.own: dict[str, int] = {}  # the inodes of the copies that `before_write` has made
 
     @staticmethod
@@ -61,7 +64,10 @@ class Backup:
 
     @classmethod
     def find(cls, target: Path) -> "Backup | None":
-        """Only this user's counts, since a restore would put another's files into the checkpoint."""
+        """Returns the existing backup of `target`, or None.
+
+        Another user's backup is ignored, because a restore would put that user's files into the checkpoint.
+        """
         for root in cls._places(target):
             with signals.suppress(OSError):
                 if stat.S_ISDIR((about := root.lstat()).st_mode) and cls._is_own(about, target):
@@ -70,27 +76,33 @@ class Backup:
 
     @staticmethod
     def _is_own(about: os.stat_result, target: Path) -> bool:
-        """A file system may give all files one owner, as NFS does for root."""
+        """Returns whether this user or the target's owner owns the backup.
+
+        A file system may give all files one owner, as NFS does for root.
+        """
         return about.st_uid == os.geteuid() or about.st_uid == target.stat().st_uid
 
     @classmethod
     def of(cls, target: Path) -> "Backup | None":
-        """The one that exists, or else a new one. None on a bucket, where every link or rename would be a copy."""
+        """Returns the existing backup of `target`, or a handle on a new backup whose folder is not created yet.
+
+        Returns None on a mounted bucket, where every link or rename would be a copy.
+        """
         if disk.file_system_of(target) == "bucket":
             return None
         if found := cls.find(target):
             return found
         above, beside, inside = cls._places(target)
         folder, last_resort = (target, inside) if target.is_dir() else (target.parent, beside)
-        # The folder that gets our reports has to tolerate a name of ours, and the one above may not be the project's.
+        # The folder that holds our reports already has an entry of ours, while its parent may be outside the project.
         best = beside if target.parent == settings.current.report_dir.parent.resolve() else above
         is_usable = disk.can_rename(folder, best.parent) and not os.path.lexists(best)
-        # Another rank may have made it in this very moment.
+        # Another rank may have just created the backup, so look again before using the last resort.
         return cls(best, target) if is_usable else cls.find(target) or cls(last_resort, target)
 
     @classmethod
     def all_under(cls, folder: Path) -> list["Backup"]:
-        """Those of that folder, of what it holds, and of what its subfolders hold."""
+        """Returns the backups of `folder`, of its entries, and of its subfolders' entries."""
         found = []
         for home in (folder.parent.parent, folder.parent, folder):
             for root in (home / name for name in listing.names_in(home) if name.startswith(PREFIX)):
@@ -120,7 +132,7 @@ class Backup:
             (self.root / "written").touch()
 
     def make(self) -> None:
-        """It is private, since the folder that the files come from may be."""
+        """Creates the backup folder, with private permissions because the files' original folder may be private."""
         self.root.mkdir(mode=0o700, exist_ok=True)
 
     def read_manifest(self) -> Manifest | None:
@@ -134,7 +146,7 @@ class Backup:
 
     def _new_manifest(self, entry: Entry) -> Manifest:
         self.make()
-        os.utime(self.root)  # It then has the disk's own time, which may not be this host's.
+        os.utime(self.root)  # This stamps the folder by the disk's clock, which may differ from this host's.
         target, began_ns = os.path.relpath(self.target, self.root.parent), self.root.stat().st_mtime_ns
         return Manifest(target, began_ns, entry.essential, entry.rng_files, entry.on_each_node)
 
@@ -143,10 +155,10 @@ class Backup:
         return self.manifest_path
 
     def take(self, entry: Entry, found: listing.Listing) -> None:
-        """Keeps the old checkpoint's files, on the main rank and before upstream's call.
+        """Backs up the old checkpoint's files. The main rank calls this before upstream's save.
 
-        A file that is newer than the old checkpoint, such as a log or a status file, is somebody else's.
-        If an earlier save has failed, its backup is still there and holds the last complete copy, so that stays.
+        A file that is newer than the old checkpoint, such as a log or a status file, is not backed up. If an earlier
+        save failed, its backup still holds the last complete copy and is kept instead.
         """
         if self.is_void:
             self.drop()
@@ -161,7 +173,7 @@ class Backup:
         saved = {name: each for name, each in found.files.items() if each.mtime_ns <= ended_ns + _WRITTEN_WITH_IT_NS}
         manifest.saved, manifest.others = saved | found.crowded, sorted(found.files.keys() - saved.keys())
         to_flush, budget = [self._write(manifest)], _MOST_BYTES_COPIED
-        # On overlayfs a link copies a file up from the image, so it is made only for one that is about to be replaced.
+        # On overlayfs a link copies the file up from the image, so a file is linked only just before it is replaced.
         may_link = disk.file_system_of(self.target) != "overlay"
         for name, version in sorted(saved.items(), key=lambda each: each[1].size):
             is_guarded = name == THE_FILE or (checkpoint_files.is_upstreams(name) and not name.endswith(".json"))
@@ -176,7 +188,7 @@ class Backup:
         return None
 
     def take_folder(self, entry: Entry) -> None:
-        """Moves the whole target here, where upstream would delete it and then save under the same name."""
+        """Moves the whole target into the backup, when upstream would delete it and then save under the same name."""
         self.drop()
         manifest = self._new_manifest(entry)
         manifest.is_moved = True
@@ -187,12 +199,12 @@ class Backup:
         return self.target if name == THE_FILE else self.target / name
 
     def before_write(self, name: str, is_in_place: bool) -> None:
-        """Keeps a file that one of upstream's writers is about to replace. Any rank and thread may call this."""
+        """Backs up a file that one of upstream's writers is about to replace. Any rank and thread may call this."""
         path, copy = self.path_of(name), self.files / name
         if not stat.S_ISREG((about := path.lstat()).st_mode) or not os.access(path, os.W_OK):
             return
         links = about.st_nlink - _is_same(copy, path) - finite.holds(about)
-        # Upstream writes into the very file, which matters to its other names and to an owner that we cannot set.
+        # The file must keep its inode if it has other hard links, or an owner that we cannot set on a new file.
         must_keep_inode = is_in_place and (links > 1 or os.geteuid() not in (0, about.st_uid))
         if not self.is_void and not os.path.lexists(copy):
             if must_keep_inode or not self._link(name):
@@ -204,7 +216,7 @@ class Backup:
             self._replace_by_empty_file(path, about)
 
     def _link(self, name: str) -> bool:
-        """False where the file cannot be linked, as when it is a mount point."""
+        """Hard-links a file into the backup. Returns False if that is impossible, as for a mount point."""
         if not disk.shows_hard_links(self.target):
             return False
         self.make()
@@ -223,7 +235,8 @@ class Backup:
         try:
             shutil.copyfile(path, draft)
             _copy_attributes(path, draft)
-            # Another rank makes its copy before it writes, so if there is none by now, ours is of the old file.
+            # Every rank backs a file up before writing it. So if no backup exists yet, our draft holds the old
+            # contents.
             if replaces or not os.path.lexists(copy):
                 atomic.rename(draft, copy)
         finally:
@@ -236,15 +249,15 @@ class Backup:
         _copy_attributes(path, draft)
         os.utime(draft)
         if about.st_size > listing.SMALL_FILE:
-            disk.drop_from_cache(path)  # as writing over it would
+            disk.drop_from_cache(path)  # Overwriting the file would have freed its page cache too.
         atomic.rename(draft, path)
 
     def names(self) -> list[str]:
-        """The files of which it has a copy."""
+        """Returns the relative names of the files in the backup."""
         return [str(each.relative_to(self.files)) for each in self.files.rglob("*") if not each.is_dir()]
 
     def weights_in_target(self) -> dict[str, Version]:
-        """The weights files at its top that a load would read. Only the main rank writes them."""
+        """Returns the target's top-level weights files that a load would read. Only the main rank writes these."""
         if self.target.is_file():
             return {THE_FILE: version} if (version := listing.version_of(self.target)) else {}
         files = listing.of(self.target, with_subfolders=False).files
@@ -252,13 +265,19 @@ class Backup:
         return {name: files[name] for name in names if checkpoint_files.may_hold_weights(name)}
 
     def note_failure(self) -> None:
-        """Lets a restore see whether the script has caught the error and saved in some other way."""
+        """Records the weights files that a failed save left.
+
+        A restore can then tell whether the script caught the error and saved in some other way.
+        """
         if manifest := self.read_manifest():
             manifest.left_by_failure = self.weights_in_target()
             self._write(manifest)
 
     def give_up(self) -> bool:
-        """Deletes all copies, and keeps other ranks from making more. True for the one process that was the first."""
+        """Deletes all copies and keeps other ranks from making more.
+
+        Returns whether this process was first to do so.
+        """
         self.own.clear()
         try:
             (self.root / "void").touch(exist_ok=False)
@@ -270,7 +289,7 @@ class Backup:
         return is_first
 
     def drop(self) -> bool:
-        """Deletes the whole folder, in an order that a kill cannot make unsafe. Returns as `give_up` does."""
+        """Deletes the backup folder in an order that is safe against a kill. Returns the result of `give_up`."""
         is_first = self.give_up()
         with signals.suppress(OSError):
             self.manifest_path.unlink()
@@ -278,7 +297,7 @@ class Backup:
         return is_first
 
     def move_files_to(self, place: Path) -> None:
-        """Takes the copies out of this folder once the save is complete, so that `drop` leaves them."""
+        """Moves the copies to `place` once the save is complete, so that `drop` does not delete them."""
         (self.root / "void").touch()
         shutil.rmtree(place, ignore_errors=True)
         atomic.rename(self.files, place)
@@ -301,7 +320,7 @@ def _is_same(one: Path, other: Path) -> bool:
 
 
 def _copy_attributes(source: Path, target: Path) -> None:
-    """The owner, group, mode, access list and times."""
+    """Copies the owner, group, mode, access list and times."""
     about = source.stat()
     with signals.suppress(OSError):
         os.chown(target, about.st_uid, about.st_gid)

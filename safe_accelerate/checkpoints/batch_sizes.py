@@ -1,4 +1,4 @@
-"""Tells whether a resumed step takes as many samples as a step did before. The number of ranks alone does not."""
+"""Detects a change in the samples per step across a resume. The number of ranks alone cannot show this."""
 
 import json
 import pickletools
@@ -22,14 +22,17 @@ def describe(folder: Path, before: int, now: int) -> str:
 
 
 def samples_per_step(accelerator: Any, loader: Any) -> int | None:
-    """For a prepared loader. None if its batches have no fixed size."""
+    """Returns the samples per optimizer step of a prepared loader, or None if its batches have no fixed size."""
     with signals.suppress(AttributeError, TypeError):
         return int(loader.total_batch_size * accelerator.gradient_accumulation_steps)
     return None
 
 
 def change_under_trainer(trainer: Any, folder: Path, saved_by: int | None) -> str | None:
-    """The change in words, if there is one and Trainer will skip batches."""
+    """Describes the change in samples per step, or returns None if there is none or Trainer will skip no batches.
+
+    `saved_by` is the number of ranks that saved the checkpoint, if known.
+    """
     args = trainer.args
     if saved_by is None or args.ignore_data_skip:
         return None
@@ -37,14 +40,18 @@ def change_under_trainer(trainer: Any, folder: Path, saved_by: int | None) -> st
         batch = json.loads((folder / checkpoint_files.TRAINER_STATE).read_bytes())["train_batch_size"]
         before = batch * _saved_accumulation(folder)
         now = (batch if args.auto_find_batch_size else args.train_batch_size) * args.gradient_accumulation_steps
-        if not getattr(args.accelerator_config, "split_batches", False):  # else the ranks share one batch
+        # With `split_batches`, the ranks share one batch.
+        if not getattr(args.accelerator_config, "split_batches", False):
             before, now = before * saved_by, now * args.world_size
         return describe(folder, before, now) if before != now else None
     return None
 
 
 def _saved_accumulation(folder: Path) -> int:
-    """Reads it from the opcodes of Trainer's pickled arguments, since unpickling would run their code."""
+    """Returns the gradient accumulation in Trainer's saved arguments.
+
+    It reads the pickle's opcodes, because unpickling could run arbitrary code.
+    """
     with zipfile.ZipFile(folder / checkpoint_files.TRAINER_ARGUMENTS) as archive:
         name = next(each for each in archive.namelist() if each.endswith("/data.pkl"))
         with archive.open(name) as file:

@@ -1,4 +1,4 @@
-"""Words a failed save: its path, its cause, the free space and what is intact."""
+"""Explains a failed save: its path, its cause, the free space and what is still intact."""
 
 import errno
 import os
@@ -31,13 +31,16 @@ MAY_BE_TORN = "What it has written is still there, and may be torn."
 def explain_failed_save(
     error: Exception, path: Path, last_file: Path | None = None, what_is_intact: Callable[[], str] | None = None
 ) -> None:
-    """Gives the error its cause, for the job's report. With `what_is_intact`, also an error that is not the disk's."""
+    """Attaches a cause and advice to a failed save's error, for the job's report. The caller re-raises the error.
+
+    Only I/O errors are explained, unless `what_is_intact` is given. That callback describes what has survived the save.
+    """
     if any(isinstance(it, SafeAccelerateError) for it in (error, error.__cause__)) or signals.is_from_a_handler(error):
         return
     text = stacks.text_and_lines(error)[0]
     if backend_errors.is_lost_contact(error):
         return
-    # An error with a cause of its own, such as a lack of memory, keeps that.
+    # An error with a recognized cause, such as running out of memory, keeps its own explanation.
     if not _is_from_a_writer(error) and (not what_is_intact or causes.of_error(text).what != "failed"):
         return
     with signals.suppress(OSError):
@@ -57,7 +60,10 @@ def _is_from_a_writer(error: Exception) -> bool:
 
 
 def error_number(error: Exception, file: Path) -> int | None:
-    """Why that file could not be written. torch's writer drops the number, so the file and its disk must tell."""
+    """Returns the errno with which writing `file` failed, or None if unknown.
+
+    torch's writer drops the errno, so it may have to be inferred from the file's size and the free space.
+    """
     if isinstance(error, OSError) and error.errno:
         return error.errno
     if found := re.search(r"(?:os error|Os \{ code:) (\d+)", str(error)):

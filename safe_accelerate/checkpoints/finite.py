@@ -1,4 +1,4 @@
-"""Once the weights hold a NaN, keeps the last checkpoint that does not."""
+"""Preserves the last finite checkpoint once the weights have become non-finite."""
 
 import contextlib
 import os
@@ -20,17 +20,21 @@ from . import aside, listing
 
 @dataclass
 class _Known:
-    """What this rank has saved."""
+    """What this rank knows about the checkpoints that it has saved or loaded."""
 
-    is_safe: bool = True  # only upstream's rotation deletes the last finite one, and nothing saves over it
-    parameters: WeakValueDictionary[int, Any] = field(default_factory=WeakValueDictionary)  # of that one, by id
+    is_safe: bool = True  # The last finite checkpoint is never saved over, and only upstream's rotation deletes it.
+    # The parameters in the last finite checkpoint, by id.
+    parameters: WeakValueDictionary[int, Any] = field(default_factory=WeakValueDictionary)
     nonfinite: set[Path] = field(default_factory=set)
-    copy: Path | None = None  # of the last finite one, if the script may delete or save over that
+    copy: Path | None = None  # a copy of the last finite checkpoint, if the script may delete or overwrite it
     linked: set[tuple[int, int]] = field(default_factory=set)  # the device and inode of each file that the copy shares
 
 
 def are_weights_nonfinite() -> bool:
-    """As of the save that is under way. With sharded weights, another rank may be the one that knows."""
+    """Returns whether the weights are non-finite as of the current save.
+
+    This may read the store, because with sharded weights only another rank may have noticed.
+    """
     rank = state.current
     with contextlib.suppress(StoreLost):
         if not rank[WeightsStatus].are_nonfinite and rank.job and (store := rank.job.store):
@@ -39,6 +43,7 @@ def are_weights_nonfinite() -> bool:
 
 
 def note_save(accelerator: Any, path: Path, is_numbered: bool) -> None:
+    """Records a finished save, either as non-finite or as the last finite checkpoint."""
     known = state.current[_Known]
     if are_weights_nonfinite():
         known.nonfinite.add(path.resolve())
@@ -52,6 +57,7 @@ def note_save(accelerator: Any, path: Path, is_numbered: bool) -> None:
 
 
 def note_load(accelerator: Any, path: Path, is_numbered: bool) -> None:
+    """Records `path` as the last finite checkpoint. `is_numbered` means that upstream names and rotates it."""
     known = state.current[_Known]
     state.current[WeightsStatus].last_finite_checkpoint, known.is_safe = path.resolve(), is_numbered
     parameters = [each for model in huggingface.prepared(accelerator, "models") for each in model.parameters()]
@@ -60,7 +66,11 @@ def note_load(accelerator: Any, path: Path, is_numbered: bool) -> None:
 
 
 def may_be_deleted(checkpoint: Path) -> bool:
-    """If the last finite one is not known, as after a resume from a ruined one, only ruined ones may."""
+    """Returns whether rotation may delete `checkpoint` without losing the last finite weights.
+
+    If the weights are non-finite and no finite checkpoint is known, only checkpoints known to be non-finite may be
+    deleted.
+    """
     last = state.current[WeightsStatus].last_finite_checkpoint
     return not are_weights_nonfinite() or (
         checkpoint != last if last else checkpoint in state.current[_Known].nonfinite
@@ -68,19 +78,24 @@ def may_be_deleted(checkpoint: Path) -> bool:
 
 
 def holds(file: os.stat_result) -> bool:
-    """Whether the copy has a hard link to that file, so that nothing may be written into it."""
+    """Returns whether the preserved copy is hard-linked to `file`, which must then not be written in place."""
     return (file.st_dev, file.st_ino) in state.current[_Known].linked
 
 
 def on_nonfinite_weights(parameter: int | None) -> None:
-    """A script that names its own checkpoints may delete one or save over it, so a copy is set aside."""
+    """Handles NONFINITE_WEIGHTS by setting aside a copy of the last finite checkpoint, if that is at risk.
+
+    A script that names its own checkpoints may delete or overwrite them. This blocks the training thread while the
+    files are linked or copied, and gives up on an OSError.
+    """
     rank, known = state.current, state.current[_Known]
-    if parameter is None or parameter not in known.parameters:  # In a sweep, it may be an earlier model's checkpoint.
+    # In a sweep, the last checkpoint may belong to an earlier model.
+    if parameter is None or parameter not in known.parameters:
         rank[WeightsStatus].last_finite_checkpoint = None
     if (last := rank[WeightsStatus].last_finite_checkpoint) is None or known.is_safe or not mode.may_act():
         return
     if huggingface.shared_state().get("local_process_index"):
-        rank[WeightsStatus].last_finite_checkpoint = None  # the first rank of each host does it, and names it
+        rank[WeightsStatus].last_finite_checkpoint = None  # Each host's first rank makes and reports the copy.
         return
     with signals.suppress(OSError):
         names = _files_of(last)
@@ -102,7 +117,11 @@ def on_nonfinite_weights(parameter: int | None) -> None:
 
 
 def _files_of(checkpoint: Path) -> list[str]:
-    """Its folder may hold a dataset or logs too. So of a subfolder with very many files, only the shards count."""
+    """Returns the names of the files to preserve.
+
+    The folder may also hold a dataset or logs, so large files count only if they may hold state, and in a crowded
+    subfolder only the main files and the shards count.
+    """
     found = listing.of(checkpoint)
     in_crowded = (prefix + name for prefix in found.crowded for name in listing.names_in(checkpoint / prefix))
     is_large = {name for name, each in found.files.items() if each.size > listing.SMALL_FILE}

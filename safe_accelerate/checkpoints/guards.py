@@ -21,13 +21,18 @@ from .saving import Save
 
 
 class _SmallFiles(TimeBudget):
-    """A script may write over thousands of them, so keeping their old copies gets a fiftieth of the time."""
+    """Limits backups of small files to 2% of the time, because a script may overwrite thousands of them."""
 
     def __init__(self) -> None:
         super().__init__(share=0.02, saved_up=0.1, longest_pause=5.0)
 
 
 def on_save(call: Call) -> None:
+    """Handles SAVE, on the saving thread, by making upstream's call with the old copy protected.
+
+    The result is left in `call`, and upstream's error is re-raised. If this returns without making the call, as for a
+    save nested in another, the event makes it. It may block to flush files and, briefly, to wait for other ranks.
+    """
     if (path := _path_of(call)) is None:
         return None
     if (name := call.hook.original.__name__) == "save_state":
@@ -40,13 +45,13 @@ def on_save(call: Call) -> None:
 
 
 def on_save_in_a_rescue(call: Call) -> None:
-    """It comes before `on_save`, and also runs with checkpoints disabled."""
+    """Handles SAVE while rescue is on. It runs before `on_save`, and also when checkpoints are disabled."""
     if (path := _path_of(call)) is not None:
         rescued.before_save(call, Path(path), lambda: events.SAVE.make_call(call))
 
 
 def _path_of(call: Call) -> Any:
-    """Where upstream is going to save. None if that is no path, as for a buffer."""
+    """Returns the path that upstream will save to, or None if the destination is not a path, such as a buffer."""
     if huggingface.is_trainers_save(call.hook.original):
         run_dir = getattr(trainer := call.args[0], patch_targets.TRAINER_RUN_DIR)(trial=call.argument("trial"))
         return Path(run_dir, f"checkpoint-{trainer.state.global_step}")
@@ -61,7 +66,10 @@ def _is_numbered(accelerator: Any) -> bool:
 
 
 def _make(call: Call, path: Any, plan: Plan | None) -> Save | None:
-    """Without a plan there is nothing to keep, and a failure only gets its report."""
+    """Makes upstream's call, and returns the `Save` if one was used.
+
+    Without a plan, nothing is backed up and a failure is only explained.
+    """
     if save := Save(plan) if plan and policy.may_act() else None:
         save.run(call)
         if save.has_replaced_a_checkpoint:
@@ -83,7 +91,7 @@ def _is_writer(on_each_node: bool) -> bool:
 
 
 def _save_file(call: Call, path: Any) -> None:
-    """It may be called for each of thousands of small files, so one with nothing to keep has to be cheap."""
+    """Guards the save of a single file. A script may save thousands, so this must be cheap if there is no old copy."""
     if not _is_writer(call.argument("save_on_each_node")):
         return
     size = _size_if_regular(path) if os.access(path, os.W_OK) else None
@@ -105,7 +113,10 @@ def _size_if_regular(path: Any) -> int | None:
 
 
 def _save_model(call: Call, path: Path) -> None:
-    """Other ranks may call too. Most write nothing, and one that does keeps only the files that it replaces."""
+    """Guards the save of a model.
+
+    Other ranks usually write nothing, and back up only the files that they do replace.
+    """
     config = getattr(call.args[0], "project_configuration", None)
     is_writer = _is_writer(bool(config and config.save_on_each_node)) and call.argument("is_main_process") is not False
     is_numbered = listing.is_named_by_step(path.name)
@@ -133,7 +144,7 @@ def _save_state(call: Call, path: Path) -> None:
     _make(call, path, plan if huggingface.saves_before_returning(accelerator) and not path.is_file() else None)
     finite.note_save(accelerator, path, is_numbered)
     if accelerator.is_main_process:
-        # A rank that saves alone in a rescue counts one process.
+        # While a rank saves alone in a rescue, `accelerator.num_processes` is 1 and not the job's size.
         size = member.world_size if (member := state.current.membership) else accelerator.num_processes
         record.write(path, size, order.orders_of(accelerator))
 

@@ -1,4 +1,4 @@
-"""Lets another host or container see that a folder is still being written, which a process id cannot tell it."""
+"""Shows other hosts and containers that a save is still running, since they cannot check its process id."""
 
 import contextlib
 import os
@@ -9,15 +9,15 @@ from pathlib import Path
 from ..system import background, signals
 
 SECONDS = 2.0
-MARGIN_SECONDS = 5.0  # A file that is written this much later than the last beat is not the work of that save.
-# After so long without a change, a save counts as dead. A writer without us has no heartbeat, a native call may keep
-# the GIL from ours, and NFS may show a change that much later.
+MARGIN_SECONDS = 5.0  # A file written this long after the last heartbeat was not written by that save.
+# After this long without a change, a save counts as dead. The limit is generous because a job without this library has
+# no heartbeat, a native call may hold the GIL and delay ours, and NFS may show a change late.
 SILENCE_SECONDS = 60.0
 
 
 @contextlib.contextmanager
 def touching(paths: Sequence[Path]) -> Iterator[None]:
-    """Updates their modification times now, and every two seconds while the block runs."""
+    """Updates the modification times of `paths` now, and every two seconds from a thread while the block runs."""
     has_ended = threading.Event()
 
     def touch() -> None:

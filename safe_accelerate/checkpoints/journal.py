@@ -21,14 +21,14 @@ _LIFETIME_SECONDS = 30 * 86400
 
 @dataclass
 class Script:
-    """The program that this process runs. It is noted at the import, since a script may change `sys.argv`."""
+    """Identifies the running program. It is recorded at import, because a script may change `sys.argv` later."""
 
     name: str = field(default_factory=lambda: digest(_program()))
     command: str = field(default_factory=lambda: digest(sys.argv[1:]))
 
 
 def _program() -> str:
-    """The script's path. While `python -m` or `-c` starts, only the interpreter's own arguments tell what it runs."""
+    """Returns the script's path. While `python -m` or `-c` starts, only `sys.orig_argv` shows what it runs."""
     if (program := next(iter(sys.argv), "")) in ("-m", "-c"):
         return sys.orig_argv[-len(sys.argv) :][0]
     with signals.suppress(OSError):  # The working directory may have been deleted.
@@ -41,19 +41,20 @@ class Entry:
     """One process's part in one save."""
 
     target: str  # the real path of the folder or file
-    is_writer: bool  # it writes the weights, and not only its own shard or RNG state
+    is_writer: bool  # this process writes the weights, and not only its own shard or RNG state
     essential: list[str]  # the files without which the checkpoint cannot be loaded
-    rng_files: list[str]  # this rank's first, and then those of the ranks that it expects; empty for a model or a file
+    # This rank's RNG file, followed by those of the expected ranks. Empty for a model or a single file.
+    rng_files: list[str]
     has_other_files: bool  # the folder held more than upstream's own files beforehand
-    old_mtime_ns: int  # of the newest state file in it beforehand, or 0
+    old_mtime_ns: int  # of the newest state file in the target before the save, or 0
     on_each_node: bool
     script: str
     command: str
     machine: str
     pid: int
-    started: int | None  # when the process began, since process ids are used again
+    started: int | None  # the process's start time, because process ids are reused
     status: str = SAVING
-    touched_at: float = 0.0  # its latest heartbeat, in an entry that has been read
+    touched_at: float = 0.0  # the time of the latest heartbeat; set only when the entry is read from disk
 
     @property
     def is_for_a_checkpoint(self) -> bool:
@@ -68,13 +69,13 @@ class Entry:
         return _folder() / f"{self._stem}.{self.status}"
 
     def paths(self) -> list[Path]:
-        """Its own path, or none where the user has no cache."""
+        """Returns a list holding the entry's path, or an empty list if the user has no cache folder."""
         with signals.suppress(OSError):
             return [self.path]
         return []
 
     def write(self) -> None:
-        """Does nothing where the cache cannot be written. The checkpoint's files then have to tell on their own."""
+        """Writes the entry. If the cache is not writable, recovery has to rely on the checkpoint's files alone."""
         with signals.suppress(OSError):
             _folder().mkdir(parents=True, exist_ok=True)
             for status in (SAVED, FAILED):  # An earlier save of this process to the same target may have left one.
@@ -82,7 +83,7 @@ class Entry:
             self.path.write_text(json.dumps(asdict(self)), encoding="ascii")
 
     def mark(self, status: str) -> None:
-        """Renames the entry, which works on a full disk too."""
+        """Changes the entry's status by renaming its file, which also works on a full disk."""
         with signals.suppress(OSError):
             before, self.status = self.path, status
             atomic.rename(before, self.path)
@@ -93,7 +94,7 @@ class Entry:
             self.path.unlink()
 
     def is_alive(self) -> bool | None:
-        """Whether its process still runs. None if that process was on another host or in another container."""
+        """Returns whether the entry's process still runs, or None if it ran on another host or in another container."""
         from ..system import processes
 
         if not self.machine or self.machine != processes.pid_namespace():
@@ -110,7 +111,7 @@ def of_this_script() -> list[Entry]:
 
 
 def about(target: Path) -> list[Entry]:
-    """The entries of all scripts for that real path."""
+    """Returns the entries of all scripts that saved to the real path `target`."""
     return _read(f"-{digest(str(target))}-")
 
 
@@ -118,7 +119,7 @@ def _read(part_of_name: str) -> list[Entry]:
     found = []
     with signals.suppress(OSError):
         for name in (each for each in os.listdir(_folder()) if part_of_name in each):
-            # A kill may have cut the file short, or its process may have just renamed it.
+            # A kill may have truncated the file, or its process may have just renamed it.
             with signals.suppress(OSError, ValueError, TypeError):
                 known = {"status": name.rpartition(".")[2], "touched_at": (_folder() / name).stat().st_mtime}
                 found.append(Entry(**json.loads((_folder() / name).read_bytes()) | known))

@@ -1,4 +1,4 @@
-"""Decides whether a folder is a torn checkpoint. The journal, or else the checkpoint before it, says what it lacks."""
+"""Decides whether a folder is a torn checkpoint, by comparing it with the journal or the previous checkpoint."""
 
 from collections.abc import Collection, Sequence
 from pathlib import Path
@@ -11,7 +11,7 @@ from .torn import Damage, Doubt
 
 
 def damage_of(folder: Path, entries: Sequence[Entry] | None = None) -> Damage | None:
-    """What is wrong with the checkpoint at that real path. None if it is complete, or is no checkpoint."""
+    """Returns what is wrong with the checkpoint at a real path, or None if it is complete or is not a checkpoint."""
     entries = journal.about(folder) if entries is None else entries
     if not folder.is_dir() or record.is_model(folder):
         return None
@@ -21,7 +21,7 @@ def damage_of(folder: Path, entries: Sequence[Entry] | None = None) -> Damage | 
         return None
     has_weights = any(map(checkpoint_files.may_hold_weights, listing.names_in(folder)))
     if not has_weights and any(each.status != journal.SAVED and not each.has_other_files for each in entries):
-        return Damage(["it has no weights"])  # The script saves only models, and this one's save was cut off.
+        return Damage(["it has no weights"])  # The script saves only models, and this save was cut off.
     return _by_the_one_before(folder)
 
 
@@ -37,7 +37,10 @@ def _by_journal(folder: Path, entries: Sequence[Entry]) -> Damage | None:
 
 
 def _without_main_rank(folder: Path) -> Damage | None:
-    """On a disk that is local to another node, no checkpoint has the main rank's files."""
+    """Judges a folder for which the journal has no entry from the main rank.
+
+    Missing main files alone prove nothing, because no checkpoint on another node's local disk has them.
+    """
     if older := listing.older_than(folder):
         is_torn = torn.has_marker(older[0]) and listing.is_named_by_step(folder.name)
     else:
@@ -46,7 +49,7 @@ def _without_main_rank(folder: Path) -> Damage | None:
 
 
 def mixture_in(folder: Path, entries: Sequence[Entry]) -> Damage | None:
-    """Finds a save over a checkpoint that was cut off between two files, where no backup could be kept."""
+    """Returns damage if the folder mixes files of two saves, as after an interrupted overwrite with no backup."""
     files = {name: each for name, each in listing.of(folder).files.items() if checkpoint_files.is_main_file(name)}
     for entry in entries:
         old = [name for name, each in files.items() if each.mtime_ns <= entry.old_mtime_ns]
@@ -56,7 +59,7 @@ def mixture_in(folder: Path, entries: Sequence[Entry]) -> Damage | None:
 
 
 def _by_the_one_before(folder: Path) -> Damage | None:
-    """A missing file counts only where the script's earlier checkpoint is seen to have it."""
+    """Judges a folder with no journal entry. A file counts as missing only if the previous checkpoint has it."""
     before = next((each for each in listing.older_than(folder) if listing.names_in(each)), None)
     if not before or not torn.has_marker(before) or record.is_finished(folder):
         return torn.damage_of(folder)
@@ -68,7 +71,10 @@ def _by_the_one_before(folder: Path) -> Damage | None:
 
 
 def _expected_like(earlier: Collection[str]) -> tuple[list[str], list[str]]:
-    """The essential files and the marker. Trainer writes its marker last, so that alone will do."""
+    """Returns the essential files and the markers to expect, given the files of an earlier checkpoint.
+
+    Trainer writes its marker last, so no other file needs checking there.
+    """
     if checkpoint_files.TRAINER_STATE in earlier:
         return [checkpoint_files.TRAINER_STATE], []
     markers = sorted(state.current[torn.Markers].intersection(earlier))
@@ -89,6 +95,9 @@ def _doubt_about(folder: Path, files: Collection[str]) -> Doubt:
 
 
 def better_than(folder: Path, damage: Damage) -> Path | None:
-    """The complete checkpoint to use instead. None if this one can be loaded and the script has relied on it."""
+    """Returns the complete checkpoint to use instead of `folder`.
+
+    Returns None if there is none, or if `folder` is loadable and the script may have recorded it as its latest.
+    """
     began_ns = min((each.mtime_ns for each in listing.of(folder).files.values()), default=0)
     return None if damage.is_loadable and torn.has_script_relied_on(folder, began_ns) else torn.complete_before(folder)

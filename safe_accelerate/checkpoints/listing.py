@@ -21,7 +21,7 @@ _NAMED_BY_STEP = re.compile(r"(checkpoint|ckpt|chkpt|step|epoch|iter)\D{0,8}\d",
 
 
 class Version(NamedTuple):
-    """Tells whether a file has been written since it was last looked at."""
+    """A file's size and modification time, which show whether it has been written between two looks."""
 
     size: int
     mtime_ns: int
@@ -31,7 +31,7 @@ class Listing(NamedTuple):
     """What a folder holds, by relative name."""
 
     files: dict[str, Version]  # regular files only
-    crowded: dict[str, Version]  # the folders with too many files, of which only the main ones are listed
+    crowded: dict[str, Version]  # the folders with so many files that only their main files are listed
 
 
 def may_hold_state(name: str) -> bool:
@@ -46,7 +46,10 @@ def version_of(path: Path) -> Version | None:
 
 
 def of(folder: Path, with_subfolders: bool = True) -> Listing:
-    """Leaves out links, and subfolders that are ours or are checkpoints themselves. A missing folder is empty."""
+    """Lists a folder's regular files, except symlinks and subfolders that are ours or are checkpoints themselves.
+
+    A missing folder gives an empty listing.
+    """
     found, queue, budget = Listing({}, {}), deque([""]), _MOST_NAMES
     while queue:
         prefix = queue.popleft()
@@ -76,9 +79,10 @@ def names_in(folder: Path) -> list[str]:
 
 
 def last_change(paths: Iterable[Path]) -> float:
-    """When any of these, or a file inside them, was last written. 0 if none exists.
+    """Returns when any of `paths`, or a file inside them, was last written, or 0 if none exists.
 
-    Where a folder is not one step's own, only a checkpoint's kinds of file count, and not the logs of a restarted job.
+    In a folder that is not named by step, only files that may hold state count, so that a restarted job's logs are
+    ignored.
     """
     versions: list[Version | None] = []
     for path in paths:
@@ -93,7 +97,7 @@ def seconds_unchanged(paths: Iterable[Path]) -> float:
 
 
 def series_of(name: str) -> str:
-    """What the names of one script's numbered checkpoints have in common."""
+    """Returns the name with each number replaced by 0, which is the same for all checkpoints of one series."""
     return re.sub(r"\d+", "0", name)
 
 
@@ -102,7 +106,7 @@ def number_of(name: str) -> list[int]:
 
 
 def is_named_by_step(name: str) -> bool:
-    """True for `checkpoint-20` and `step_20`. False for `run_2`, which may be another job's whole output."""
+    """Returns True for names like `checkpoint-20` and `step_20`. `run_2` may be another job's whole output."""
     return bool(_NAMED_BY_STEP.search(name))
 
 
@@ -119,16 +123,16 @@ def _series_around(folder: Path) -> list[Path]:
 
 
 def older_than(folder: Path) -> list[Path]:
-    """The folders of its series that lie beside it and have lower numbers, the nearest first."""
+    """Returns the sibling folders of the same series that have lower numbers, the nearest first."""
     return [each for each in _series_around(folder)[::-1] if number_of(each.name) < number_of(folder.name)]
 
 
 def newer_than(folder: Path) -> list[Path]:
-    """Likewise those with higher numbers."""
+    """Returns the sibling folders of the same series that have higher numbers, the nearest first."""
     return [each for each in _series_around(folder) if number_of(each.name) > number_of(folder.name)]
 
 
 def newest_of_each_series(parent: Path) -> list[Path]:
-    """Only series that are named by step count."""
+    """Returns the highest-numbered folder of each series in `parent` that is named by step."""
     names = sorted(filter(is_named_by_step, _folders_in(parent)), key=number_of)
     return [parent / name for name in list({series_of(each): each for each in names}.values())[:_MOST_SERIES]]

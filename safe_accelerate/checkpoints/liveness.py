@@ -1,4 +1,4 @@
-"""Decides whether a save may still be under way. Nothing is moved or put back while it may."""
+"""Decides whether a save may still be running. Recovery moves and restores nothing until the save is over."""
 
 import os
 import time
@@ -14,19 +14,20 @@ _POLL_SECONDS = 0.25
 
 
 def is_over(target: Path, entries: Sequence[Entry], backup: Backup | None = None, may_wait: bool = False) -> bool:
-    """True if the save's processes are known to have stopped, or nothing has changed for a minute.
+    """Returns whether a save is over: its processes are known to have stopped, or nothing has changed for a minute.
 
-    `may_wait` is for a save that is known to have a heartbeat. It then waits for that minute, or for the next change.
+    Pass `may_wait` only for a save that is known to have a heartbeat. The call then blocks until that minute has passed
+    or a file changes.
     """
     found = {(each.status, each.is_alive()) for each in entries}
     alive = {is_alive for _, is_alive in found}
     has_stopped = bool(found & {(journal.SAVING, False), (journal.FAILED, False), (journal.FAILED, True)})
     if (journal.SAVING, True) in found or (True in alive and not has_stopped):
         return False
-    # A folder shows its own heartbeat. That of a single file is on its backup's manifest.
+    # A folder's heartbeat is its own modification time. A single file's heartbeat is on its backup's manifest.
     paths = [target, *([backup.manifest_path] if backup and not target.is_dir() else [])]
     changed_at = listing.last_change(paths)
-    # A later change is the work of a job that is not in this journal.
+    # A change after the last heartbeat was made by a job that is not in this journal.
     is_current = changed_at <= max((each.touched_at for each in entries), default=0) + heartbeat.MARGIN_SECONDS
     if is_current and (alive == {False} or (has_stopped and (journal.SAVING, None) not in found)):
         return True
@@ -41,7 +42,8 @@ def _stays_unchanged(paths: Sequence[Path], changed_at: float, backup: Backup | 
     while (waited := time.monotonic() - began) < seconds:
         time.sleep(_POLL_SECONDS)
         if listing.last_change(paths) != changed_at or (backup and not backup.manifest_path.exists()):
-            return bool(backup and backup.is_being_restored)  # Then it was another rank of this job that changed it.
+            # A change during a restore comes from another rank of this job, and not from the save.
+            return bool(backup and backup.is_being_restored)
         if waited > heartbeat.MARGIN_SECONDS and not has_said:
             has_said = True
             say(

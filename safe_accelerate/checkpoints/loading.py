@@ -30,10 +30,16 @@ _NO_OPTIMIZER = (
 
 
 class _LostRng(list[tuple[str, str, Row]]):
-    """The summary, advice and row of a warning about the latest load, until it is known that training goes on."""
+    """Holds a warning (summary, advice, row) about the latest load until a backward pass shows that training resumed."""
 
 
 def on_load(call: Call) -> None:
+    """Handles LOAD, on the calling thread, by making the `load_state` call and checking what it restored.
+
+    It first undoes an interrupted overwrite, which may block for a minute, and passes over a torn checkpoint if the
+    script named none. Upstream's error is explained and re-raised. If there is no such folder, the call is left for the
+    event to make.
+    """
     accelerator, given = call.args[0], call.argument("input_dir")
     config = accelerator.project_configuration
     home = Path(accelerator.project_dir, "checkpoints") if config.automatic_checkpoint_naming else None
@@ -58,18 +64,20 @@ def on_load(call: Call) -> None:
     except Exception as error:
         _explain_failed_load(error, folder, _essential_for(accelerator))
         raise
-    # Upstream numbers from 0 again after a restart. Any other number is one that the script has set, or has come to.
+    # Upstream numbers checkpoints from 0 again after a restart. A non-zero number was set or reached by the script, so
+    # it is left alone.
     if newest and folder.resolve().parent == newest.resolve().parent and policy.may_act() and not config.iteration:
         config.iteration = max(numbered) + 1
     finite.note_load(accelerator, folder, is_numbered=newest is not None)
     saved = record.read(folder)
     order.note_load(accelerator, folder, saved.get("orders"))
-    if huggingface.prepared(accelerator, "optimizers"):  # else it is loaded for inference
+    if huggingface.prepared(accelerator, "optimizers"):  # Without an optimizer, the load is for inference.
         own = checkpoint_files.RNG_STATE.format(accelerator.process_index)
         _check_rng(folder, own, accelerator.num_processes, _ranks_that_saved(folder, own, saved.get("world_size")))
 
 
 def on_trainer_resume(trainer: Any, folder: Path) -> None:
+    """Handles TRAINER_RESUME by warning of a missing optimizer, a changed batch size or lost RNG state."""
     finite.note_load(trainer.accelerator, folder, is_numbered=True)
     files, size = checkpoint_files, trainer.args.world_size
     missing = [each.replace("*", "") for each in files.TRAINER_OPTIMIZER if not any(folder.glob(each))]
@@ -84,7 +92,11 @@ def on_trainer_resume(trainer: Any, folder: Path) -> None:
 
 
 def _ranks_that_saved(folder: Path, own: str, recorded: int | None) -> int | None:
-    """With no record, the RNG files tell. They do not on a node's own disk, which holds only those of its ranks."""
+    """Returns how many ranks saved the checkpoint, or None if unknown.
+
+    Without a record it counts the RNG files, unless the folder may be on a node's local disk and hold only that node's
+    files.
+    """
     if recorded:
         return recorded
     names = filter(checkpoint_files.is_rng_state, os.listdir(folder))
@@ -94,7 +106,10 @@ def _ranks_that_saved(folder: Path, own: str, recorded: int | None) -> int | Non
 
 
 def _check_rng(folder: Path, own: str, size: int, saved_by: int | None) -> None:
-    """On another number of ranks, the random numbers of a resumed job differ in any case."""
+    """Queues a warning if this rank's RNG file is missing or truncated.
+
+    There is no warning if the number of ranks has changed, because the random numbers then differ anyway.
+    """
     state.current[_LostRng].clear()
     if (saved_by or size) == size and ((is_missing := not (folder / own).exists()) or torn.is_cut_short(folder / own)):
         advice = _NO_RNG if is_missing else _NO_RNG.partition("\n")[0]
@@ -104,7 +119,7 @@ def _check_rng(folder: Path, own: str, size: int, saved_by: int | None) -> None:
 
 
 def on_before_backward(_accelerator: Any, _loss: Any) -> None:
-    """Training goes on from the load, so it was not one for an evaluation."""
+    """Handles BEFORE_BACKWARD by issuing the queued RNG warning, since the load was evidently not for an evaluation."""
     events.switch(RNG_LOST, False)
     for warning in state.current.pop(_LostRng, ()):
         explained.warn("checkpoint_fault", *warning)
@@ -115,13 +130,17 @@ def _warn(summary: str, advice: str, suspects: list[int] | None = None) -> None:
 
 
 def _essential_for(accelerator: Any) -> list[str]:
-    """Empty for a load for inference."""
+    """Returns the files that the load needs, or an empty list if the load is for inference."""
     is_training = huggingface.prepared(accelerator, "optimizers")
     return checkpoint_files.essential_for_save_state(accelerator) if is_training else []
 
 
 def on_error(error: Exception) -> None:
-    """The script has died in a load. Setting a torn checkpoint aside lets its next start find a complete one."""
+    """Handles ERROR.
+
+    If the script died loading a torn checkpoint, explains the error and may set the checkpoint aside. The next start
+    then finds a complete checkpoint.
+    """
     frames = {frame.f_code.co_name: frame for frame, _ in traceback.walk_tb(error.__traceback__)}
     if "train" in frames and not patch_targets.TRAINER_LOADERS.isdisjoint(frames):
         folder, essential = frames["train"].f_locals.get("resume_from_checkpoint"), [checkpoint_files.TRAINER_STATE]
@@ -141,7 +160,7 @@ def _explain_failed_load(error: Exception, folder: Path, essential: list[str], m
     advice, retryable = "", False
     if damage and not damage.is_loadable and real.is_dir():
         advice, retryable = _make_way(real, may_move)
-    if aside.was_just_moved(real):  # Another rank may have done that at any moment.
+    if aside.was_just_moved(real):  # Another rank may have moved the folder at any point above.
         damage, advice, retryable = (
             damage or Damage(["it is gone"]),
             "It has been set aside. Start the job again.",
@@ -163,7 +182,10 @@ def _explain_failed_load(error: Exception, folder: Path, essential: list[str], m
 
 
 def _make_way(folder: Path, may_move: bool) -> tuple[str, bool]:
-    """Sets it aside if it is the job's own newest one. Returns the advice in case it stays, and if a retry can work."""
+    """Sets a torn checkpoint aside if it is this job's newest.
+
+    Returns the advice to give if the folder stays, and whether a restart can succeed.
+    """
     if Backup.find(folder):
         return "Its old files are kept, and go back once that save is over. Start the job again.", True
     by_hand = "Move the torn folder away, and resume again.", False

@@ -1,4 +1,7 @@
-"""With `save_on_each_node`, lets all nodes resume from one checkpoint. A kill may have left the newest on only some."""
+"""Makes all nodes resume from the same checkpoint under `save_on_each_node`.
+
+A kill may have left the newest checkpoint complete on only some nodes.
+"""
 
 import contextlib
 from collections.abc import Iterable
@@ -17,10 +20,11 @@ _NEWEST = 3
 
 
 def agree(job: Job, newest: Iterable[Path]) -> None:
-    """Sets aside this disk's checkpoints that are newer than the newest one which is complete on every node.
+    """Sets aside this disk's checkpoints that are newer than the newest checkpoint that is complete on every node.
 
-    All ranks call it as the script starts, each with the newest checkpoint of every series that it knows. A rank that
-    has none does not wait. If a rank does not come, or the nodes have no checkpoint in common, nothing is moved.
+    All ranks call this as the script starts, passing the newest checkpoint of each series that they know. A rank with a
+    complete checkpoint blocks for up to 10 s for the others. Nothing is moved if a rank does not arrive, or if the
+    nodes have no checkpoint in common.
     """
     series = [_complete_ones(each) for each in newest]
     found_torn = [each.name for each in state.current[recovery.FoundTorn]]
@@ -45,7 +49,7 @@ def _complete_ones(newest: Path) -> list[Path]:
 
 
 def _exchange(job: Job, own: object, waits: bool) -> list[tuple[list[list[str]], list[str]]]:
-    """Returns every rank's post, or none."""
+    """Posts `own` to the store. Returns all ranks' posts, or an empty list if any is missing or `waits` is false."""
     key = keys.CHECKPOINTS_ON_DISK.format(job.nth("checkpoints on disk"), "{}")
     with contextlib.suppress(StoreLost):
         if store := job.store_once_joined():

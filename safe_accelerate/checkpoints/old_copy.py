@@ -18,17 +18,18 @@ from .journal import Entry
 from .listing import THE_FILE, Listing
 from .plan import Plan
 
-_MOST_SMALL_FILES = 64  # that a hook writes with `torch.save`, and that are copied one by one as it does
+# Of the small files that a hook writes with `torch.save`, only this many are backed up as they are written.
+_MOST_SMALL_FILES = 64
 
 
 class OldCopy:
-    """Keeps it from the start of upstream's call until `delete`. If that cannot be done, the call goes on without."""
+    """Keeps the old copy from the start of upstream's call until `delete`. If it cannot, the save goes on anyway."""
 
     def __init__(self, plan: Plan, before: Listing, entry: Entry) -> None:
         self._plan, self._target, self._before, self._entry = plan, plan.target, before, entry
         self.backup: Backup | None = None
-        self.rotated: list[Path] = []  # what upstream's rotation has chosen, and we have not deleted yet
-        self.written: dict[Path, None] = {}  # by upstream's writers, in order
+        self.rotated: list[Path] = []  # the checkpoints that upstream's rotation chose and we have not deleted yet
+        self.written: dict[Path, None] = {}  # the files that upstream's writers have opened, in order
         self.is_saved_over = self._is_saved_over()
         self._kept_in = rescued.place_for_old_copy(self._target) if plan.is_checkpoint and self.is_saved_over else None
 
@@ -36,7 +37,7 @@ class OldCopy:
         plan = self._plan
         if plan.is_file or plan.is_numbered:
             return plan.is_file
-        # After a save that has failed, only its backup may be complete.
+        # After a failed save, the only complete copy may be in the backup.
         if plan.is_writer and (backup := Backup.find(self._target)) and backup.read_manifest():
             return True
         if not plan.is_checkpoint:
@@ -59,10 +60,10 @@ class OldCopy:
             if self.backup:  # A backup that lacks a file would restore a mixture of two saves.
                 self.backup.give_up()
 
-    # Saving over it.
+    # Saving over the old copy.
 
     def back_up(self) -> None:
-        """Before upstream's call. Only the main rank keeps files now, and the others as they write them."""
+        """Starts the backup, before upstream's call. The main rank backs files up now, other ranks as they write."""
         with self._or_no_backup():
             self.backup = self.backup or Backup.of(self._target)
             if self.backup and self._plan.is_writer:
@@ -72,7 +73,7 @@ class OldCopy:
                     self.backup.take(self._entry, self._before)
 
     def before_write(self, path: Path, is_in_place: bool) -> None:
-        """Called on any thread, as one of upstream's writers is about to open a file of this save."""
+        """Backs up `path` just before one of upstream's writers opens it. Any thread may call this."""
         is_again, self.written[path] = path in self.written, None
         if not self.backup or is_again or not os.path.lexists(path):
             return
@@ -85,7 +86,10 @@ class OldCopy:
     # Rotation.
 
     def put_off_deletion(self, checkpoint: Path) -> bool:
-        """Called as upstream's rotation is about to delete that folder. Returns whether upstream has to leave it."""
+        """Returns whether upstream's rotation must skip deleting `checkpoint`.
+
+        The guard on `rmtree` calls this on the saving thread. A postponed deletion is done by `delete`.
+        """
         if checkpoint.parent != self._target.parent:
             return False
         if checkpoint != self._target and not finite.may_be_deleted(checkpoint):
@@ -98,12 +102,16 @@ class OldCopy:
                 return False
         self.rotated.append(checkpoint)
         with signals.suppress(OSError):
-            if self._plan.is_numbered and self._must_go_first():  # Trainer rotates once it has written everything.
+            # Trainer rotates only after it has written everything, so an early deletion would not help it.
+            if self._plan.is_numbered and self._must_go_first():
                 self._give_up()
         return checkpoint != self._target or self._move_out_of_the_way()
 
     def _has_flushed_a_newer_one(self, checkpoint: Path) -> bool:
-        """Looks for a complete one from an earlier save. Its flush began then, so this seldom has to wait."""
+        """Returns whether an earlier save left a complete checkpoint newer than `checkpoint`, and flushes it if so.
+
+        This seldom blocks, because that save already began the flush.
+        """
         rng_files = list(filter(checkpoint_files.is_rng_state, listing.names_in(checkpoint)))
         for each in listing.newer_than(checkpoint):
             is_earlier = each != self._target and each not in self.rotated
@@ -113,7 +121,10 @@ class OldCopy:
         return False
 
     def _move_out_of_the_way(self) -> bool:
-        """Automatic naming has come to the number of the very checkpoint that it deletes."""
+        """Moves the target into a backup when automatic naming reuses the name of the checkpoint being rotated out.
+
+        Returns whether upstream must skip its deletion.
+        """
         if self._target not in self.rotated:
             return True
         self.rotated.remove(self._target)
@@ -124,10 +135,13 @@ class OldCopy:
                 return True
         return False
 
-    # A disk with room for only one.
+    # A disk with room for only one copy.
 
     def _size(self, is_surely_replaced: bool = False) -> int:
-        """Of the old copy. The folder may also hold tensors that no save writes, such as a dataset."""
+        """Returns the old copy's size in bytes.
+
+        `is_surely_replaced` leaves out tensor files that a save may not write, such as a dataset.
+        """
         size = sum(map(aside.size_of, self.rotated))
         if not self.backup or self.backup.is_void:
             return size
@@ -135,7 +149,7 @@ class OldCopy:
         if is_surely_replaced and not self._plan.is_file:
             names = [name for name in names if checkpoint_files.is_state(name) or checkpoint_files.is_per_rank(name)]
         replaced = sum(self._before.files[name].size for name in names)
-        # The backup holds more than the target does after a save that has failed, or where the folder was moved.
+        # The backup holds more than the target does after a failed save, or if the whole folder was moved.
         return size + max(replaced, aside.size_of(self.backup.files))
 
     def _may_go_early(self) -> bool:
@@ -147,7 +161,10 @@ class OldCopy:
         )
 
     def make_room_after(self, error: Exception, path: Path, thing: Any) -> bool:
-        """Called when a writer has raised. Returns whether we have now freed the room for it to try again."""
+        """Deletes the old copy if a writer failed on a full disk and the rest of the save would then fit.
+
+        Returns whether the writer should try again. `thing` is the object that was being written to `path`.
+        """
         with signals.suppress(OSError):
             if self.is_held and self._size() and faults.error_number(error, path) in disk.FULL and self._may_go_early():
                 sizes = {each: getattr(listing.version_of(each), "size", 0) for each in list(self.written)}
@@ -171,7 +188,7 @@ class OldCopy:
     # The end of the save.
 
     def note_failure(self) -> None:
-        """Leaves the backup for the next start or load, unless the save has failed before it changed anything."""
+        """Keeps the backup for the next start or load, unless the failed save changed nothing."""
         with signals.suppress(OSError):
             if (backup := self.backup) and self._plan.is_writer:
                 if backup.is_void or not restore.has_changes(backup):
@@ -180,7 +197,7 @@ class OldCopy:
                     backup.note_failure()
 
     def what_is_intact(self) -> str:
-        """One or two sentences for the report of a failed save."""
+        """Returns one or two sentences on what has survived, for the report of a failed save."""
         backup = self.backup
         if backup and backup.files.exists() and not backup.is_void:
             kept = f"The files that it was replacing are kept in {backup.root}, and the next start puts them back."
@@ -194,7 +211,7 @@ class OldCopy:
         return faults.MAY_BE_TORN
 
     def flush_new_files(self) -> None:
-        """Flushes what has to be on the disk before the old copy goes. Raises OSError if a write has been lost."""
+        """Flushes the files that must be on disk before the old copy is deleted. Raises OSError if a write was lost."""
         plan, folder = self._plan, self._target.parent if self._plan.is_file else self._target
         if self.rotated:
             return _flush(folder, plan.list_target())
@@ -202,10 +219,11 @@ class OldCopy:
             return disk.flush([*self.written, folder])
         now = plan.list_target().files if plan.is_writer else {}
         changed = [name for name, version in now.items() if version != self._before.files.get(name)]
-        # A hook's thousands of small files have no old copy, so nothing waits for them.
+        # Small files from a hook that were not backed up are not flushed, since there may be thousands.
         return disk.flush({*map(self.backup.path_of, [*changed, *self.backup.own]), folder})
 
     def delete(self) -> None:
+        """Deletes this rank's part of the old copy, or moves the backup aside if a rescue wants it kept."""
         if self.backup and self._plan.is_writer:
             with signals.suppress(OSError):
                 if self._kept_in and self.backup.files.exists():

@@ -1,7 +1,7 @@
-"""Opens what a save of version 0.2 or 0.3 has left when it was killed.
+"""Recovers from a save that was killed under version 0.2 or 0.3 of this library.
 
-Those versions saved into a hidden folder. To save over a checkpoint they wrote `journal.json`, and then renamed the new
-files into place one by one. A kill in between has left files of both saves.
+Those versions saved into a hidden folder. To overwrite a checkpoint they wrote `journal.json` and then renamed the new
+files into place one by one, so a kill during the renames left files of both saves.
 """
 
 import json
@@ -17,11 +17,14 @@ from . import aside, listing
 
 _NAME = re.compile(r"[._]unfinished-save-([0-9a-f]{8})-(\d{1,9})(?:-[0-9a-f]{8}){3}")
 _SILENCE_SECONDS = 3600  # Those versions had no heartbeat.
-_ROUNDING_NS = 1000  # An archive or another file system may keep times less exactly.
+_ROUNDING_NS = 1000  # An archive or another file system may store times less precisely.
 
 
 def clear(folder: Path) -> None:
-    """Finishes such saves in that folder and the two above it, and sets aside those that had not got so far."""
+    """Clears such saves from `folder` and its two nearest ancestors.
+
+    A save that had begun its renames is finished, and any other is set aside.
+    """
     for home in {folder, folder.parent, folder.parent.parent}:
         for name in listing.names_in(home):
             if (owner := _NAME.fullmatch(name)) and not (root := home / name).is_symlink():
@@ -42,12 +45,18 @@ def _clear(root: Path, host: str, pid: str) -> None:
 
 
 def _is_as_recorded(path: Path, recorded: list[int] | None) -> bool:
-    """The record has the old file's inode and time. Only the time outlives a copy to another disk."""
+    """Returns whether `path` is still the recorded old file.
+
+    The record is (inode, mtime), and only the mtime is compared because it survives a copy to another disk.
+    """
     return bool(recorded and os.path.lexists(path) and abs(path.lstat().st_mtime_ns - recorded[1]) < _ROUNDING_NS)
 
 
 def _finish_merge(root: Path) -> None:
-    """Leaves alone a file that has changed since. After an exchange of folders the staged files are the old ones."""
+    """Renames the remaining staged files into place, except over files that have changed since.
+
+    If the two folders were already exchanged, the staged files are the old ones and are not moved.
+    """
     record = json.loads((root / "journal.json").read_bytes())
     paths = [Path(name) for name in (record["staged"], record["target"], *record["removed"])]
     staged, target, old = root / paths[0], root.parent / paths[1], record["old"]

@@ -27,12 +27,12 @@ _ADVICE = (
 
 
 class Orders(WeakKeyDictionary[Any, str]):
-    """By sampler, a digest of the random state that its latest epoch was shuffled with."""
+    """Maps each sampler to a digest of the random state with which its latest epoch was shuffled."""
 
 
 @dataclass
 class _Resumed:
-    """A sampler between a load and its next epoch."""
+    """What is known about a sampler between a load and its next epoch."""
 
     folder: Path
     is_restored: Callable[[str], bool]
@@ -41,18 +41,18 @@ class _Resumed:
 
 
 class _ResumedSamplers(WeakKeyDictionary[Any, _Resumed]):
-    """By sampler."""
+    """Maps each sampler to its pending check, from a load until the sampler's next epoch."""
 
 
 class _Resized(NamedTuple):
-    """A loader whose steps take another number of samples than they did before the save."""
+    """Describes a loader whose samples per step have changed since the save."""
 
     summary: str
-    right_skips: Container[int]  # the numbers of batches that hold the samples which had been trained on
+    right_skips: Container[int]  # the batch counts that would skip just the samples already trained on
 
 
 class _ResizedLoaders(WeakKeyDictionary[Any, _Resized]):
-    """By accelerate's loader."""
+    """Maps each prepared loader to its change in samples per step."""
 
 
 def _random_state(sampler: Any) -> str:
@@ -60,13 +60,14 @@ def _random_state(sampler: Any) -> str:
 
 
 def orders_of(accelerator: Any) -> list[Any]:
-    """For each prepared loader, a digest of how its latest epoch was shuffled, and the samples in one step."""
+    """Returns, for each prepared loader, a digest of its latest shuffle and its samples per step."""
     loaders, orders = huggingface.prepared(accelerator, "dataloaders"), state.current[Orders]
     digests = [None if each is None else orders.get(each) for each in map(shuffling_sampler, loaders)]
     return [[each, batch_sizes.samples_per_step(accelerator, it)] for each, it in zip(digests, loaders, strict=True)]
 
 
 def shuffle(call: Call) -> Any:
+    """Guards a random sampler's `__iter__`: records the shuffle, and warns if a resumed epoch's shuffle differs."""
     sampler = call.args[0]
     if isinstance(sampler, Hashable):
         order = state.current[Orders][sampler] = _random_state(sampler)
@@ -79,27 +80,36 @@ def shuffle(call: Call) -> Any:
 
 
 def note_load(accelerator: Any, folder: Path, orders: Sequence[Any] | None) -> None:
-    """Only the main rank checks, since accelerate gives the others its generator."""
+    """Prepares the checks on shuffling and batch size after a load.
+
+    `orders` is what `orders_of` gave at the save. Only the main rank checks, because accelerate gives the other ranks
+    its generator.
+    """
     loaders = huggingface.prepared(accelerator, "dataloaders") if accelerator.is_main_process else []
     for number, loader in enumerate(loaders):
         entry = orders[number] if orders and number < len(orders) else None
-        saved, before = entry if isinstance(entry, list) else (entry, None)  # earlier versions saved the digest alone
+        # Earlier versions of this library saved only the digest.
+        saved, before = entry if isinstance(entry, list) else (entry, None)
         state.current[_ResizedLoaders].pop(loader, None)
         if before and (now := batch_sizes.samples_per_step(accelerator, loader)) and now != before:
             summary = batch_sizes.describe(folder, before, now)
             state.current[_ResizedLoaders][loader] = _Resized(summary, _right_skips(accelerator, loader, before))
-        # A sampler that draws with replacement has no samples that are due.
+        # A sampler that draws with replacement makes no promise about which samples an epoch holds.
         if (sampler := shuffling_sampler(loader)) is None or getattr(sampler, "replacement", False):
             continue
         if saved:
             state.current[_ResumedSamplers][sampler] = _Resumed(folder, saved.__eq__)
         elif orders is None and not hasattr(sampler, "epoch") and _steps_taken(accelerator) > len(loader):
-            # With no record: the first epoch is over, and nothing has moved the generator on since the load.
+            # With no record, the shuffle is wrong if the first epoch is over and the generator has not advanced since
+            # the load.
             state.current[_ResumedSamplers][sampler] = _Resumed(folder, _random_state(sampler).__ne__)
 
 
 def _right_skips(accelerator: Any, loader: Any, samples_per_step: int) -> set[int]:
-    """A script may convert its step count. An epoch's last step may have been dropped, so there are several answers."""
+    """Returns the batch counts that would skip the samples already trained on, in case the script converts its count.
+
+    There are several answers, because an epoch's last step may have been dropped.
+    """
     steps, epoch = _steps_taken(accelerator), math.inf
     if not isinstance(loader.dataset, IterableDataset) and (length := length_of(loader.dataset)):
         epoch = length / samples_per_step
@@ -114,6 +124,7 @@ def _steps_taken(accelerator: Any) -> int:
 
 
 def on_skip(loader: Any, batches: int) -> None:
+    """Handles SKIP: warns if a changed batch size makes the count wrong, or else records the skip for `shuffle`."""
     resized = state.current[_ResizedLoaders].pop(loader, None) if isinstance(loader, Hashable) else None
     if resized and batches not in resized.right_skips:
         row = stacks.own_row(f"skips {batches:,} batches", stacks.here())

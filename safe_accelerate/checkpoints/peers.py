@@ -1,6 +1,7 @@
-"""Each rank tells the store how far it has come with a save. Only a rank that holds an old copy waits for that.
+"""Shares each rank's progress with a save through the store. Only a rank that holds an old copy waits for others.
 
-Any ranks may call a save. Those that took part last time, from the same line of the script, are expected again.
+Any subset of ranks may call a save. The ranks that took part in the last save from the same line of the script are
+expected again.
 """
 
 import contextlib
@@ -20,13 +21,13 @@ from . import listing
 
 
 class Phase(enum.IntEnum):
-    """How far a rank has come."""
+    """How far a rank has come with a save."""
 
     WRITING, WRITTEN, OLD_COPY_DELETED = range(3)
 
 
 class _Post(NamedTuple):
-    """Ranks mean the same save if the first two agree."""
+    """A rank's entry in the store. Two posts refer to the same save if `step` and `number` agree."""
 
     step: int
     number: int  # among this series' saves at that step
@@ -44,11 +45,11 @@ class _Previous:
 
 
 class _History(dict[str, _Previous]):
-    """By series."""
+    """Maps each series of checkpoints to this rank's latest save in it."""
 
 
 class Peers:
-    """The other ranks, as one save sees them. Without a store it learns nothing, and tells nothing."""
+    """One save's view of the other ranks. If the store is lost, reads return nothing and posts are dropped."""
 
     def __init__(self, job: Job, name: str, all_call: bool) -> None:
         self._job, self._series, site = job, digest(listing.series_of(name)), stacks.call_site()
@@ -64,7 +65,7 @@ class Peers:
         self.post(Phase.WRITING)
 
     def post(self, phase: Phase) -> None:
-        """Does nothing once this rank has begun a later save of the series."""
+        """Publishes this rank's phase, unless it has already begun a later save of the same series."""
         with contextlib.suppress(StoreLost):
             if (store := self._job.store) and state.current[_History][self._series].post is self._own:
                 store.set(keys.SAVE.format(self._series, self._job.rank), json.dumps(self._own._replace(phase=phase)))
@@ -77,7 +78,7 @@ class Peers:
         return {}
 
     def expected(self) -> set[int]:
-        """The ranks without whose files this checkpoint would lack something that the one before it has."""
+        """Returns the other ranks that are expected to write a part of this checkpoint, judging by the previous save."""
         if (previous := self._previous) is None:
             return set(self.others if self._all_call else ())
         posts, names = self._read(self.others), (previous.name, self._own.name)
@@ -88,7 +89,7 @@ class Peers:
         return self._previous is None
 
     def progress(self) -> tuple[set[int], set[int]]:
-        """The ranks that are writing their part of this save, and those that have written it."""
+        """Returns the other ranks that are still writing their part of this save, and those that have finished."""
         posts, written = self._read(self.others), self._own._replace(phase=Phase.WRITTEN)
         writing = {rank for rank, post in posts.items() if post == self._own}
         return writing, {rank for rank, post in posts.items() if post[:3] >= written[:3]}

@@ -1,4 +1,4 @@
-"""What one call of upstream's is going to write on this rank, and what it finds there."""
+"""Describes what one of upstream's save calls will write on this rank, and what is already there."""
 
 import functools
 import os
@@ -16,19 +16,19 @@ from .listing import THE_FILE, Listing
 
 @dataclass
 class Plan:
-    """A checkpoint, a model or a single file."""
+    """Describes one save of a checkpoint, a model or a single file."""
 
     path: Path  # as the script has given it
     is_writer: bool  # this rank writes the weights to its disk
     is_file: bool = False
     # The rest is for checkpoints.
-    essential: list[str] = field(default_factory=list)  # the files without which it cannot be loaded
-    rng_file_of: Callable[[int], str] | None = None  # by rank
+    essential: list[str] = field(default_factory=list)  # the files without which the checkpoint cannot be loaded
+    rng_file_of: Callable[[int], str] | None = None  # returns the name of a rank's RNG file
     rank: int = 0
     all_call: bool = False  # upstream has every rank make the call
     on_each_node: bool = False
     keeps_one: bool = False  # upstream's rotation may leave no other checkpoint
-    is_numbered: bool = False  # upstream names it, and refuses to save over it
+    is_numbered: bool = False  # upstream names the checkpoint, and refuses to save over it
     least_bytes: Callable[[], int] = int
 
     @functools.cached_property
@@ -40,7 +40,7 @@ class Plan:
         return bool(self.essential)
 
     def list_target(self) -> Listing:
-        """The files that are there now, of those that this kind of save may write or delete."""
+        """Lists the target's existing files that this kind of save may write or delete."""
         if self.is_file:
             version = listing.version_of(self.target)
             return Listing({THE_FILE: version} if version else {}, {})
@@ -68,7 +68,10 @@ class Plan:
         )
 
     def _rng_files(self, expected_ranks: Collection[int]) -> list[str]:
-        """Only the ranks that share this disk can write to it, and the checkpoint before shows which they are."""
+        """Returns this rank's RNG file, followed by those of the expected ranks that share this disk.
+
+        The previous checkpoint shows which ranks share it.
+        """
         if not self.rng_file_of:
             return []
         folders = (self.target, *listing.older_than(self.target)) if expected_ranks else ()

@@ -1,4 +1,4 @@
-"""What we note on a finished save. It lies in extended attributes, so that the files stay upstream's."""
+"""Metadata about a finished save. It is stored in extended attributes, so that upstream's files are unchanged."""
 
 import json
 import os
@@ -15,7 +15,7 @@ _RESCUED_ATTRIBUTE = "user.safe_accelerate.rescued"
 
 
 def write(folder: Path, world_size: int, orders: list[str | None]) -> None:
-    """Notes what a resume needs to know and upstream does not save."""
+    """Records the world size and the loaders' shuffles, which upstream does not save but our resume checks need."""
     file = folder / checkpoint_files.RNG_STATE.format(0)
     with signals.suppress(OSError, AttributeError):
         found = {"world_size": world_size, "orders": orders, "mtime": file.stat().st_mtime_ns}
@@ -23,22 +23,26 @@ def write(folder: Path, world_size: int, orders: list[str | None]) -> None:
 
 
 def read(folder: Path) -> dict[str, Any]:
-    """Empty for a checkpoint that was written without us, was copied, or lies on a file system with no attributes."""
+    """Returns what `write` recorded.
+
+    The result is empty if the checkpoint was written without this library, was copied, or is on a file system without
+    extended attributes.
+    """
     with signals.suppress(OSError, AttributeError, ValueError, KeyError, TypeError):
         found = json.loads(os.getxattr(file := folder / checkpoint_files.RNG_STATE.format(0), _ATTRIBUTE))
-        if found["mtime"] == file.stat().st_mtime_ns:  # a save over the file keeps the attribute
+        if found["mtime"] == file.stat().st_mtime_ns:  # The attribute survives an overwrite, so it may be stale.
             return {"world_size": int(found["world_size"]), "orders": list(found["orders"])}
     return {}
 
 
 def mark_as_model(folder: Path, is_model: bool = True) -> None:
-    """Notes that the script has saved only a model there, so that the folder is not taken for a torn checkpoint."""
+    """Marks the folder as holding only a model, so that it is not taken for a torn checkpoint, or clears the mark."""
     with signals.suppress(OSError, AttributeError):
         os.setxattr(folder, _MODEL_ATTRIBUTE, b"") if is_model else os.removexattr(folder, _MODEL_ATTRIBUTE)
 
 
 def _version_of(path: Path) -> bytes:
-    """It changes when the main rank saves there again, which keeps the attributes."""
+    """Returns a stamp that changes when the main rank saves to `path` again, since attributes survive such a save."""
     names = [name for name in listing.names_in(path) if checkpoint_files.is_main_file(name)]
     return str(max((each.stat().st_mtime_ns for each in map(path.joinpath, names or ["."])), default=0)).encode()
 
@@ -49,7 +53,7 @@ def mark_as_rescued(path: Path) -> None:
 
 
 def is_rescued(path: Path) -> bool:
-    """Whether a rescue is known to have written that checkpoint or file."""
+    """Returns whether a rescue is known to have written the checkpoint or file at `path`."""
     with signals.suppress(OSError, AttributeError):
         return os.getxattr(path, _RESCUED_ATTRIBUTE) == _version_of(path)
     return False
@@ -66,5 +70,5 @@ def is_model(folder: Path) -> bool:
 
 
 def is_finished(folder: Path) -> bool:
-    """Whether a `save_state` with the import is known to have returned there."""
+    """Returns whether a guarded `save_state` to this folder is known to have returned."""
     return _has(folder / checkpoint_files.RNG_STATE.format(0), _ATTRIBUTE)

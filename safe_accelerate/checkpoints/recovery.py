@@ -1,6 +1,7 @@
-"""After a save that was killed or has failed: puts old files back, and sets a torn checkpoint aside.
+"""Recovers from a killed or failed save by restoring the old files or setting a torn checkpoint aside.
 
-All ranks do this, each before its script looks at the folder. It needs no torch, since the import may call it.
+Every rank does this before its script looks at the folder. This module must not need torch, because it may run at
+import.
 """
 
 import contextlib
@@ -32,7 +33,11 @@ class SavedOnEachNode(set[Path]):
 
 
 def from_journal(entries: Sequence[Entry]) -> None:
-    """Deals with the saves of this script's earlier runs. Only the same command waits for one on another host."""
+    """Recovers the saves in the journal entries of this script's earlier runs.
+
+    It is called at import. Only a run with the same command line waits for a save that may still be running on another
+    host.
+    """
     command = state.current[journal.Script].command
     for each in entries:
         if each.is_writer and each.on_each_node and checkpoint_files.TRAINER_STATE not in each.essential:
@@ -51,12 +56,12 @@ def from_journal(entries: Sequence[Entry]) -> None:
 
 
 def _is_named_in_arguments(target: Path) -> bool:
-    """The user may have come back for the weights in it."""
+    """Returns whether the command line names `target` or a path in it, as when the user wants its weights."""
     return any(Path(os.path.realpath(each.rpartition("=")[2])).is_relative_to(target) for each in sys.argv[1:])
 
 
 def in_output_folder(folder: Path, is_training: bool = False) -> None:
-    """Deals with the checkpoints in a folder that the script has named. It needs no journal, as in a new container."""
+    """Recovers the checkpoints in an output folder of the script. It works with no journal, as in a new container."""
     folder = Path(os.path.realpath(folder))
     old_staging.clear(folder)
     for backup in Backup.all_under(folder):
@@ -71,15 +76,17 @@ def in_output_folder(folder: Path, is_training: bool = False) -> None:
 
 
 def recover(target: Path, may_wait: bool = False, is_training: bool = False, may_move: bool = True) -> None:
-    """Deals with one real path, unless its save may still be under way. A healthy one costs a look at its headers.
+    """Restores the backup of the real path `target`, and sets `target` aside if it is torn and `may_move` is true.
 
-    A folder that could be a model, or be meant for a later save, is moved only for a job that `is_training`.
+    Does nothing while the save may still be running, and may block for a minute to find out. A folder that could be a
+    plain model, or be meant for a later save, is moved only if `is_training`. An OSError is logged and not raised. For
+    a healthy checkpoint, this only reads file headers.
     """
     entries = journal.about(target)
     try:
-        # A load would otherwise take files of two saves without a word, so a backup is always worth the wait.
+        # Always wait if there is a backup, because a load would otherwise silently mix files of two saves.
         if (backup := Backup.find(target)) and liveness.is_over(target, entries, backup, backup.manifest_path.exists()):
-            with signals.suppress(FileNotFoundError):  # Another rank has finished it.
+            with signals.suppress(FileNotFoundError):  # Another rank has finished the restore.
                 restore.put_back(backup)
         damage = judging.damage_of(target, entries) if may_move and not Backup.find(target) else None
         allowed = (Doubt.NONE, Doubt.MAY_BE_A_MODEL, Doubt.MAY_BE_UNUSED) if is_training else (Doubt.NONE,)
@@ -102,9 +109,9 @@ def _deal_with(folder: Path, damage: Damage, entries: Sequence[Entry]) -> None:
 
 
 def set_aside(folder: Path, why: str, only_state: bool = False) -> None:
-    """Moves it, or with `only_state` the files in it that upstream has written, and says so.
+    """Sets `folder` aside and logs `why`. With `only_state`, moves only the files that upstream wrote.
 
-    Does nothing if another rank has done it. Raises OSError if it cannot be done.
+    Does nothing if another rank has already moved them. Raises OSError if they cannot be moved.
     """
     state.current[FoundTorn].add(folder)
     if place := _move_state_files(folder) if only_state else aside.move_folder(folder):

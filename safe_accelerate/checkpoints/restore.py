@@ -19,7 +19,11 @@ from .listing import THE_FILE
 
 
 def put_back(backup: Backup) -> None:
-    """The caller knows that the save is over. Raises OSError if the files cannot be moved."""
+    """Restores the old files from `backup`, unless the target is complete or has been reused, and drops the backup.
+
+    The caller must know that the save is over. Blocks while another process restores the same backup, and raises
+    OSError if the files cannot be moved.
+    """
     descriptor = os.open(backup.root, os.O_RDONLY)
     try:
         with signals.suppress(OSError):  # Not every file system has locks, and they may not reach other hosts.
@@ -55,7 +59,11 @@ def _finish(backup: Backup, place: Path | None, lost: list[str]) -> None:
 
 
 def _is_new_one_better(backup: Backup, manifest: Manifest) -> bool:
-    """Whether all ranks had written their files, or the main one had and its script has since relied on that."""
+    """Returns whether to keep the new save.
+
+    That is so if all ranks had written their files, or if the main rank had and the script may have recorded the save
+    as its latest.
+    """
     target = backup.target
     if not backup.is_written or (target.is_file() and torn.is_cut_short(target)):
         return False
@@ -70,7 +78,7 @@ def _is_new_one_better(backup: Backup, manifest: Manifest) -> bool:
 
 
 def _was_saved_again(backup: Backup, manifest: Manifest) -> bool:
-    """Whether someone has written other weights there since, which a restore would take away."""
+    """Returns whether new weights have been written to the target since the save, which a restore would remove."""
     weights, last_sign_of_life = backup.weights_in_target(), backup.manifest_path.stat().st_mtime_ns
     if manifest.left_by_failure is None:
         last_sign_of_life += int(heartbeat.SILENCE_SECONDS * 1e9)
@@ -80,20 +88,23 @@ def _was_saved_again(backup: Backup, manifest: Manifest) -> bool:
 
 
 def _was_cleared(backup: Backup, manifest: Manifest) -> bool:
-    """Whether the user has emptied the folder since, to start afresh."""
+    """Returns whether the user has emptied the target since the save, to start afresh."""
     has_old_names = any(backup.path_of(name).exists() for name in manifest.saved if name)
     return not has_old_names and _is_later(backup, manifest, backup.target)
 
 
 def _is_later(backup: Backup, manifest: Manifest, path: Path) -> bool:
-    """Whether it was written after the save had raised or died."""
+    """Returns whether `path` was written after the save raised or was killed."""
     margin = 0 if manifest.left_by_failure is not None else heartbeat.MARGIN_SECONDS
     version, last_sign_of_life = listing.version_of(path), backup.manifest_path.stat().st_mtime_ns
     return bool(version and version.mtime_ns > last_sign_of_life + margin * 1e9)
 
 
 def _by_the_save(backup: Backup, manifest: Manifest | None, names: list[str]) -> list[str]:
-    """Leaves out what the script or the user has written since. Other ranks may have gone on with their own files."""
+    """Returns those of `names` that the interrupted save wrote, and not the script or the user afterwards.
+
+    Per-rank files always count, because other ranks may have kept writing them.
+    """
 
     def is_surely_its(name: str) -> bool:
         is_upstreams = checkpoint_files.is_upstreams(name) or checkpoint_files.is_per_rank(name)
@@ -105,7 +116,7 @@ def _by_the_save(backup: Backup, manifest: Manifest | None, names: list[str]) ->
 
 
 def lost_files(backup: Backup) -> list[str]:
-    """The files and folders of the old checkpoint that the save has changed, and of which there is no true copy."""
+    """Returns the old checkpoint's files and folders that the save has changed and that have no intact copy."""
     if (manifest := backup.read_manifest()) is None:
         return []
     lost = []
@@ -119,7 +130,7 @@ def lost_files(backup: Backup) -> list[str]:
 
 
 def has_changes(backup: Backup) -> bool:
-    """Whether a restore would have anything to do or to say."""
+    """Returns whether a restore would have anything to move or to report."""
     manifest = backup.read_manifest()
     is_moved = manifest and manifest.is_moved
     return bool(is_moved or lost_files(backup) or _changed(backup) or _added(backup, manifest))
@@ -130,7 +141,7 @@ def _changed(backup: Backup) -> list[str]:
 
 
 def _must_go_back(path: Path, copy: Path) -> bool:
-    """False for a file that is unchanged, and for a log, to which lines have only been added."""
+    """Returns whether `path` must be restored from `copy`. An unchanged file or an appended log need not be."""
     now, before = listing.version_of(path), listing.version_of(copy)
     if not before or not now or now == before:
         return before is not None and now is None
@@ -141,18 +152,22 @@ def _must_go_back(path: Path, copy: Path) -> bool:
 
 
 def _added(backup: Backup, manifest: Manifest | None) -> list[str]:
-    """The files that the broken save has added, which a load could take for part of the old one."""
+    """Returns the files that the interrupted save added, which a load could mistake for part of the old checkpoint."""
     if not manifest or THE_FILE in manifest.saved:
         return []
     known = {*manifest.saved, *manifest.others, *backup.names()}
-    crowded = tuple(name for name in manifest.saved if not name or name.endswith("/"))  # Their files were not listed.
+    # The files in these folders were never listed.
+    crowded = tuple(name for name in manifest.saved if not name or name.endswith("/"))
     names = listing.of(backup.target, with_subfolders=bool(manifest.essential)).files.keys() - known
     is_part = checkpoint_files.may_hold_state if manifest.essential else checkpoint_files.is_weights_of_a_model
     return [name for name in names if is_part(name) and not name.startswith(crowded)]
 
 
 def _swap_files(backup: Backup, manifest: Manifest | None, lost: list[str]) -> Path | None:
-    """Returns the folder to which the broken save's files have gone, or None if it had changed none."""
+    """Sets the interrupted save's files aside and moves the old files back.
+
+    Returns the folder that now holds the interrupted save's files, or None if it had changed nothing.
+    """
     added = _by_the_save(backup, manifest, _added(backup, manifest))
     changed = _by_the_save(backup, manifest, [name for name in _changed(backup) if name not in lost])
     if not added and not changed:

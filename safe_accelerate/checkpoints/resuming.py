@@ -1,4 +1,4 @@
-"""The moments at which a script names its output folder or chooses a checkpoint. Recovery comes before each."""
+"""Runs recovery at each point where a script names its output folder or chooses a checkpoint."""
 
 import os
 from dataclasses import dataclass, field
@@ -17,7 +17,7 @@ from . import heartbeat, judging, listing, nodes, old_staging, recovery, running
 
 @dataclass
 class Known:
-    """What the script has told us."""
+    """The output folders and checkpoints that the script has named so far."""
 
     output_folders: set[Path] = field(default_factory=set)  # real paths
     trained_in: set[Path] = field(default_factory=set)
@@ -49,25 +49,30 @@ def _on_output_folder(folder: Any, on_each_node: bool) -> None:
 
 
 def note_node(accelerator: Any) -> None:
-    """With `save_on_each_node`, this node's first rank is the one that writes the weights to its disk."""
+    """Registers the RNG file of this node's first rank as a marker, if that rank saves under `save_on_each_node`."""
     if accelerator.project_configuration.save_on_each_node:
         first_rank = accelerator.process_index - accelerator.local_process_index
         state.current[torn.Markers].add(checkpoint_files.RNG_STATE.format(first_rank))
 
 
 def on_accelerator(accelerator: Any) -> None:
+    """Handles ACCELERATOR by recovering the project folder. May block for a save elsewhere, or for the other nodes."""
     note_node(accelerator)
     _on_output_folder(accelerator.project_dir, accelerator.project_configuration.save_on_each_node)
 
 
 def training_arguments(call: Call) -> Any:
+    """Guards `TrainingArguments.__post_init__`, and then recovers `output_dir`. May block as `on_accelerator` does."""
     result = call()
     _on_output_folder(call.args[0].output_dir, call.args[0].save_on_each_node)
     return result
 
 
 def on_prepared(accelerator: Any) -> None:
-    """An optimizer shows that this job trains, and has not come to evaluate a model in that folder."""
+    """Handles PREPARED by recovering the project folder again once an optimizer shows that this job trains.
+
+    Only then is it safe to move a folder that an evaluation might have read as a plain model.
+    """
     known, folder = state.current[Known], accelerator.project_dir
     is_training = is_path(folder) and huggingface.prepared(accelerator, "optimizers")
     if is_training and policy.may_act() and (real := _real(folder)) not in known.trained_in:
@@ -76,7 +81,7 @@ def on_prepared(accelerator: Any) -> None:
 
 
 def get_last_checkpoint(call: Call) -> Any:
-    """Passes over a torn checkpoint that cannot be moved yet."""
+    """Guards transformers' `get_last_checkpoint`: recovers the folder, and passes over a torn checkpoint that remains."""
     if not policy.may_act() or not is_path(folder := call.argument("folder")):
         return call()
     recovery.in_output_folder(_real(folder))
@@ -87,7 +92,11 @@ def get_last_checkpoint(call: Call) -> Any:
 
 
 def on_train(call: Call) -> None:
-    """Only now is it clear that the script wants to resume from what `get_last_checkpoint` has given it."""
+    """Handles TRAIN by recovering the checkpoint to resume from.
+
+    It does not make the call itself. A torn result of `get_last_checkpoint` is replaced here, because only now is it
+    clear that the script wants to resume from it.
+    """
     if is_path(given := call.argument("resume_from_checkpoint")):
         before_load(given)
         if os.fspath(given) in state.current[Known].last_checkpoints:
@@ -95,7 +104,10 @@ def on_train(call: Call) -> None:
 
 
 def before_load(folder: Any) -> None:
-    """Puts back old files, if a save over that folder was cut off. The script has chosen it, so it is not moved."""
+    """Restores the old files if a save over `folder` was cut off, which may block for a minute.
+
+    The folder is never set aside, because the script has chosen it.
+    """
     if policy.may_act():
         old_staging.clear(real := _real(folder))
         with state.current.patient(heartbeat.SILENCE_SECONDS):
@@ -103,9 +115,9 @@ def before_load(folder: Any) -> None:
 
 
 def instead_of(newest: Any, is_training: bool) -> Any:
-    """The path to use in place of the highest number: that one, an older one that is complete, or None."""
+    """Returns the checkpoint to load: `newest` if usable, or else an older complete checkpoint, or else None."""
     real = _real(newest)
-    # The other ranks of this job may still be writing what this one has saved.
+    # If this rank has saved the checkpoint itself, the job's other ranks may still be writing their parts.
     if any(_real(each) == real for each in list(state.current[running.SavedPaths])):
         return newest
     damage = judging.damage_of(real)

@@ -1,4 +1,4 @@
-"""Upstream's rule chooses which checkpoints to delete. We put off a deletion in a rescue, or of the last one."""
+"""Holds back deletions by upstream's checkpoint rotation during a rescue, or when no complete copy would remain."""
 
 import os
 from pathlib import Path
@@ -9,7 +9,9 @@ from . import rescued, running
 
 
 def rmtree(call: Call) -> Any:
-    """Guards `shutil.rmtree` as accelerate's and Trainer's rotation call it. Nobody else's calls come here."""
+    """Guards `shutil.rmtree` only where accelerate's and Trainer's modules call it, and skips a deletion that must
+    wait.
+    """
     save, given = running.on_this_thread(), call.argument("path")
     is_folder = save and os.path.isdir(given) and not os.path.islink(given)  # Upstream refuses to delete a link.
     if rescued.keeps(given) or (save and is_folder and save.old_copy.put_off_deletion(Path(os.path.realpath(given)))):

@@ -1,4 +1,4 @@
-"""The saves of this process that are not over. It loads nothing heavy, since every `torch.save` looks here."""
+"""Tracks this process's unfinished saves. It imports nothing heavy, because every `torch.save` consults it."""
 
 import os
 import sys
@@ -38,7 +38,7 @@ class Writing(list[OpenSave]):
 
 
 class Unsettled(dict[Path, OpenSave]):
-    """By target, the saves that have returned and still keep an old copy, because another rank had not finished."""
+    """Maps a target to its save that has returned but keeps the old copy, because another rank has not finished."""
 
 
 class SavedPaths(deque[str]):
@@ -49,11 +49,11 @@ class SavedPaths(deque[str]):
 
 
 class NoLongerNeeded(list[Entry]):
-    """The journal entries that go when this process next saves, or ends well."""
+    """The journal entries to remove when this process next saves a checkpoint, or exits cleanly."""
 
 
 def covering(path: Any) -> tuple[OpenSave, Path] | None:
-    """The running save whose target is that path or holds it, and the real path."""
+    """Returns the running save whose target is or contains `path`, together with the real path, or else None."""
     if (saves := state.current[Writing]) and isinstance(path, str | os.PathLike):
         with signals.suppress(OSError, ValueError):
             real = Path(os.path.realpath(os.fsdecode(path)))
@@ -71,17 +71,23 @@ def remove_old_entries() -> None:
 
 
 def on_leave(_job: object, error: BaseException | None) -> None:
-    """Waits for a rank that is still writing, while the store is there to tell when it has finished."""
+    """Handles LEAVE by settling the open saves while the store can still show the other ranks' progress.
+
+    Blocks for up to a minute for each save, unless the script has failed.
+    """
     for save in list(state.current[Unsettled].values()):
         save.settle(0 if error else _SECONDS_AT_THE_END)
 
 
 def on_shut_down() -> None:
-    """After a failure the entries stay, so that the next start looks at what the other ranks have left."""
+    """Handles SHUT_DOWN by settling the open saves and removing their journal entries.
+
+    After a failure the entries stay, so that the next start checks what the other ranks left.
+    """
     if state.current.stop.report is None and not hasattr(sys, "last_value"):
         for save in list(state.current[Unsettled].values()):
             save.settle(is_last_chance=True)
         if not state.current[Unsettled]:
-            # This process cannot know whether the other nodes have ended well too.
+            # This process cannot know whether the other nodes have exited cleanly too.
             state.current[NoLongerNeeded][:] = [each for each in state.current[NoLongerNeeded] if not each.on_each_node]
             remove_old_entries()

@@ -1,4 +1,4 @@
-"""One save: its journal entry, upstream's call, and the moment at which the old copy may go."""
+"""Runs one save: writes its journal entry, makes upstream's call, and decides when the old copy may be deleted."""
 
 import threading
 import time
@@ -15,12 +15,13 @@ from .old_copy import OldCopy
 from .peers import Peers, Phase
 from .plan import Plan
 
-_PEER_SECONDS = 3.0  # The wait for other ranks lasts this long, or as long as this rank's own save has.
-_ENTRY_SECONDS = 10.0  # By then a rank that has died before its part of the save has been reported.
+# The wait for other ranks lasts this long, or as long as this rank's own save took if that is longer.
+_PEER_SECONDS = 3.0
+_ENTRY_SECONDS = 10.0  # A rank that died before its part of the save has been reported within this time.
 
 
 class Save:
-    """This rank's part in one save. Making it prepares the save, and `run` makes upstream's call."""
+    """This rank's part in one save. The constructor writes the journal entry and the backup, and `run` saves."""
 
     def __init__(self, plan: Plan) -> None:
         self.target, self.thread, self._plan = plan.target, threading.get_ident(), plan
@@ -56,7 +57,10 @@ class Save:
         )
 
     def _hand_over(self) -> OldCopy | None:
-        """The next save to this target begins. If this one still waits for a rank, that one takes its old copy on."""
+        """Settles this save as the next save to the same target begins.
+
+        If a rank is still unfinished, returns the old copy for the next save to take over.
+        """
         with self._lock:
             if self.settle():
                 return None
@@ -64,7 +68,11 @@ class Save:
             return self.old_copy
 
     def run(self, call: Call) -> None:
-        """Makes the call. Its result or its error stays upstream's."""
+        """Makes upstream's call on the calling thread, leaving its result in `call` or re-raising its error.
+
+        If an old copy is held, this then blocks to flush the new files, and the main rank waits a limited time for the
+        other ranks. If they take longer, a background thread deletes the old copy later.
+        """
         plan, old_copy, began = self._plan, self.old_copy, time.monotonic()
         signs_of_life = self._entry.paths() if self._is_journaled else []
         if plan.is_writer and self._is_journaled:
@@ -91,7 +99,7 @@ class Save:
                 self._finish()
 
     def _flush(self) -> bool:
-        """Waits for the disk only if an old copy goes because of this save. Returns False if a write has been lost."""
+        """Flushes the new files, blocking only if this save deletes an old copy. Returns False if a write was lost."""
         plan = self._plan
         try:
             if self.old_copy.is_held or (plan.keeps_one and not plan.is_writer):
@@ -127,9 +135,10 @@ class Save:
         return None
 
     def settle(self, seconds: float = 0.0, is_last_chance: bool = False) -> bool:
-        """Deletes the old copy if the ranks have finished, and returns whether it has gone. Any thread may call this.
+        """Deletes the old copy if the ranks have finished, and returns whether the save is settled.
 
-        The main rank waits at most `seconds` for them. At the last chance the store has gone, so the files decide.
+        Any thread may call this. The main rank blocks for up to `seconds`. With `is_last_chance` the store is gone, so
+        the files on disk decide instead.
         """
         if seconds and self._plan.is_writer and (peers := self._peers):
             with state.current.patient(seconds):
@@ -144,15 +153,21 @@ class Save:
             return True
 
     def _are_files_complete(self) -> bool:
-        """A rank other than the main one must leave its old files while another may yet have to put them back."""
+        """Returns whether the journal and the files show a complete save.
+
+        Until they do, every rank must keep its old files in case they have to be restored.
+        """
         is_broken = any(each.status != journal.SAVED for each in journal.about(self.target))
         return not is_broken and not torn.damage_of(self.target, rng_files=self._entry.rng_files)
 
     def _have_ranks_finished(self) -> bool:
-        """An expected rank that has not begun in time is taken to stay out of this save, unless the job has failed."""
+        """Returns whether the store shows that this rank may delete its old copy.
+
+        An expected rank that has not begun in time is assumed to take no part in this save, unless the job has failed.
+        """
         plan, peers = self._plan, self._peers
         if not peers:
-            # The store may have died with the main rank. The files then decide, as this process ends.
+            # The store may have died with the main rank. The files then decide, when this process exits.
             return plan.is_writer or not self._has_lost_store
         if not plan.is_writer:
             return peers.has_main_reached(Phase.OLD_COPY_DELETED)
@@ -175,7 +190,7 @@ class Save:
         if peers and plan.is_writer:
             peers.post(Phase.OLD_COPY_DELETED)
         self.old_copy.delete()
-        # The entry stays while it may be the only one that leads to a checkpoint which lacks another rank's files.
+        # Keep the entry while it may be the only pointer to a checkpoint that lacks another rank's files.
         if peers and (self._entry.on_each_node or not self._have_others_begun()):
             self._entry.mark(journal.SAVED)
             state.current[running.NoLongerNeeded].append(self._entry)
@@ -185,14 +200,18 @@ class Save:
             self._entry.remove()
 
     def _have_others_begun(self) -> bool:
-        """Whether the ranks that this one counts on have entries of their own."""
+        """Returns whether the ranks that this rank depends on have begun, and so have journal entries of their own."""
         assert self._peers
         if self._plan.is_writer:
             return self._expected <= set().union(*self._peers.progress())
         return self._peers.has_main_reached(Phase.WRITING)
 
     def _remove_entry_later(self) -> None:
-        """An expected rank that stays away from a job that goes on has not taken part."""
+        """Removes the journal entry, on a background thread, once the expected ranks have begun or the wait has timed
+        out.
+
+        If the job has not failed by then, a missing rank simply took no part in this save.
+        """
         assert self._peers
         with contained("the end of a save"):
             wait_until(self._have_others_begun, _ENTRY_SECONDS, len(self._expected))

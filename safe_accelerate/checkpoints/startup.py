@@ -1,4 +1,4 @@
-"""Runs at the import, which is the one moment that surely comes before the script looks for its checkpoint."""
+"""Starts recovery at import, the only moment that is sure to come before the script looks for its checkpoint."""
 
 from .. import settings
 from ..runtime import mode, state
@@ -7,7 +7,7 @@ from . import journal
 
 
 def recover_after_last_run() -> None:
-    """Costs one listing of the journal, unless an earlier run of this script has left entries in it."""
+    """Recovers the saves of this script's earlier runs. If they left no entries, this only lists the journal."""
     state.current[journal.Script] = journal.Script()
     if "checkpoints" in settings.current.disable or not mode.may_act() or interpreter.is_importing_for_a_parent():
         return

@@ -1,4 +1,4 @@
-"""Tells a torn checkpoint from a complete one, by its files' names and headers. Nothing is unpickled."""
+"""Tells a torn (partly written) checkpoint from a complete one by file names and headers. Nothing is unpickled."""
 
 import enum
 import json
@@ -30,7 +30,8 @@ class Damage(NamedTuple):
     """What is wrong with a checkpoint."""
 
     flaws: list[str]  # in words
-    is_loadable: bool = False  # upstream would resume from it, without some RNG state or a file of the script's own
+    # True if upstream would still resume from it, lacking only RNG state or a file of the script's own.
+    is_loadable: bool = False
     doubt: Doubt = Doubt.NONE
 
     def __str__(self) -> str:
@@ -38,13 +39,17 @@ class Damage(NamedTuple):
 
 
 def is_cut_short(path: Path) -> bool:
-    """False for a format that we do not know. An empty file or bad JSON counts only under a name of upstream's."""
+    """Returns whether the file is truncated, or False if its format is unknown.
+
+    An empty file counts only if it has one of upstream's names or is a safetensors file, and invalid JSON only if it
+    has one of upstream's names.
+    """
     is_known = checkpoint_files.is_upstreams(path.name) or path.suffix == ".safetensors"
     if checkpoint_files.is_temporary(path.name) or not checkpoint_files.may_hold_state(path.name):
         return False
     try:
         with path.open("rb") as file:
-            if not any(start := file.read(8)):  # A lost node may leave zeros.
+            if not any(start := file.read(8)):  # A node that crashed may leave a file of zeros.
                 return is_known
             if path.suffix == ".json":
                 json.loads(start + file.read())
@@ -61,9 +66,9 @@ def is_cut_short(path: Path) -> bool:
 
 
 class Markers(set[str]):
-    """The names of the files that show a checkpoint's main part to be written.
+    """The names of the marker files, whose presence shows that the main rank's part of a checkpoint is written.
 
-    With `save_on_each_node`, the RNG file of a node's first rank is one too.
+    With `save_on_each_node`, the RNG file of a node's first rank is a marker too.
     """
 
     def __init__(self) -> None:
@@ -75,7 +80,9 @@ def has_marker(folder: Path) -> bool:
 
 
 def damage_of(folder: Path, essential: Sequence[str] = (), rng_files: Sequence[str] = ()) -> Damage | None:
-    """None if no file is cut short, and none of those that are named is missing."""
+    """Returns the folder's truncated files and missing `essential` and `rng_files` as damage, or None if there are
+    none.
+    """
     present = set(listing.names_in(folder))
     cut = [name for name in listing.of(folder).files if is_cut_short(folder / name)]
     missing = [name for name in dict.fromkeys([*essential, *rng_files]) if name not in present]
@@ -91,15 +98,15 @@ def is_complete(folder: Path) -> bool:
 
 
 def complete_before(folder: Path) -> Path | None:
-    """The newest complete checkpoint of the same series that has a lower number."""
+    """Returns the newest complete checkpoint of the same series that has a lower number, or None."""
     return next(filter(is_complete, listing.older_than(folder)), None)
 
 
 def has_script_relied_on(folder: Path, since_ns: int) -> bool:
-    """Whether the script may have noted that save as its latest, so that an older checkpoint would not fit its notes.
+    """Returns whether the script may have recorded this save as its latest, so that an older checkpoint would not fit.
 
-    The evidence is a link or a small file that is newer than the save's start, beside the folder, or newer than the
-    save's end, inside it.
+    The evidence is a symlink or a small file that was written beside the folder after `since_ns`, the save's start, or
+    inside the folder after the save's end.
     """
     files = listing.of(folder, with_subfolders=False).files
     ended_ns = max((each.mtime_ns for name, each in files.items() if checkpoint_files.is_upstreams(name)), default=0)

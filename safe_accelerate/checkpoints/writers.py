@@ -1,4 +1,7 @@
-"""The guards on the functions with which upstream writes tensors. Outside a save's target they do nothing."""
+"""Guards the functions with which upstream writes tensors. Outside a running save's target they change nothing.
+
+Each guard runs on the writing thread, backs up the file that is about to be replaced, and returns upstream's result.
+"""
 
 import functools
 import sys
@@ -20,7 +23,7 @@ def save_file(call: Call) -> Any:
 
 
 def create_stream(call: Call) -> Any:
-    """torch.distributed.checkpoint opens each file with this, and writes to it afterwards."""
+    """Guards the function with which torch.distributed.checkpoint opens each file before writing to it."""
     if "w" in call.argument("mode") and (found := running.covering(call.argument("path"))):
         found[0].old_copy.before_write(found[1], is_in_place=True)
     return call()
@@ -28,14 +31,14 @@ def create_stream(call: Call) -> Any:
 
 @functools.cache
 def _does_safetensors_write_in_place() -> bool:
-    """From version 0.8 it writes a temporary file and renames that."""
+    """Returns whether safetensors is older than 0.8, the version that began to write a temporary file and rename it."""
     from packaging.version import Version
 
     return Version(sys.modules["safetensors"].__version__).release < (0, 8)
 
 
 def _write(call: Call, given: Any, thing: Any, is_in_place: bool) -> Any:
-    """Writes the file a second time if the disk was full only because we kept the old checkpoint."""
+    """Backs up the file and makes the call. Retries once if the disk was full only because we kept the old copy."""
     if (found := running.covering(given)) is None:
         return call()
     save, path = found
