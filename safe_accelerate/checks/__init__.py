@@ -1,1 +1,1 @@
-"""Checks that ranks agree, one in each file. A new one also needs a `Subscription` in `patching/table.py`."""
+"""Checks that the ranks agree, each in a file or folder. A new check needs a `Subscription` in `patching/table.py`."""

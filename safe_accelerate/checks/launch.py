@@ -26,6 +26,10 @@ _LAUNCHERS = (
 
 
 def on_launch(partial_state: Any, job: Job | None) -> None:
+    """Handles LAUNCH by warning if several processes were launched but accelerate sees only one.
+
+    It never waits for other ranks, and raises under STRICT.
+    """
     # A script that made its own process group may well be syncing its ranks itself.
     if getattr(partial_state, "num_processes", None) != 1 or (job and not job.made_by_accelerate):
         return
@@ -51,7 +55,7 @@ def on_launch(partial_state: Any, job: Job | None) -> None:
 
 
 def _shares_the_work_itself(rank_variable: str, size_variable: str) -> bool:
-    """Whether the script asks the launcher which task it is, as for a sweep or for its own part of the inputs."""
+    """Returns whether the script reads its own task number, as for a sweep or to pick its part of the inputs."""
     if "mpi4py.MPI" in sys.modules and rank_variable.startswith(("OMPI", "PMI")):
         return True
     files = {line.file for line in stacks.call_site(depth=8)}
@@ -60,14 +64,14 @@ def _shares_the_work_itself(rank_variable: str, size_variable: str) -> bool:
     def is_read(variable: str) -> bool:
         return bool(re.search(rf"""["']{variable}["'](?!\]\s*=[^=])""", source))
 
-    if rank_variable == "RANK":  # many scripts that mean to train together read this one, to decide who logs
+    if rank_variable == "RANK":  # Many scripts that mean to train together read RANK, to decide who logs.
         return is_read(rank_variable) and is_read(size_variable)
     return is_read(rank_variable)
 
 
 def _is_a_helper_of_a_rank(rank_variable: str) -> bool:
-    """Whether this is a rank's child, such as an evaluation script, which inherits its variables and is alone."""
-    with contextlib.suppress(psutil.Error):  # an ancestor that cannot be read is no rank of ours
+    """Returns whether this process is a rank's child, such as an evaluation script, that only inherited its variables."""
+    with contextlib.suppress(psutil.Error):  # An ancestor that cannot be inspected is not one of our ranks.
         for parent in psutil.Process().parents():
             if parent.environ().get(rank_variable) != os.environ[rank_variable]:
                 break

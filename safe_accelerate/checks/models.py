@@ -16,7 +16,7 @@ from ..watchdog.compare import About, Comparison
 
 
 class TensorInfo(NamedTuple):
-    """What has to be equal about one tensor."""
+    """The properties of one tensor that must be equal on all ranks."""
 
     kind: str  # "parameter" or "buffer"
     name: str
@@ -42,7 +42,12 @@ _ADVICE = {
 
 
 def verify_shapes(call: Call) -> Any:
-    # The constructor itself is not patched, since its warnings would then point at us and not at their cause.
+    """Guards the shape check in DDP's constructor: compares the models across ranks, and then makes upstream's call.
+
+    It blocks the constructing thread until all ranks of the group arrive, and raises SafeAccelerateError if the models
+    differ. Under OBSERVE it only compares in the background.
+    """
+    # The constructor itself is not patched, because its warnings would then point at our code.
     wrapper, job = ddp.being_constructed(call.caller()), lifecycle.current_job()
     if wrapper is None or job is None or not (channels := job.groups.of(wrapper.process_group)):
         return call()
@@ -55,7 +60,7 @@ def verify_shapes(call: Call) -> Any:
     topic = f"model {channel.group} {job.nth(f'model {channel.group}')}"
     about = stacks.about_this_rank(stacks.call_site(1), parameters=count)
     comparison = Comparison(topic, channel.ranks, [_describe(*entry) for entry in tensors], about, explain)
-    with signals.deferred():  # as they would be until the last rank has come to DDP's own check
+    with signals.deferred():  # DDP's own check would also defer signals until the last rank arrives.
         compare.raise_if_different(job, comparison, "model check", channel.timeout, channel.has_user_timeout, "prepare")
         try:
             return call()
@@ -65,12 +70,13 @@ def verify_shapes(call: Call) -> Any:
 
 
 def _describe(kind: str, name: str, tensor: Tensor) -> TensorInfo:
-    """What is compared of one tensor. One rank may compile alone, so wrappers are left out of the name."""
+    """Describes one tensor. Wrapper prefixes are left out of the name, because one rank may compile alone."""
     dtype, trained = str(tensor.dtype).removeprefix("torch."), kind == "parameter" and tensor.requires_grad
     return TensorInfo(kind, ddp.WRAPPER_PREFIX.sub("", name), str(list(tensor.shape)), dtype, trained)
 
 
 def explain(models: dict[int, list[list[Any]]], about: About) -> Report | None:
+    """Returns a report on the first tensor that differs between the ranks' models, or None if DDP is safe."""
     distinct = {id(model): [TensorInfo(*entry) for entry in model] for model in models.values()}
     if _differ_only_in_names(list(distinct.values())):
         return None
@@ -82,7 +88,7 @@ def explain(models: dict[int, list[list[Any]]], about: About) -> Report | None:
 
 
 def _differ_only_in_names(models: list[list[TensorInfo]]) -> bool:
-    """Whether DDP, which pairs tensors by position, is safe: the names differ, and not their order."""
+    """Returns whether only the names differ, and not their order. That is safe, since DDP pairs tensors by position."""
     placed = {(tensor.name, position) for model in models for position, tensor in enumerate(model)}
     unnamed = {tuple(tensor._replace(name="") for tensor in model) for model in models}
     return len(unnamed) == 1 and len(placed) == len({name for name, _ in placed})
@@ -92,7 +98,7 @@ def _report(tensors: dict[int, TensorInfo | None], models: dict[int, list[list[A
     differing = (name for name in _ADVICE if len({getattr(each, name, None) for each in tensors.values()}) > 1)
     aspect = next(differing, "requires_grad")
     suspects = minority({rank: id(model) for rank, model in models.items()}) or minority(tensors)
-    # Where one rank has a tensor more, that one is the news, and not the next one that the others have.
+    # If one rank has an extra tensor, name that tensor, and not what the others have at the same position.
     names = [{entry[1] for entry in model} for model in {id(model): model for model in models.values()}.values()]
     present = [tensor for rank in [*suspects, *tensors] if (tensor := tensors[rank])]
     first = next((tensor for tensor in present if not all(tensor.name in each for each in names)), present[0])

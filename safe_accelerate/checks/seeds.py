@@ -22,7 +22,7 @@ from ..watchdog import compare
 from ..watchdog.compare import About, Comparison
 
 DEFAULT_LIMIT = 120.0
-_MOST_COMPARISONS = 8  # of one line; a rank that reseeds alone leaves a value in the store each time
+_MOST_COMPARISONS = 8  # For each line of the script. A rank that reseeds alone leaves a value in the store each time.
 _LARGEST_TYPED_NUMBER = 10_000
 _MENTIONS_RANK = re.compile(r"rank|process_index|procid", re.IGNORECASE)
 _NAME = re.compile(r"[A-Za-z_][\w.]*")
@@ -36,6 +36,10 @@ class _Uncompared(list[tuple[int, tuple[Line, ...]]]):
 
 
 def set_seed(call: Call) -> Any:
+    """Guards `set_seed`: runs it under a time limit, records the seed for a later comparison, and returns its result.
+
+    It never waits for other ranks, and does nothing extra in a loader's worker.
+    """
     if get_worker_info() is not None:
         return call()
     result, seed = (
@@ -49,16 +53,21 @@ def set_seed(call: Call) -> Any:
 
 
 def on_prepare(job: Job) -> None:
+    """Handles PREPARE by comparing the latest seed across ranks. Only under STRICT does it block or raise."""
     _compare(job, f"prepare {job.nth('prepare')}")
 
 
 def on_barrier(job: Job, after: list[Callable[[], None]]) -> None:
+    """Handles BARRIER by comparing the latest seed across ranks. Under STRICT, a mismatch raises after the barrier."""
     state.current.wants_barrier_event = False
     _compare(job, f"barrier {job.groups.default[0].number()}", after)
 
 
 def _compare(job: Job, occasion: str, after: list[Callable[[], None]] | None = None) -> None:
-    """Compares seeds from the same line, set before the same barrier. Any other difference is meant."""
+    """Compares seeds that were set on the same line before the same barrier.
+
+    Any other difference is taken as intended.
+    """
     if uncompared := state.current[_Uncompared]:
         seed, site = uncompared.pop()
         if (nth := job.nth(f"seed {(line := stacks.site_name(site))}")) <= _MOST_COMPARISONS:
@@ -70,9 +79,9 @@ def _compare(job: Job, occasion: str, after: list[Callable[[], None]] | None = N
 
 
 def _depends_on_the_rank(line: Line, caller: str) -> bool:
-    """Whether that line mentions the rank, or an assignment or a function in its file does that the line draws on.
+    """Returns whether `line` mentions the rank, directly or through an assignment or function in the same file.
 
-    `caller` is the function that sets the seed. Its other lines do not count, since it may be the whole script.
+    `caller` is the function that sets the seed. Its body is not searched as a whole, since it may be the entire script.
     """
     lines = [each.partition("#")[0] for each in linecache.getlines(line.file)[:_MOST_LINES]]
     defined = defaultdict[str, list[int]](list)
@@ -92,17 +101,18 @@ def _depends_on_the_rank(line: Line, caller: str) -> bool:
 
 
 def _statement(lines: list[str], number: int) -> str:
-    """That line, and those after it that are indented further."""
+    """Returns line `number` joined with the lines after it that are indented further."""
     indent = len(lines[number]) - len(lines[number].lstrip()) + 1
     return "".join([lines[number], *takewhile(lambda each: not each[:indent].strip(), lines[number + 1 :])])
 
 
 def explain(seeds: dict[int, int], about: About) -> Report | None:
+    """Returns a report if the seeds differ in a way that looks accidental, or else None."""
     rows = [Row.of(rank, f"seed {seed}", about[rank]) for rank, seed in seeds.items()]
     if is_deliberate([seeds[rank] for rank in sorted(seeds)]):
         return None
     if any(each["is_by_rank"] for each in about.values()) and len(set(Counter(seeds.values()).values())) == 1:
-        return None  # a hash of the rank, or a generator spawned for it, leaves no pattern
+        return None  # A seed hashed from the rank, or spawned for it, is deliberate but has no pattern.
     advice = (
         "Whatever the ranks draw at random now differs between them: a shared split, a shuffle, new weights.\n"
         "Give every rank the same seed, and not one from the clock or the process id. For a seed per rank, use "
@@ -112,14 +122,14 @@ def explain(seeds: dict[int, int], about: About) -> Report | None:
 
 
 def is_deliberate(seeds: list[int]) -> bool:
-    """Whether the seeds are equal, or take a regular step for each rank or each equally large group of ranks."""
+    """Returns whether the seeds are equal, or change by a constant step from one rank or equal group to the next."""
     counts = Counter(seeds)
     distinct = list(counts)
     if len(set(counts.values())) > 1:
         return False
     if len(distinct) != 2:
         return len({after - before for before, after in pairwise(distinct)}) <= 1
-    # Any two numbers are a regular step apart, so only two that nobody would have typed count as an accident.
+    # Any two numbers are a constant step apart, so two seeds count as accidental only if nobody would have typed them.
     step = abs(distinct[1] - distinct[0])
     is_round = step % 1000 == 0 or step & (step - 1) == 0
     return min(step, *distinct) <= _LARGEST_TYPED_NUMBER or is_round or step == distinct[0]

@@ -1,4 +1,4 @@
-"""accelerate's device hooks. They are imported on first use, since a script that only imports torch gets here too."""
+"""Access to accelerate's device hooks. accelerate is imported lazily, since a script may have imported only torch."""
 
 import functools
 import sys
@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 HOOK, OLD_FORWARD = "_hf_hook", "_old_forward"  # the attributes that `add_hook_to_module` gives a module
-ADDED = "_accelerate_added_attribute"  # marks what `remove_hook_from_module` takes away
+ADDED = "_accelerate_added_attribute"  # marks the attributes that `remove_hook_from_module` deletes
 
 _resolved: dict[object, torch.device] = {}
 
@@ -22,7 +22,7 @@ def _hooks_module() -> Any:
 
 
 def is_align_hook(hook: object) -> bool:
-    """Whether this is accelerate's own AlignDevicesHook. A subclass may mean anything."""
+    """Returns whether `hook` is exactly an AlignDevicesHook. A subclass could behave in any way."""
     return type(hook) is _hooks_module().AlignDevicesHook
 
 
@@ -31,23 +31,24 @@ def offloads(hook: Any) -> bool:
 
 
 def unchain(hook: Any) -> list[Any]:
+    """Returns the individual hooks in a possibly nested SequentialHook, in order."""
     if type(hook) is _hooks_module().SequentialHook:
         return [link for part in hook.hooks for link in unchain(part)]
     return [] if hook is None else [hook]
 
 
 def hooks_of(module: nn.Module) -> list[Any]:
-    # Not getattr: peft's and torch.compile's wrappers answer with the hook of the model inside them.
+    # getattr would be wrong here, because peft's and torch.compile's wrappers return the inner model's hook.
     return unchain(module.__dict__.get(HOOK))
 
 
 def is_guarded_move(value: Any) -> bool:
-    """Whether it is the `to` or `cuda` that `dispatch_model` puts on a model."""
+    """Returns whether `value` is the `to` or `cuda` that `dispatch_model` puts on a model."""
     return hasattr(value, "__code__") and value.__globals__.get("__name__") == "accelerate.big_modeling"
 
 
 def resolve(device: int | str | torch.device) -> torch.device:
-    """The device that accelerate would send a tensor to."""
+    """Returns the device to which accelerate would send a tensor for this entry of a device_map."""
     found = _resolved.get(device)
     if found is None:
         found = _hooks_module().send_to_device(torch.empty(0, device="cpu"), device).device
@@ -75,9 +76,10 @@ def clear_device_cache() -> None:
 
 
 def forget_dead_addresses(hooks: Iterable[Any]) -> None:
-    """Drops stale entries: upstream knows a tied weight by its address, even after that memory is freed.
+    """Drops stale entries from upstream's map of tied weights, which is keyed by address even after the memory is
+    freed.
 
-    A weight read from disk can land on the same address, and its module is then handed the tied weight instead.
+    A weight read from disk can land on the same address, and its module would then get the tied weight instead.
     """
     cleaned = set()
     for hook in hooks:

@@ -29,7 +29,7 @@ _NCCL_ERRORS = {
 }
 _UNUSED_TAG = 2**30 + 2**20
 
-# Takes a backend. It grows with every collective.
+# Takes a backend, and returns a number that grows with every collective.
 sequence_number: Callable[[Any], int] = operator.methodcaller("_get_sequence_number_for_group")
 
 
@@ -38,23 +38,23 @@ def default_store() -> Any:
 
 
 def all_groups() -> list[Any]:
-    """The groups of which this rank is a member. A non-member's group is an int, which is quick to tell."""
+    """Returns the groups of which this rank is a member. torch represents any other group by an int."""
     return [group for group in list(dist.distributed_c10d._world.pg_group_ranks) if not isinstance(group, int)]
 
 
 def name_of(group: Any) -> str | None:
-    """The name of a group, or else of the default one. None if this rank is not a member."""
+    """Returns the name of `group`, or of the default group if it is None. Returns None if this rank is not a member."""
     group = group or dist.group.WORLD
     return str(group.group_name) if isinstance(group, dist.ProcessGroup) else None
 
 
 def backends_of(group: Any) -> list[Any]:
-    """A group's backends. One that is written in Python is its own group."""
+    """Returns a group's backends. A group that is implemented in Python is its own backend."""
     return list({type(each): each for each in map(group._get_backend, group._device_types)}.values()) or [group]
 
 
 def timeout_in_seconds(given: timedelta | None, backend_name: str | None) -> float:
-    """The timeout that is given, or else torch's default."""
+    """Returns the given timeout, or else torch's default for the backend."""
     default = dist.distributed_c10d.default_pg_nccl_timeout if backend_name == "nccl" else None
     return (given or default or dist.distributed_c10d.default_pg_timeout).total_seconds()
 
@@ -70,7 +70,10 @@ def set_timeout(backend: Any, seconds: float) -> None:
 
 
 def end_gloo_waits(backend: Any) -> None:
-    """Fails all pending waits by timing one out, on which gloo closes the connections of that interface."""
+    """Makes all of a gloo backend's pending waits fail.
+
+    It lets a receive time out on each interface, upon which gloo closes that interface's connections.
+    """
     for interface in range(len(backend.options._devices)):
         with contextlib.suppress(RuntimeError):
             buffer = torch.zeros(1, device="cpu")
@@ -78,12 +81,13 @@ def end_gloo_waits(backend: Any) -> None:
 
 
 def nccl_errors_are_fatal(backend: Any) -> bool:
-    """Whether a thread of torch's aborts the process on one. The script may have asked to survive them."""
+    """Returns whether torch aborts the process on an NCCL error. The script may have asked to survive such errors."""
     handling = os.environ.get("TORCH_NCCL_ASYNC_ERROR_HANDLING") or os.environ.get("NCCL_ASYNC_ERROR_HANDLING") or "3"
     return handling.strip() in ("1", "3") and not getattr(backend.options, "enable_reconfigure", False)
 
 
 def nccl_error(backend: Any) -> str | None:
+    """Describes the backend's NCCL error, or returns None if there is none or this torch cannot tell."""
     return _NCCL_ERRORS.get(backend.get_error().name) if hasattr(backend, "get_error") else None
 
 
@@ -92,6 +96,6 @@ def names_nccl(backend_name: object) -> bool:
 
 
 def will_use_nccl(backend_name: object) -> bool:
-    """Whether `init_process_group` takes this argument for NCCL. GPUs are counted without starting CUDA."""
+    """Returns whether `init_process_group` will use NCCL for this `backend` argument. It does not start CUDA."""
     is_default = str(backend_name or "undefined").lower() == "undefined"
     return dist.is_nccl_available() and (torch.cuda.device_count() > 0 if is_default else names_nccl(backend_name))

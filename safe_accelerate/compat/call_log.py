@@ -1,7 +1,7 @@
-"""What the flight recorder lacks on NCCL, taken from a process group's hooks, which torch has from 2.14.
+"""Records what the flight recorder lacks on NCCL, using the process group hooks that torch has from 2.14.
 
-That is the stream on which each collective was queued, and before torch 2.16 all of nccl2's entries. The hooks run
-inside every collective, so they are attached only where they are needed, and do little.
+It records the stream on which each collective was queued, and before torch 2.16 all of nccl2's entries. The hooks run
+inside every collective, so they are attached only where needed, and do little.
 """
 
 import copy
@@ -25,7 +25,7 @@ HOOK_ID = int.from_bytes(b"safeacc", "big")
 _KEPT = 2000
 _P2P = {"SEND": "->", "RECV": "<-"}
 _NO_OPERATION = ("SPLIT", "NEW_WINDOW", "RECONFIGURE")
-_SUCCESS = 0  # of WorkResult
+_SUCCESS = 0  # a value of torch's WorkResult
 # Bound here, since dynamo would try to compile a hook that names the torch module.
 _current_stream: Any = getattr(torch._C, "_cuda_getCurrentRawStream", None)
 
@@ -34,14 +34,14 @@ class Queued(NamedTuple):
     """How one collective was queued."""
 
     number: int
-    turn: int  # among those of all groups
+    turn: int  # its position among the collectives of all groups
     stream: int
-    blocks_stream: bool  # it runs on that stream, so everything later there waits for it
+    blocks_stream: bool  # it runs on `stream` itself, so all later work on that stream waits for it
 
 
 @dataclass(slots=True)
 class _Record:
-    """An entry, with the stack that began it and its outcome."""
+    """An entry, together with the stack that issued it and its outcome."""
 
     entry: Entry
     frames: list[tuple[CodeType, int]]
@@ -53,11 +53,11 @@ class _Record:
         return self.outcome is not None and self.outcome.done() and self.outcome.value() == _SUCCESS
 
 
-# Like the recorder for which they stand in, these belong to the process.
+# This state is global to the process, like the flight recorder that it stands in for.
 _turns = itertools.count()
 _records: deque[_Record] = deque(maxlen=_KEPT)
-_unfinished: dict[str, deque[_Record]] = {}  # by group; only the watchdog takes from these
-streams: dict[int, int] = {}  # each from which a collective has been queued, and its device
+_unfinished: dict[str, deque[_Record]] = {}  # by group; only the watchdog thread removes records
+streams: dict[int, int] = {}  # maps each stream that has queued a collective to its device
 
 
 def can_attach(group: object) -> bool:
@@ -68,7 +68,11 @@ class CallLog:
     """The hooks on one group's NCCL backend."""
 
     def __init__(self, group: Any, backend: Any, keeps_entries: bool, rank: Any, on_unseen_end: Callable[[], None]):
-        """`rank.is_capturing` pauses it. `on_unseen_end` is called in an operation whose end cannot be followed."""
+        """Attaches the hooks, which run on whichever thread issues a collective.
+
+        Nothing is recorded while `rank.is_capturing`. `on_unseen_end` is called during an operation whose completion
+        cannot be observed.
+        """
         self.queued: deque[Queued] = deque(maxlen=_KEPT)
         self._group, self._name, self._keeps_entries = group, str(group.group_name), keeps_entries
         self._count, self._rank, self._on_unseen_end = backend._get_sequence_number_for_group, rank, on_unseen_end
@@ -104,7 +108,8 @@ class CallLog:
             )  # fmt: skip
             frames = [(frame.f_code, frame.f_lineno) for frame in outwards(sys._getframe().f_back)]
             self._issuing[threading.get_ident()] = record = _Record(entry, frames)
-            if count and name != "BARRIER":  # the first call connects, and a barrier may be for the group's gloo half
+            # The first call only connects, and a barrier may go to the group's gloo backend, so `_after` lists those.
+            if count and name != "BARRIER":
                 _list(record)
 
     def _after(self, call: Any) -> None:
@@ -113,7 +118,7 @@ class CallLog:
             return
         try:
             record.outcome = call.work.get_future_result()
-        except (AttributeError, RuntimeError):  # a part of a batch
+        except (AttributeError, RuntimeError):  # An operation inside a batch has no future of its own.
             record.outcome = torch.futures.Future()
             record.outcome.set_result(_SUCCESS)
             self._on_unseen_end()
@@ -128,6 +133,10 @@ def _list(record: _Record) -> None:
 
 
 def status() -> dict[str, tuple[str, str]]:
+    """Returns a pair of labels for each group, as `flight_recorder.status` does.
+
+    They are equal if nothing is pending.
+    """
     found = {}
     for group, records in list(_unfinished.items()):
         while len(records) > 1 and records[0].is_finished:

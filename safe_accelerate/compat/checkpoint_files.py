@@ -10,10 +10,10 @@ RNG_STATE = "random_states_{}.pkl"
 TRAINER_RNG_STATE = "rng_state{}.pth"
 TRAINER_STATE = "trainer_state.json"
 TRAINER_ARGUMENTS = "training_args.bin"
-# A folder with one of these is a checkpoint. The main rank writes it after the weights and the optimizer.
+# A folder with one of these files is a checkpoint. The main rank writes it after the weights and the optimizer.
 MARKERS = RNG_STATE.format(0), TRAINER_STATE
-TRAINER_OPTIMIZER = "*optimizer*", "scheduler*"  # patterns, which fit accelerate's files too
-# Whose state each key of an RNG file holds: first Trainer's keys, and then accelerate's.
+TRAINER_OPTIMIZER = "*optimizer*", "scheduler*"  # glob patterns, which match accelerate's files too
+# Maps each key of an RNG file to its generator: first Trainer's keys, and then accelerate's.
 RNG_KEYS = {"python": "python", "numpy": "numpy", "cpu": "cpu", "cuda": "cuda"}
 RNG_KEYS |= {"random_state": "python", "numpy_random_seed": "numpy", "torch_manual_seed": "cpu"}
 RNG_KEYS |= {"torch_cuda_manual_seed": "cuda"}
@@ -24,34 +24,35 @@ _STATE = re.compile(
     r"(optimizer|scheduler|sampler|dl_state_dict|custom_checkpoint|scaler)(_\d+)?\.(bin|pt|pkl)|trainer_state\.json"
     r"|(model|pytorch_model|pytorch_model_fsdp|adapter_model)(_\d+|-\d+-of-\d+)?\.(safetensors|bin)"
 )
-_TEMPORARY = re.compile(r"\.tmp\w{6}|checkpoint-is-incomplete\.txt")  # of safetensors, and of `enable_jit_checkpoint`
+# The temporary files of safetensors, and of `enable_jit_checkpoint`.
+_TEMPORARY = re.compile(r"\.tmp\w{6}|checkpoint-is-incomplete\.txt")
 _SHARD = re.compile(r"rank_?\d|\.distcp$|\.metadata$")
 _OF_A_MODEL = re.compile(r"model|config|README")
 _TENSORS = (".safetensors", ".bin", ".pt", ".pth", ".pkl", ".distcp", ".ckpt", ".metadata")
 
 
 def is_state(name: str) -> bool:
-    """Whether upstream writes a file of that name at the top of a checkpoint, and cannot resume if it is cut short."""
+    """Returns whether upstream writes this file at the top of a checkpoint, and cannot resume if it is truncated."""
     return bool(_STATE.fullmatch(name))
 
 
 def is_needed_to_resume(name: str) -> bool:
-    """Whether `load_state` fails without that file, in a job like the one that has written it."""
+    """Returns whether `load_state` fails without this file, in a job like the job that wrote it."""
     return is_state(name) and name.startswith(("optimizer", "scheduler", "custom_checkpoint"))
 
 
 def is_per_rank(name: str) -> bool:
-    """Whether a rank other than the main one may write a file of that name."""
+    """Returns whether a rank other than the main rank may write this file."""
     return is_rng_state(name) or bool(_SHARD.search(name))
 
 
 def is_main_file(name: str) -> bool:
-    """Whether it is one of the few files that show if a checkpoint is complete, however many ranks have written it."""
+    """Returns whether this is one of the few files that show a checkpoint to be complete, for any number of ranks."""
     return name in (*MARKERS, ".metadata") or is_state(name)
 
 
 def is_temporary(name: str) -> bool:
-    """Whether upstream has a file of that name only while it saves."""
+    """Returns whether upstream has this file only while it saves."""
     return bool(_TEMPORARY.fullmatch(name))
 
 
@@ -60,23 +61,26 @@ def is_upstreams(name: str) -> bool:
 
 
 def may_hold_state(name: str) -> bool:
-    """Whether the name is of a kind that a checkpoint's files have, whoever has written it."""
+    """Returns whether the name is typical of a checkpoint's files, whoever wrote the file."""
     return name.endswith(_TENSORS) or is_upstreams(name.rpartition("/")[2])
 
 
 def may_belong_to_a_model(name: str) -> bool:
-    """Whether `save_pretrained` or `save_model` may write or delete a file of that name."""
+    """Returns whether `save_pretrained` or `save_model` may write or delete this file."""
     return bool(_OF_A_MODEL.search(name))
 
 
 def is_weights_of_a_model(name: str) -> bool:
-    """Whether it is a weights file that those write, their index, or their temporary file."""
+    """Returns whether this is a weights file, index or temporary file of `save_pretrained` or `save_model`."""
     is_weights = may_hold_weights(name) or name.endswith(".index.json")
     return is_temporary(name) or (is_weights and may_belong_to_a_model(name))
 
 
 def essential_for_save_state(accelerator: Any) -> list[str]:
-    """The files that `save_state` is sure to write, and `load_state` to need. A hook may save the weights elsewhere."""
+    """Returns the files that `save_state` always writes and `load_state` needs.
+
+    The weights are left out, because a hook may save them elsewhere.
+    """
     names = [f"custom_checkpoint_{number}.pkl" for number in range(len(huggingface.custom_objects(accelerator)))]
     if not accelerator.distributed_type.startswith(("NO", "MULTI")) or not huggingface.prepared(
         accelerator, "optimizers"
@@ -93,13 +97,16 @@ def is_rng_state(name: str) -> bool:
 
 
 def rng_state_name(like: str, rank: int, world_size: int) -> str:
-    """That rank's, in a checkpoint that has a file of that name."""
+    """Returns the name of `rank`'s RNG file: Trainer's if the file name `like` ends in .pth, or else accelerate's."""
     is_trainers = like.endswith(".pth")
     return TRAINER_RNG_STATE.format(f"_{rank}" * (world_size > 1)) if is_trainers else RNG_STATE.format(rank)
 
 
 def rng_state_of_job(saved: dict[str, Any], accumulation_step: int, world_size: int) -> dict[str, Any]:
-    """An RNG file's content as a rank of that job writes it. With several ranks, Trainer has every GPU's state."""
+    """Converts an RNG file's contents from a rescue's lone save to what a rank of the whole job would write.
+
+    With several ranks, Trainer stores the state of every GPU.
+    """
     if world_size > 1 and not isinstance(saved.get("cuda", []), list):
         return saved | {"cuda": sys.modules["torch"].cuda.get_rng_state_all()}
     return saved | {"step": accumulation_step} if "step" in saved else saved
@@ -110,5 +117,5 @@ def may_hold_weights(name: str) -> bool:
 
 
 def number_in(name: str) -> int | None:
-    """The one by which accelerate sorts checkpoints."""
+    """Returns the first number in a name, by which accelerate sorts checkpoints, or None."""
     return int(found[0]) if (found := re.search(r"[0-9]+", name)) else None

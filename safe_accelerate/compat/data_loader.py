@@ -1,4 +1,4 @@
-"""What torch's DataLoader keeps to itself."""
+"""Access to the private state of torch's DataLoader."""
 
 import operator
 import re
@@ -26,7 +26,7 @@ class Worker(NamedTuple):
 
 
 def worker_waited_for(innermost: FrameType | None) -> Worker | None:
-    """The worker that owes the batch for which a thread waits."""
+    """Returns the worker whose batch a thread is waiting for, given the thread's innermost frame, or None."""
     for frame in outwards(innermost):
         if frame.f_code.co_name == "_next_data" and frame.f_code.co_filename.endswith(_FILE):
             known = vars(locals_of(frame)["self"])
@@ -47,12 +47,15 @@ def batches_given(iterator: Any) -> int:
 
 
 def gives_indices_in_order(iterator: Any) -> bool:
-    """An iterable dataset has none."""
+    """Returns whether batches come in the sampler's order.
+
+    That is never so for an iterable dataset, which has no indices.
+    """
     return not isinstance(dataset_of(iterator), IterableDataset) and getattr(iterator, "_in_order", True)
 
 
 def plain_keys(indices: Any) -> list[int | str]:
-    """What a sampler has given for one batch, which may be keys of any kind."""
+    """Converts a sampler's keys for one batch, of any type, to ints and strings. It never reads from a GPU."""
     if indices is None or getattr(indices, "is_cuda", False):
         return []
     indices = indices.tolist() if hasattr(indices, "tolist") else indices
@@ -64,12 +67,12 @@ def plain_keys(indices: Any) -> list[int | str]:
 
 
 def length_of(dataset: Any) -> int | None:
-    """A sampler of torch's has asked for it already."""
+    """Returns the dataset's length, or None. Asking is safe, because torch's samplers have already done so."""
     return len(dataset) if isinstance(dataset, Sized) else None
 
 
 def is_starting_workers(frame: FrameType) -> bool:
-    """Whether the innermost call of `Process.start` is a loader's."""
+    """Returns whether the innermost call of `Process.start` on this stack was made by a loader."""
     start = next((each for each in outwards(frame) if each.f_code is BaseProcess.start.__code__), None)
     return bool(start and start.f_back and start.f_back.f_code.co_filename.endswith(_FILE))
 
@@ -79,19 +82,22 @@ def is_worker_loop(function: str) -> bool:
 
 
 def is_about_a_worker(error: BaseException) -> bool:
-    """Whether it says how a worker has died. torch may raise a vaguer one from it."""
+    """Returns whether the error says how a worker died. torch may raise a vaguer error from it."""
     return str(error).startswith("DataLoader worker (pid ")
 
 
 def has_lost_a_worker(error: BaseException) -> bool:
-    """Whether a worker has died while a batch's shared memory was being fetched from it."""
+    """Returns whether a worker died while a batch's shared memory was being fetched from it."""
     functions = [frame.f_code.co_name for frame, _ in traceback.walk_tb(error.__traceback__)]
     is_cut_off = isinstance(error, ConnectionError | EOFError | FileNotFoundError)
     return is_cut_off and "_next_data" in functions and "rebuild_storage_fd" in functions
 
 
 def original_error(error: BaseException) -> tuple[str, list[tuple[str, int, str]]] | None:
-    """The first line and the stack of a worker's own error, which torch passes on as the text of a new one."""
+    """Returns the first line and the stack of a worker's own error, or None if `error` does not wrap one.
+
+    torch passes the worker's error on only as the text of a new error.
+    """
     message = getattr(error, "message", None) or next(iter(error.args), None)
     if not isinstance(message, str) or not _WRAPPED.match(message):
         return None
@@ -101,7 +107,7 @@ def original_error(error: BaseException) -> tuple[str, list[tuple[str, int, str]
 
 
 def samplers_of(source: Any) -> list[Any]:
-    """Those of a loader or of its iterator, from the outermost, less accelerate's wrappers."""
+    """Returns the samplers of a loader or its iterator, outermost first, without accelerate's wrappers."""
     found = [getattr(source, "_index_sampler", source)]
     for each in found:
         if len(found) < 32:

@@ -1,4 +1,4 @@
-"""What DistributedDataParallel keeps to itself."""
+"""Access to the private state of DistributedDataParallel."""
 
 import re
 from collections.abc import Callable
@@ -14,7 +14,10 @@ _AVERAGING_HOOKS = (".default_hooks", ".powerSGD_hook")
 
 
 def being_constructed(caller: FrameType) -> DistributedDataParallel | None:
-    """The wrapper whose constructor that frame is. Copies and Join call the same helpers from elsewhere."""
+    """Returns the wrapper being built if `caller` is DDP's constructor, or None.
+
+    Copying a model and Join call the same helpers from elsewhere.
+    """
     wrapper = caller.f_locals.get("self") if caller.f_code.co_name == "__init__" else None
     return wrapper if isinstance(wrapper, DistributedDataParallel) else None
 
@@ -25,14 +28,14 @@ def sends_buffers_at_start(constructor: FrameType) -> bool:
 
 
 def buffer_buckets(argument: Callable[[str], Any]) -> list[tuple[torch.dtype, tuple[int]]]:
-    """The dtype and size of each bucket, from the arguments of DDP's broadcast of its buffers."""
+    """Returns the dtype and size of each bucket, given the arguments of DDP's broadcast of its buffers."""
     tensors, bucket_bytes = argument("tensors"), argument("buffer_size")
     buckets = dist._compute_bucket_assignment_by_size(tensors, [bucket_bytes])[0] if tensors else []
     return [(tensors[bucket[0]].dtype, (sum(tensors[index].numel() for index in bucket),)) for bucket in buckets]
 
 
 def averages_gradients(wrapper: DistributedDataParallel) -> bool:
-    """Whether its communication hooks all average. Any other may let the replicas differ on purpose."""
+    """Returns whether all communication hooks average gradients. Another hook may let replicas differ on purpose."""
     return all(getattr(hook, "__module__", "").endswith(_AVERAGING_HOOKS) for hook, _ in wrapper._comm_hooks)
 
 

@@ -1,6 +1,7 @@
-"""PyTorch's flight recorders, which list every collective, DDP's and FSDP's hidden ones included.
+"""Reads PyTorch's flight recorders, which list every collective, including those inside DDP and FSDP.
 
-There is one for each backend, and it is named here as that backend is. `call_log` stands in where torch has none.
+Each backend has its own recorder, which this module names after the backend. `call_log` stands in where torch has no
+recorder.
 """
 
 import contextlib
@@ -18,7 +19,7 @@ import torch.distributed as dist
 from . import call_log
 from .recorder_entry import Entry
 
-Status = tuple[str, str]  # the last operation begun, and the last ended
+Status = tuple[str, str]  # the last operation that was enqueued, and the last that completed
 
 CALL_LOG = "call log"
 _BY_BACKEND_CLASS = {
@@ -29,8 +30,8 @@ _BY_BACKEND_CLASS = {
 }
 _IS_ON_BY_DEFAULT = torch.__version__ >= "2.11"
 _SIZE_VARIABLE, _SIZE = "TORCH_FR_BUFFER_SIZE" if torch.__version__ >= "2.8" else "TORCH_NCCL_TRACE_BUFFER_SIZE", "2000"
-NUMBERS_BACKENDS_TOGETHER = torch.__version__ >= "2.16"  # one hook on the group then records them all
-QUERIES_THE_GPU = "nccl"  # the recorder whose dump does
+NUMBERS_BACKENDS_TOGETHER = torch.__version__ >= "2.16"  # one hook on the group then records all its backends
+QUERIES_THE_GPU = "nccl"  # the recorder whose dump queries the GPU
 
 _used: set[str] = set()
 _forgotten: set[tuple[str, str]] = set()
@@ -42,7 +43,7 @@ def name_for(backend: object) -> str | None:
 
 
 def lists_calls_first(name: str | None) -> bool:
-    """Whether it lists calls before the backend has checked all their arguments."""
+    """Returns whether the recorder lists a call before the backend has checked all of the call's arguments."""
     return name is not None and (name != "gloo" or NUMBERS_BACKENDS_TOGETHER)
 
 
@@ -57,12 +58,13 @@ def _size() -> str | None:
 
 
 def turn_on() -> None:
-    """Gives the recorder a size. torch reads that as it makes the first process group."""
+    """Enables the recorder by setting its buffer size, which torch reads when it makes the first process group."""
     if not _IS_ON_BY_DEFAULT and _size() is None:
         os.environ[_SIZE_VARIABLE] = _SIZE
 
 
 def why_off(name: str) -> str | None:
+    """Returns why the recorder cannot be used, or None if it can."""
     if _dump_function(name) is None:
         return f"torch {torch.__version__} has no flight recorder for {name}"
     size, wanted = _size(), f"{_SIZE_VARIABLE}={_SIZE}"
@@ -77,7 +79,7 @@ def why_off(name: str) -> str | None:
 
 
 def status(name: str) -> dict[str, Status]:
-    """Each group's counters, by the recorder's own group ids. Takes microseconds."""
+    """Returns each group's counters, keyed by the recorder's own group ids. This takes microseconds."""
     if name == CALL_LOG:
         return call_log.status()
     _used.add(name)
@@ -90,13 +92,16 @@ def status(name: str) -> dict[str, Status]:
 
 
 def forget_groups() -> None:
-    """Forgets what was read, once all groups are destroyed: the next ones will have their names."""
+    """Hides the recorded groups once all groups are destroyed, because the next groups will reuse their names."""
     _forgotten.update([(name, group) for name in list(_used) for group in status(name)])
     call_log.clear()
 
 
 def entries(name: str) -> tuple[dict[str, list[Entry]], bool]:
-    """The entries by group name, and whether none is overwritten yet. Holds the GIL for tens of milliseconds."""
+    """Returns the entries by group name, and whether the ring buffer still holds its first entry.
+
+    This holds the GIL for tens of milliseconds.
+    """
     if name == CALL_LOG:
         listed = [(entry.group_id, entry) for entry in call_log.entries()]
     else:
@@ -110,10 +115,10 @@ def entries(name: str) -> tuple[dict[str, list[Entry]], bool]:
 
 
 def origins(name: str, ids: set[int]) -> dict[int, list[tuple[str, int, str]]]:
-    """The stacks that began these entries, as files, lines and functions. Slower still."""
+    """Returns the stack that issued each entry in `ids`, as (file, line, function). This is slower than `entries`."""
     if name == CALL_LOG:
         return call_log.origins(ids)
-    # Only this form has frames. The bytes come straight from this process's own torch.
+    # Only the pickled dump has frames. Unpickling is safe, since the bytes come from this process's own torch.
     with _no_lazy_imports():
         dump = pickle.loads(_dump_function(name, "")(includeStackTraces=True))
     return {

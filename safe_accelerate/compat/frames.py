@@ -16,7 +16,7 @@ from .recorder_entry import op_named
 
 BACKWARD = ("_engine_run_backward", "backward")
 SAVING = {"save", "save_state", "save_model", "save_pretrained", "save_file", "_save_checkpoint"}
-# What leads a script into a collective. The first match wins, so an outer cause stands above those that it calls.
+# The functions that lead a script into a collective. The first match wins, so callers are listed before callees.
 CAUSES = {
     "save": ("save_state", "save_model", "load_state", "get_state_dict", "save_pretrained", "state_dict",
              "_save_checkpoint"),
@@ -44,7 +44,7 @@ HIDDEN_OPS = {
     "_verify_param_shape_across_processes": "all_gather",
     "_pre_forward": "broadcast",  # of the rebuilt bucket order
 }
-# The standard library's.
+# Names in the standard library and in debuggers.
 DEBUGGER_FILE = re.compile(r"(^|[/\\])(bdb\.py|pdb\.py|pydevd\.py)$")
 DEBUGGER_PROMPTS = ("interaction", "do_wait_suspend", "_do_wait_suspend")
 JOINING_THREADS, IDLE_POOL_WORKER = "_shutdown", "_worker"
@@ -62,16 +62,16 @@ class Operation(NamedTuple):
     """A call of torch.distributed, as its frame shows it."""
 
     op: str
-    group: str | None  # its name; None if this rank is not a member
+    group: str | None  # the group's name; None if this rank is not a member
     device: str = "cuda"
     timeout: timedelta | None = None
     peer: int | None = None  # of a send or a recv
-    backend: str | None = None  # this and the ranks are those of a group that is being made
+    backend: str | None = None  # `backend` and `ranks` are set only while a group is being made
     ranks: Sequence[int] = ()
 
 
 def operation_in(frame: FrameType) -> Operation | None:
-    """The operation that a thread is in, from its innermost frame."""
+    """Returns the operation that a thread is in, given its innermost frame, or None."""
     if frame.f_code.co_filename.endswith(_DISPATCHING_FILES):
         for inner in takewhile(lambda each: each.f_code.co_filename.endswith(_DISPATCHING_FILES), outwards(frame)):
             if inner.f_code.co_name == "__call__":
@@ -87,7 +87,7 @@ def operation_in(frame: FrameType) -> Operation | None:
 
 
 def _functional_collective(variables: Any) -> Operation | None:
-    """The operation in a call by DTensor or compiled code, whose last argument is the group or its name."""
+    """Returns the operation in a call by DTensor or compiled code, whose last argument is the group or its name."""
     space, _, name = str(variables.get("self")).partition(".")
     if not space.startswith("_c10d_functional") or not (op := op_named(name)) or not variables.get("args"):
         return None
@@ -123,7 +123,10 @@ def is_optimizer_step(file: str, function: str) -> bool:
 
 
 def called_by_loader() -> bool:
-    """Whether this operation comes from code that handles meta tensors on purpose: to load, list or copy a model."""
+    """Returns whether the current operation comes from code that handles meta tensors on purpose.
+
+    Such code loads, lists or copies a model.
+    """
     frame = sys._getframe(1)
     while frame.f_back and frame.f_globals.get("__name__", "").startswith(_RELAYING_MODULES):
         frame = frame.f_back

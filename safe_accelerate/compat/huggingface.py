@@ -14,7 +14,10 @@ TRAINER_SAVE_METHODS = ("on_save", "state", "save_model", "_save", "_save_checkp
 
 
 def shared_state(name: str = "PartialState") -> dict[str, Any]:
-    """The state of that class, or AcceleratorState. Making an instance to ask would start the process group."""
+    """Returns the shared state of PartialState or AcceleratorState.
+
+    Making an instance would start the process group.
+    """
     state = getattr(sys.modules.get("accelerate.state"), name, None)
     return state._shared_state if state else {}
 
@@ -28,7 +31,7 @@ def timeout_given_to(partial_state_constructor: FrameType) -> timedelta | None:
 
 
 def has_parallelism_config(frame: FrameType) -> bool:
-    """Whether it is an Accelerator's constructor that was given one."""
+    """Returns whether `frame` is the constructor of an Accelerator that was given a `parallelism_config`."""
     is_accelerator = frame.f_globals.get("__name__") == "accelerate.accelerator"
     return is_accelerator and bool(frame.f_locals.get("parallelism_config"))
 
@@ -39,7 +42,7 @@ def world_size() -> int:
 
 
 def prepared(accelerator: Any, kind: str) -> list[Any]:
-    """Its models, optimizers, schedulers or dataloaders."""
+    """Returns the accelerator's prepared objects. `kind` is "models", "optimizers", "schedulers" or "dataloaders"."""
     return cast("list[Any]", getattr(accelerator, f"_{kind}"))
 
 
@@ -47,7 +50,7 @@ models_and_optimizers = operator.attrgetter("_models", "_optimizers")  # of an a
 
 
 def custom_objects(accelerator: Any) -> list[Any]:
-    """Those from `register_for_checkpointing`."""
+    """Returns the objects given to `register_for_checkpointing`."""
     return cast("list[Any]", accelerator._custom_objects)
 
 
@@ -56,7 +59,7 @@ def save_hooks(accelerator: Any) -> list[Any]:
 
 
 def unwrapped(prepared: Any) -> list[Any]:
-    """A prepared model or scheduler, and what lies inside each of its wrappers."""
+    """Returns a prepared model or scheduler, followed by the object inside each of its wrappers."""
     found = [prepared]
     for each in found:
         inside = vars(each).get("_modules", {}) | {"scheduler": vars(each).get("scheduler")}
@@ -73,19 +76,22 @@ def is_trainers_save(function: Any) -> bool:
 
 
 def saves_before_returning(accelerator: Any) -> bool:
-    """False for backends that we do not know, and for DeepSpeed's engines that write in the background."""
+    """Returns whether a save has written its files when it returns.
+
+    This is False for unknown backends, and for DeepSpeed's engines that write in the background.
+    """
     engines = {type(it).__name__ for it in (getattr(m, "checkpoint_engine", 0) for m in accelerator._models) if it}
     is_known = accelerator.distributed_type.startswith(("NO", "MULTI", "FSDP", "DEEPSPEED"))
     return bool(is_known and engines <= {"TorchCheckpointEngine"} and "smdistributed" not in sys.modules)
 
 
 def is_sharded_by_transformers(model: Any) -> bool:
-    """Whether its `save_pretrained` has collectives."""
+    """Returns whether transformers has sharded the model, so that its `save_pretrained` makes collectives."""
     return bool(getattr(model, "_tp_size", None) or getattr(getattr(model, "config", None), "distributed_config", None))
 
 
 def is_sharded(value: Any) -> bool:
-    """Whether a parameter or an optimizer holds only this rank's part."""
+    """Returns whether a parameter or an optimizer holds only this rank's part."""
     kinds = {each.__name__ for each in type(value).__mro__}
     return bool(kinds & {"DTensor", "FlatParameter", "ZeroRedundancyOptimizer"}) or hasattr(value, "_fsdp_flattened")
 
@@ -95,40 +101,43 @@ def is_stateful(loader: Any) -> bool:
 
 
 def has_been_freed(accelerator: Any) -> bool:
-    """Whether `save_state` would find nothing to save, as after `free_memory`."""
+    """Returns whether `save_state` would find nothing to save, as after `free_memory`."""
     return not (accelerator._models or accelerator._optimizers)
 
 
 def save_checkpoint_of(trainer: Any) -> None:
-    """As its own loop does."""
+    """Saves a checkpoint and runs the `on_save` callbacks, as Trainer's own loop does."""
     trainer._save_checkpoint(trainer.model_wrapped, trainer._trial)
     trainer.control = trainer.callback_handler.on_save(trainer.args, trainer.state, trainer.control)
 
 
 def gives_its_own_batches(loader: Any) -> bool:
-    """Whether a prepared loader gives each batch that its torch loader does."""
+    """Returns whether a prepared loader yields every batch of its torch loader, with no slicing or skipping."""
     return not hasattr(loader, "slice_fn") and not getattr(loader, "skip_batches", 0)
 
 
 def shard_of(loader: Any) -> Any:
-    """The batch sampler that a prepared loader draws from."""
+    """Returns the batch sampler that a prepared loader draws from."""
     return getattr(loader, "_index_sampler", None)
 
 
 def batch_being_shared(shares: Any) -> Any:
-    """The latest batch that a BatchSamplerShard's generator has drawn, whichever rank it is for. None if not known."""
+    """Returns the latest batch that a BatchSamplerShard's generator has drawn, for any rank, or None if unknown."""
     frame = getattr(shares, "gi_frame", None)
     return frame.f_locals.get("batch") if frame else None
 
 
 def is_sharded_loader(loader: Any) -> bool:
-    """Whether accelerate shares its batches out by index. One that skips batches has another wrapper round that."""
+    """Returns whether accelerate shards the loader by index.
+
+    This is False for a loader that skips batches, whose sampler has another wrapper.
+    """
     shard = shard_of(loader)
     return type(shard).__name__ == "BatchSamplerShard" and getattr(shard, "num_processes", 1) > 1
 
 
 def shares_batches(accelerator: Any) -> bool:
-    """Whether several ranks work on one batch, as under tensor, context or sequence parallelism."""
+    """Returns whether several ranks work on one batch, as under tensor, context or sequence parallelism."""
     config = getattr(accelerator, "parallelism_config", None)
     sizes = [getattr(config, f"{name}_size", 1) for name in ("tp", "cp", "sp")]
     if accelerator.distributed_type == "DEEPSPEED":

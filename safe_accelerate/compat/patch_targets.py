@@ -3,7 +3,7 @@
 _DDP = "torch.nn.parallel.distributed"
 
 AUTOGRAD_ENGINE = "torch.autograd.graph:_engine_run_backward"
-FAILED_COLLECTIVE = "torch.distributed.c10d_logger:_get_msg_dict"  # called as any collective raises
+FAILED_COLLECTIVE = "torch.distributed.c10d_logger:_get_msg_dict"  # called whenever a collective raises
 DDP_VERIFY_SHAPES = f"{_DDP}:_verify_param_shape_across_processes"
 DDP_SEND_WEIGHTS = f"{_DDP}:_sync_module_states"
 SEND_WEIGHTS_ARGUMENTS = "module", "process_group", "src", "broadcast_buffers"
@@ -18,7 +18,7 @@ LOADER_NEXT = "torch.utils.data.dataloader:_BaseDataLoaderIter.__next__"
 LOADER_NEXT_INDEX = "torch.utils.data.dataloader:_BaseDataLoaderIter._next_index"
 FSDP_WAIT = "torch.distributed.fsdp._fully_shard._fsdp_param_group:FSDPParamGroup.wait_for_unshard"
 CHECKPOINT = "torch.utils.checkpoint:_CheckpointFrame.__init__"
-CHECKPOINTED_FUNCTION = "recompute_fn"  # its argument
+CHECKPOINTED_FUNCTION = "recompute_fn"  # an argument of CHECKPOINT
 TRACED_OPERATION = "torch._dynamo.utils:get_fake_value"
 TRACED_NODE, TRACER = "node", "tx"
 SCRIPTED_MODULE = "torch.jit._recursive:infer_concrete_type_builder"
@@ -27,7 +27,7 @@ DIFFUSERS_NO_SPLIT = "diffusers.models.modeling_utils:ModelMixin._get_no_split_m
 TRAINER_RESUMES = "transformers.trainer:Trainer._load_optimizer_and_scheduler"
 TRAINER_CHECKPOINT = "checkpoint"
 TRAINER_SAVES = "transformers.trainer:Trainer._save_checkpoint"
-TRAINER_RUN_DIR = "_get_output_dir"  # a method that its save calls
+TRAINER_RUN_DIR = "_get_output_dir"  # a method that TRAINER_SAVES calls
 TRAINER_LOADERS = {
     "_load_from_checkpoint",
     "load_from_json",

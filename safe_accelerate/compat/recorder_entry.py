@@ -1,4 +1,4 @@
-"""One entry of a flight recorder, in our own words."""
+"""One entry of a flight recorder, converted to the field names that this package uses."""
 
 import re
 from collections.abc import Sequence
@@ -14,7 +14,7 @@ _PARTS_OF_THOSE = ("gather", "scatter", "reduce")
 
 
 def op_named(name: str) -> str | None:
-    """One spelling for a collective, from the recorder's name for it or from a function's."""
+    """Returns our name for a collective, given the recorder's name for it or a function's name, or None."""
     return next((op for op in _OPS + _PARTS_OF_THOSE if op.replace("_", "") in name.replace("_", "")), None)
 
 
@@ -22,11 +22,11 @@ def op_named(name: str) -> str | None:
 class Entry:
     """One collective, send or recv."""
 
-    id: int  # counts those of all groups
-    group_id: str  # the recorder's own
+    id: int  # counts the operations of all groups
+    group_id: str  # the recorder's own id for the group
     title: str  # such as "all_reduce", "send 0->1" or "coalesced"
     is_p2p: bool
-    number: int  # of the latest collective on its group
+    number: int  # the sequence number of the latest collective on the group
     p2p_number: int
     dtype: str | None
     input_sizes: Sequence[Sequence[int]]
@@ -59,7 +59,9 @@ class Entry:
 
     @property
     def comparable_op(self) -> str | None:
-        """The op, or None where other ranks may rightly list another: an uneven call is made of out-of-place ones."""
+        """The op, or None if other ranks may correctly list another, as when an uneven call is split into out-of-place
+        calls.
+        """
         return None if "oop" in self.title else op_named(self.title)
 
     @property

@@ -1,4 +1,4 @@
-"""torch's modes, tensors, modules, autograd and dispatcher."""
+"""Access to the private parts of torch's modes, tensors, modules, autograd and dispatcher."""
 
 import math
 import weakref
@@ -14,11 +14,11 @@ from ..system import signals
 
 mode_count: Callable[[], int] = torch._C._len_torch_function_stack
 mode_at: Any = torch._C._get_function_stack_at
-# A mode's own __exit__ and __enter__ do the same through two more frames, which shows on every call of a module.
+# A mode's __exit__ and __enter__ do the same through two more frames, which would slow every call of a module.
 pop_mode: Callable[[], object] = torch._C._pop_torch_function_stack
 push_mode: Callable[[Any], object] = torch._C._push_on_torch_function_stack
 _is_alias_of: Callable[[Tensor, Tensor], bool] = vars(torch._C)["_is_alias_of"]
-has_cuda_context: Any = getattr(torch._C, "_cuda_hasPrimaryContext", None)  # CUDA builds have it
+has_cuda_context: Any = getattr(torch._C, "_cuda_hasPrimaryContext", None)  # None except in CUDA builds
 
 CALL = "_call_impl"  # the method behind a module's __call__, which runs its hooks and its forward
 CONVERT = "_apply"  # the method behind a module's to(), cuda(), cpu() and half()
@@ -37,12 +37,12 @@ def top_mode() -> object:
 
 
 def version(tensor: Tensor) -> int | None:
-    """A count of the writes to a tensor. Those made in inference mode keep none."""
+    """Returns the count of writes to a tensor, or None for a tensor made in inference mode, which keeps no count."""
     return None if tensor.is_inference() else tensor._version
 
 
 def may_share_memory(tensor: Tensor, other: Tensor) -> bool:
-    """A quick test, which spares most calls the making of two storage objects."""
+    """Returns whether two tensors share storage. This quick test saves most callers from making two storage objects."""
     try:
         return _is_alias_of(tensor, other)
     except RuntimeError as error:
@@ -55,17 +55,18 @@ def base(tensor: Tensor) -> Tensor:
 
 
 def is_saved_by_its_maker(tensor: Tensor) -> bool:
+    """Returns whether the operation that produced the tensor saves its result for the backward pass."""
     # Asking the node itself would unpack the tensor, and so start a checkpoint's recomputation.
     return hasattr(type(tensor.grad_fn), "_saved_result")
 
 
 def gradient_devices(context: Any) -> list[torch.device]:
-    """Where autograd expects each gradient that a node has to return."""
+    """Returns the device on which autograd expects each gradient that a node has to return."""
     return [node._input_metadata[position].device for node, position in context.next_functions if node is not None]
 
 
 def schemas(function: object) -> list[Any]:
-    """The schemas of an operator from `torch.ops`; none for any other function."""
+    """Returns the schemas of an operator from `torch.ops`, or an empty list for any other function."""
     return [function._schema] if hasattr(function, "_schema") else list(getattr(function, "_schemas", {}).values())
 
 
@@ -80,7 +81,9 @@ def is_persistent(module: nn.Module, buffer: str) -> bool:
 
 
 def fingerprint(references: list["weakref.ref[nn.Module]"]) -> list[object] | None:
-    """The direct children of all these modules, and the devices of their own tensors. None if one of them is gone."""
+    """Returns the ids of the modules' direct children and the devices of their own tensors, or None if a module is
+    gone.
+    """
     found: list[object] = []
     tensors: list[Tensor | None] = []
     for reference in references:
@@ -97,7 +100,7 @@ def fingerprint(references: list["weakref.ref[nn.Module]"]) -> list[object] | No
 
 
 def drop_call_hooks(module: nn.Module, kind: type) -> None:
-    """Remove a module's forward hooks and pre-hooks of one class, where no handle was kept."""
+    """Removes a module's forward hooks and pre-hooks of one class, without needing their handles."""
     for table in ("_forward_pre_hooks", "_forward_hooks"):
         hooks = module.__dict__.get(table, {})
         for key in [key for key, hook in hooks.items() if isinstance(hook, kind)]:
@@ -110,15 +113,15 @@ def is_inside_backward() -> bool:
 
 
 def intercept_copies(kernel: Callable[[Tensor, Tensor], Tensor]) -> torch.library.Library:
-    """Makes each `copy_` copy what `kernel(target, source)` returns, for as long as the result is kept.
+    """Makes every `copy_` use `kernel(target, source)` as its source, for as long as the returned library is alive.
 
-    Every copy between devices ends there, whoever makes it. BackendSelect is on for all threads and modes.
+    Every copy between devices ends in `copy_`, whoever makes it. The BackendSelect key is on for all threads and modes.
     """
     below = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
     copy_, library = torch.ops.aten.copy_.default, torch.library.Library("aten", "IMPL")
 
     def intercepted(keys: Any, target: Tensor, source: Any, non_blocking: bool = False) -> Any:
-        if not isinstance(source, Tensor):  # torch gives a Python kernel the bare number that it had wrapped
+        if not isinstance(source, Tensor):  # torch unwraps a wrapped number before it calls a Python kernel.
             source = torch.scalar_tensor(source, dtype=_WRAPPED[type(source)], device="cpu")
         return copy_.redispatch(keys & below, target, kernel(target, source), non_blocking)
 
@@ -127,15 +130,16 @@ def intercept_copies(kernel: Callable[[Tensor, Tensor], Tensor]) -> torch.librar
 
 
 def local_shard(tensor: Tensor) -> Any:
-    """A DTensor's own part, with no collective and no autograd. Any other subclass stays as it is."""
+    """Returns a DTensor's local shard, with no collective and no autograd. Any other tensor is returned unchanged."""
     return getattr(tensor, "_local_tensor", tensor)
 
 
 def nonfinite_witnesses(tensors: list[Tensor]) -> list[Tensor]:
-    """For tensors on one device. Each result is NaN or infinite if a value is, and is otherwise some finite number."""
+    """Returns a scalar for each tensor, which is non-finite only if some value is. All must be on one device."""
     if not tensors[0].is_cpu:
         return list(torch._foreach_norm(tensors, math.inf))
-    # On the CPU that norm is twenty times slower than a sum, which settles all but an infinity and an overflow.
+    # On the CPU that norm is twenty times slower than a sum, so it only checks a non-finite sum, which may be an
+    # overflow.
     sums = [each.sum().abs() for each in tensors]
     return [
         total if total.isfinite() else torch._foreach_norm([each], math.inf)[0]
@@ -144,10 +148,13 @@ def nonfinite_witnesses(tensors: list[Tensor]) -> list[Tensor]:
 
 
 def after_backward(callback: Callable[[], None]) -> None:
-    """From inside a backward pass. Callbacks run at its end, in the order in which they were queued."""
+    """Queues `callback` for the end of the running backward pass.
+
+    Callbacks run in the order in which they were queued.
+    """
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
 def keywords_of_hooked_call(caller: FrameType) -> Any:
-    """The keyword arguments of a module's call, from the frame that calls a global hook, which is not given them."""
+    """Returns a module call's keyword arguments, which a global hook is not given, from the frame that calls the hook."""
     return caller.f_locals.get("kwargs")

@@ -1,4 +1,4 @@
-"""The walker of nested values: tuples, lists, mappings and dataclasses, and what lies behind other objects."""
+"""Walks nested values: tuples, lists, mappings and dataclasses, and the attributes of other objects."""
 
 import dataclasses
 from collections import defaultdict
@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 ATOMS = frozenset({type(None), bool, int, float, str, bytes, slice, torch.Size, torch.dtype, torch.device})
-CONTAINERS = (tuple, list, dict, Mapping)  # dict is only there to be tested first: an abstract class is slow
+CONTAINERS = (tuple, list, dict, Mapping)  # dict comes before Mapping because testing an abstract class is slow
 _CODE = (type, ModuleType, FunctionType, MethodType, nn.Module)
 _DEPTH = 6  # a tuple, an encoder-decoder's cache, its decoder's, the list of layers, a layer, a tensor
 _WIDTH = 512
@@ -23,7 +23,7 @@ def is_dataclass(value: Any) -> bool:
 
 
 def children(value: Any) -> dict[Any, Any]:
-    """A container's values by index, key or field. dynamo traces this for lists, tuples and dicts."""
+    """Returns a container's values by index, key or field. dynamo traces this for lists, tuples and dicts."""
     if isinstance(value, (tuple, list)):
         return dict(enumerate(value))
     if isinstance(value, (dict, Mapping)):
@@ -35,12 +35,12 @@ def children(value: Any) -> dict[Any, Any]:
 
 
 def leaves(value: Any) -> list[Any]:
-    """What accelerate's operations visit: in order, each as often as it occurs, and a dataclass as one."""
+    """Returns the leaves as accelerate's operations visit them: in order, with repeats, and a dataclass as one leaf."""
     return _collect((value,), [], {}, as_upstream=True)
 
 
 def tensors_in(value: Any) -> list[Tensor]:
-    """Also those in dataclasses. Each container is entered once, however many others hold it."""
+    """Returns the tensors in a nested value, including those in dataclasses. Each container is entered only once."""
     return [leaf for leaf in _collect((value,), [], {}, as_upstream=False) if isinstance(leaf, Tensor)]
 
 
@@ -64,11 +64,12 @@ def _plain(original: Any, parts: dict[Any, Any]) -> Any:
 def substitute(
     value: Any, replace: Callable[[Any], Any], rebuild: Any = _plain, _done: dict[int, Any] | None = None
 ) -> Any:
-    """Replaces each leaf, a dataclass being one. A container in which nothing changes stays the same object."""
+    """Applies `replace` to each leaf, a dataclass being a leaf. A container in which nothing changes is not copied."""
     if not isinstance(value, CONTAINERS):
         return replace(value)
     if id(value) not in (done := {} if _done is None else _done):
-        parts, done[id(value)] = children(value), (value, value)  # it may hold itself, and its id must stay taken
+        # The container may hold itself, and must stay alive so that its id is not reused.
+        parts, done[id(value)] = children(value), (value, value)
         replaced = {key: substitute(part, replace, rebuild, done) for key, part in parts.items()}
         done[id(value)] = value, value if are_same(parts, replaced) else rebuild(value, replaced)
     return done[id(value)][1]
@@ -79,7 +80,7 @@ def are_same(parts: dict[Any, Any], others: dict[Any, Any]) -> bool:
 
 
 def rebuilt(original: Any, parts: dict[Any, Any]) -> Any:
-    """A new container of the same type."""
+    """Returns a new container of the same type as `original` that holds `parts`."""
     kind = type(original)
     if isinstance(original, tuple | list):
         return kind(*parts.values()) if hasattr(original, "_fields") else kind(list(parts.values()))
@@ -88,17 +89,18 @@ def rebuilt(original: Any, parts: dict[Any, Any]) -> Any:
             return kind(parts)
         except TypeError:
             if not isinstance(original, dict):
-                raise  # a shallow copy of it could share its storage with the caller's
+                raise  # A shallow copy of such a mapping could share its storage with the caller's.
     refill(twin := shallow_copy(original), parts)
     return twin
 
 
 def refill(container: Any, parts: dict[Any, Any]) -> None:
+    """Replaces the contents of a list, mapping or dataclass with `parts`, in place."""
     if isinstance(container, list):
         container[:] = parts.values()
     elif is_dataclass(container):
         for name, part in parts.items():
-            object.__setattr__(container, name, part)  # it may be frozen
+            object.__setattr__(container, name, part)  # The dataclass may be frozen.
     else:
         for key in [key for key in container if key not in parts]:
             del container[key]
@@ -107,12 +109,15 @@ def refill(container: Any, parts: dict[Any, Any]) -> None:
 
 
 def tensors_behind(values: Iterable[Any]) -> list[Tensor]:
-    """The tensors inside any object, such as a cache, to a bounded depth and width. It runs no method of theirs."""
+    """Returns the tensors inside any objects, such as a cache, to a bounded depth and width.
+
+    No user method is called.
+    """
     found: list[Tensor] = []
     for _ in range(_DEPTH):
         inner: list[Any] = []
         for value in values:
-            if (kind := type(value)) in ATOMS:  # not isinstance, which asks a proxy for its class
+            if (kind := type(value)) in ATOMS:  # isinstance is avoided because it would ask a proxy for its class.
                 continue
             if issubclass(kind, Tensor):
                 found.append(value)

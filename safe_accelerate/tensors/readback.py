@@ -1,4 +1,7 @@
-"""Reads values from a GPU late, so that nothing waits for it. Reading touches host memory alone, so any thread may."""
+"""Copies values from a GPU asynchronously.
+
+Reading them touches only host memory, so any thread may, without blocking.
+"""
 
 import cmath
 import math
@@ -12,16 +15,19 @@ from ..runtime import state
 from ..system import signals
 from . import weights
 
-_SLOTS, _WIDTH = 2048, 2  # twice as many as CUDA queues launches
+_SLOTS, _WIDTH = 2048, 2  # twice as many slots as CUDA can queue launches
 _NOT_YET = -(2.0**-120)  # a float32 that no loss or sum will be
 
 
 class _InFlight(deque["Readback"]):
-    """Pinned buffers for the training thread to free, since that calls CUDA, which the watchdog must not do."""
+    """Readbacks whose pinned buffers the training thread must free.
+
+    Freeing calls CUDA, which the watchdog must not do.
+    """
 
 
 class Readback:
-    """Some vectors on their way to the host."""
+    """An asynchronous copy of some vectors to the host."""
 
     def __init__(self, vectors: list[Tensor]) -> None:
         self._values: list[Any] | None = None
@@ -32,7 +38,7 @@ class Readback:
         in_flight.append(self)
 
     def read(self) -> list[Any] | None:
-        """Their values end to end, or None until they have arrived."""
+        """Returns the vectors' values concatenated, or None until they have arrived."""
         buffers = [each.numpy() for each in self._buffers]
         if self._values is None and all(each[-1] for each in buffers):
             self._values = [value for each in buffers for value in each[:-1].tolist()]
@@ -40,7 +46,10 @@ class Readback:
 
 
 def _to_host(vector: Tensor) -> Tensor:
-    """Starts the copy. A last element turns to 1 once the others have arrived, since a stream copies in order."""
+    """Starts the copy and returns its buffer.
+
+    An extra last element becomes 1 once the values have arrived, because a stream copies in order.
+    """
     on_host = torch.zeros(len(vector) + 1, dtype=vector.dtype, device="cpu", pin_memory=vector.is_cuda)
     on_host[:-1].copy_(vector, non_blocking=vector.is_cuda)
     on_host[-1:].copy_(vector.new_ones(1), non_blocking=vector.is_cuda)
@@ -48,7 +57,10 @@ def _to_host(vector: Tensor) -> Tensor:
 
 
 class AsyncScalar:
-    """One or two numbers. This costs one copy and no allocation, so it is for every step."""
+    """An asynchronous copy of one or two numbers.
+
+    It needs no new pinned memory, so it is cheap enough for every step.
+    """
 
     __slots__ = ("_slot", "_values")
 
@@ -60,18 +72,22 @@ class AsyncScalar:
             self._values = values.view(-1).tolist() if values.ndim else [values.item()]
 
     def read(self) -> list[float] | None:
+        """Returns the numbers, or None until they have arrived."""
         if self._values is None and _NOT_YET not in (values := self._slot.tolist()):
             self._values = self._values or values
         return self._values
 
     def is_nonfinite(self, position: int = 0) -> bool:
-        """Whether that number has arrived, and is a NaN or an infinity."""
+        """Returns whether the number at `position` has arrived, and is a NaN or an infinity."""
         values = self._values or self.read() or ()
         return position < len(values) and not math.isfinite(values[position])
 
 
 def async_scalar(value: object) -> AsyncScalar | None:
-    """None unless it is a tensor of one float that can simply be read."""
+    """Starts reading a tensor that holds one float.
+
+    Returns None for any other value, or if it cannot simply be read.
+    """
     if type(value) is not Tensor or value.ndim:
         value = weights.local_values(value) if isinstance(value, Tensor) and value.numel() == 1 else None
     return (
@@ -82,26 +98,29 @@ def async_scalar(value: object) -> AsyncScalar | None:
 
 
 def unless_finite(value: object) -> AsyncScalar | None:
-    """As `async_scalar`, but also None for a finite number on the CPU. Most steps then leave nothing to keep."""
+    """Is like `async_scalar`, but returns None for a finite number on the CPU, so that most steps leave nothing to
+    keep.
+    """
     if type(value) is Tensor and value.is_cpu and not value.ndim and cmath.isfinite(value.item()):
         return None
     return async_scalar(value)
 
 
 class _Ring:
-    """Pinned memory that is used in turn."""
+    """A ring buffer of pinned memory, with one slot for each `AsyncScalar`."""
 
     def __init__(self) -> None:
         with torch.inference_mode(False):
             self._tensor = torch.empty(_SLOTS, _WIDTH, dtype=torch.float32, device="cpu", pin_memory=True)
         self._array, self._count = self._tensor.numpy(), 0
         self._owners: deque[AsyncScalar] = deque()
-        self._views: dict[tuple[int, torch.Size], tuple[Any, Tensor]] = {}  # Making them costs as much as the copy.
+        # The views are cached, because making them costs as much as the copy.
+        self._views: dict[tuple[int, torch.Size], tuple[Any, Tensor]] = {}
 
     def put(self, values: Tensor, owner: AsyncScalar) -> Any:
         """Starts the copy of a scalar or a short vector, and returns the array in which it will arrive."""
         if len(self._owners) == _SLOTS:
-            self._owners.popleft().read()  # It keeps its values, before its slot is used again.
+            self._owners.popleft().read()  # The old owner must take its values before its slot is reused.
         self._owners.append(owner)
         number, self._count = self._count % _SLOTS, self._count + 1
         if (views := self._views.get(key := (number, values.shape))) is None:
@@ -114,9 +133,9 @@ class _Ring:
 
 
 def has_gpu_failed() -> bool:
-    """Whether a kernel has failed, as by a device-side assert. No copy arrives after that, so a wait has to end.
+    """Returns whether a kernel has failed, as by a device-side assert. No copy arrives after that, so a wait must end.
 
-    Such an error stays, and the script's next CUDA call raises it as it would without us.
+    Such an error is sticky, so the script's next CUDA call still raises it.
     """
     try:
         if torch.cuda.is_initialized():

@@ -1,4 +1,4 @@
-"""Looks at weights without changing them, whatever holds them."""
+"""Reads weights without changing them, whether they are plain tensors, parameters or DTensors."""
 
 from collections.abc import Container
 from typing import Any
@@ -13,7 +13,7 @@ _FEW_TENSORS = 4
 
 
 def local_values(tensor: Tensor | None) -> Tensor | None:
-    """This rank's part as a plain tensor. None for what cannot simply be read: quantized, sparse, freed or remote."""
+    """Returns this rank's part as a plain tensor, or None if it is quantized, sparse, freed or on another rank."""
     if tensor is None or nn.parameter.is_lazy(tensor):
         return None
     values = tensor.detach() if tensor.requires_grad else tensor
@@ -24,17 +24,20 @@ def local_values(tensor: Tensor | None) -> Tensor | None:
 
 
 def first_values(tensor: Tensor | None, count: int) -> Tensor | None:
-    """A view of at most that many values, in the order of memory. None if they cannot simply be read."""
-    values = tensor.data if type(tensor) is nn.Parameter else local_values(tensor)  # The first way is the quicker.
+    """Returns a view of the first `count` values in memory order, or None if they cannot simply be read."""
+    values = tensor.data if type(tensor) is nn.Parameter else local_values(tensor)  # `.data` is the faster way.
     try:
         return None if values is None else values.as_strided((min(values.numel(), count),), (1,))
-    except RuntimeError as error:  # It is sparse or expanded, or its memory has been freed.
+    except RuntimeError as error:  # The tensor is sparse or expanded, or its memory has been freed.
         signals.reraise_from_handler(error)
         return None
 
 
 def fit_for_a_sample(parameters: list[Tensor], leave_out: Container[int] = ()) -> list[Tensor]:
-    """Those that are in training and can be read, on the first one's device. Of many, only the matrices."""
+    """Returns the readable parameters that are being trained, on the device of the first.
+
+    If there are more than a few, only those with two or more dimensions are returned.
+    """
     used = [each for each in parameters if each.grad is not None] or parameters
     found = [(each, local_values(each)) for each in used if each.requires_grad and id(each) not in leave_out]
     fit = [(each, it) for each, it in found if it is not None and it.is_floating_point() and it.element_size() > 1]

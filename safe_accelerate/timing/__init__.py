@@ -1,1 +1,1 @@
-"""Where a step's time goes, for `status`, and the warning about a rank that is steadily slow."""
+"""Measures where a step's time goes, for `status`, and warns of a rank that is steadily slow."""

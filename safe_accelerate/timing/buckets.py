@@ -12,7 +12,7 @@ _SETTLED_AFTER = 3  # steps; DDP has rebuilt its buckets by then
 
 
 class BucketHooks:
-    """Hooks round the gradients that complete a bucket. For one timed pass it hooks all, to learn which those are."""
+    """Hooks around the gradients that complete a bucket. All gradients are hooked for one timed pass, to find those."""
 
     def __init__(self, begin: Callable[[], Any], end: Callable[[Any], None]) -> None:
         self._begin, self._end = begin, end
@@ -22,6 +22,7 @@ class BucketHooks:
         self._start: tuple[Any, int] = None, 0
 
     def attach(self, job: Job) -> None:
+        """Hooks the parameters of each new DDP model on nccl2, once DDP has rebuilt its buckets."""
         for model in list(state.current.ddp_models) if state.current.step >= _SETTLED_AFTER else ():
             channel = job.groups.for_device("cuda", model.process_group)
             if id(model) not in self._models and channel and channel.kind == "nccl" and channel.recorder != "nccl":
@@ -43,10 +44,12 @@ class BucketHooks:
                 self._have_sent.add(key)
                 self._end(self._start[0])
 
-        node = torch.autograd.graph.get_gradient_edge(parameter).node  # DDP's own hook on it comes before `after`
+        # DDP's own hook on this node runs before `after`.
+        node = torch.autograd.graph.get_gradient_edge(parameter).node
         self._handles[key] = [node.register_prehook(before), node.register_hook(after)]
 
     def keep_those_that_send(self) -> None:
+        """Removes the hooks of the parameters whose gradients did not trigger a collective."""
         if self._have_sent and len(self._handles) > len(self._have_sent):
             self._remove(self._handles.keys() - self._have_sent)
 

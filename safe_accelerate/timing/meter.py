@@ -1,7 +1,8 @@
-"""Splits this rank's steps into data, waiting and compute.
+"""Splits this rank's step time into loading data, waiting for other ranks, and compute.
 
-On a GPU the host's clock shows only launches, so the parts are timed with CUDA events, read late. On a CPU the host's
-clock times the data, and the watchdog's samples give the waiting.
+On a GPU the host's clock shows only launches, so the parts are timed with CUDA events that are read later. On a CPU the
+host's clock times the data loading, and the watchdog's stack samples give the waiting. Nothing here waits for the GPU
+or for other ranks.
 """
 
 import threading
@@ -27,26 +28,27 @@ from .buckets import BucketHooks
 T = TypeVar("T")
 Mark = Any  # seconds on the host's clock, or a CUDA event
 _DATA, _WAITING = 0, 1
-_SECONDS_PER_MARK = 0.005  # a step is timed once in so long for each of its events, which keeps them under 0.3%
+# After a timed step, timing pauses this long for each event that the step used. That keeps the cost under 0.3%.
+_SECONDS_PER_MARK = 0.005
 _MOST_MARKS = 4096
 _SHOWN_SECONDS = 30
 
 
 class _Totals(NamedTuple):
-    """Since the first step."""
+    """Running totals since the first step."""
 
     at: float
     steps: int
-    timed: float  # seconds of the steps that were timed
+    timed: float  # the total seconds of the steps that were timed
     data: float
     waiting: float
-    samples: int  # the watchdog's
+    samples: int  # how many stack samples the watchdog has taken
     waiting_samples: int
 
 
 @dataclass
 class _Timed:
-    """One step."""
+    """The marks of one timed step."""
 
     start: Mark
     end: Mark = None
@@ -54,10 +56,10 @@ class _Timed:
 
 
 class Meter:
-    """One rank's. The training thread runs it."""
+    """Times this rank's steps. The training thread drives it, and autograd's threads may add marks."""
 
     def __init__(self) -> None:
-        self.device: torch.device | None = None  # a GPU
+        self.device: torch.device | None = None  # the GPU, or None on a CPU
         self.current: _Timed | None = None
         self.thread = 0
         self.fetch_began: Mark = None
@@ -67,7 +69,7 @@ class Meter:
         self._unread: deque[_Timed] = deque(maxlen=64)
         self._seconds = [0.0, 0.0]  # by part
         self._timed = 0.0
-        self._recent: deque[_Totals] = deque()  # one a second
+        self._recent: deque[_Totals] = deque()  # one entry per second
         self._window: _Totals | None = None
 
     def mark(self) -> Mark:
@@ -81,14 +83,19 @@ class Meter:
         return self.current is not None and len(self.current.parts) < _MOST_MARKS and not state.current.is_capturing
 
     def mark_on_gpu(self) -> Mark:
-        """On any thread, since backward has its own. None unless this step is timed."""
+        """Returns a CUDA mark, or None unless this step is timed on a GPU.
+
+        Any thread may call this, as autograd's do.
+        """
         return self.mark() if self.device and self.is_timing else None
 
     def add(self, part: int, start: Mark) -> None:
+        """Counts the time from the mark `start` until now towards `part` of the current step."""
         if self.current and start is not None and type(start) is type(self.current.start):
             self.current.parts.append((part, start, self.mark()))
 
     def end_step(self) -> None:
+        """Ends the current step, decides whether to time the next, and reads the steps whose events have completed."""
         rank, now = state.current, time.monotonic()
         if (step := rank.steps or rank.backwards) == self._step:
             return
@@ -114,7 +121,8 @@ class Meter:
 
         self._timed += seconds(step.start, step.end)
         for part, start, end in step.parts:
-            if self.device is None or (start.query() and end.query()):  # it may have been on another stream
+            # The events may have been recorded on another stream.
+            if self.device is None or (start.query() and end.query()):
                 self._seconds[part] += seconds(start, end)
 
     def _note(self, totals: _Totals) -> None:
@@ -138,7 +146,7 @@ class Meter:
 
 
 def _meter() -> Meter | None:
-    """While this step is timed, and on the training thread. With one process there is nobody to ask."""
+    """Returns the meter if this step is being timed and this is the training thread, or else None."""
     meter = state.current[Meter]
     return meter if meter.is_timing and meter.thread == threading.get_ident() else None
 
@@ -155,7 +163,10 @@ def on_fetched(_batch: Batch) -> None:
 
 
 def on_before_backward(accelerator: Any, loss: Any) -> None:
-    """Has the end of this rank's own work marked. DDP's and FSDP's last waits come in later callbacks."""
+    """Handles BEFORE_BACKWARD by queueing a mark for when this rank's gradients are done.
+
+    DDP and FSDP wait for the other ranks in later callbacks, so the time after the mark is waiting.
+    """
     meter = state.current[Meter]
     meter.fetch_began = meter.gradients_done = None
     if not meter.thread and accelerator.device.type == "cuda":
@@ -177,10 +188,11 @@ def _queue_mark(_gradients: object) -> None:
 
 
 def on_backward(_job: Job, _synced: bool) -> None:
+    """Handles BACKWARD by counting the time since this rank's gradients were done as waiting."""
     meter = state.current[Meter]
     meter.add(_WAITING, meter.gradients_done)
     meter.buckets.keep_those_that_send()
-    if not state.current.steps:  # no optimizer's step can be seen, or none has come yet
+    if not state.current.steps:  # With no optimizer step seen so far, each backward pass counts as a step.
         meter.end_step()
 
 
@@ -190,7 +202,11 @@ def on_after_step(_optimizer: Any) -> None:
 
 
 def time_wait(function: Callable[..., T], *args: Any) -> T:
-    """Times a guarded collective. A loader's own belong to its data."""
+    """Returns `function(*args)`, and counts its time as waiting.
+
+    The guards on collectives call this through `wait_timer`. A collective inside a loader counts as data loading
+    instead.
+    """
     rank, meter = state.current, _meter()
     start = meter.mark() if meter and threading.get_ident() not in rank.fetching else None
     try:
@@ -204,7 +220,7 @@ def time_wait(function: Callable[..., T], *args: Any) -> T:
 
 
 def wait_for_shards(call: Call) -> Any:
-    """FSDP2 waits for its peers before each module."""
+    """Guards FSDP2's wait for its all-gather before each module, and counts that time as waiting."""
     start = (meter := state.current[Meter]).mark_on_gpu()
     result = call()
     meter.add(_WAITING, start)

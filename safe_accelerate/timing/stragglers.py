@@ -13,10 +13,10 @@ from ..store.gather import Gather
 from ..store.job_store import JobStore
 from ..watchdog.compare import About
 
-WINDOW_SECONDS = 10.0  # at least; a window ends with a step
+WINDOW_SECONDS = 10.0  # a minimum, since a window only ends when a step does
 _WINDOWS = 6
 _WAITING = 1 / 3
-_WAITING_IN_EACH = 0.2  # a window's share is sampled, so it scatters
+_WAITING_IN_EACH = 0.2  # lower than _WAITING, because one window's share is sampled and so is noisy
 _MOST_WARNINGS = 3
 _ADVICE = {
     "data": "The time goes into its data loader. Look at that host's disk, its CPU load and its loader's workers.",
@@ -26,11 +26,14 @@ _ADVICE = {
 
 
 class _Windows(deque[Pace]):
-    """This rank's latest."""
+    """This rank's pace in its latest windows."""
 
 
 def note_window(pace: Pace) -> None:
-    """The first rank and the last one judge. One of them waits, unless both are slow."""
+    """Records a finished window, on the training thread, and has the watchdog thread publish the latest windows.
+
+    Only the first and the last rank look for a straggler, since one of them is kept waiting unless both are slow.
+    """
     windows, job = state.current[_Windows], state.current.job
     windows.append(pace)
     if len(windows) > _WINDOWS:
@@ -58,7 +61,10 @@ def _judge(store: JobStore) -> None:
 
 
 def explain(windows: dict[int, list[Pace]], about: About) -> Report | None:
-    """Another rank's latest window may be the one before the judge's, which a steady straggler does not mind."""
+    """Returns a report if some ranks have steadily kept the others waiting, or else None.
+
+    The ranks' windows may be offset by one, which does not matter for a steady straggler.
+    """
     count = min(map(len, windows.values()))
     windows = {rank: each[-count:] for rank, each in windows.items()}
     usual = [statistics.median_high(each[at].waiting for each in windows.values()) for at in range(count)]
@@ -72,7 +78,8 @@ def explain(windows: dict[int, list[Pace]], about: About) -> Report | None:
         )
         for is_slow in (True, False)
     )
-    if others.waiting - theirs.waiting < _WAITING:  # what all ranks wait is the link's
+    # Time that all ranks spend waiting is due to the network, and not to a straggler.
+    if others.waiting - theirs.waiting < _WAITING:
         return None
     ratio = (1 - theirs.waiting) / max(1 - others.waiting, 0.01)
     hosts, takes = name_hosts(about[rank]["host"] for rank in slow), "takes" if len(slow) == 1 else "take"

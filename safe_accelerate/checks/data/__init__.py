@@ -1,1 +1,1 @@
-"""The data check. `datasets.py` compares what the ranks hold, and `indices.py` what they really take."""
+"""The data check. `datasets.py` compares the data that the ranks hold, and `indices.py` the samples that they take."""

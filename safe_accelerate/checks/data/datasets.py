@@ -1,4 +1,4 @@
-"""The data check: the ranks must hold the same data, in the same order, before accelerate shares it out."""
+"""Checks that the ranks hold the same data, in the same order, before accelerate shards it."""
 
 from collections import Counter
 from collections.abc import Sized
@@ -17,7 +17,8 @@ from ...watchdog.compare import About, Comparison
 from . import fingerprints
 from .fingerprints import SHARDED_TWICE, Fingerprint, Items
 
-_MOST_COMPARISONS = 8  # of one line; a loader that one rank prepares alone leaves a value in the store each time
+# For each line of the script. A loader that one rank prepares alone leaves a value in the store each time.
+_MOST_COMPARISONS = 8
 _SAME_SPLIT = (
     "accelerate gives each rank its share by index, so samples are now repeated or dropped, and one rank's "
     "validation data may be another's training data.\n"
@@ -34,6 +35,10 @@ _ADVICE = {
 
 
 def prepare_data_loader(call: Call) -> Any:
+    """Guards `prepare_data_loader`: returns upstream's loader, and compares a fingerprint of its data across ranks.
+
+    The comparison runs on the watchdog thread, except that under STRICT this blocks for the other ranks and may raise.
+    """
     loader, job = call.argument("dataloader"), lifecycle.current_job()
     if not job or not isinstance(loader, DataLoader) or isinstance(loader.dataset, IterableDataset):
         return call()
@@ -48,7 +53,7 @@ def prepare_data_loader(call: Call) -> Any:
     if distributed and type(distributed).__len__ is DistributedSampler.__len__ and is_readable:
         value, rule = [distributed.rank, distributed.num_samples, value.length], explain_distributed_sampler
     elif not is_readable or any(map(fingerprints.knows_its_rank, samplers)):
-        return prepared  # what it takes is left to the check on indices
+        return prepared  # `indices.py` checks what such a loader takes.
     if (nth := job.nth(topic)) <= _MOST_COMPARISONS:
         about, ranks = stacks.about_this_rank(site), range(job.world_size)
         finding = f"data {len(loader.dataset)}" if rule is not explain else topic  # type: ignore[arg-type]
@@ -57,6 +62,7 @@ def prepare_data_loader(call: Call) -> Any:
 
 
 def explain_distributed_sampler(values: dict[int, list[Any]], about: About) -> Report | None:
+    """Returns a report if each rank's DistributedSampler has already sharded the data, or else None."""
     if len({len(each) for each in values.values()}) > 1 or len({each[0] for each in values.values()}) == 1:
         return None
     states = {rank: f"its sampler gives {count:,} of {length:,} samples" for rank, (_, count, length) in values.items()}
@@ -70,6 +76,7 @@ def _sharded_twice(result: str, states: dict[int, str], about: About) -> Report:
 
 
 def explain(values: dict[int, list[Any]], about: About) -> Report | None:
+    """Returns a report if the ranks' fingerprints differ in a way that loses or repeats samples, or else None."""
     prints = {rank: Fingerprint(length, [Items(*part) for part in parts]) for rank, (length, parts) in values.items()}
     lengths = {rank: each.length for rank, each in prints.items()}
     spread = max(lengths.values()) - min(lengths.values())
@@ -81,7 +88,8 @@ def explain(values: dict[int, list[Any]], about: About) -> Report | None:
     anchors -= {column for part in parts if part[0] not in agreeing for column in part[0].columns}
     parts = [part for part in parts if _decides_the_sample(part, anchors)]
     if by_hand := [part for part in parts if _is_sharded_by_hand(part, spread)]:
-        # Other data with nothing in common may be drawn at random on each rank, or be the same under other paths.
+        # Only disjoint indices prove a second sharding. Other disjoint data may be drawn at random on each rank, or be
+        # the same files under other paths.
         name = next((part[0].name for part in by_hand if part[0].are_indices), None)
         return _sharded_twice("", dict.fromkeys(prints, f"has its own part in {name}"), about) if name else None
     if spread:
@@ -97,9 +105,10 @@ def explain(values: dict[int, list[Any]], about: About) -> Report | None:
 
 
 def _decides_the_sample(part: dict[int, Items], anchors: set[str]) -> bool:
-    """False for what may only pair each sample with another, as with a negative.
+    """Returns False for a sequence that may only pair each sample with another, such as a contrastive negative.
 
-    `anchors` are the columns that agree on all ranks. A dataset that has one gives each of its samples once.
+    `anchors` are the columns that agree on all ranks. A dataset with such a column gives each of its samples once,
+    whatever its other columns hold.
     """
     holders = {column.rpartition(".")[0] for column in anchors}
     is_beside_an_anchor = any(column.rpartition(".")[0] in holders for column in part[0].columns)
@@ -107,7 +116,7 @@ def _decides_the_sample(part: dict[int, Items], anchors: set[str]) -> bool:
 
 
 def _is_sharded_by_hand(part: dict[int, Items], spread: int) -> bool:
-    """Whether no two ranks share an item, apart from ranks that hold the very same shard."""
+    """Returns whether no two ranks share an item, apart from ranks that hold exactly the same shard."""
     copies = Counter(items.in_any_order for items in part.values())
     shards = list({items.in_any_order: items for items in part.values()}.values())
     hashes = [value for items in shards for value in items.lowest]

@@ -26,26 +26,28 @@ SHARDED_TWICE = (
 _ABOUT_RANKS = re.compile(r"(\w+_)?(rank|num_replicas|shard_id|process_index)")
 _SEQUENCES = (list, tuple, range, np.ndarray, torch.Tensor)
 _MOST_PARTS = 12
-_MOST_ITEMS = 100_000  # of a longer sequence only the first are read
+_MOST_ITEMS = 100_000  # only this many items of a longer sequence are read
 _MOST_RECORDS = 10_000  # the same for items that are slow to read, such as dicts and tensors
 _ROW_PREFIX = 8
 _MIX = np.uint64(0x9E3779B97F4A7C15)
 _SAMPLE_SIZE = 64
-_MOST_REPEATS = 8  # of the average item; with more, a sequence holds labels and not samples
-_MOST_LEAVES, _MOST_TENSORS, _MOST_VALUES = 256, 16, 4096  # of one batch, and of one of its tensors
+_MOST_REPEATS = 8  # If the average item repeats more often than this, the sequence holds labels and not samples.
+_MOST_LEAVES, _MOST_TENSORS, _MOST_VALUES = 256, 16, 4096  # per batch, per batch, and per tensor
 
 
 class Items(NamedTuple):
     """A summary of one sequence that decides which sample an index means."""
 
     name: str
-    are_indices: bool  # into other data, as opposed to the data itself
+    are_indices: bool  # True if it holds indices into other data, and not the data itself
     in_order: str
     in_any_order: str
     lowest: list[int]  # the lowest hashes, which overlap between ranks if the sequences do
-    are_distinct: bool = False  # most of its items are
-    are_positions: bool = False  # it is an attribute of the script's dataset, and points at that dataset's own samples
-    columns: Any = ()  # the names of the sequences that hold it, or it alone, that have an item for each sample
+    are_distinct: bool = False  # False if the items repeat as often as labels do
+    # True if the sequence is an attribute of the script's dataset, and indexes that dataset's own samples.
+    are_positions: bool = False
+    # The names of the sequences with one item per sample, out of this sequence and the datasets that contain it.
+    columns: Any = ()
 
 
 class Fingerprint(NamedTuple):
@@ -66,7 +68,7 @@ class Contents:
         self._values = Readback([_some_rows(each).double().reshape(-1) for each in readable])
 
     def read(self) -> str | None:
-        """Empty if nothing in it can be read, and None until its values have arrived."""
+        """Returns the digest, None until the values have reached the host, or "" if nothing was readable."""
         if (values := self._values.read()) is None:
             return None
         return str(zlib.crc32(np.array(values).tobytes() + repr(self._plain).encode())) if values or self._plain else ""
@@ -85,14 +87,14 @@ def _leaves(value: Any, depth: int) -> Iterator[Any]:
 
 
 def _some_rows(tensor: torch.Tensor) -> torch.Tensor:
-    """Rows stay whole where they can, since batches may agree in their first columns, as in their prompts."""
+    """Subsamples a tensor by whole rows where possible, since batches may share their first columns (a prompt)."""
     while tensor.numel() > _MOST_VALUES:
         tensor = tensor[0] if len(tensor) == 1 else tensor[:: tensor.numel() // _MOST_VALUES + 1]
     return tensor
 
 
 def fingerprint(loader: Any) -> Fingerprint:
-    """Reads a bounded part of what is already in memory, and loads no sample."""
+    """Summarizes a loader's dataset and sampler. It reads a bounded part of what is in memory, and loads no sample."""
     _mapped_files.cache_clear()
     return Fingerprint(len(loader.dataset), list(islice(_parts(loader), _MOST_PARTS)))
 
@@ -103,7 +105,7 @@ def of_dataset(dataset: Any) -> list[Items]:
 
 
 def knows_its_rank(holder: object) -> bool:
-    """Whether a sampler or a dataset keeps its rank, or asks for it as it is iterated."""
+    """Returns whether a sampler or dataset seems to store its rank, or to ask for its rank in `__iter__`."""
     code = getattr(getattr(type(holder), "__iter__", None), "__code__", None)
     kept = _attributes_of(holder)
     names = [name for name in (*kept, *getattr(code, "co_names", ())) if type(kept.get(name, 0)) is int]
@@ -111,7 +113,7 @@ def knows_its_rank(holder: object) -> bool:
 
 
 def _attributes_of(holder: object) -> dict[str, Any]:
-    """Its stored attributes. Never through getattr, since a property may load anything."""
+    """Returns the object's stored attributes. It avoids reading them by name, since a property may load data."""
     return getattr(holder, "__dict__", {})
 
 
@@ -134,7 +136,8 @@ def _parts_of_dataset(name: str, dataset: Any, depth: int) -> Iterator[Items]:
         elif isinstance(dataset, ConcatDataset):
             for number, inner in enumerate(value) if attribute == "datasets" else ():
                 yield from _parts_of_dataset(f"{path}[{number}]", inner, depth + 1)
-        elif attribute in ("tensors", "datasets") and type(value) in (tuple, dict):  # torch's, which stack them
+        # TensorDataset and StackDataset keep their columns in these attributes.
+        elif attribute in ("tensors", "datasets") and type(value) in (tuple, dict):
             for number, inner in enumerate(value.values() if isinstance(value, dict) else value):
                 yield from _parts_of_column(f"{path}[{number}]", inner, dataset, depth, may_point=len(value) > 1)
         else:
@@ -142,7 +145,7 @@ def _parts_of_dataset(name: str, dataset: Any, depth: int) -> Iterator[Items]:
 
 
 def _parts_of_column(path: str, value: Any, dataset: Any, depth: int, may_point: bool) -> Iterator[Items]:
-    """Those of one thing that a dataset holds, where only the script knows what it is for."""
+    """Yields the summaries of one attribute of a dataset, whose purpose only the script knows."""
     is_dataset = isinstance(value, Dataset) or huggingface.DATASET_INDICES in _attributes_of(value)
     if not (is_dataset or (type(value) in _SEQUENCES and getattr(value, "ndim", None) != 0)):
         return
@@ -157,7 +160,7 @@ def _parts_of_column(path: str, value: Any, dataset: Any, depth: int, may_point:
 
 
 def _are_positions(sequence: Any) -> bool:
-    """Whether its first items are all valid indices into a sequence of its own length."""
+    """Returns whether the sequence's first items are all valid indices into a sequence of the same length."""
     first = sequence[:_MOST_RECORDS]
     if getattr(first, "ndim", 1) != 1:
         return False
@@ -170,7 +173,8 @@ def _summary(name: str, sequence: Any, are_indices: bool) -> Iterator[Items]:
     if hashes is not None and len(hashes):
         hashes = (hashes ^ (hashes >> np.uint64(29))) * _MIX
         ordered = np.sort(hashes)
-        size = _SAMPLE_SIZE * (1 if len(hashes) == len(sequence) else 8)  # mere parts overlap less
+        # Partly read sequences overlap less, so more of their hashes are kept.
+        size = _SAMPLE_SIZE * (1 if len(hashes) == len(sequence) else 8)
         firsts = np.flatnonzero(np.diff(ordered, prepend=~ordered[0]))
         digests = str(zlib.crc32(hashes.data)), str(zlib.crc32(ordered.data))
         are_distinct = len(firsts) > max(len(hashes) // _MOST_REPEATS, 1)
@@ -178,7 +182,7 @@ def _summary(name: str, sequence: Any, are_indices: bool) -> Iterator[Items]:
 
 
 def _hashes(sequence: Any) -> np.ndarray[Any, Any] | None:
-    """One number for each item, or None if it is not a plain sequence in memory."""
+    """Returns a hash for each item that is read, or None if `sequence` is not a plain sequence in memory."""
     kind = type(sequence)
     if kind not in _SEQUENCES or not getattr(sequence, "ndim", 1):
         return None
@@ -198,7 +202,7 @@ def _hashes(sequence: Any) -> np.ndarray[Any, Any] | None:
 
 
 def _is_in_memory(array: Any) -> bool:
-    """Whether it is not a mapped file, which one read from each row would load whole."""
+    """Returns whether the array is in ordinary host memory. Reading each row of a mapped file would load all of it."""
     if isinstance(array, np.ndarray):
         address = array.size and array.ctypes.data
     else:
@@ -208,7 +212,7 @@ def _is_in_memory(array: Any) -> bool:
 
 @functools.cache
 def _mapped_files() -> list[int]:
-    """The start and end address of each mapped file, in order."""
+    """Returns the start and end address of each mapped file, in order."""
     with signals.suppress(OSError):
         fields = map(bytes.split, Path("/proc/self/maps").read_bytes().splitlines())
         return [int(edge, 16) for span, _, _, _, inode, *_ in fields if int(inode) for edge in span.split(b"-")]
@@ -216,7 +220,7 @@ def _mapped_files() -> list[int]:
 
 
 def _middle_of_rows(array: Any) -> Any:
-    """A few numbers from each row. Its edges are often padding or background."""
+    """Returns a few numbers from the middle of each row, because the edges are often padding or background."""
     while array.ndim > 2:
         array = array[:, array.shape[1] // 2]
     return array[:, None] if array.ndim == 1 else array[:, :: max(array.shape[1] // _ROW_PREFIX, 1)][:, :_ROW_PREFIX]
@@ -230,7 +234,10 @@ def _row_hashes(rows: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:
 
 
 def _label(item: object, depth: int = 0) -> str:
-    """What is plain in an item. Anything else counts as equal, which can hide a difference but never invents one."""
+    """Returns the plain values in an item as text.
+
+    Other values are ignored, which can hide a difference but never invents one.
+    """
     if isinstance(item, str | bytes):
         return ascii(item[-200:])
     if isinstance(item, int | float | np.number | os.PathLike):

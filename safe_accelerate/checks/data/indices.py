@@ -1,6 +1,8 @@
-"""The check on what ranks really take: the indices of an epoch's first batches. It draws nothing and loads nothing.
+"""Checks the indices of the first batches that each rank takes in an epoch. It draws no index and loads no sample.
 
-It finds two kinds of harm: samples that no rank takes, and ranks that all do the same work.
+It finds two faults: samples that no rank takes, and ranks that all do the same work. The handlers run on the thread
+that fetches or trains. Comparisons run on the watchdog thread, except that under STRICT a handler blocks for the other
+ranks and may raise.
 """
 
 import math
@@ -31,10 +33,11 @@ from ...watchdog.compare import About, Comparison
 from . import fingerprints
 from .fingerprints import Contents
 
-_MOST_RANKS = 16  # these faults are the same on all ranks, so the first few tell
-_EPOCHS = 2  # of each line
+_MOST_RANKS = 16  # These faults affect all ranks alike, so the first few ranks are enough.
+_EPOCHS = 2  # how many epochs are checked for each line of the script
 _EARLY_BATCHES, _LEAST_BATCHES = 4, 8
-_MOST_BACKWARDS = 4  # for one batch; after more, the loader is one that is looked at now and then
+# A loader with more backward passes per batch than this is only sampled now and then, and is not trained on.
+_MOST_BACKWARDS = 4
 _LEAST_TAKEN, _MOST_TAKEN, _LEAST_OF_A_BATCH = 256, 16_384, 16  # indices
 _DROPOUT = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d, nn.AlphaDropout, nn.FeatureAlphaDropout)
 _ADVICE = {
@@ -47,43 +50,43 @@ _ADVICE = {
 
 
 class Taken(NamedTuple):
-    """What one rank has taken."""
+    """What one rank has taken from a loader in one epoch."""
 
     rank: int
-    dataset: str  # a digest of what it holds in memory; empty if it holds nothing that we can read
+    dataset: str  # a digest of the dataset's contents in memory; empty if nothing is readable
     length: int | None
     is_prepared: bool
-    knows_rank: bool  # its sampler seems to
-    draws_again: bool  # it samples with replacement
-    order: str  # a digest of what the sampler gave before accelerate took this rank's share; empty if not known
+    knows_rank: bool  # the sampler seems to know its rank
+    draws_again: bool  # the sampler draws with replacement
+    order: str  # a digest of the sampler's output before accelerate sharded it; empty if unknown
     share: int | None  # the number of samples in this rank's epoch, if that is known
     is_whole_epoch: bool = False
-    batches: Any = ()  # their indices, or the first of each
-    peers: Any = ()  # the ranks that it averages gradients with
-    # These are for a loader that is not prepared.
+    batches: Any = ()  # each batch's indices, or only its first indices
+    peers: Any = ()  # the ranks with which this rank averages gradients
+    # The remaining fields are used only for a loader that is not prepared.
     has_dropout: bool = False
-    contents: Any = ()  # a digest of each of the first batches; empty for one that holds nothing that we can read
-    inputs: Any = ()  # the same for what the model was given
+    contents: Any = ()  # a digest of each of the first batches; empty for a batch with nothing readable
+    inputs: Any = ()  # the same for the model's inputs
     losses: Any = ()
 
 
 @dataclass
 class _Epoch:
-    """One pass over a loader, while it is followed."""
+    """One pass over a loader, while it is being checked."""
 
     topic: str
     site: tuple[Line, ...]
     known: Taken
-    backwards: int  # at its latest fetch
-    wanted: int  # more indices
-    is_counted_to_its_end: bool  # only that shows how much of the data a sampler of the script's own covers
-    may_be_the_same: bool  # nothing is known to give each rank other batches
+    backwards: int  # the count of backward passes at the latest fetch
+    wanted: int  # how many more indices to collect
+    is_counted_to_its_end: bool  # Only a full count shows how much of the data a custom sampler covers.
+    may_be_the_same: bool  # nothing is known to give the ranks different batches
     batches: list[list[int]] = field(default_factory=list)
     contents: list[Contents] = field(default_factory=list)
     inputs: list[Contents] = field(default_factory=list)
     losses: list[readback.AsyncScalar] = field(default_factory=list)
-    count: int = 0  # of all indices
-    trained_on: int = 0  # batches that a backward pass has followed
+    count: int = 0  # how many indices have been fetched
+    trained_on: int = 0  # how many batches were followed by a backward pass
     is_compared_early: bool = False
 
     @property
@@ -92,14 +95,15 @@ class _Epoch:
 
 
 class _Followed:
-    """The epochs that are followed, by their dataset's id."""
+    """The state of this check on this rank. `epochs` is keyed by the id of the dataset."""
 
     accelerator: "ref[Any] | None" = None
-    forward_hook: Any = None  # its handle, until the model's next call
+    forward_hook: Any = None  # the hook's handle, until the model's next call
 
     def __init__(self) -> None:
         self.epochs: dict[int, _Epoch] = {}
-        self.orders = WeakKeyDictionary[Any, str]()  # of the latest epoch, by accelerate's batch sampler
+        # Maps accelerate's batch sampler to a digest of its latest epoch's order.
+        self.orders = WeakKeyDictionary[Any, str]()
 
     def remove_hook(self) -> None:
         handle, self.forward_hook = self.forward_hook, None
@@ -108,7 +112,7 @@ class _Followed:
 
 
 def share_out(call: Call) -> Any:
-    """Notes what the script's sampler gives, of which only this rank's share reaches the loader."""
+    """Guards `BatchSamplerShard.__iter__`: yields the same batches, and records the sampler's unsharded order."""
     shares = call()
     return _noting_the_order(call.args[0], shares) if state.current.job and isinstance(shares, Generator) else shares
 
@@ -132,7 +136,11 @@ def _are_several(indices: Any) -> bool:
 
 
 def on_before_backward(accelerator: Any, loss: Any) -> None:
-    """Equal batches prove nothing yet: a script may cut them, look its own data up by them, or generate from them."""
+    """Handles BEFORE_BACKWARD by recording the loss and arranging to record the model's next inputs.
+
+    Equal batches alone prove nothing, because a script may slice them, use them to look up its own data, or generate
+    from them.
+    """
     if not (followed := state.current[_Followed]).epochs:
         return
     followed.remove_hook()
@@ -146,9 +154,9 @@ def on_before_backward(accelerator: Any, loss: Any) -> None:
 
 
 def _note_the_next_inputs(followed: _Followed, epochs: list[_Epoch]) -> None:
-    """A global hook leaves the model itself as it is."""
+    """Records the inputs of the next DDP forward pass. It uses a global hook, so that the model is not modified."""
     if not state.current.ddp_models or dynamo.has_compiled_anything():
-        return  # a new hook would make compiled code compile again
+        return  # A new hook would make compiled code recompile.
 
     def hook(module: nn.Module, inputs: object) -> None:
         if torch.compiler.is_compiling() or not isinstance(module, nn.parallel.DistributedDataParallel):
@@ -164,7 +172,7 @@ def _note_the_next_inputs(followed: _Followed, epochs: list[_Epoch]) -> None:
 
 
 def _data_parallel_ranks(job: Job) -> list[int]:
-    """Empty unless all that is known says that they should have different batches."""
+    """Returns the ranks that should have different batches, or an empty list if that is not certain."""
     accelerator = (reference := state.current[_Followed].accelerator) and reference()
     if not accelerator or huggingface.shares_batches(accelerator):
         return []
@@ -178,6 +186,7 @@ def _ddp_models_of(job: Job) -> list[Any]:
 
 
 def on_fetched(batch: Batch) -> None:
+    """Handles FETCHED by recording the batch's indices, and starts the comparison once it has enough of them."""
     if not (job := state.current.job) or not (batch.number == 0 or state.current[_Followed].epochs):
         return
     epochs, key = state.current[_Followed].epochs, id(batch.dataset)
@@ -208,11 +217,13 @@ def _note(epoch: _Epoch, batch: Batch) -> None:
 
 
 def on_fetch(dataset: Any, is_exhausted: bool) -> None:
+    """Handles FETCH by ending the epoch of a loader that has no batches left."""
     if is_exhausted and (job := state.current.job):
         _end(job, id(dataset), is_whole=True)
 
 
 def on_leave(job: Job, error: BaseException | None) -> None:
+    """Handles LEAVE by comparing the epochs that are still open, unless the script has failed."""
     state.current[_Followed].remove_hook()
     for key in list(state.current[_Followed].epochs) if error is None else ():
         _end(job, key, is_whole=False)
@@ -240,7 +251,7 @@ def _begin(job: Job, batch: Batch) -> None:
         order=followed.orders.get(huggingface.shard_of(batch.source), "") if batch.is_prepared else "",
         share=getattr(distributed, "num_samples", None),
     )
-    # So many that unlike shuffles give each rank about 30 indices that another has too.
+    # With this many indices, different shuffles give each rank about 30 that another rank has too.
     wanted = math.isqrt(60 * (length or 0) // min(job.world_size, _MOST_RANKS))
     is_its_own = any(not type(each).__module__.startswith(("torch.", "accelerate.")) for each in samplers)
     followed.epochs[id(batch.dataset)] = _Epoch(
@@ -252,7 +263,7 @@ def _begin(job: Job, batch: Batch) -> None:
         is_counted_to_its_end=is_its_own and bool(length),
         may_be_the_same=not batch.is_prepared and getattr(distributed, "num_replicas", 1) == 1,
     )
-    if len(followed.epochs) > 8:  # loops that were left early
+    if len(followed.epochs) > 8:  # Loops that were left early never end their epochs.
         del followed.epochs[next(iter(followed.epochs))]
 
 
@@ -263,7 +274,10 @@ def _end(job: Job, key: int, is_whole: bool) -> None:
 
 
 def _compare(job: Job, epoch: _Epoch, when: str, is_whole: bool) -> bool:
-    """Only a loader that is trained on. One rank may well evaluate alone, or all on the same data."""
+    """Starts the comparison if the loader is trained on, and returns whether it did.
+
+    Evaluation is exempt, because one rank may evaluate alone, or all ranks on the same data.
+    """
     if epoch.trained_on < (1 if epoch.known.is_prepared else max(len(epoch.batches) * 3 // 4, 2)):
         return False
     layers = (layer for model in _ddp_models_of(job) for layer in model.modules()) if epoch.inputs else ()
@@ -288,6 +302,7 @@ def _compare(job: Job, epoch: _Epoch, when: str, is_whole: bool) -> bool:
 
 
 def explain(values: dict[int, list[Any]], about: About) -> Report | None:
+    """Returns a report if the loader is not sharded, is sharded twice, or is shuffled differently by rank, or None."""
     taken = {rank: Taken(*each) for rank, each in values.items() if each}
     first = taken[0]
     if len({(each.length, each.is_prepared) for each in taken.values()}) > 1:
@@ -302,7 +317,7 @@ def explain(values: dict[int, list[Any]], about: About) -> Report | None:
         if not (first.knows_rank and first.share and first.share <= 0.75 * (first.length or 0)):
             return None
     elif first.order and all(each.order == first.order for each in taken.values()):
-        return None  # the ranks' samplers agree, so each sample that they give goes to some rank
+        return None  # The samplers agree, so each sample that they give goes to some rank.
     elif covered := _covered_if_sharded_twice(taken, len(values)):
         return _report("twice", f"an epoch covers {covered:.0%} of the dataset: it is sharded twice", taken, about)
     if len({each.dataset for each in taken.values()}) > 1 or not (shared := _shared_indices(taken)):
@@ -312,31 +327,34 @@ def explain(values: dict[int, list[Any]], about: About) -> Report | None:
 
 
 def _common(sequences: list[Any]) -> list[Any] | None:
-    """Their values as far as the shortest goes, or None if they differ there."""
+    """Returns the sequences' values up to the length of the shortest, or None if they differ in that range."""
     columns = list(zip(*sequences, strict=False))
     return [each[0] for each in columns] if all(it == each[0] for each in columns for it in each) else None
 
 
 def _does_the_same_work(taken: list[Taken]) -> bool:
-    """Whether the batches agree, and so do the losses. Dropout may part those, and then the model's inputs decide."""
+    """Returns whether the ranks' batches and losses agree.
+
+    If dropout may explain different losses, the model's inputs decide instead.
+    """
     batches, contents = _common([each.batches for each in taken]), _common([each.contents for each in taken])
     inputs, losses = _common([each.inputs for each in taken]), _common([each.losses for each in taken])
     if batches is None or contents is None or inputs is None:
         return False
     if not (any(contents) or any(inputs) or (taken[0].dataset and len({each.dataset for each in taken}) == 1)):
-        return False  # equal losses alone may be those of all ranks' samples, gathered
-    # What stays the same from one batch to the next does not come from the batch, as with a head that starts at zero.
+        return False  # Equal losses alone prove nothing, since they may have been gathered from all ranks.
+    # A value that is constant across batches does not depend on the batch, as with a zero-initialized head.
     if losses is not None:
         return len(set(map(tuple, losses))) > 1
     return len(set(inputs)) > 1 and all(each.has_dropout for each in taken)
 
 
 def _covered_if_sharded_twice(taken: dict[int, Taken], size: int) -> float:
-    """The part of the data that an epoch covers, if each sampler gives one rank's part and no index is in two."""
+    """Returns the fraction of the data that an epoch covers if the samplers were already sharded, or else 0."""
     first = taken[0]
     if not (first.length and all(each.is_whole_epoch and each.order for each in taken.values())):
         return 0
-    # accelerate fills an epoch's last batches up from its start, or drops them.
+    # accelerate pads an epoch's last batches with its first samples, or drops them.
     indices = [index for each in taken.values() for batch in each.batches[:-1] for index in batch]
     count, slack = (first.share or 0) * size, size * len(first.batches[0])
     is_one_part = abs(count - first.length / size) <= slack and count <= 0.75 * first.length
@@ -344,8 +362,8 @@ def _covered_if_sharded_twice(taken: dict[int, Taken], size: int) -> float:
 
 
 def _shared_indices(taken: dict[int, Taken]) -> int:
-    """How many went to several ranks, if that cannot be meant."""
-    # Ranks under tensor parallelism take the very same. An epoch's last batch is filled up from its start.
+    """Returns how many indices went to several ranks, or 0 if the overlap may be intended."""
+    # Ranks under tensor parallelism take identical batches. An epoch's last batch is padded with its first samples.
     shards = list(
         {digest(it.batches): it.batches[: -1 if it.is_whole_epoch else None] for it in taken.values()}.values()
     )

@@ -10,16 +10,16 @@ from ...compat.torch_internals import SAME_WIDTH_INTEGER
 from ...tensors.readback import Readback
 
 _CHUNK = 2**20  # elements; the factors and one product take 8 MiB each
-_MOST_ON_A_CPU, _MOST_ON_GPUS = 2**22, 2**28  # elements that one set of checksums reads
+_MOST_ON_A_CPU, _MOST_ON_GPUS = 2**22, 2**28  # the most elements that one set of checksums reads
 _SAMPLED_TENSORS, _SAMPLED_VALUES = 256, 2**16
 _GOLDEN, _MIXER = 0x1E3779B97F4A7C15, 0x3F58476D1CE4E5B9
 
 
 class Checksums:
-    """Each value's bits times a factor of its position, summed as wrapping integers.
+    """A checksum of each tensor: each value's bits times a factor for its position, summed as wrapping integers.
 
-    That is exact in any order of addition, and neither opposite changes nor a permutation cancel. Where there are too
-    many values to read them all, it reads evenly spaced ones of each tensor.
+    The sum is exact in any order of addition, and neither opposite changes nor a permutation cancel out. If there are
+    too many values, evenly spaced values of each tensor are read.
     """
 
     def __init__(self, parameters: dict[str, Tensor]) -> None:
@@ -35,7 +35,7 @@ class Checksums:
         self._sums = Readback(sums)
 
     def read(self) -> list[tuple[str, int]] | None:
-        """By name, or None until they have arrived."""
+        """Returns (name, checksum) pairs, or None until they have reached the host. It never blocks."""
         if (sums := self._sums.read()) is None:
             return None
         found = dict.fromkeys(self._names, 0)
@@ -45,10 +45,11 @@ class Checksums:
 
 
 class Sample:
-    """A copy of evenly spaced values of some tensors. It stays on their device, and has a fixed size at most."""
+    """A copy of evenly spaced values of some tensors. It stays on their device, and its size is bounded."""
 
     def __init__(self, parameters: dict[str, Tensor]) -> None:
-        names = list(parameters)[::-1][:: len(parameters) // _SAMPLED_TENSORS + 1][::-1]  # with the last layer
+        # Counting from the end always includes the last layer.
+        names = list(parameters)[::-1][:: len(parameters) // _SAMPLED_TENSORS + 1][::-1]
         groups = defaultdict[tuple[torch.device, torch.dtype], dict[str, Tensor]](dict)
         for name in names:
             values = _spaced(_bits(parameters[name]), _SAMPLED_VALUES // len(names))
@@ -67,13 +68,19 @@ class Sample:
 
 
 def _spaced(values: Tensor, most: int) -> Tensor:
-    """The spacing is odd, since an even one often meets the same few columns of every row."""
+    """Returns about `most` evenly spaced values.
+
+    The stride is odd, because an even stride often hits the same few columns of every row.
+    """
     count = values.numel()
     return values if count <= most else values[:: (count // max(most, 1) + 1) | 1]
 
 
 def _bits(parameter: Tensor) -> Tensor:
-    """In the order of memory, so with no copy. They are narrower than the sum, in which a sign's flip must count."""
+    """Returns a tensor's bits as flat integers, in memory order to avoid a copy.
+
+    They are at most 32 bits wide, so that a flipped sign bit still changes the 64-bit sum.
+    """
     values = torch.view_as_real(parameter.detach()) if parameter.is_complex() else parameter.detach()
     if not values.is_contiguous():
         values = values.permute(sorted(range(values.ndim), key=values.stride, reverse=True)).contiguous()
@@ -81,7 +88,7 @@ def _bits(parameter: Tensor) -> Tensor:
 
 
 def _factors(count: int, device: torch.device) -> Tensor:
-    """Odd, and with no pattern. They draw on no generator."""
+    """Returns `count` odd, pseudo-random factors, without using a random number generator."""
     factors = torch.arange(1, count + 1, dtype=torch.int64, device=device).mul_(_GOLDEN)
     factors.bitwise_xor_(factors >> 29).mul_(_MIXER)
     return factors.bitwise_xor_(factors >> 32).bitwise_or_(1)

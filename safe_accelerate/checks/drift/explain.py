@@ -1,4 +1,4 @@
-"""Words a difference between replicas, and its cause where that is known."""
+"""Builds the report on a difference between replicas, with its cause if that is known."""
 
 from itertools import pairwise
 from typing import Any
@@ -25,9 +25,12 @@ _ROUNDING = (
 
 
 def explain(values: dict[int, dict[str, Any]], about: About) -> Report | None:
-    """Each rank gives its checksums for one or two moments, and the latest moment that all ranks have is judged."""
+    """Returns a report if the replicas differ, or None if they agree or the difference may be intended.
+
+    Each rank gives checksums for one or two moments, and the latest moment that all ranks have is compared.
+    """
     if any(each["joined"] for each in about.values()) and len({each["collectives"] for each in about.values()}) > 1:
-        return None  # after uneven inputs, the same step count is another moment on each rank
+        return None  # After uneven inputs, the same step count is a different moment on each rank.
     if any(each["may_yet_average"] for each in about.values()) or _have_been_averaged(values):
         return None
     moments = [
@@ -37,7 +40,7 @@ def explain(values: dict[int, dict[str, Any]], about: About) -> Report | None:
         return None
     sums = {rank: dict(each["sums"][moments[-1]]) for rank, each in values.items()}
     if len({len(each) for each in sums.values()}) == 1 and len({frozenset(each) for each in sums.values()}) > 1:
-        names = next(iter(sums.values()))  # the ranks name them differently, and DDP pairs them by position
+        names = next(iter(sums.values()))  # The ranks' names differ, and DDP pairs parameters by position.
         sums = {rank: dict(zip(names, each.values(), strict=True)) for rank, each in sums.items()}
     shared = [name for name in next(iter(sums.values())) if all(name in each for each in sums.values())]
     differing = [name for name in shared if len({each[name] for each in sums.values()}) > 1]
@@ -52,14 +55,14 @@ def explain(values: dict[int, dict[str, Any]], about: About) -> Report | None:
     summary += f" and {len(differing) - 1:,} more of {len(shared):,} parameters" if len(differing) > 1 else ""
     suspects = minority({rank: each[first] for rank, each in sums.items()})
     if not (mistake := _mistake(about)) and len({each["gpu"] for each in about.values()}) > 1:
-        return None  # GPU models round differently, and a checksum cannot tell that from a fault
+        return None  # Different GPU models round differently, and a checksum cannot tell that from a fault.
     if not mistake and any(each["rounds_at_random"] for each in about.values()):
         return Report.of("replica_drift", summary, _ROUNDING, rows, suspects, tensor=first, warning_only=True)
     return Report.of("replica_drift", summary, mistake or _CHANGED, rows, suspects, tensor=first)
 
 
 def _have_been_averaged(values: dict[int, dict[str, Any]]) -> bool:
-    """Whether replicas that stepped on gradients of their own have differed, and then been equal again."""
+    """Returns whether replicas that stepped on unaveraged gradients have differed and then become equal again."""
     histories = [each["history"] for each in values.values()]
     are_equal = [all(it == step[0] for it in step) for step in zip(*histories, strict=False)]
     return any(after and not before for before, after in pairwise(are_equal))

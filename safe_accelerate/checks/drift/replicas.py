@@ -1,7 +1,10 @@
-"""When replicas are compared. Only weights that training has gone on from count, so they are read before a step.
+"""Decides when DDP's replicas are compared. Weights are read just before a step, when training is sure to use them.
 
-A script may put other weights into its model for a while, to save an EMA or to score a checkpoint. So a save and the
-end of training compare a sample from before a recent step, and not the weights that the model holds by then.
+A script may swap other weights into its model for a while, to save an EMA or to score a checkpoint. So a save and the
+end of training compare a sample from before a recent step, and not the model's current weights.
+
+Comparisons run on the watchdog thread. Under STRICT, those at fixed steps and at the end of training instead block the
+training thread for the other ranks, and may raise.
 """
 
 import sys
@@ -32,11 +35,12 @@ from ...watchdog.compare import Comparison
 from .checksums import Checksums, Sample
 from .explain import explain
 
-_STEPS_TO_AVERAGE = 130  # a script that steps on each rank's own gradients has this long to average the weights
+_STEPS_TO_AVERAGE = 130  # A script that steps on each rank's own gradients has this many steps to average the weights.
 EARLY_STEPS = (2, 10, _STEPS_TO_AVERAGE)
 EVERY = 500
 _WIDEST_SPACING = 32  # steps between two samples
-_STEPS_TO_HEAR = 20  # after a save or a load that the main rank may have made alone
+# Steps for the other ranks to learn of a comparison that the main rank asks for after a save or a load.
+_STEPS_TO_HEAR = 20
 _GPU_SECONDS = 2.0
 _TOPICS_KEPT, _REPLICAS_KEPT = 8, 16
 
@@ -47,48 +51,51 @@ class _Replica:
 
     name: str  # the same on every rank
     model: "ref[DistributedDataParallel]"
-    job: object  # its id
+    job: object  # the job's id
     ranks: list[int]
-    parameters: set[int]  # their ids
+    parameters: set[int]  # the parameters' ids
     drifts_on_purpose: bool = False
     optimizers: WeakSet[Any] = field(default_factory=WeakSet)
     steps: int = 0
-    in_this_step: set[int] = field(default_factory=set)  # the ids of optimizers; several may hold a part each
-    look_at: int = 1  # the next step that needs more than counting
-    compare_at: int = 0  # a step, besides those that are always due
+    # The ids of the optimizers that have stepped in this step. Each may hold a part of the model.
+    in_this_step: set[int] = field(default_factory=set)
+    look_at: int = 1  # the next step at which to sample or compare
+    compare_at: int = 0  # an extra step at which to compare, besides the fixed steps
     samples: deque[tuple[int, Sample]] = field(default_factory=lambda: deque(maxlen=2))  # with their steps
     saved_at: int = 0  # the step of the latest sample that a save has compared
-    history: list[Checksums] = field(default_factory=list)  # one for each step, from the first on unaveraged gradients
+    # One entry for each step, starting at the first step on unaveraged gradients.
+    history: list[Checksums] = field(default_factory=list)
     no_sync_site: PlainSite = ()
     direct_call_site: tuple[Line, ...] = ()
-    cause: str = ""  # why the gradients were not averaged, at the latest look
-    site: tuple[Line, ...] = ()  # where that happened
-    facts: dict[str, Any] = field(default_factory=dict)  # about its optimizer and its device, at the latest look
+    cause: str = ""  # why the gradients were not averaged, as of the latest `_look`
+    site: tuple[Line, ...] = ()  # the line of the script that is responsible for `cause`
+    facts: dict[str, Any] = field(default_factory=dict)  # About the optimizer and the device, as of the latest `_look`.
 
     @property
     def may_yet_average(self) -> bool:
         return 0 < len(self.history) < _STEPS_TO_AVERAGE
 
     def look_before(self, step: int) -> None:
+        """Schedules an extra comparison just before optimizer step `step`."""
         self.compare_at, self.look_at = step, min(self.look_at, step)
 
 
 class _Replicas(WeakKeyDictionary[DistributedDataParallel, _Replica]):
     """This rank's DDP models."""
 
-    unsynced_backward: PlainSite | None = None  # where the latest backward pass was, if it sent nothing
-    forward_hook: Any = None  # its handle, while a direct call is looked for
-    asked_at = 0  # a step
-    loads_best_weights = False  # Trainer does, as it ends
+    unsynced_backward: PlainSite | None = None  # the call site of the latest backward pass, if it did not sync
+    forward_hook: Any = None  # the hook's handle, while we look for a call that bypasses DDP
+    asked_at = 0  # the step at which the main rank has asked all ranks to compare
+    loads_best_weights = False  # Trainer will load its best weights when training ends
 
     def __init__(self) -> None:
         super().__init__()
         self.latest: deque[_Replica] = deque(maxlen=_REPLICAS_KEPT)
         self.by_optimizer = WeakKeyDictionary[Any, list[_Replica]]()
-        self.topics: deque[str] = deque()  # of comparisons that other ranks may never come to
+        self.topics: deque[str] = deque()  # the comparisons that other ranks may never join
 
     def sampled(self, job: Job) -> list[_Replica]:
-        """None of them while the job is being stopped, or while a CUDA graph is captured."""
+        """Returns the job's replicas that have samples, or none during a stop or a CUDA graph capture."""
         latest = self.latest if state.current.stop.report is None and not state.current.is_capturing else ()
         return [each for each in latest if each.job is job.id and each.samples and not each.drifts_on_purpose]
 
@@ -99,6 +106,7 @@ class _Replicas(WeakKeyDictionary[DistributedDataParallel, _Replica]):
 
 
 def on_ddp(job: Job, model: DistributedDataParallel) -> None:
+    """Handles DDP by starting to track the new model."""
     group, replicas = job.groups.of(model.process_group)[0].group, state.current[_Replicas]
     name, ranks = f"{group} {job.nth(f'replica {group}')}", dist.get_process_group_ranks(model.process_group)
     replicas[model] = _Replica(name, ref(model), job.id, ranks, set(map(id, model.parameters())))
@@ -107,12 +115,14 @@ def on_ddp(job: Job, model: DistributedDataParallel) -> None:
 
 
 def no_sync(call: Call) -> Any:
+    """Guards DDP's `no_sync`, and records its call site for the report."""
     if replica := state.current[_Replicas].get(call.args[0]):
         replica.no_sync_site = stacks.plain_call_site(sys._getframe(1), 1)
     return call()
 
 
 def local_sgd(call: Call) -> Any:
+    """Guards `LocalSGD.__enter__`, and exempts its model, whose replicas differ on purpose."""
     result, manager = call(), call.args[0]
     for model, replica in state.current[_Replicas].items() if manager.enabled else ():
         replica.drifts_on_purpose |= any(module is model for module in manager.model.modules())
@@ -120,6 +130,7 @@ def local_sgd(call: Call) -> Any:
 
 
 def on_backward(_job: Job, synced: bool) -> None:
+    """Handles BACKWARD by recording the call site of a backward pass that did not sync gradients."""
     replicas = state.current[_Replicas]
     replicas.unsynced_backward = None if synced or not replicas.latest else stacks.plain_call_site(sys._getframe(1), 1)
     if replicas.forward_hook:
@@ -127,10 +138,10 @@ def on_backward(_job: Job, synced: bool) -> None:
 
 
 def on_step(job: Job, optimizer: Any, step: int) -> None:
-    """Counts each model's steps, however many optimizers it has. On most steps that is all."""
+    """Handles STEP by counting each model's steps, however many optimizers it has, and sampling or comparing if due."""
     replicas = state.current[_Replicas]
     trained = replicas.by_optimizer.get(optimizer)
-    if trained is None or not step % EVERY:  # it may have been given more parameters since
+    if trained is None or not step % EVERY:  # The optimizer may have been given more parameters.
         trained = replicas.by_optimizer[optimizer] = _trained_by(optimizer, replicas)
     for replica in trained:
         if id(optimizer) in replica.in_this_step or not replica.in_this_step:
@@ -148,7 +159,7 @@ def _trained_by(optimizer: Any, replicas: _Replicas) -> list[_Replica]:
     held = set(map(id, weights.parameters_of(optimizer)))
     trained = [each for each in list(replicas.values()) if not each.parameters.isdisjoint(held)]
     for replica in trained:
-        if optimizer not in replica.optimizers and replica.steps > 1:  # a later phase of training begins
+        if optimizer not in replica.optimizers and replica.steps > 1:  # A new phase of training begins.
             replica.in_this_step.clear()
             replica.look_before(replica.steps + 2)
         replica.optimizers.add(optimizer)
@@ -158,7 +169,8 @@ def _trained_by(optimizer: Any, replicas: _Replicas) -> list[_Replica]:
 def _look(job: Job, replica: _Replica, optimizer: Any) -> None:
     """Takes a sample or compares, whichever this step is due for."""
     step, model = replica.steps, replica.model()
-    spacing = min(2 ** max(step.bit_length() - 5, 0), _WIDEST_SPACING)  # so a short job is sampled on every step
+    # The spacing grows with the step, so that a short job is sampled on every step.
+    spacing = min(2 ** max(step.bit_length() - 5, 0), _WIDEST_SPACING)
     planned = (*EARLY_STEPS, replica.compare_at, step - step % EVERY + EVERY, step - step % spacing + spacing)
     replica.look_at = min(each for each in planned if each > step)
     if model is None or not (shared := _shared(job, replica, model)):
@@ -181,7 +193,11 @@ def _look(job: Job, replica: _Replica, optimizer: Any) -> None:
 
 
 def on_before_save(_is_checkpoint: bool) -> None:
-    """Any ranks may be saving, so nobody waits. In case the main one is alone, it asks all to compare soon."""
+    """Handles BEFORE_SAVE by comparing the latest sample in the background.
+
+    It never waits, because any subset of ranks may be saving. In case the main rank saves alone, it also asks all ranks
+    to compare soon.
+    """
     if not (job := lifecycle.current_job()) or not (replicas := state.current[_Replicas]):
         return
     for replica in replicas.sampled(job):
@@ -192,6 +208,7 @@ def on_before_save(_is_checkpoint: bool) -> None:
 
 
 def on_loaded() -> None:
+    """Handles LOADED by scheduling a comparison, since only some ranks may have loaded."""
     if (job := state.current.job) and (replicas := state.current[_Replicas]):
         for replica in list(replicas.values()):
             replica.look_before(replica.steps + 1)
@@ -203,7 +220,10 @@ def on_train(call: Call) -> None:
 
 
 def on_trained() -> None:
-    """Every rank comes here. If Trainer has loaded its best weights, it has meant to load the same on all of them."""
+    """Handles TRAINED, which every rank reaches, by comparing the last samples.
+
+    If Trainer has loaded its best weights, those should be equal on all ranks and are compared too.
+    """
     if not (job := state.current.job):
         return
     for replica in (replicas := state.current[_Replicas]).sampled(job):
@@ -218,6 +238,10 @@ def on_trained() -> None:
 
 
 def on_leave(job: Job, error: BaseException | None) -> None:
+    """Handles LEAVE by comparing the last samples, unless the script has failed.
+
+    Waits up to 2 s per model for the GPU.
+    """
     (replicas := state.current[_Replicas]).remove_hook()
     for replica in replicas.sampled(job) if error is None else ():
         comparison = _last_comparison(job, replica)
@@ -226,7 +250,10 @@ def on_leave(job: Job, error: BaseException | None) -> None:
 
 
 def _last_comparison(job: Job, replica: _Replica) -> Comparison:
-    """It has two samples, since a rank that has skipped a step may not have come as far as the later one."""
+    """Returns the comparison for the end of training.
+
+    It holds two samples, because a rank that skipped a step may not have reached the later sample.
+    """
     sums = {_before(step): sample.by_name() for step, sample in replica.samples}
     return _comparison(job, replica, "end", sums, is_last=True)
 
@@ -259,7 +286,7 @@ def on_asked(job: Job, store: JobStore) -> None:
 
 
 def _shared(job: Job, replica: _Replica, model: DistributedDataParallel) -> dict[str, Tensor]:
-    """The trained parameters that are meant to be equal on all ranks. A model may outlive its process group."""
+    """Returns the trained parameters that should be equal on all ranks, or none if the process group is gone."""
     if replica.drifts_on_purpose or not (job.groups.of(model.process_group) and ddp.averages_gradients(model)):
         return {}
     trained = {id(each) for optimizer in list(replica.optimizers) for each in weights.parameters_of(optimizer)}
@@ -292,7 +319,7 @@ def _note_facts(job: Job, replica: _Replica, model: DistributedDataParallel, opt
     replica.facts = {
         "rates": [rate for group in inner.param_groups[:4] if isinstance(rate := group.get("lr"), float)],
         "gpu": replica.facts.get("gpu") or (torch.cuda.get_device_name(weight.device) if weight.is_cuda else ""),
-        # torchao, timm and others each have an option with this word in its name.
+        # torchao, timm and others each have an option with "stochastic" in its name.
         "rounds_at_random": any(value is True and "stochastic" in str(name) for name, value in options.items()),
         "joined": joined,
         "collectives": sum(channel.count() for channel in job.groups.of(model.process_group)) if joined else 0,
@@ -302,7 +329,7 @@ def _note_facts(job: Job, replica: _Replica, model: DistributedDataParallel, opt
 def _comparison(
     job: Job, replica: _Replica, occasion: str, sums: dict[str, Checksums], is_last: bool = False
 ) -> Comparison:
-    """`sums` are by the words for their moment, the latest last."""
+    """Builds a comparison. `sums` maps a description of each moment to its checksums, with the latest last."""
     history = list(replica.history)
 
     def read() -> dict[str, Any] | None:
@@ -321,15 +348,15 @@ def _comparison(
 
 
 def _find_the_direct_call(replicas: _Replicas, replica: _Replica, model: DistributedDataParallel) -> None:
-    """Gradients went unsynced, so look at the next forward pass. A global hook leaves the model itself as it is."""
+    """Watches the next forward pass for a call that bypasses DDP. A global hook leaves the model unmodified."""
     if replicas.forward_hook or replica.direct_call_site or dynamo.has_compiled_anything():
-        return  # a new hook would make compiled code compile again
+        return  # A new hook would make compiled code recompile.
     wrapper, inside = id(model), {id(module) for module in model.module.modules()}
 
     def hook(module: nn.Module, _inputs: object) -> None:
         if torch.compiler.is_compiling() or not replicas.forward_hook or not torch.is_grad_enabled():
             return
-        if id(module) in inside:  # with `model.module.encode(x)`, it first fires inside that method
+        if id(module) in inside:  # With `model.module.encode(x)`, the hook first fires inside that method.
             callers = outwards(sys._getframe(1))
             methods = [each for each in callers if isinstance(each.f_locals.get("self"), nn.Module)]
             replica.direct_call_site = tuple(

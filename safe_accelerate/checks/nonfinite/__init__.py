@@ -1,5 +1,5 @@
-"""The NaN check: once a NaN or an infinity has reached the trained weights, it says where that began.
+"""The NaN check: once a NaN or an infinity has reached the trained weights, it reports where that began.
 
-`history.py` keeps a few numbers of each step, read late. If they look wrong, `check.py` scans all weights. Once those
-are found nonfinite, `inquiry.py` collects what each rank had, and `explain.py` words it.
+`history.py` keeps a few numbers from each step, read asynchronously. If one is non-finite, `check.py` scans all
+weights. If those are non-finite, `inquiry.py` collects what each rank saw, and `explain.py` builds the report.
 """

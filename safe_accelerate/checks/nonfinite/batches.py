@@ -1,4 +1,4 @@
-"""Which batches a backward pass has used, as far as the order of the fetches tells."""
+"""Infers which batches each backward pass used, from the order of the fetches."""
 
 from collections import deque
 from dataclasses import dataclass, field
@@ -11,28 +11,28 @@ from ...compat import data_loader
 from ...runtime.records import Batch
 
 _MOST_BATCHES, _MOST_DATASETS = 256, 4
-MOST_INDICES = 256  # of one batch; many steps' are kept
+MOST_INDICES = 256  # per batch; limited because the batches of many steps are kept
 
 
 @dataclass(slots=True)
 class _Fetched:
-    """From one dataset."""
+    """The recent batches from one dataset."""
 
     in_this_step: deque[Any] = field(default_factory=lambda: deque(maxlen=_MOST_BATCHES))  # their indices
     latest: deque[Any] = field(default_factory=lambda: deque(maxlen=2))
     since_backward: int = 0
-    is_first_step: bool = False  # of its epoch
+    is_first_step: bool = False  # this is the first step of an epoch
     is_ahead: bool = False  # the script fetches one batch more than it has used
 
 
 def _first_of(indices: Any) -> Any:
-    """A copy, since a slice of an array would keep all of it in memory."""
+    """Returns an array's first indices as a list, since a slice would keep the whole array in memory."""
     is_array = isinstance(indices, torch.Tensor | np.ndarray) and indices.ndim
     return data_loader.plain_keys(indices[:MOST_INDICES]) if is_array else indices
 
 
 class Batches:
-    """By dataset, the latest one last."""
+    """The recent batches of the few datasets that were fetched from most recently."""
 
     def __init__(self) -> None:
         self._fetched: dict[int, _Fetched] = {}
@@ -54,7 +54,11 @@ class Batches:
             own.is_first_step = True
 
     def for_backward(self) -> list[Any]:
-        """The latest batch, and that of each loader that gave just one, as in a zip. More is an evaluation."""
+        """Returns the batches for the backward pass that is starting.
+
+        These are the latest batch, and that of each loader that gave exactly one since the last pass, as in a zip. A
+        loader that gave more is taken to be an evaluation.
+        """
         found: list[Any] = []
         for own in self._fetched.values():
             if own.since_backward == 1 or own is self._latest:
@@ -63,7 +67,10 @@ class Batches:
         return found
 
     def _by_backward(self, backwards: int) -> list[list[Any]]:
-        """Trainer fetches all of a step's batches first, and some loops fetch one batch ahead."""
+        """Assigns the step's batches to its backward passes, or returns an empty list if their order is no help.
+
+        Trainer fetches all of a step's batches first, and some loops fetch one batch ahead.
+        """
         own = self._latest
         fetched = list(own.in_this_step)
         if own.is_first_step:
@@ -74,13 +81,16 @@ class Batches:
         return [[each] for each in fetched] if len(fetched) == backwards and is_alone and not own.is_ahead else []
 
     def discard(self, backwards: int) -> None:
-        """Those that had no step."""
+        """Forgets the batches of the given number of backward passes, whose step the script has skipped."""
         own = self._latest
         for _ in range(min(backwards, len(own.in_this_step) - 1)):
             own.in_this_step.popleft()
 
     def end_step(self, backwards: int) -> list[list[Any]]:
-        """Returns the batches of each backward pass, if the step's fetches say more than their order did."""
+        """Ends the step.
+
+        Returns the batches of each backward pass if they correct `for_backward`, or else an empty list.
+        """
         is_due = backwards > 1 or (backwards and self._latest.is_first_step)
         found = self._by_backward(backwards) if is_due else []
         for own in self._fetched.values():

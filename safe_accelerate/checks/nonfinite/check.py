@@ -1,4 +1,8 @@
-"""Follows the steps, and decides when to scan the weights: rarely, when a step looks wrong, and before a save."""
+"""Follows the steps, and decides when to scan the weights: periodically, after a non-finite number, and before a save.
+
+All handlers but `on_asked` run on the script's thread. During a step they do not wait for the GPU, except under STRICT.
+A handler that finds non-finite weights calls `inquiry.begin`, which may block, and raises under STRICT.
+"""
 
 import operator
 import sys
@@ -26,14 +30,18 @@ from .explain import Question
 from .history import SCAN_EVERY, Backward, History, Step
 from .scan import Probe, Scan, names_by_id, trained_parameters
 
-_STEPS_BETWEEN_SCANS = 10  # that a loss or a gradient asks for; a script may handle one in every step
-_STRICT_LAG = 2  # steps; under STRICT all ranks read at the same one, by when the GPU has mostly got there
-_FRAMES_OF_OURS = 3  # lie above a handler at least: the event's, the guard's and the stand-in's
+# The fewest steps between scans prompted by a loss or a gradient. A script may handle a NaN in every step.
+_STEPS_BETWEEN_SCANS = 10
+# In steps. Under STRICT all ranks read a step's numbers this much later, when the GPU has usually finished it.
+_STRICT_LAG = 2
+# At least this many of our frames lie between a handler and the script: the event's, the guard's and the stand-in's.
+_FRAMES_OF_OURS = 3
 _LOSS = operator.attrgetter("loss")
 _LARGEST_HOOKED = 2**22
 _SCAN_SECONDS = 2.0
-_MOST_OPTIMIZERS = 4  # that are followed after one backward pass; some scripts have one for each parameter
-_SCAN_SHARE = 0.002  # of the time, at most, for the scans that nothing has asked for
+# The most optimizers that are followed after one backward pass. Some scripts have one for each parameter.
+_MOST_OPTIMIZERS = 4
+_SCAN_SHARE = 0.002  # the largest fraction of the time that periodic scans may take
 _PROBE_SHARE = 0.0005
 
 
@@ -43,19 +51,19 @@ class _Run:
     def __init__(self, accelerators: list[Any] | None = None, keys: list[object] | None = None) -> None:
         self._accelerators, self.thread = list(map(ref, accelerators or ())), threading.get_ident()
         self.keys = keys or []  # one for each accelerator and what it has prepared; empty before a backward pass
-        self.earlier_keys: list[object] = []  # those of the runs before, the latest last
+        self.earlier_keys: list[object] = []  # the keys of earlier runs, the latest last
         self.history, self.unread = History(), deque[Step]()
         self.probes: dict[int, Probe] = {}  # by the id of the optimizer, and chosen anew after each scan
         self.baseline: Scan | None = None
         self.scans = deque[Scan]()
         self.budget = TimeBudget(share=_SCAN_SHARE, saved_up=0.05, longest_pause=3600)
         self.probe_budget = TimeBudget(share=_PROBE_SHARE, saved_up=0.005, longest_pause=1.0)
-        self.steps = self.scanned_after = self.fetches = 0  # as this run counts them
+        self.steps = self.scanned_after = self.fetches = 0  # counted within this run
         self.optimizers_stepped = 0  # since the last backward pass
         self.clean_at = state.current.step
-        self.infinities: set[int] = set()  # the ids of the parameters that have gained one with no harm so far
-        self.infinities_at = 0  # the step of the scan that has found them
-        self.masks: set[int] = set()  # the ids of those with which training has gone on well
+        self.infinities: set[int] = set()  # the ids of the parameters that gained an infinity, with no harm so far
+        self.infinities_at = 0  # the step of the scan that found `infinities`
+        self.masks: set[int] = set()  # the ids of the parameters whose infinities have proved harmless
         self.is_reported = False
         self.hooks: list[Any] = []
 
@@ -65,12 +73,19 @@ class _Run:
 
 
 def on_prepared(accelerator: Any) -> None:
-    """Steps inside torch.compile are never seen, and the first backward pass that is begins a run of its own."""
+    """Handles PREPARED by starting a provisional run, because steps inside torch.compile are never seen.
+
+    The first backward pass that is seen replaces that run.
+    """
     if not state.current[_Run].keys and huggingface.prepared(accelerator, "optimizers"):
         _begin([accelerator], keys=[])
 
 
 def on_fetched(batch: Batch) -> None:
+    """Handles FETCHED by recording the batch.
+
+    If the steps are hidden inside torch.compile, it also drives the scans.
+    """
     if (run := state.current[_Run]).thread == threading.get_ident():
         run.history.batches.note(batch)
         run.fetches += 1
@@ -81,10 +96,11 @@ def on_fetched(batch: Batch) -> None:
 
 
 def on_before_backward(accelerator: Any, loss: Any) -> None:
+    """Handles BEFORE_BACKWARD by recording the loss, the call site and the batches. New models start a new run."""
     run, (models, optimizers) = state.current[_Run], huggingface.models_and_optimizers(accelerator)
     key = id(accelerator), len(models), len(optimizers), models and id(models[-1]), optimizers and id(optimizers[-1])
     if key not in run.keys:
-        # A script that comes back to the accelerator before trains with both in turn, as a GAN may.
+        # A script that returns to an earlier accelerator trains with both in turn, as a GAN may.
         is_in_turn = key in run.earlier_keys and accelerator not in run.accelerators
         run = _begin([*run.accelerators, accelerator], [*run.keys, key]) if is_in_turn else _begin([accelerator], [key])
     if run.history.backwards:
@@ -98,7 +114,10 @@ def on_before_backward(accelerator: Any, loss: Any) -> None:
 
 
 def _is_cleared(parameter: Tensor | None) -> bool:
-    """A sharded one has no gradient while it accumulates."""
+    """Returns whether the gradient was cleared.
+
+    A sharded parameter never counts, since it has none while accumulating.
+    """
     return parameter is not None and parameter.grad is None and not huggingface.is_sharded(parameter)
 
 
@@ -113,14 +132,14 @@ def _begin(accelerators: list[Any], keys: list[object]) -> _Run:
         early = (each for each in model.parameters() if each.requires_grad and each.numel() <= _LARGEST_HOOKED)
         early = (each for each in early if each.is_floating_point() and weights.local_values(each) is not None)
         if (parameter := next(early, None)) is not None and torch.is_grad_enabled():
-            # On the node that DDP keeps alive, the hook leaves the parameter as it is, and goes with the model.
+            # A hook on the node that DDP keeps alive leaves the parameter unmodified, and is freed with the model.
             run.hooks.append(torch.autograd.graph.get_gradient_edge(parameter).node.register_prehook(_on_gradient))
     return run
 
 
 @dynamo.only_inlined(callees=True)
 def _on_gradient(gradients: tuple[Tensor | None, ...]) -> None:
-    """Before the sync, so it tells which rank a bad gradient comes from."""
+    """Records a gradient's sum before DDP averages it, which shows the rank that a non-finite gradient came from."""
     rank = state.current
     if rank.is_in_backward and not rank.is_capturing and (backwards := rank[_Run].history.backwards):
         values = gradients[0]
@@ -134,6 +153,7 @@ def on_clip(norm: Any) -> None:
 
 
 def on_after_step(optimizer: Any) -> None:
+    """Handles AFTER_STEP by probing the weights, reading the numbers that have arrived, and scanning if due."""
     run = state.current[_Run]
     run.optimizers_stepped += 1
     if run.optimizers_stepped > _MOST_OPTIMIZERS and state.current.backwards:
@@ -153,7 +173,8 @@ def _choose_probe(run: _Run, optimizer: Any) -> Probe:
 def _end_step(run: _Run, optimizer: Any) -> None:
     run.steps += 1
     samples, history = None, run.history
-    # The norm of clipped gradients tells of all but a fault in the optimizer itself, so the probe may then be rare.
+    # The norm from clipping reveals every fault except one in the optimizer itself, so the probe can then run less
+    # often.
     if is_probed := (now := time.monotonic()) >= run.probe_budget.free_at or not history.is_clipped:
         samples = (run.probes.get(id(optimizer)) or _choose_probe(run, optimizer)).take(history.is_clipped)
         if history.is_clipped and not policy.raises_on_warnings():
@@ -166,7 +187,7 @@ def _end_step(run: _Run, optimizer: Any) -> None:
 
 
 def _read_and_scan(run: _Run) -> None:
-    """Reads the steps whose numbers have arrived, and starts the scan that they or the count of steps ask for."""
+    """Reads the steps whose numbers have arrived, and starts a scan if one is non-finite or a periodic scan is due."""
     is_strict = policy.raises_on_warnings()
     # Under STRICT all ranks have to scan at the same step, so no clock may decide.
     if run.steps - run.scanned_after >= SCAN_EVERY and (is_strict or time.monotonic() >= run.budget.free_at):
@@ -210,7 +231,7 @@ def _read_scans(run: _Run, waits: bool = False) -> None:
         # A mask may hold infinities from the start, and a parameter that is never used may hold anything.
         from_the_start = has_nan & had_nan if steps and steps[0].has_bad_loss else set()
         nonfinite, infinities = (has_nan - had_nan) | from_the_start, has_infinity - had_infinity - run.masks
-        # A script may set one on purpose, as to prune an expert. So it counts only beside some sign of harm.
+        # A script may set an infinity on purpose, as to prune an expert, so it counts only with another sign of harm.
         if infinities and (
             nonfinite or run.is_reported or any(it.has_bad_loss or it.has_bad_gradients for it in steps)
         ):
@@ -223,11 +244,15 @@ def _read_scans(run: _Run, waits: bool = False) -> None:
 
 
 def _note_no_harm(run: _Run, scan: Scan, infinities: set[int], steps: list[Step]) -> None:
-    """An infinity becomes a mask once it has been there for two scans, with finite losses between them."""
+    """Records a scan that found no harm.
+
+    An infinity is accepted as a mask once two scans have found it, with finite losses between them.
+    """
     if scan.step > run.infinities_at:
         run.masks |= run.infinities & infinities
     run.infinities, run.infinities_at, run.is_reported = infinities - run.masks, scan.step, False
-    # If it has only just reached the probed layer, the next loss will tell, and until then no save counts as finite.
+    # If an infinity has only just reached the probed layer, the next loss will show whether it does harm. Until then,
+    # no save counts as finite.
     is_probed = any(id(probe.parameter()) in run.infinities for probe in run.probes.values())
     state.current[WeightsStatus].are_nonfinite = is_probed and not any(each.has_bad_weights for each in steps[:-1])
     if not state.current[WeightsStatus].are_nonfinite:
@@ -246,7 +271,10 @@ def _report(run: _Run, scan: Scan, steps: list[Step], nonfinite: set[int], from_
 
 
 def _where_it_began(steps: list[Step]) -> int | None:
-    """If the sample has missed it, it shows as a bad loss one step later."""
+    """Returns the step in which the non-finite values began, or None if unknown.
+
+    If the probe missed them, they show as a non-finite loss one step later.
+    """
     at = next((at for at, each in enumerate(steps) if each.has_bad_weights), None)
     if at is None and steps and steps[-1].looks_wrong:
         at = len(steps) - 1
@@ -272,39 +300,50 @@ def _scan_now(blocks: bool = False) -> None:
 
 
 def on_before_save(_is_checkpoint: bool) -> None:
-    """The main rank is about to wait for its GPU in any case."""
+    """Handles BEFORE_SAVE by scanning the weights, so that a non-finite checkpoint is known as such.
+
+    The main rank synchronizes with its GPU, as its save would anyway. Other ranks wait up to 2 s for the scan.
+    """
     _scan_now(blocks=not huggingface.shared_state().get("process_index"))
     if state.current[WeightsStatus].are_nonfinite:
         inquiry.note_nonfinite_save()
 
 
 def on_loaded() -> None:
+    """Handles LOADED by starting a new run, since the weights have been replaced."""
     run = state.current[_Run]
     if accelerators := run.accelerators:
         _begin(accelerators, keys=[])
 
 
 def on_trained() -> None:
+    """Handles TRAINED with a last scan, for which it waits up to 2 s."""
     _scan_now()
 
 
 def on_leave(_job: Job, error: BaseException | None) -> None:
+    """Handles LEAVE with a last scan, unless the script has failed, and waits a few seconds for a pending report."""
     if error is None:
         _scan_now()
     inquiry.finish()
 
 
 def on_error(_error: Exception) -> None:
-    """A NaN may be why the script has died. Its GPU may be broken, so nothing more is launched."""
+    """Handles ERROR by reading the finished scans, since a NaN may be why the script died.
+
+    No new scan is launched, because the GPU may be broken.
+    """
     _read_scans(state.current[_Run])
     inquiry.finish()
 
 
 def on_asked(job: Job, store: JobStore) -> None:
+    """Handles ASKED, on the watchdog thread, by answering another rank's inquiry if there is one."""
     inquiry.answer(job, store, state.current[_Run].history)
 
 
 def on_shut_down(with_scan: bool = True) -> None:
+    """Handles SHUT_DOWN by removing the hooks, after a last scan if this is a single process that is exiting cleanly."""
     if with_scan and not state.current.job and not hasattr(sys, "last_value") and state.current.stop.report is None:
         _scan_now()
     for handle in state.current.pop(_Run, _Run()).hooks:

@@ -1,4 +1,4 @@
-"""Words where a NaN began, from what each rank had in that step."""
+"""Builds the report on where a NaN began, from what each rank saw in that step."""
 
 from typing import Any, NamedTuple
 
@@ -24,25 +24,25 @@ _SKIP = "To survive such a batch, skip the step on every rank when clip_grad_nor
 
 
 class Question(NamedTuple):
-    """What a rank has found in its weights."""
+    """What one rank found in its weights, which it sends to all ranks to ask what they saw."""
 
-    began: int | None  # the step, if its history shows one
+    began: int | None  # the step in which it began, if the rank's history shows that
     clean_at: int
     found_at: int
     tensor: str
-    nonfinite: int  # parameters
+    nonfinite: int  # how many parameters are non-finite
     parameters: int
     is_from_the_start: bool
     has_scaler: bool
-    is_step_before_unseen: bool  # the weights were not probed after it
+    is_step_before_unseen: bool  # the weights were not probed after the step before `began`
 
 
 class Answer(NamedTuple):
-    """What one rank had in that step, and in the one before if its own shard was ruined there."""
+    """What one rank saw in the step asked about, and in the step before if its shard was already non-finite then."""
 
     seen: list[Seen]
     about: dict[str, Any]
-    last_finite: str | None  # the checkpoint
+    last_finite: str | None  # the path of the last finite checkpoint
 
 
 def explain(question: Question, answers: dict[int, Answer], world_size: int) -> Report:
@@ -90,7 +90,7 @@ def explain(question: Question, answers: dict[int, Answer], world_size: int) -> 
 
 
 def _origin(question: Question, seen: dict[int, Seen]) -> tuple[str, list[int]]:
-    """Where it first showed, and on which ranks if that is known."""
+    """Returns where the NaN first showed, as a key of `_ADVICE`, and on which ranks if that is known."""
     if question.is_from_the_start or not seen:
         return "weights" if question.is_from_the_start else "unknown", []
     if ranks := [rank for rank, each in seen.items() if each.in_loss]:

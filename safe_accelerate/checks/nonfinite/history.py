@@ -1,4 +1,4 @@
-"""What a rank had in its latest steps: each loss and batch, a gradient before the sync, and samples after the step."""
+"""Records a rank's latest steps: each loss and batch, one gradient before the sync, and some weights afterwards."""
 
 import math
 from collections import deque
@@ -12,7 +12,7 @@ from ...tensors.readback import AsyncScalar
 from .batches import MOST_INDICES, Batches
 
 SCAN_EVERY = 100  # steps
-_MOST_BACKWARDS = 256  # in a step; and fewer steps are kept if they have many
+_MOST_BACKWARDS = 256  # per step; fewer steps are kept if each has many
 _MOST_KEPT = 2048
 
 
@@ -26,7 +26,7 @@ class Backward:
 
     loss: AsyncScalar | None  # Here and below, None stands for a number that is finite or is not known.
     site: stacks.PlainSite
-    batches: list[Any]  # the indices of each that it may have used
+    batches: list[Any]  # the indices of each batch that this pass may have used
     gradient: AsyncScalar | None = None  # the sum of this rank's own gradient of one early parameter
 
 
@@ -36,8 +36,8 @@ class Seen(NamedTuple):
     step: int
     in_loss: bool
     in_own_gradient: bool
-    in_gradients: bool  # as the optimizer got them
-    indices: list[Any]  # of the batch that showed it, or else of all the step's batches
+    in_gradients: bool  # in the gradients that the optimizer received
+    indices: list[Any]  # of the batch that showed the NaN, or else of all the step's batches
     about: dict[str, Any]
     is_batch_unsure: bool
 
@@ -49,7 +49,7 @@ class Step:
     number: int
     backwards: tuple[Backward, ...]
     norm: AsyncScalar | None  # of the gradients, where the script clips
-    samples: AsyncScalar | None  # the sum of some weights after it, and of their gradients
+    samples: AsyncScalar | None  # the sum of some weights after the step, and the sum of their gradients
     is_probed: bool  # False if there was no time to take those sums
 
     @property
@@ -70,7 +70,10 @@ class Step:
 
     @property
     def looks_wrong(self) -> bool | None:
-        """Whether any of its numbers is bad, or None until they have arrived. It runs on every step, so it is flat."""
+        """Whether any of the step's numbers is non-finite, or None until they have reached the host.
+
+        This runs on every step, so it avoids helper calls.
+        """
         total = 0.0
         for late in (self.samples, self.norm):
             if late:
@@ -105,16 +108,16 @@ class Step:
 
 @dataclass
 class History:
-    """The training thread writes it, and the watchdog may read it."""
+    """This rank's latest steps. The training thread writes them, and the watchdog thread may read them."""
 
     steps: deque[Step] = field(default_factory=lambda: deque(maxlen=SCAN_EVERY + 28))
     backwards: deque[Backward] = field(default_factory=lambda: deque(maxlen=_MOST_BACKWARDS))  # since the last step
     batches: Batches = field(default_factory=Batches)
     norm: AsyncScalar | None = None
-    is_clipped: bool = False  # so that the norm is known
+    is_clipped: bool = False  # the script has clipped in this step, so the norm is known
 
     def discard_backwards(self) -> None:
-        """The script has skipped their step, and cleared their gradients."""
+        """Forgets the pending backward passes, after the script has skipped their step and cleared their gradients."""
         self.batches.discard(len(self.backwards))
         self.backwards.clear()
         self.norm, self.is_clipped = None, False

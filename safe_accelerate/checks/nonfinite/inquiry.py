@@ -1,4 +1,4 @@
-"""The first rank to find its weights ruined asks all what they had in that step, and reports once for the job."""
+"""The first rank to find non-finite weights asks all ranks what they saw in that step, and reports once for the job."""
 
 import contextlib
 import json
@@ -24,27 +24,27 @@ _ANSWER_SECONDS = 3.0
 
 @dataclass
 class _Inquiry:
-    """This rank's part. There is one for a job."""
+    """This rank's part in the inquiry. A job has at most one inquiry."""
 
     has_begun: bool = False
     has_answered: bool = False
-    is_open: bool = False  # it waits for the report
-    asking: tuple[Question, Answer, Deadline] | None = None  # on the rank that is to report
+    is_open: bool = False  # this rank is waiting for the report
+    asking: tuple[Question, Answer, Deadline] | None = None  # set only on the rank that will report
 
 
 class _Result(NamedTuple):
-    """What the rank that has reported posts."""
+    """What the reporting rank posts to the store."""
 
     report: dict[str, Any]
     have_all_found_it: bool
 
 
 def _own_answer(question: Question, history: History) -> Answer | None:
-    """None until this rank's GPU has got to that step."""
+    """Returns this rank's answer, or None until its GPU has finished the step in question."""
     steps = [each for each in list(history.steps) if question.began and each.number <= question.began]
     if steps and not steps[-1].has_arrived:
         return None
-    asked = [each for each in steps if each.number == question.began]  # one for each optimizer
+    asked = [each for each in steps if each.number == question.began]  # Each optimizer has its own entry for the step.
     asked = sorted(asked, key=lambda each: (not each.has_bad_weights, not each.looks_wrong))[:1]
     before = [each for each in steps if each.number == (question.began or 0) - 1 and each.has_bad_weights]
     last = state.current[WeightsStatus].last_finite_checkpoint
@@ -52,6 +52,11 @@ def _own_answer(question: Question, history: History) -> Answer | None:
 
 
 def begin(question: Question, history: History) -> None:
+    """Starts or joins the inquiry, on the thread that found this rank's weights non-finite. Later calls do nothing.
+
+    It blocks for up to 1 s to post this rank's answer. Under STRICT it also waits for the report, and raises. Without a
+    store, this rank reports alone.
+    """
     own, job = state.current[_Inquiry], state.current.job
     if own.has_begun or (found := _own_answer(question, history)) is None:
         return None
@@ -79,7 +84,10 @@ def _raises() -> bool:
 
 
 def answer(job: Job, store: JobStore, history: History) -> bool:
-    """Returns whether this rank has answered."""
+    """Posts this rank's answer to the open question, if any, and returns whether this rank has answered.
+
+    If the GPU has not finished the step yet, the watchdog thread tries again later.
+    """
     own = state.current[_Inquiry]
     if not own.has_answered and (text := store.get(keys.NONFINITE)):
         if found := _own_answer(Question(*json.loads(text)), history):
@@ -91,7 +99,7 @@ def answer(job: Job, store: JobStore, history: History) -> bool:
 
 
 def on_tick(job: Job | None) -> None:
-    """Reports once all have answered, or time is up."""
+    """Handles TICK, on the watchdog thread. The asking rank reports once all have answered or the time is up."""
     if not (asking := (own := state.current[_Inquiry]).asking) or not job:
         return
     question, found, deadline = asking
@@ -131,7 +139,7 @@ def _raise_with_the_others(job: Job, store: JobStore) -> None:
 
 
 def finish() -> None:
-    """Waits for the report, before this rank leaves and may take the store with it."""
+    """Waits a few seconds at most for a pending report, because the store may go when this rank leaves."""
     own, job = state.current[_Inquiry], state.current.job
     if own.is_open and job and job.store:
         _wait_for_result(job.store)
@@ -140,7 +148,7 @@ def finish() -> None:
 
 
 def note_nonfinite_save() -> None:
-    """The rank that rotates checkpoints may hold a shard that is still finite."""
+    """Posts that this step's save is non-finite, since the rank that rotates checkpoints may hold a finite shard."""
     with contextlib.suppress(StoreLost):
         if (job := state.current.job) and job.store:
             job.store.set(keys.NONFINITE_SAVE_AT, str(state.current.step))

@@ -1,4 +1,4 @@
-"""Looks at the trained weights: at all of them now and then, and at a few values after each step."""
+"""Reads the trained weights: all of them in an occasional `Scan`, and a few values after each step in a `Probe`."""
 
 import math
 from collections import defaultdict
@@ -21,7 +21,7 @@ def _prepared(accelerators: list[Any], kind: str) -> list[Any]:
 
 
 def trained_parameters(accelerators: list[Any]) -> list[Tensor]:
-    """Those of their optimizers, or else of their models."""
+    """Returns the trainable parameters of the accelerators' optimizers, or of their models if there is no optimizer."""
     optimizers = _prepared(accelerators, "optimizers")
     of_models = (each for model in _prepared(accelerators, "models") for each in model.parameters())
     found = [each for optimizer in optimizers for each in weights.parameters_of(optimizer)] or of_models
@@ -34,7 +34,7 @@ def names_by_id(accelerators: list[Any]) -> dict[int, str]:
 
 
 class Scan:
-    """One number for each parameter, which is NaN or infinite if any value is. It makes no copy of them."""
+    """Reduces each parameter to one number, which is non-finite if any value is. The weights are not copied."""
 
     def __init__(self, parameters: list[Tensor], step: int) -> None:
         self.step, alike = step, defaultdict[tuple[torch.device, torch.dtype], dict[int, Tensor]](dict)
@@ -50,16 +50,19 @@ class Scan:
         return self._numbers.read() is not None
 
     def found(self) -> tuple[set[int], set[int]]:
-        """The ids of those with a NaN, and of those with an infinity."""
+        """Returns the ids of the parameters with a NaN, and of those with an infinity.
+
+        Both are empty until `has_arrived`.
+        """
         pairs = list(zip(self.ids, self._numbers.read() or (), strict=False))
         return {at for at, value in pairs if math.isnan(value)}, {at for at, value in pairs if math.isinf(value)}
 
 
 class Probe:
-    """Sums the first values of one parameter, which shows the step in which an optimizer has ruined its weights.
+    """Sums the first values of one parameter, which shows the step in which the weights became non-finite.
 
-    It takes an early layer, since a bad gradient reaches all layers before its origin. The very first is often an
-    embedding, most of whose rows get no gradient.
+    It picks an early layer, because a non-finite gradient reaches all layers before its origin. It skips the very
+    first, which is often an embedding whose rows mostly get no gradient.
     """
 
     def __init__(self, parameters: list[Tensor], leave_out: Container[int]) -> None:
@@ -67,10 +70,14 @@ class Probe:
         self.parameter = ref(fit[len(fit) > 2]) if fit else lambda: None
 
     def take(self, has_norm: bool) -> AsyncScalar | None:
-        """Returns that sum, and then the gradient's if no norm tells of it. None if it is finite or cannot be read."""
+        """Returns the sum of the weights, followed by that of their gradients unless `has_norm`.
+
+        Returns None if the weights cannot be read, or are on the CPU and have a finite sum.
+        """
         if (values := weights.first_values(parameter := self.parameter(), _PROBED_VALUES)) is None:
             return None
-        total = values.sum(dtype=torch.float32) if values.dtype is torch.float16 else values.sum()  # fp16 overflows.
+        # A sum in fp16 could overflow.
+        total = values.sum(dtype=torch.float32) if values.dtype is torch.float16 else values.sum()
         if values.is_cpu and math.isfinite(total.item()):
             return None
         gradient = None if has_norm or parameter is None else weights.first_values(parameter.grad, _PROBED_VALUES)
