@@ -1,7 +1,7 @@
-"""Copies that would be one piece of memory on one device, kept equal after every operation.
+"""Keeps a tensor and its twin equal after every operation, since on one device they would be the same memory.
 
-They stay separate tensors, with the devices and strides that upstream gives them, so code that writes to none of them
-computes just what it did.
+They stay separate tensors, with the devices and strides that upstream gives them, so code that writes to neither
+computes exactly what it did before.
 """
 
 import threading
@@ -19,13 +19,11 @@ from .placement import Placement
 from .writes import Copy, memory_of, name_of, write_into, written_by
 
 _Geometry = tuple[tuple[int, ...], tuple[int, ...], int]  # sizes, strides and offset
-_MOST_KEPT = 16  # each link slows every operation under the retry mode, and a module may collect all its inputs
+_MOST_KEPT = 16  # Each link slows every operation under the retry mode, and a module may store all its inputs.
 _MAY_COPY = frozenset({"contiguous", "reshape", "reshape_as", "flatten", "ravel"})
 
 
 class _Thread(threading.local):
-    """What each thread keeps."""
-
     links: tuple["Link", ...] = ()  # oldest first
 
 
@@ -37,19 +35,20 @@ def _geometry(tensor: Tensor) -> _Geometry:
 
 
 def has_gaps(original: Tensor, twin: Tensor) -> bool:
+    """Returns whether the original's strides differ from those of its dense twin, as for a slice."""
     layouts = zip(original.shape, original.stride(), twin.stride(), strict=False)
     return any(size > 1 and theirs != ours for size, theirs, ours in layouts)
 
 
 class _End:
-    """One side of a link. It is held weakly, or the link would keep an activation on its device."""
+    """One side of a link. It holds its tensor weakly, so that the link does not keep an activation in memory."""
 
     def __init__(self, tensor: Tensor) -> None:
         self.memory = weakref.ref(tensor.untyped_storage())
         self.base = weakref.ref(torch_internals.base(tensor))
         self.geometry, self.dtype, self.device = _geometry(tensor), tensor.dtype, tensor.device
         self.seen = self.version()
-        self.flagged = False  # a write that no version shows, as in inference mode
+        self.flagged = False  # marks a write that the version counter misses, as in inference mode
 
     def version(self) -> int | None:
         base = self.base()
@@ -70,9 +69,10 @@ class _End:
         return base if _geometry(base) == geometry else base.as_strided(sizes, strides, offset)
 
     def take(self, other: "_End") -> bool:
+        """Copies the other end's values into this end, and returns whether that was possible."""
         if not write_into(self.view(self.geometry), other.view(other.geometry)):
             return False
-        self.flagged = True  # for the other links to this memory
+        self.flagged = True  # Other links to this memory must see the write.
         return True
 
 
@@ -80,13 +80,16 @@ class Link:
     """A tensor and its copy, which would be one piece of memory on one device."""
 
     def __init__(self, state: Placement, original: Tensor, twin: Tensor, in_call: bool) -> None:
-        self.state = weakref.ref(state)  # it leads to the offloaded weights, and a link can outlive the model
+        # Held weakly, because the state leads to the offloaded weights and a link can outlive the model.
+        self.state = weakref.ref(state)
         self.original, self.twin = _End(original), _End(twin)
         self.in_call = in_call  # the module that got the twin is still running
-        self.clones: list[Copy] = []  # made in that call, in place of views that the original would not have given
+        # Copies made during that call, where the twin gave a view but the original would not have.
+        self.clones: list[Copy] = []
         self.kept = False  # the module stored the twin, and did not return it
-        self.may_be_saved = False  # by autograd: a write to the twin would then end a job that upstream lets run
-        self.stale = False  # such a twin has missed a write, which matters once it is read
+        # Autograd may have saved the twin. Writing to it would then fail a job that runs under upstream.
+        self.may_be_saved = False
+        self.stale = False  # such a twin has missed a write, which matters only if it is read
         self.broken = False
         self.has_gaps = has_gaps(original, twin)
 
@@ -94,7 +97,7 @@ class Link:
         return self.original, self.twin
 
     def locate(self, view: Tensor) -> _Geometry | None:
-        """Where a view of the twin lies in the original, if the original's strides allow such a view."""
+        """Returns where a view of the twin lies in the original, or None if the original's strides allow no such view."""
         sizes, strides, _ = self.twin.geometry
         dimensions = [dimension for dimension, size in enumerate(sizes) if size > 1]
         start = int(view.storage_offset())
@@ -112,20 +115,23 @@ class Link:
         steps = [index(stride) for stride in view.stride()]
         for position, (first, d) in enumerate(zip(index(start), dimensions, strict=True)):
             if first + sum(step[position] * (n - 1) for step, n in zip(steps, view.shape, strict=True)) >= sizes[d]:
-                return None  # it runs over the end of a row, where the original has a gap
+                return None  # The view runs over the end of a row, where the original has a gap.
         return tuple(view.shape), tuple(map(address, steps)), self.original.geometry[2] + address(index(start))
 
     def give_up(self) -> None:
+        """Marks the link as broken, and warns that a write was lost."""
         self.broken = True
         if state := self.state():
             messages.lost_write(state, self.original.device)
 
     def proved_necessary(self) -> None:
+        """Makes the module link its inputs on all later calls, and not only on its first calls."""
         if self.in_call and (state := self.state()):
             state.shares_inputs = True
 
 
 def link(state: Placement, original: Tensor, twin: Tensor, in_call: bool = False) -> Link | None:
+    """Links `twin` to `original` for this thread. Returns None if either has no plain storage."""
     if memory_of(original) is None or memory_of(twin) is None:
         return None
     thread.links += (made := Link(state, original, twin, in_call),)
@@ -144,10 +150,11 @@ def _live() -> tuple[Link, ...]:
 
 
 def synchronize() -> None:
-    """Writes travel up to the originals, and from there down to every other copy."""
+    """Propagates this thread's writes from twins to their originals, and from there to every other twin."""
     if not any(link.twin.is_written() or link.original.is_written() for link in _live()):
         return
-    _held = [end.memory() for link in thread.links for end in link.ends()]  # against a collection in mid-copy
+    # This keeps the storages from being freed in the middle of a copy.
+    _held = [end.memory() for link in thread.links for end in link.ends()]
     links = _live()
     ends = [end for link in links for end in link.ends()]
     sources = []
@@ -177,6 +184,10 @@ def _spread_flags(ends: list[_End]) -> None:
 
 
 def after_operation(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> Any:
+    """Propagates an operation's writes to linked tensors, and returns its result, cloned if it must not be a view.
+
+    The retry mode calls this after every operation while the thread has links.
+    """
     links = _live()
     if blind := [end for link in links for end in link.ends() if end.version() is None]:
         written = written_by(function, args, kwargs)
@@ -188,7 +199,7 @@ def after_operation(function: Callable[..., Any], args: tuple[Any, ...], kwargs:
         if link.stale and link.twin.holds(tensors_in((args, kwargs))):
             link.give_up()
         if link.has_gaps and name_of(function) in _MAY_COPY and link.twin.holds(tensors_in(result)):
-            # The twin has no gaps, so these give a view of it where on the original they would make a new tensor.
+            # The twin is dense, so these functions return a view of it where they would have copied the original.
             place = link.locate(result)
             if place is None or (name_of(function) == "contiguous" and not link.original.view(place).is_contiguous()):
                 clone = Copy(result, Tensor.clone)
@@ -199,7 +210,7 @@ def after_operation(function: Callable[..., Any], args: tuple[Any, ...], kwargs:
 
 
 def need_retry_mode(arguments: object) -> bool:
-    """Whether a module that gets these arguments could make or miss a write that its return would not pass on."""
+    """Returns whether a module with these arguments could make or miss a write that syncing on return would not fix."""
     for link in _live():
         delicate = [end for end in link.ends() if link.has_gaps or end.version() is None]
         if link.in_call or link.stale or any(end.holds(tensors_in(arguments)) for end in delicate):
@@ -208,7 +219,7 @@ def need_retry_mode(arguments: object) -> bool:
 
 
 def origin_of(tensor: Tensor) -> Tensor:
-    """The same view of the tensor that this one was copied from, if there is one."""
+    """Returns the matching view of the tensor from which `tensor` was copied, or `tensor` itself if there is none."""
     for older in reversed(_live()):
         if not older.kept and older.twin.holds([tensor]) and (place := older.locate(tensor)) is not None:
             tensor = older.original.view(place)
@@ -216,12 +227,13 @@ def origin_of(tensor: Tensor) -> Tensor:
 
 
 def end_call() -> None:
-    """Ends links that outlived the model's call: no operation of the script's has been seen since."""
-    # A script that refills its input buffer counts on the model having a copy.
+    """Drops the links left from the model's last call, and warns of writes that the script has made since, unseen."""
+    # A stored twin is unlinked once written, since a script that refills its input buffer relies on it being a copy.
     kept = [link for link in _live() if link.kept and not (link.original.is_written() or link.twin.is_written())]
     for link in [link for link in thread.links if not link.kept]:
         base = link.original.base()
-        trains = base is not None and base.is_leaf and base.requires_grad  # an optimizer writes to it between calls
+        # An optimizer writes to such a tensor between calls.
+        trains = base is not None and base.is_leaf and base.requires_grad
         if link.twin.is_written() or (link.original.is_written() and not trains):
             link.give_up()
     thread.links = tuple(kept[-_MOST_KEPT:])

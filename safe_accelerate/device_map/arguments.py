@@ -1,4 +1,4 @@
-"""Moving the arguments of a call to a device, and passing on to the caller what the callee did to the copies."""
+"""Moves a call's arguments to a device, and passes the callee's changes to the copies back to the caller."""
 
 from collections.abc import Callable, Collection, Iterable
 from typing import Any
@@ -18,7 +18,7 @@ Loader = Callable[[Tensor], Tensor] | None  # gives the values behind a placehol
 
 
 def all_on(values: Iterable[Any], device: torch.device) -> bool:
-    """The quick test that the usual call needs no move. False only means that a `Move` has to look."""
+    """Returns True if the values certainly need no move. False only means that a `Move` has to look more closely."""
     for value in values:
         kind = type(value)
         if kind is Tensor:
@@ -35,19 +35,22 @@ def keywords_all_on(kwargs: Kwargs, device: torch.device, skip_keys: Collection[
 
 
 def is_host_scalar(tensor: Tensor) -> bool:
-    """Kernels take these on any device."""
+    """Returns whether this is a zero-dimensional CPU tensor, which kernels accept on any device."""
     return tensor.is_cpu and tensor.ndim == 0
 
 
 def _holds_layers(container: Any) -> bool:
-    """Whether it holds state for layers on several accelerators. A copy on each would exhaust their memory."""
+    """Returns whether the container holds tensors on several accelerators, as state for several layers does.
+
+    Copying all of it to each device would exhaust their memory.
+    """
     fields = nested.is_dataclass(container)
     tensors = nested.children(container).values() if fields else nested.tensors_in(container)
     return len({tensor.device for tensor in tensors if isinstance(tensor, Tensor) and not tensor.is_cpu}) > 1
 
 
 class Move:
-    """One move of nested values. Whatever holds nothing that moves is passed on as the same object."""
+    """One move of nested values to a device. A container in which nothing moves is passed on as the same object."""
 
     def __init__(self, device: torch.device, load: Loader = None, in_dataclasses: bool = True) -> None:
         self.left_behind = False  # the callee can reach a tensor that is still elsewhere
@@ -61,7 +64,10 @@ class Move:
         self.containers: list[tuple[Any, Any, dict[Any, Any]]] = []
 
     def arguments(self, args: Args, kwargs: Kwargs, skip_keys: Collection[str]) -> Arguments:
-        """Moves a call's arguments. As upstream, `skip_keys` holds at any depth, and for keywords alone."""
+        """Returns the moved arguments.
+
+        As in upstream, `skip_keys` applies at any depth, but only inside keyword arguments.
+        """
         if kwargs:
             kwargs = {key: value if key in skip_keys else self.value(value, skip_keys) for key, value in kwargs.items()}
         return tuple(map(self.value, args)), kwargs
@@ -90,13 +96,14 @@ class Move:
 
     def _tensor(self, tensor: Tensor) -> Tensor:
         if self._in_dataclass and tensor.is_cpu:
-            # Upstream never looks in here, so working code may count on lengths and the like staying on the host.
+            # Upstream never looks inside a dataclass, so working code may rely on lengths and the like staying on the
+            # host.
             self.left_behind = True
             return tensor
         return self._copy(tensor)
 
     def _copy(self, tensor: Tensor) -> Tensor:
-        """Copies a tensor each time it is given, as upstream does. One copy would sum gradients in another order."""
+        """Copies a tensor each time it occurs, as upstream does. A shared copy would sum gradients in another order."""
         self.copies.append(copy := Copy(tensor, self._send))
         return copy.twin
 
@@ -116,21 +123,21 @@ class Move:
         if self._in_dataclass and _holds_layers(container):
             self.left_behind = True
             return container
-        self._moved[id(container)] = container  # it may hold itself
+        self._moved[id(container)] = container  # The container may hold itself.
         parts = nested.children(container)
         moved = {key: part if key in skip_keys else self.value(part, skip_keys) for key, part in parts.items()}
         if nested.are_same(parts, moved):
             del self._moved[id(container)]
             return container
         twin = self._moved[id(container)] = nested.rebuilt(container, moved)
-        if type(container) is not tuple:  # nothing can change it
+        if type(container) is not tuple:  # A tuple cannot be changed, so it needs no write-back.
             self.containers.append((container, twin, nested.children(twin)))
         else:
             self._tuples[id(twin)] = container
         return twin
 
     def restore(self, output: Any) -> tuple[Any, list[Any]]:
-        """Apply the callee's changes to the caller's containers. Returns the output, and the containers changed."""
+        """Applies the callee's changes to the caller's containers. Returns the output and the changed containers."""
         originals = {id(copy.twin): copy.original for copy in self.copies}
         originals |= self._tuples | {id(twin): container for container, twin, _ in self.containers}
         changed = []
@@ -138,7 +145,7 @@ class Move:
             if not nested.are_same(before, after := nested.children(twin)):
                 nested.refill(container, {key: originals.get(id(part), part) for key, part in after.items()})
                 changed.append(container)
-        # Upstream hands a dataclass on as it is, so the caller expects its own back.
+        # Upstream passes a dataclass on unchanged, so the caller expects its own object back.
         if records := {id(twin): record for record, twin, _ in self.containers if nested.is_dataclass(record)}:
             output = nested.substitute(output, lambda leaf: records.get(id(leaf), leaf), nested.rebuilt)
         return output, changed

@@ -1,4 +1,4 @@
-"""Python code that runs during the backward pass, long after the retry mode of its forward pass has ended."""
+"""Extends the retry mode to Python code that runs during the backward pass, after the forward pass's mode has ended."""
 
 import contextlib
 import functools
@@ -26,14 +26,14 @@ _RandomStates = dict[torch.device, Tensor]
 def recomputation(
     function: Callable[..., Any], mode: TorchFunctionMode, devices: Iterable[torch.device]
 ) -> Callable[..., Any]:
-    """A checkpointed function that gets the same repairs, and the same dropout, the second time it runs.
+    """Wraps a checkpointed function so that it gets the same repairs and the same dropout when it is recomputed.
 
     torch itself saves the random state only for the devices of the arguments.
     """
     states = _random_states(devices)
 
     def run(*args: Any, **kwargs: Any) -> Any:
-        if torch_internals.top_mode() is mode:  # the first time
+        if torch_internals.top_mode() is mode:  # This is the first run, in the forward pass.
             return function(*args, **kwargs)
         with _replaying(states), mode:
             return function(*args, **kwargs)
@@ -66,9 +66,10 @@ def _restore(states: _RandomStates) -> None:
 
 
 def cover_custom_function(mode: TorchFunctionMode) -> None:
-    """Runs the backward of any enclosing `autograd.Function` under the mode, since it will need repairs too.
+    """Makes the backward of any enclosing `autograd.Function` run under `mode`, since it will need repairs too.
 
-    A mode is not told of such calls, so this looks for one on the stack, at no cost to those that need no repair.
+    A mode is not told of such functions, so this searches the stack. It is called only when an operation needs a
+    repair.
     """
     if torch.is_grad_enabled():
         return
@@ -96,7 +97,7 @@ def _cover(context: BackwardCFunction, mode: TorchFunctionMode) -> None:
 
 
 def _cover_later_contexts(function: Any, kind: type[TorchFunctionMode]) -> None:
-    """Does the same from `setup_context`, where such a function first shows its context."""
+    """Applies `_cover` in later calls of `setup_context`, the first place where such a function exposes its context."""
     original = function.setup_context
 
     def setup_context(context: BackwardCFunction, *args: Any, **kwargs: Any) -> Any:

@@ -14,7 +14,7 @@ from .placement import ensure_placement
 
 
 def index_of(given: Any, folder: Any, device_map: Mapping[str, Any]) -> Any:
-    """What is on disk already, or None if upstream is about to write it."""
+    """Returns the index of the weights that are already on disk, or None if upstream is about to write it."""
     if given is None and folder is not None and os.path.isfile(os.path.join(folder, "index.json")):
         index = OffloadedWeightsLoader(save_folder=folder).index
         # The folder keeps the entries of earlier runs, which may be another model's.
@@ -23,17 +23,21 @@ def index_of(given: Any, folder: Any, device_map: Mapping[str, Any]) -> Any:
 
 
 def has_nothing_to_store(model: nn.Module, device_map: Mapping[str, Any]) -> bool:
-    """Whether no weight goes to disk after all. Upstream then writes no index, and fails to read it."""
+    """Returns whether the map names "disk" but no weight goes there.
+
+    Upstream then writes no index and fails to read it.
+    """
     return "disk" in device_map.values() and all(_place(device_map, name) != "disk" for name in model.state_dict())
 
 
 def tied_across_disk(model: nn.Module, device_map: Mapping[str, Any]) -> list[list[str]]:
+    """Returns the names in each group of tied weights that the map sends partly to disk."""
     groups = [names for _, names in _names_by_weight(model) if len(names) > 1]
     return [names for names in groups if len({_place(device_map, name) == "disk" for name in names}) > 1]
 
 
 def tie_placeholders(model: nn.Module, groups: list[list[str]]) -> None:
-    """Ties weights again: a checkpoint holds one name of each group, and writing that to disk unties it."""
+    """Ties the groups again. A checkpoint holds one name from each group, and writing that weight to disk unties it."""
     for names in groups:
         if all(model.get_parameter(name).is_meta for name in names):
             _assign(model, names, model.get_parameter(names[0]))
@@ -42,7 +46,10 @@ def tie_placeholders(model: nn.Module, groups: list[list[str]]) -> None:
 def load_misplaced(
     model: nn.Module, device_map: Mapping[str, Any], index: Any, folder: Any, supplied: Container[str]
 ) -> list[str]:
-    """Read the weights that lie on disk although the map wants them elsewhere, as one of a tied pair can."""
+    """Loads the weights that are on disk although the map wants them elsewhere, and returns their names.
+
+    This can happen to one weight of a tied pair.
+    """
     loaded = []
     for weight, names in _names_by_weight(model):
         stored = [name for name in names if name in index]
@@ -57,7 +64,7 @@ def load_misplaced(
 
 
 def never_stored(model: nn.Module, device_map: Mapping[str, Any], index: Any) -> dict[str, Tensor]:
-    """The names on disk that the index lacks, because their values were loaded under a tied name or made anew."""
+    """Returns the weights mapped to disk that the index lacks, because they were loaded under a tied name or are new."""
     return {
         name: weight.detach()
         for name, weight in model.named_parameters(remove_duplicate=False)
@@ -66,6 +73,7 @@ def never_stored(model: nn.Module, device_map: Mapping[str, Any], index: Any) ->
 
 
 def keep_in_memory(model: nn.Module, weights: dict[str, Tensor]) -> None:
+    """Adds the weights to their offloading hooks' in-memory store, so that the hooks do not look for them on disk."""
     for name, weight in weights.items():
         owner = model.get_submodule(name.rpartition(".")[0])
         for hook in filter(accelerate_hooks.offloads, accelerate_hooks.hooks_of(owner)):

@@ -1,4 +1,4 @@
-"""The methods through which a caller enters a module, and the instance attributes that stand in front of them."""
+"""Intercepts a module's methods by shadowing them with instance attributes."""
 
 import functools
 import inspect
@@ -13,16 +13,19 @@ _COMPUTING_WORDS = frozenset({"encode", "decode", "features", "forward"})
 
 
 def install(module: nn.Module, name: str, runner: Callable[..., Any]) -> None:
-    """Send calls of a method to `runner(module, name, shadowed, ...)`. A partial follows a deep copy."""
+    """Sends calls of a method to `runner(module, name, shadowed, ...)`.
+
+    It uses a partial, which a deep copy of the module rebinds to the copy.
+    """
     shadowed = module.__dict__.get(name)
     entry = functools.partial(runner, module, name, shadowed)
     module.__dict__[name] = functools.update_wrapper(entry, shadowed or getattr(module, name))
 
 
 def install_bound(module: nn.Module, name: str, runner: Callable[..., Any]) -> None:
-    """Send calls to `runner(module, ...)`, through what still passes for the class's method.
+    """Sends calls of a method to `runner(module, ...)`, through a bound method that looks like the class's own.
 
-    Scripts read its `__func__`, and call its `__wrapped__` to get round a decorator.
+    Scripts read the method's `__func__`, and call its `__wrapped__` to bypass a decorator.
     """
     method = getattr(type(module), name)
     function = functools.update_wrapper(FunctionType(runner.__code__, runner.__globals__), method)
@@ -37,18 +40,19 @@ def remove_bound(module: nn.Module, name: str) -> None:
 
 
 def behind(module: nn.Module, name: str, shadowed: Callable[..., Any] | None) -> Callable[..., Any]:
-    """The method behind ours. The class is asked on each call, since libraries patch it after loading a model."""
+    """Returns the method that we shadow. It is looked up on each call, since libraries patch classes after a load."""
     return shadowed or MethodType(getattr(type(module), name), module)
 
 
 def leads_to(method: Any, runner: Callable[..., Any]) -> bool:
-    """Whether an instance attribute reaches `runner`, perhaps through other libraries' wrappers."""
+    """Returns whether an instance attribute reaches `runner`, perhaps through other libraries' wrappers."""
     while method is not None and getattr(method, "func", None) is not runner:
         method = getattr(method, "__wrapped__", None)
     return method is not None
 
 
 def remove(module: nn.Module, runner: Callable[..., Any], names: Iterable[str]) -> None:
+    """Undoes `install` for each of `names` that goes directly to `runner`."""
     for name in list(names):
         entry = module.__dict__.get(name)
         if type(entry) is functools.partial and entry.func is runner:
@@ -60,7 +64,7 @@ def remove(module: nn.Module, runner: Callable[..., Any], names: Iterable[str]) 
 
 @functools.lru_cache(512)
 def computing_methods(kind: type) -> list[str]:
-    """`forward`, the public methods that the user wrote, and a library's methods such as `encode`."""
+    """Returns the methods that may compute: `forward`, the user's public methods, and library methods like `encode`."""
     names = {name: None for base in kind.__mro__ for name in vars(base) if not name.startswith("_")}
     libraries = [base for base in kind.__mro__ if base.__module__.partition(".")[0] in _LIBRARIES]
     return [

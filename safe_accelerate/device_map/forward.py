@@ -1,4 +1,4 @@
-"""Where a call enters a module of a dispatched model, and the short path that nearly every call takes."""
+"""The entry points of calls into a dispatched model's modules, and the fast path that nearly every call takes."""
 
 import threading
 from collections.abc import Callable
@@ -20,24 +20,27 @@ from .placement import ATTRIBUTE, GUARD, Layout, Placement
 
 
 class _Thread(threading.local):
-    """What each thread keeps."""
-
-    layout: Layout | None = None  # that of the outermost call, which checks it once for all the calls inside
+    layout: Layout | None = None  # set by the outermost call, which checks it once for all the calls inside
 
 
 _thread = _Thread()
 
 
 def is_inactive() -> bool:
+    """Returns whether to leave a call to upstream, because the guard is off or torch is compiling."""
     return GUARD not in active_guards or dynamo.is_active()
 
 
 @dynamo.only_inlined()
 def hooked_forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-    """Takes the place of the forward that `add_hook_to_module` installs."""
+    """Replaces the forward that `add_hook_to_module` installs.
+
+    It runs on the caller's thread and returns the module's output. It raises SafeAccelerateError for a device fault
+    that cannot be repaired.
+    """
     if is_dynamo_compiling():
         return _hooked_as_upstream(module, *args, **kwargs)
-    # The outermost call has made the full test.
+    # If there is a layout, the outermost call has already checked `is_inactive`.
     if dynamo.evaluator() is None and (_thread.layout is not None or not is_inactive()):
         return _enter(module, getattr(module, HOOK), getattr(module, OLD_FORWARD), args, kwargs)
     return retry_mode.without(_hooked_as_upstream, module, *args, **kwargs)
@@ -45,7 +48,7 @@ def hooked_forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
 
 @dynamo.only_inlined()
 def entered(module: nn.Module, name: str, shadowed: Callable[..., Any] | None, /, *args: Any, **kwargs: Any) -> Any:
-    """Stands in front of a method that accelerate does not hook."""
+    """Intercepts a method that accelerate does not hook, in the same way as `hooked_forward`."""
     if is_dynamo_compiling():
         return _entered_as_upstream(module, name, shadowed, *args, **kwargs)
     if dynamo.evaluator() is None and not is_inactive():
@@ -54,9 +57,13 @@ def entered(module: nn.Module, name: str, shadowed: Callable[..., Any] | None, /
 
 
 def _hooked_as_upstream(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-    """The frame that dynamo compiles, so it has the graph breaks of upstream's and no others."""
+    """Runs the hook as upstream does.
+
+    dynamo compiles this frame, so it must have upstream's graph breaks and no others.
+    """
     hook: Any = getattr(module, HOOK)
-    if not (is_dynamo_compiling() or is_inactive()):  # it was compiled too often, and dynamo has stopped
+    # dynamo has reached its recompile limit, and runs this frame as plain Python.
+    if not (is_dynamo_compiling() or is_inactive()):
         return _enter(module, hook, getattr(module, OLD_FORWARD), args, kwargs)
     if graph_breaks.cannot_compile(module):
         return torch.compiler.disable(_enter)(module, hook, getattr(module, OLD_FORWARD), args, kwargs)
@@ -82,6 +89,7 @@ def _entered_as_upstream(
 
 
 def scan(module: nn.Module, dispatching: bool = False) -> Layout:
+    """Updates the state, hooks and entry points of every module below `module`, and returns the new layout."""
     return LayoutScan(module, _install_entry_points, dispatching).layout
 
 
@@ -98,7 +106,7 @@ def _install_entry_points(module: nn.Module, spans: bool) -> None:
 def _enter(
     module: nn.Module, hook: Any, method: Callable[..., Any], args: Args, kwargs: Kwargs, is_forward: bool = True
 ) -> Any:
-    # The caller's retry mode pauses, so a module that lies on one device runs at full speed.
+    # The caller's retry mode is paused, so that a module on a single device runs at full speed.
     paused = (count := torch_internals.mode_count()) and torch_internals.mode_at(count - 1)
     if is_paused := type(paused) is retry_mode.RetryMode:
         torch_internals.pop_mode()
@@ -114,7 +122,7 @@ def _enter(
             return ModuleCall(module, Placement(), None).run(hook, method, args, kwargs, is_forward)
         if layout is None or id(module) not in layout.members or not (state.sample is None or state.sample.holds()):
             layout = _thread.layout = _checked_layout(module, state, (args, kwargs) if outer is None else None)
-        # Nearly every call is of this kind: nothing to load, to move or to check.
+        # The fast path, which nearly every call takes: there is nothing to load, to move or to check.
         if (
             hook is not None
             and state.fast_path_hook is hook

@@ -1,4 +1,4 @@
-"""The call of a compiled module's method. With a graph break no one graph sees it all, and Python does the rest."""
+"""Calls a compiled module's method. After a graph break no single graph sees the whole call, so Python fills in."""
 
 import functools
 from collections.abc import Callable
@@ -18,18 +18,25 @@ from .placement import ATTRIBUTE, GUARD, Placement, placement_of
 from .retry_mode import first_line, is_mismatch
 from .write_back import Pairs
 
-_reported_while_tracing: dict[int, set[str]] = {}  # by the id of a module's state, which tracing cannot hand over
+# Keyed by the id of a module's state, because traced code cannot pass the state itself.
+_reported_while_tracing: dict[int, set[str]] = {}
 
 
 def cannot_compile(module: nn.Module) -> bool:
-    """Whether it must run uncompiled. A repair starts from a failed operation, which a trace cannot express."""
+    """Returns whether the module must run uncompiled.
+
+    A repair starts from a failed operation, which cannot be traced.
+    """
     state = getattr(module, ATTRIBUTE, None)
     return state is not None and state.needed_repair and GUARD in active_guards
 
 
 @dynamo.only_inlined()
 def call(enter: Callable[..., Any], module: nn.Module, method: Any, hook: Any, given: Any, received: Arguments) -> Any:
-    """Runs the method. `given` are the arguments before accelerate's hook, and `enter` makes an uncompiled call."""
+    """Runs `method` under torch.compile.
+
+    `given` and `received` are the arguments before and after accelerate's hook, and `enter` makes an uncompiled call.
+    """
     if not (dynamo.CAN_RUN_BETWEEN_GRAPHS and GUARD in active_guards):
         return method(*received[0], **received[1])
     if is_dynamo_compiling():
@@ -38,17 +45,17 @@ def call(enter: Callable[..., Any], module: nn.Module, method: Any, hook: Any, g
 
 
 def _in_one_graph(module: nn.Module, method: Any, pairs: Pairs, received: Arguments) -> Any:
-    if cannot_compile(module):  # found out after its hook's own graph break
+    if cannot_compile(module):  # This may have become known only after the hook's own graph break.
         dynamo.graph_break()
     args, kwargs = received
     state = getattr(module, ATTRIBUTE, None)
     copies = [(children(copy), copy) for _, copy in write_back.mutable(pairs)]
-    # torch 2.16 minds the caller's retry mode when it traces a fused layer. Such a layer is not fused in training.
+    # In torch 2.16 the caller's retry mode affects the tracing of a fused layer. Such a layer is not fused in training.
     if state is not None and state.fused_below and not torch.is_grad_enabled():
         output = retry_mode.without(method, *args, **kwargs)
     else:
         output = method(*args, **kwargs)
-    # To pass a change on could break a checkpoint's graph, or make dynamo compile again at every call.
+    # Only warn, since passing a change on could break a checkpoint's graph or make dynamo recompile on every call.
     for before, copy in copies:
         if state is not None and write_back.is_changed(before, copy):
             _say_lost_change(id(state), state.model, state.path)
@@ -66,7 +73,7 @@ def _between_graphs(
     evaluator: object, enter: Any, module: nn.Module, method: Any, hook: Any, given: Any, received: Arguments
 ) -> Any:
     (args, kwargs), state = received, placement_of(module)
-    if state is None or evaluator is None:  # torch.export, which wants upstream's operations alone
+    if state is None or evaluator is None:  # torch.export should see only upstream's operations.
         return dynamo.call_under(evaluator, method, *args, **kwargs)
     run = method if state.needed_repair else functools.partial(dynamo.call_under, evaluator, method)
     with write_back.between_graphs(state, write_back.pairs_of(hook, given, received), received):
@@ -76,7 +83,10 @@ def _between_graphs(
 
 
 def _explained(state: Placement, method: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """Reports a device error in code that dynamo left to Python. The retry mode would change how jobs compile."""
+    """Calls `method`, and reports a device error in code that dynamo left to Python.
+
+    The retry mode is not used here, because it would change how jobs compile.
+    """
     try:
         return method(*args, **kwargs)
     except RuntimeError as error:

@@ -1,4 +1,8 @@
-"""The guards on the calls that split a model, and putting our entry points on its modules and taking them off."""
+"""Guards the calls that split a model, and adds our entry points to its modules or removes them.
+
+Each guard runs on the caller's thread, makes upstream's call and returns its result, unless its docstring says
+otherwise.
+"""
 
 import functools
 import itertools
@@ -33,6 +37,9 @@ def remove_hook_from_module(call: Call) -> Any:
 
 
 def dispatch_model(call: Call) -> Any:
+    """Guards `dispatch_model`: fixes misplaced disk weights and checks GPU links first, and adopts the model
+    afterwards.
+    """
     model, device_map = call.argument("model"), call.argument("device_map")
     folder, loaded, unstored = call.argument("offload_dir"), [], {}
     if policy.may_act() and isinstance(device_map, Mapping):
@@ -55,6 +62,7 @@ def dispatch_model(call: Call) -> Any:
 
 
 def load_checkpoint_in_model(call: Call) -> Any:
+    """Guards `load_checkpoint_in_model`, and re-ties the weights that offloading to disk has untied."""
     model, device_map = call.argument("model"), call.argument("device_map")
     groups = disk_weights.tied_across_disk(model, device_map) if isinstance(device_map, Mapping) else []
     result = call()
@@ -70,7 +78,7 @@ def offload(call: Call) -> Any:
 
 
 def attach_align_device_hook(call: Call) -> Any:
-    """Scripts call this to offload by hand. accelerate's own calls, recursive ones included, are covered above."""
+    """Adopts a module that a script offloads by hand. accelerate's own calls are covered by the guards above."""
     result = call()
     if not call.caller().f_globals.get("__name__", "").startswith("accelerate."):
         adopt(call.argument("module"))
@@ -78,7 +86,7 @@ def attach_align_device_hook(call: Call) -> Any:
 
 
 def transformers_device_map(call: Call) -> Any:
-    """Notes a map that names one device, for which transformers does not call `dispatch_model`."""
+    """Adopts a model whose map names one device, for which transformers does not call `dispatch_model`."""
     device_map = call()
     if _names_one_accelerator(device_map):
         single_device.adopt(call.argument("model"))
@@ -86,7 +94,10 @@ def transformers_device_map(call: Call) -> Any:
 
 
 def diffusers_no_split_modules(call: Call) -> Any:
-    """Says where a model can be cut, without which diffusers refuses an automatic map. Any cut works with us."""
+    """Supplies the classes to keep whole if the model declares none, where diffusers would refuse an automatic map.
+
+    With this library, the model works wherever it is split.
+    """
     try:
         return call()
     except ValueError as error:
@@ -129,7 +140,7 @@ def _is_block(module: nn.Module) -> bool:
 
 
 def _devices_in(device_map: Any) -> set[torch.device]:
-    """The map's devices. One that upstream will reject must get upstream's error, so it counts as empty."""
+    """Returns the map's accelerators. An invalid map gives an empty set, so that upstream raises its own error."""
     if isinstance(device_map, Mapping):
         with signals.suppress(RuntimeError, AssertionError, TypeError, ValueError):
             return {accelerate_hooks.resolve(device) for device in set(device_map.values()) - {"cpu", "disk"}}
@@ -137,11 +148,12 @@ def _devices_in(device_map: Any) -> set[torch.device]:
 
 
 def before_hook(module: nn.Module) -> None:
-    """Keep accelerate from taking our entry for the module's own forward."""
+    """Removes our entry point, which accelerate would otherwise take for the module's own forward."""
     entry_points.remove(module, forward.entered, ["forward"])
 
 
 def after_hook(module: nn.Module) -> None:
+    """Replaces the forward that accelerate has just installed with `hooked_forward`, if the hook aligns devices."""
     Layout.invalidate_all()
     installed = module.__dict__.get("forward")
     if type(installed) is functools.partial and any(
@@ -153,6 +165,7 @@ def after_hook(module: nn.Module) -> None:
 
 
 def release(module: nn.Module) -> None:
+    """Removes our state and entry points from one module."""
     if module.__dict__.pop(ATTRIBUTE, None) is not None:
         Layout.invalidate_all()
         entry_points.remove(module, forward.entered, module.__dict__)
@@ -163,7 +176,7 @@ def release(module: nn.Module) -> None:
 
 
 def adopt(model: nn.Module) -> None:
-    """Take over a model that accelerate has just dispatched or offloaded."""
+    """Installs our state and entry points on a model that accelerate has just dispatched or offloaded."""
     state = ensure_placement(model)
     state.path, state.model, state.reported = "", type(model).__name__, set()
     forward.scan(model, dispatching=True)
@@ -181,7 +194,9 @@ def adopt(model: nn.Module) -> None:
 def _convert(
     model: nn.Module, name: str, shadowed: None, conversion: Callable[[Tensor], Tensor], /, *args: Any, **kwargs: Any
 ) -> Any:
-    """Pipelines and compiled code read the hooks without calling us, so a move updates them at once."""
+    """Intercepts `_apply`, and updates the hooks right after a move, since pipelines and compiled code read them
+    directly.
+    """
     apply = entry_points.behind(model, name, shadowed)
     if forward.is_inactive() or ATTRIBUTE not in model.__dict__:
         return apply(conversion, *args, **kwargs)

@@ -1,4 +1,4 @@
-"""Finds out where a module's tensors really are, and brings its state and its hook in line."""
+"""Finds out where a module's tensors really are, and updates its state and its hook to match."""
 
 import weakref
 from collections.abc import Callable, Iterator
@@ -14,9 +14,9 @@ from . import messages
 from .arguments import is_host_scalar
 from .placement import TRIAL_CALLS, Layout, Placement, SampleTensor, Slot, ensure_placement, placement_of
 
-# A torch function mode turns their fused paths off, which would change the bits that they return.
+# A torch function mode turns off these layers' fused paths, which would change their results in the last bits.
 FUSED = (nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.TransformerEncoder)
-_MOST_KINDS = 16  # arguments that never repeat must not keep a model on trial
+_MOST_KINDS = 16  # Without a limit, arguments that never repeat would keep a model on trial forever.
 
 
 class _Node:
@@ -30,15 +30,15 @@ class _Node:
             hook for hook in self.hooks if accelerate_hooks.is_align_hook(hook) and hook.execution_device is not None
         ]
         self.hook = aligning[-1] if aligning else None
-        self.hooked = bool(self.hooks)  # it or anything below it
-        self.fused = isinstance(module, FUSED)  # likewise
+        self.hooked = bool(self.hooks)  # this module or any below it has a hook
+        self.fused = isinstance(module, FUSED)  # this module or any below it is a fused layer
         self.devices: set[torch.device] = set()
         self.loaders: set[int] = set()  # the hooks that load the placeholders below it
         self.supplied: set[int] = set()  # the hooks that have run by the time its forward does
         self.sample: SampleTensor | None = None
         self.owns_tensors = False
-        self.moved = False  # since the last scan
-        self.goes_with: SampleTensor | None = None  # with no tensors to follow, it goes where its parent went
+        self.moved = False  # its devices have changed since the last scan
+        self.goes_with: SampleTensor | None = None  # a module with no tensors follows this tensor of its parent
 
     def absorb(self, child: "_Node") -> None:
         self.children.append(child)
@@ -50,7 +50,7 @@ class _Node:
 
 
 class LayoutScan:
-    """Brings the state and the hook of every module below `root` in line with its tensors."""
+    """Updates the state and the hook of every module below `root` to match its tensors. The result is in `layout`."""
 
     def __init__(
         self, root: nn.Module, install_entry_points: Callable[[nn.Module, bool], None], dispatching: bool
@@ -92,7 +92,10 @@ class LayoutScan:
         return node
 
     def _update(self, node: _Node, exposed: bool) -> None:
-        """Updates one module. `exposed`: its caller spans devices, and may hand it tensors from any."""
+        """Updates a module and its children.
+
+        `exposed` means that its caller spans devices, and may pass tensors from any.
+        """
         if id(node) in self._updated:
             return
         self._updated.add(id(node))
@@ -132,7 +135,10 @@ class LayoutScan:
         return spans
 
     def _follow(self, node: _Node, state: Placement, moved: bool) -> torch.device:
-        """Point a hook at its module's tensors. A choice that upstream made and that still works is left alone."""
+        """Points a stale hook at its module's tensors, and returns its device.
+
+        A device that still works is left alone.
+        """
         assert node.hook is not None
         home = accelerate_hooks.resolve(node.hook.execution_device)
         stale = home not in node.devices and (moved or node.owns_tensors or node.goes_with is not None)
@@ -143,14 +149,18 @@ class LayoutScan:
             return home
         node.hook.execution_device = device = sample.device
         text = f"{state.name} is on {device}, not on {home} as its hook says; hooks now follow their modules' tensors"
-        if self._dispatching:  # tying moved its weight, and such a module may never be called
+        # Weight tying moved the weight. The notice waits, because such a module may never be called.
+        if self._dispatching:
             state.notice = "stale hook", text
         else:
             messages.repaired(state, "stale hook", text)
         return device
 
     def _receive(self, node: _Node, state: Placement, mixed: bool) -> torch.device | None:
-        """Has the inputs of a module added after dispatch moved. Those that upstream left unhooked stay so."""
+        """Returns and records the device for the inputs of a module added after dispatch, or None.
+
+        The inputs of a module that upstream itself left unhooked are not moved.
+        """
         state.receives_on = None
         movable = state.added_later and not (mixed or node.hooked)
         if movable and node.sample is not None and messages.is_accelerator(node.sample.device):
@@ -163,7 +173,7 @@ def _offloads_buffer(hook: Any, module: nn.Module, name: str) -> bool:
 
 
 def _is_plain(module: nn.Module) -> bool:
-    """Whether it is one of torch's own layers, which keep no stray tensors."""
+    """Returns whether this is one of torch's own layers, which keep no tensors outside their parameters and buffers."""
     is_torchs = type(module).__module__.startswith("torch.nn.")
     return isinstance(module, FUSED) or (is_torchs and not torch_internals.submodules(module))
 
@@ -178,7 +188,7 @@ def _join(path: str, name: str) -> str:
 
 
 def note_call(layout: Layout, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-    """Puts the model's blocks on trial again for a new kind of arguments, which can take new paths."""
+    """Puts the model's modules on trial again for a new kind of arguments, which can take new code paths."""
     seen = layout.kinds_of_call
     if len(seen) < _MOST_KINDS and (kind := (*map(_kind, args), *kwargs, *map(_kind, kwargs.values()))) not in seen:
         for state in filter(None, map(placement_of, layout.modules())) if seen else ():

@@ -1,4 +1,4 @@
-"""Library code around a split model that mixes tensors from its devices: `generate`, and peft's wrapper."""
+"""Covers library code around a split model that mixes tensors from its devices: `generate`, and peft's wrapper."""
 
 import inspect
 from typing import Any
@@ -40,7 +40,10 @@ def _generate(model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def _needs_retry_mode(model: nn.Module, state: Placement, arguments: Arguments) -> bool:
-    """Whether `generate` makes its tensors on the wrong device. If not it runs as it is, since it may compile."""
+    """Returns whether `generate` may make tensors on the wrong device.
+
+    If not it runs unchanged, since it may compile.
+    """
     devices = {tensor.device for tensor in tensors_in(arguments) if not is_host_scalar(tensor)}
     if any(device.type == "meta" for device in devices):
         messages.meta_input(state)
@@ -50,7 +53,10 @@ def _needs_retry_mode(model: nn.Module, state: Placement, arguments: Arguments) 
 
 
 def adopt_peft_wrapper(wrapper: nn.Module, model: nn.Module, config: object) -> None:
-    """Takes over its whole call, since `unwrap_model` cannot restore a replaced `forward`."""
+    """Runs a peft wrapper under the retry mode, if it computes anything itself.
+
+    This intercepts `_call_impl`, because `unwrap_model` cannot restore a replaced `forward`.
+    """
     computes = getattr(config, "peft_type", None) != "LORA"  # LoRA's wrapper only passes its arguments on
     if computes and (state := placement_of(model)) and state.spans:
         state.mixes_in_generate |= bool(getattr(config, "is_prompt_learning", False))

@@ -18,14 +18,18 @@ from .placement import Placement, Slot
 
 
 class _Dropped(WeakKeyDictionary[Placement, dict[torch.Size, tuple[str, torch.device]]]):
-    """By module and shape, the path and the device of a weight whose gradient was dropped."""
+    """For each module and shape, the path and the device of a weight whose gradient was dropped."""
 
     def __init__(self) -> None:
         super().__init__()
-        self.judged = WeakSet[Any]()  # the optimizers that have stepped since the latest was added
+        self.judged = WeakSet[Any]()  # the optimizers that have been checked since the latest weight was added
 
 
 def note(placement: Placement, slot: Slot, shape: torch.Size, device: torch.device) -> None:
+    """Records a dropped gradient, from a hook during backward.
+
+    A warning follows if an optimizer holds such a weight.
+    """
     dropped = state.current[_Dropped]
     if shape not in (known := dropped.setdefault(placement, {})):
         known[shape] = slot.path, device
@@ -35,7 +39,7 @@ def note(placement: Placement, slot: Slot, shape: torch.Size, device: torch.devi
 
 @functools.cache
 def _hook_optimizers() -> None:
-    """The hook stays, since torch may be looping over its hooks."""
+    """Registers a global optimizer hook once. It is never removed, because torch may be iterating over its hooks."""
     register_optimizer_step_pre_hook(_before_step)
 
 
@@ -44,7 +48,7 @@ def _before_step(optimizer: Any, _args: Any, _kwargs: Any) -> None:
         return
     with contained("the check of offloaded gradients"):
         dropped.judged.add(optimizer)
-        # It holds a placeholder, or the weight from before the offloading. Neither ever gets a gradient.
+        # The optimizer holds a placeholder, or the weight from before offloading. Neither ever gets a gradient.
         shapes = {each.shape for each in weights.parameters_of(optimizer) if each.requires_grad and each.grad is None}
         for placement, known in list(dropped.items()):
             for path, device in (found for shape, found in known.items() if shape in shapes):

@@ -1,4 +1,4 @@
-"""What the user is told of a split model: each kind of repair once per model, and faults as reports."""
+"""The messages about a split model. Each kind of repair is logged once per model, and each fault becomes a report."""
 
 import functools
 import os
@@ -45,7 +45,10 @@ def warn(state: Placement, topic: str, summary: str, advice: str, devices: Itera
 
 
 def refuse(state: Placement, summary: str, advice: str, devices: Iterable[torch.device]) -> None:
-    """Raise the fault. Under OBSERVE this returns, and the caller goes on as upstream would."""
+    """Reports the fault and raises SafeAccelerateError.
+
+    Under OBSERVE it returns, and the caller goes on as upstream would.
+    """
     policy.raise_in_call(_report(state, summary, advice, devices), _is_news(state, summary))
 
 
@@ -70,6 +73,7 @@ def meta_input(state: Placement) -> None:
 
 
 def keep_together(state: Placement, devices: Iterable[torch.device]) -> str:
+    """Returns the advice to keep a module on one device."""
     device = min(devices, key=lambda device: (not is_accelerator(device), str(device)))
     entry = {state.path: str(device) if device.index is None else device.index}
     return (
@@ -79,7 +83,10 @@ def keep_together(state: Placement, devices: Iterable[torch.device]) -> str:
 
 
 def keep_resident(path: str, device: torch.device | None) -> str:
-    """`device` is where its module runs. The model may have been offloaded with no device_map at all."""
+    """Returns the advice not to offload the weight at `path`, whose module runs on `device`.
+
+    The wording also suits a model that was offloaded with no device_map.
+    """
     owner = path.rpartition(".")[0]
     if device is None:
         return f"Do not offload it: dispatch the model with a device_map that gives {owner!r} a device."

@@ -19,7 +19,10 @@ from .retry_mode import first_line, is_mismatch
 
 
 def explain(error: RuntimeError, state: Placement, layout: Layout, arguments: Arguments) -> None:
-    """Report a device error that was raised outside the retry mode."""
+    """Reports a device error that was raised outside the retry mode, by raising SafeAccelerateError.
+
+    It returns for any other error and under OBSERVE, and the caller then re-raises.
+    """
     if not is_mismatch(error):
         return
     # A script that catches the error gets repairs from now on, also in the blocks that would have failed next.
@@ -32,7 +35,10 @@ def explain(error: RuntimeError, state: Placement, layout: Layout, arguments: Ar
 
 
 class ModuleCall:
-    """Does what accelerate's hooks would, and keeps on the stack what they keep on the hook, where threads share it."""
+    """Does the work of accelerate's hooks for one call.
+
+    Its state is kept per call, whereas accelerate keeps it on the hook, which threads share.
+    """
 
     __slots__ = ("given", "layout", "loaded", "module", "moves", "state")
 
@@ -42,6 +48,10 @@ class ModuleCall:
         self.loaded: LoadedWeights | None = None
 
     def run(self, hook: Any, method: Callable[..., Any], args: Args, kwargs: Kwargs, is_forward: bool) -> Any:
+        """Loads the weights, moves the inputs, calls `method` and returns its output.
+
+        Weights are unloaded even on error.
+        """
         repairs = self.layout is not None and policy.may_act()
         self.given = args, kwargs
         if notice := self.state.notice:

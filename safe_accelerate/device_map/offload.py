@@ -23,8 +23,10 @@ _NEEDS_NO_VALUES = frozenset(
 _USES_ONLY_THE_SHAPE = frozenset({"view_as", "expand_as", "reshape_as"})
 
 
-_placeholders: dict[int, Slot] = {}  # by id: a parent may hold one while its module has the real weight
-_loaded: dict[int, Slot] = {}  # for one operation; by the id of the weight's storage, which its views share
+# Keyed by id. A parent may hold a placeholder while the weight's own module has the real weight loaded.
+_placeholders: dict[int, Slot] = {}
+# The weights loaded for a single operation, keyed by the id of the storage, which their views share.
+_loaded: dict[int, Slot] = {}
 _meta_for: dict[torch.device, torch.device] = {}
 
 
@@ -49,8 +51,10 @@ class LoadedWeights:
                     _warn_on_gradient(state, slot, weight)
 
     def release(self) -> None:
+        """Unloads the weights if no other call is using them, and warns if the module has changed any."""
         written = []
-        # Upstream makes new placeholders, which is slow. It must unload what it loaded, or it cannot compile later.
+        # Reusing the placeholders is faster than upstream's making new ones. But upstream must unload whatever it
+        # loaded itself, or the model cannot be compiled later.
         reusable = self._is_ours
         for slot, table, old, weight, version in self._weights:
             if torch_internals.version(weight) != version:
@@ -91,19 +95,22 @@ def load_weight(
     copy: bool = False,
     accepts: Callable[[Tensor], bool] | None = None,
 ) -> Tensor | None:
-    """The stored values for a placeholder, on that device. None if there are none that fit it."""
+    """Returns the stored values for the placeholder `like`, on `device`, or None if no stored values fit it."""
     try:
         stored: Tensor | None = weights[key]
     except KeyError:
         return None
     if stored is None or stored.is_meta or stored.shape != like.shape or (accepts and not accepts(stored)):
         return None
-    # The host converts the type, so that the device never holds the wider one.
+    # Convert the dtype on the host, so that the device never holds the wider type.
     return (stored if stored.dtype == like.dtype else stored.to(like.dtype)).to(device, copy=copy)
 
 
 def _load_plain(hook: Any, places: list[tuple[Slot, dict[str, Any], Any]]) -> bool:
-    """Load plain, untied tensors as upstream would, without its search for them. This pays for the retry mode."""
+    """Loads plain, untied tensors as upstream would, and returns whether it could.
+
+    Skipping upstream's search for the tensors saves enough time to offset the retry mode.
+    """
     has_run = getattr(hook, "tied_pointers_to_remove", None) == set()
     device = places[0][0].device if places else None
     if not has_run or device is None or hook.tied_params_names:
@@ -133,7 +140,7 @@ def _warn_on_gradient(state: Placement, slot: Slot, weight: Tensor) -> None:
 
 
 def is_concerned(args: Iterable[Any], kwargs: dict[str, Any] | None = None) -> bool:
-    """Whether a `PlaceholderLoader` has to look at an operation. This runs before every one."""
+    """Returns whether a `PlaceholderLoader` has to look at an operation. This runs before every operation."""
     for value in args:
         kind = type(value)
         if kind is Tensor or (kind not in ATOMS and isinstance(value, Tensor)):
@@ -158,7 +165,7 @@ def _is_factory(name: str) -> bool:
 
 
 def needs_no_values(name: str, result: object) -> bool:
-    """Whether an operation that the compiler has traced can do with placeholders."""
+    """Returns whether a traced operation works on placeholders, because it does not read their values."""
     if name in _USES_ONLY_THE_SHAPE or _is_factory(name):
         return not getattr(result, "is_meta", False)
     return name in _NEEDS_NO_VALUES or name in torch_internals.RETURNS_AN_ALIAS
@@ -171,14 +178,15 @@ class PlaceholderLoader:
         self._state, self._slots, self._observe = state, slots, observe
 
     def call(self, run: Callable[..., Any], function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """Runs an operation with its weights loaded first: many kernels take a meta operand and return garbage."""
+        """Runs an operation with its weights loaded first, since many kernels accept a meta operand and return garbage."""
         name = name_of(function)
         if name == "__get__" and (name := getattr(function.__self__, "__name__", "")) not in _VIEWS:
             return self._device_of(args[0]) if name == "device" else function(*args)
         if _takes_no_values(name, args, kwargs) or frames.called_by_loader():
             return function(*args, **kwargs)
         if name in torch_internals.RETURNS_AN_ALIAS and args and args[0].is_meta and (slot := self._slot_of(args[0])):
-            _register(alias := function(*args), slot)  # often only for its dtype, so it is not loaded yet
+            # An alias is often wanted only for its dtype, so the weight is not loaded yet.
+            _register(alias := function(*args), slot)
             return alias
         if written := self._offloaded_among(written_by(function, args, kwargs), name, kwargs):
             return self._write(run, function, args, kwargs, written)
@@ -199,7 +207,10 @@ class PlaceholderLoader:
             messages.refuse(state, summary, advice, devices)
 
     def load(self, placeholder: Tensor) -> Tensor:
-        """The weight that a meta tensor stands for, or the same tensor if it stands for none."""
+        """Returns the weight that a meta tensor stands for, or the same tensor if it stands for none.
+
+        If the weight cannot be loaded, this raises SafeAccelerateError, except under OBSERVE.
+        """
         slot = self._slot_of(placeholder)
         if slot is None:
             return placeholder
@@ -254,7 +265,11 @@ class PlaceholderLoader:
         return value
 
     def _device_of(self, tensor: Tensor) -> torch.device:
-        """Models test for "meta" to avoid fused kernels, so it stays the answer: an object that `_real` will know."""
+        """Returns `tensor.device`.
+
+        For a placeholder it is still "meta", which models test for to avoid fused kernels, but it is a specific object
+        that `_real` maps back to the real device.
+        """
         slot = self._slot_of(tensor) if tensor.is_meta and not self._observe else None
         device = slot and slot.device
         if not device or frames.called_by_loader():
@@ -270,7 +285,11 @@ class PlaceholderLoader:
     def _write(
         self, run: Callable[..., Any], function: Any, args: Any, kwargs: dict[str, Any], written: dict[Tensor, Slot]
     ) -> Any:
-        """Tries a write. Offloading drops it, which is harmless only if it changes nothing, like a division by 1."""
+        """Tries a write to offloaded weights, and refuses it if it changes them, since offloading would drop the
+        change.
+
+        A write that changes nothing, like a division by 1, is allowed.
+        """
         if self._observe or any(type(target) not in PLAIN for target in written):
             self._refuse_write(function, next(iter(written.values())))
             return function(*args, **kwargs)

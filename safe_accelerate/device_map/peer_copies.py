@@ -1,4 +1,4 @@
-"""Copies between two accelerators, which some machines corrupt without an error."""
+"""Checks copies between two accelerators, which some machines silently corrupt, and reroutes them through the host."""
 
 import functools
 import itertools
@@ -25,12 +25,10 @@ COPIES = _CONVERSIONS | {Tensor.copy_, Tensor.__setitem__}
 _Pair = tuple[torch.device, torch.device]
 _probed: set[_Pair] = set()
 _sound: set[_Pair] = set()
-corrupt: set[_Pair] = set()  # both directions, since gradients travel back the way that activations came
+corrupt: set[_Pair] = set()  # holds both directions, since gradients travel back over the same link
 
 
 class _Thread(threading.local):
-    """What each thread keeps."""
-
     is_probing = False
 
 
@@ -38,6 +36,10 @@ _thread = _Thread()
 
 
 def send(tensor: Tensor, device: torch.device) -> Tensor:
+    """Returns `tensor.to(device)`, after checking the link unless it is known to be sound.
+
+    A check waits for the GPUs.
+    """
     pair = tensor.device, device
     if pair in _sound:
         return tensor.to(device)
@@ -46,7 +48,10 @@ def send(tensor: Tensor, device: torch.device) -> Tensor:
 
 
 def convert(conversion: Callable[[Tensor], Any], source: Tensor, keeps_values: bool = True) -> Any:
-    """Apply a conversion, and apply it again if it has shown the link to corrupt data."""
+    """Applies a conversion, and applies it again if it showed the link to corrupt data.
+
+    Pass `keeps_values=False` if the result need not equal the source.
+    """
     known, result = len(corrupt), conversion(source)
     if isinstance(result, Tensor):
         _must_avoid(source.device, result.device, (source, result) if keeps_values else None)
@@ -54,7 +59,7 @@ def convert(conversion: Callable[[Tensor], Any], source: Tensor, keeps_values: b
 
 
 def call_copy(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """Run one of `COPIES`, and check its link."""
+    """Runs one of `COPIES`, and checks the link that it uses."""
     if function in _CONVERSIONS:
         return convert(lambda source: function(source, *args[1:], **kwargs), args[0])
     position = 1 if function is Tensor.copy_ else 2
@@ -65,10 +70,10 @@ def call_copy(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[
 
 @functools.cache
 def _reroute_copies() -> torch.library.Library:
-    """Sends copies over bad links through the host, for as long as the cache holds the result."""
+    """Sends copies over corrupt links through the host. The cache keeps the registration alive."""
 
     def through_host(target: Tensor, source: Tensor) -> Tensor:
-        # Where one link is corrupt, others that the model itself never uses may well be.
+        # Check every link, because if one is corrupt, others that the model itself never uses may be too.
         avoids = GUARD in active_guards and not _thread.is_probing and _must_avoid(source.device, target.device)
         return source.cpu() if avoids else source
 
@@ -76,6 +81,7 @@ def _reroute_copies() -> torch.library.Library:
 
 
 def any_corrupt(sources: Iterable[torch.device], targets: Iterable[torch.device]) -> bool:
+    """Checks every link from `sources` to `targets`, and returns whether any copy must go through the host."""
     verdicts = [_must_avoid(source, target) for source, target in itertools.product(sources, targets)]
     return any(verdicts)
 
@@ -89,7 +95,7 @@ def _must_avoid(source: torch.device, target: torch.device, copied: tuple[Tensor
     if pair in _sound:
         return False
     if source == target or not (is_accelerator(source) and is_accelerator(target)):
-        _sound.add(pair)  # it crosses no link, and `send` need not ask again
+        _sound.add(pair)  # The copy crosses no link between accelerators, so `send` need not check again.
         return False
     if pair not in corrupt and not is_capturing(source):
         try:
@@ -97,14 +103,17 @@ def _must_avoid(source: torch.device, target: torch.device, copied: tuple[Tensor
             _verify(pair, copied)
         except RuntimeError as error:
             signals.reraise_from_handler(error)
-            return False  # out of memory, say, or a tensor without plain storage: the next copy is checked instead
+            return False  # The check itself failed, as when out of memory, so the next copy is checked instead.
         finally:
             _thread.is_probing = False
     return pair in corrupt and policy.may_act()
 
 
 def _verify(pair: _Pair, copied: tuple[Tensor, Tensor] | None) -> None:
-    """Checks a link by a real copy and by a pattern: the copy may be all zeros, which a dead link delivers."""
+    """Checks a link with a test pattern and a real copy.
+
+    The real copy alone may be all zeros, which is also what a dead link delivers.
+    """
     intact = pair in _probed or (_carries_pattern(*pair) and _carries_pattern(*pair[::-1]))
     _probed.update((pair, pair[::-1]))
     if intact and copied is not None and copied[0].dtype == copied[1].dtype and copied[0].numel():
@@ -121,7 +130,7 @@ def _verify(pair: _Pair, copied: tuple[Tensor, Tensor] | None) -> None:
 
 def _carries_pattern(source: torch.device, target: torch.device) -> bool:
     for length in _PROBE_LENGTHS:
-        # It differs by direction, so that a stale buffer from the last probe cannot pass for a good copy.
+        # The pattern differs by direction, so that a stale buffer from the last probe cannot pass for a good copy.
         start = 1 + 2**20 * (source.index or 0) + 2**10 * (target.index or 0)
         pattern = torch.arange(start, start + length, dtype=torch.float32, device="cpu")
         if not torch.equal(pattern.to(source).to(target).cpu(), pattern):
@@ -130,7 +139,7 @@ def _carries_pattern(source: torch.device, target: torch.device) -> bool:
 
 
 def host_bytes(tensor: Tensor) -> Tensor:
-    """Bytes, because NaN is not equal to itself."""
+    """Returns the tensor's bytes on the host. Comparing bytes works even for NaN, which is not equal to itself."""
     flat = tensor.detach().cpu().resolve_conj().resolve_neg().flatten()
     return flat.clone(memory_format=torch.contiguous_format).view(torch.uint8)
 

@@ -1,4 +1,4 @@
-"""What is remembered about each module of a dispatched model."""
+"""The state that is kept for each module of a dispatched model."""
 
 import copy
 import threading
@@ -27,6 +27,7 @@ class SampleTensor(NamedTuple):
     device: torch.device
 
     def holds(self) -> bool:
+        """Returns whether the tensor is still on the recorded device."""
         reference, table_of, attribute, device = self
         owner = reference()
         tensor = None if owner is None else table_of(owner).get(attribute)
@@ -54,13 +55,13 @@ class Slot(NamedTuple):
 
 
 class Layout:
-    """The tree below one module. It holds no module or tensor alive."""
+    """A snapshot of the module tree below one module. It keeps no module or tensor alive."""
 
     _latest_generation = 0
 
     @classmethod
     def invalidate_all(cls) -> None:
-        """Expires every layout. They overlap, since any submodule can be called directly."""
+        """Expires every layout. Layouts overlap, since any submodule can be called directly."""
         cls._latest_generation += 1
 
     def __init__(self, modules: list[nn.Module], slots: list[Slot]) -> None:
@@ -88,33 +89,33 @@ class Placement:
 
     is_in_use: ClassVar[bool] = False  # this process has a split model
 
-    path: str = ""  # in its model
-    model: str = ""  # the class at the root of the path
-    reported: set[str] = field(default_factory=set)  # topics; shared by the whole model
+    path: str = ""  # the module's name within its model
+    model: str = ""  # the name of the model's class
+    reported: set[str] = field(default_factory=set)  # the topics already reported; shared by the whole model
     skip_keys: tuple[str, ...] = ()  # arguments that are never moved
     devices: frozenset[torch.device] | None = None  # of every tensor below; None before the first scan
-    added_later: bool = False  # than the dispatch
-    receives_on: torch.device | None = None  # for a module that has no hook of accelerate's
+    added_later: bool = False  # the module was added after the dispatch
+    receives_on: torch.device | None = None  # where the inputs go, if the module has no accelerate hook
     spans: bool = False  # its own code meets several devices, so it runs under the retry mode
-    needed_repair: bool = False  # an operation of its own has, so it does from then on
-    # A module that seems to lie on one device may hold a stray tensor anywhere, so its first calls do too.
-    trial_calls: int = 0  # that are left
-    training: bool = False  # as of those calls
-    on_trial: bool = False  # not for torch's own layers
-    always_checked: bool = False  # a stray tensor turned up after the trial
-    copied_calls: int = 0  # those whose moved inputs were linked to the originals
-    shares_inputs: bool = False  # such a link proved necessary
+    needed_repair: bool = False  # one of its operations needed a repair, so it now always runs under the retry mode
+    # A module that seems to be on one device may hold a tensor elsewhere, so its first calls use the retry mode too.
+    trial_calls: int = 0  # how many such calls are left
+    training: bool = False  # `module.training` as of those calls
+    on_trial: bool = False  # False for torch's own layers, which need no trial
+    always_checked: bool = False  # a tensor on another device turned up after the trial
+    copied_calls: int = 0  # how many calls have had their moved inputs linked to the originals
+    shares_inputs: bool = False  # such a link proved necessary, so every call makes them
     offloads_below: bool = False  # its forward can meet a placeholder
     fused_below: bool = False  # it holds a layer that the retry mode would take off its fused path
     keeps_inputs: bool = False  # it stores a moved input, in an attribute or a cache
     mixes_in_generate: bool = False  # a learnt prompt, or a layer's cache, may lie on another device
     notice: tuple[str, str] | None = None  # a repair's topic and text, held back until the module is called
 
-    # The rest points at live objects, and a copy starts without it.
+    # The remaining fields refer to live objects, so a copy or a pickle leaves them out.
     sample: SampleTensor | None = field(default=None, init=False)
     layout: Layout | None = field(default=None, init=False)
-    fast_path_hook: Any = field(default=None, init=False)  # its hook, while that has only inputs to move
-    users: int = field(default=0, init=False)  # calls that need the offloaded weights now
+    fast_path_hook: Any = field(default=None, init=False)  # the module's hook, while its only job is to move inputs
+    users: int = field(default=0, init=False)  # how many running calls need the offloaded weights
     loading: Any = field(default_factory=threading.RLock, init=False)
 
     def __post_init__(self) -> None:

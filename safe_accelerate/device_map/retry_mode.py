@@ -22,10 +22,10 @@ from .offload import PlaceholderLoader, is_concerned
 from .placement import Placement, Slot
 from .writes import Copy, name_of, write_into, writes_in_steps, written_by
 
-# torch has no class for this error, and words it in many ways.
+# torch has no exception class for a device mismatch, and words it in many ways.
 _MISMATCH = re.compile(r"device|cpu|cuda|gpu|should be the same", re.IGNORECASE)
 _CERTAIN_MISMATCH = re.compile(r"same device|two devices|different devices", re.IGNORECASE)
-_ALWAYS_MIXED = ("backward", "grad", "__set__")  # they run other code, or rebind a tensor
+_ALWAYS_MIXED = ("backward", "grad", "__set__")  # These run other code or rebind a tensor, so they are never retried.
 
 
 def first_line(error: Exception) -> str:
@@ -33,17 +33,20 @@ def first_line(error: Exception) -> str:
 
 
 def may_be_mismatch(error: Exception) -> bool:
-    """Whether the error may be about devices, for an operation whose operands will be looked at next."""
+    """Returns whether the error may be a device mismatch. The caller must confirm that from the operands."""
     return _is_torchs(error) and bool(_MISMATCH.search(first_line(error)))
 
 
 def is_mismatch(error: Exception) -> bool:
-    """Whether the error is about devices, where there are no operands to look at."""
+    """Returns whether the message alone shows a device mismatch, for callers that cannot see the operands."""
     return _is_torchs(error) and bool(_CERTAIN_MISMATCH.search(first_line(error)))
 
 
 def _is_torchs(error: Exception) -> bool:
-    """Whether it is torch's plain error. Scripts catch a subclass, such as out-of-memory, by its class."""
+    """Returns whether this is a plain error.
+
+    Subclasses such as out-of-memory are left alone, since scripts catch them.
+    """
     return type(error) in (RuntimeError, ValueError)
 
 
@@ -67,7 +70,10 @@ class Retry:
             self.device = home if home in self.devices else _cheapest(operands)
 
     def run(self) -> tuple[Any, list[Tensor]]:
-        """The result, and any operands that were written to in a copy and could not be updated from it."""
+        """Runs the operation on `device`.
+
+        Returns its result, and the operands whose writes could not be copied back.
+        """
         function, args, kwargs = self._call
         copies: dict[int, Copy] = {}
 
@@ -92,7 +98,10 @@ class Retry:
 
 
 def _cheapest(operands: list[Tensor]) -> torch.device:
-    """The device that holds most of the bytes. The host counts only for weights, which were put there to fit."""
+    """Returns the device that holds most of the bytes.
+
+    The host counts only for weights, which are there to save memory.
+    """
     held: Counter[torch.device] = Counter()
     for tensor in operands:
         counts = is_accelerator(tensor.device) or (isinstance(tensor, nn.Parameter) and not is_host_scalar(tensor))
@@ -108,6 +117,7 @@ class RetryMode(TorchFunctionMode):
         self._loader = PlaceholderLoader(state, slots, not policy.may_act()) if slots else None
 
     def over(self, method: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
+        """Calls `method` with this mode active, and returns its result."""
         torch_internals.push_mode(self)
         try:
             return method(*args, **kwargs)
@@ -124,7 +134,7 @@ class RetryMode(TorchFunctionMode):
         elif func in peer_copies.COPIES:
             result = self._run(func, args, kwargs)
         else:
-            try:  # as `_run`, less a frame for every operation
+            try:  # This is `_run` inlined, to save a frame on every operation.
                 result = func(*args, **kwargs)
             except (RuntimeError, ValueError) as error:
                 result = self._recover(error, func, args, kwargs)
@@ -143,7 +153,7 @@ class RetryMode(TorchFunctionMode):
             with contained("the repair of an operation"):
                 plan = self._plan(error, function, args, kwargs)
         if plan is None:
-            raise  # the caller's, untouched
+            raise  # Re-raise, unchanged, the error that the caller is handling.
         result, lost = plan.run()
         state, name, where = self.state, name_of(function), messages.name_devices(plan.devices)
         if lost:
@@ -175,8 +185,8 @@ def current() -> RetryMode | None:
 
 @dynamo.only_inlined()
 def without(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """Pause the caller's mode for a call that the compiler takes: it would trace the mode too."""
-    # Not `current()`: dynamo would take that call for a frame to compile.
+    """Calls `function` with the caller's retry mode paused, because the compiler would otherwise trace the mode too."""
+    # `current()` is inlined here, because dynamo would take that call for a frame to compile.
     paused = (count := torch_internals.mode_count()) and torch_internals.mode_at(count - 1)
     if type(paused) is not RetryMode:
         return function(*args, **kwargs)

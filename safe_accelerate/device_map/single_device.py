@@ -1,7 +1,7 @@
-"""A device_map that names one accelerator, for which accelerate adds no hook and so moves no inputs.
+"""Handles a device_map that names one accelerator, for which accelerate adds no hook and so moves no inputs.
 
 Libraries take `_hf_hook` as a sign of offloading, and `DataParallel` cannot replicate a replaced `forward`. So this
-uses torch's own hooks, and moves no input either: a call with inputs elsewhere runs under the retry mode.
+module uses torch's own hooks. It moves no inputs, but runs a call under the retry mode if they are on another device.
 """
 
 import contextlib
@@ -20,11 +20,12 @@ from .placement import Placement
 
 
 class InputDeviceHook:
-    """Both the hook before a call, which gets three arguments, and the one after it, which gets four."""
+    """Serves as both the forward pre-hook, which gets three arguments, and the forward hook, which gets four."""
 
     def __init__(self, state: Placement) -> None:
         self._state = state
-        self._harmless: set[tuple[bool, ...]] = set()  # patterns of foreign inputs that the model handles itself
+        # The patterns of inputs on other devices that the model has handled without a repair.
+        self._harmless: set[tuple[bool, ...]] = set()
         self._pattern: tuple[bool, ...] = ()
 
     def __call__(self, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], *output: Any) -> None:
@@ -42,7 +43,7 @@ class InputDeviceHook:
     def _before(self, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         weight = next(model.parameters(), None)
         if weight is None or not messages.is_accelerator(home := weight.device):
-            return  # something else now offloads it
+            return  # Something else now offloads the model.
         if all_on(args, home) and all_on(kwargs.values(), home):
             return
         pattern = tuple(tensor.device != home and not is_host_scalar(tensor) for tensor in tensors_in((args, kwargs)))

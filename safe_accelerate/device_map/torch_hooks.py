@@ -1,4 +1,4 @@
-"""The guards on torch's own calls. Most jobs never split a model, so they import nothing more until one has."""
+"""Guards torch's own functions. Most jobs never split a model, so the guards import nothing more until one is split."""
 
 from typing import Any
 
@@ -8,6 +8,7 @@ from .placement import Placement
 
 
 def checkpoint(call: Call, argument: str = patch_targets.CHECKPOINTED_FUNCTION) -> Any:
+    """Guards activation checkpointing, so that the recomputation runs under the same retry mode as the forward pass."""
     if Placement.is_in_use:
         from .retry_mode import for_recomputation
 
@@ -20,7 +21,7 @@ def reentrant_checkpoint(call: Call) -> Any:
 
 
 def script(call: Call) -> Any:
-    """Takes the hooks off a model that lies on one device, since TorchScript would try to compile them."""
+    """Guards TorchScript's conversion of a module by removing our single-device hooks, which it would try to compile."""
     if Placement.is_in_use:
         from .single_device import release
 
@@ -29,7 +30,7 @@ def script(call: Call) -> Any:
 
 
 def traced_operation(call: Call) -> Any:
-    """Repairs an operation whose operands lie on two devices, as the compiler works out its result."""
+    """Guards dynamo's tracing of an operation, and repairs the operation if its operands are on two devices."""
     if not Placement.is_in_use:
         return call()
     from . import tracing

@@ -26,13 +26,17 @@ _OPERATIONS = ("call_function", "call_method")
 
 
 class LeaveToPython(Exception):
-    """What is being traced has to run uncompiled. `signal` is the exception that tells dynamo so."""
+    """Raised when the code being traced has to run uncompiled. `signal` is the exception that tells dynamo so."""
 
     def __init__(self, signal: Exception) -> None:
         self.signal = signal
 
 
 def traced_operation(call: Call) -> Any:
+    """Returns the fake value of the node being traced, after inserting moves if its operands are on several devices.
+
+    It may raise dynamo's exception to retrace or skip the frame, or SafeAccelerateError if no repair is possible.
+    """
     node, tracer = call.argument(patch_targets.TRACED_NODE), call.argument(patch_targets.TRACER)
     try:
         try:
@@ -47,13 +51,16 @@ def traced_operation(call: Call) -> Any:
             result = call()
         _follow(node, result, tracer)
     except LeaveToPython as leave:
-        call.error = leave.signal  # or it would be taken for a bug in this guard
+        call.error = leave.signal  # Otherwise the signal would be taken for a bug in this guard.
         raise leave.signal from None
     return result
 
 
 def _repair(error: Exception, node: Node, tracer: Any) -> bool:
-    """Put the operands of a node that failed on one device. False if that is not why it failed, or not ours to do."""
+    """Moves a failed node's operands to one device.
+
+    Returns False if it failed for another reason or cannot be repaired.
+    """
     if not dynamo.is_failed_operation(error) or not policy.may_act() or node.op not in _OPERATIONS:
         return False
     if (state := _innermost(tracer)) is None:
@@ -90,7 +97,9 @@ def _follow(node: Node, result: object, tracer: Any) -> None:
 
 
 def _check_placeholders(node: Node, result: object, tracer: Any) -> None:
-    """Looks for meta operands. Many operations take one, and the one that fails may be in another graph."""
+    """Checks for meta operands now, because many operations accept them and the eventual failure may be in another
+    graph.
+    """
     values = [result, *map(dynamo.traced_value, node.all_input_nodes)]
     devices = {value.device for value in values if isinstance(value, Tensor)}
     if torch.device("meta") not in devices or needs_no_values(name_of(node.target), result):
@@ -101,7 +110,7 @@ def _check_placeholders(node: Node, result: object, tracer: Any) -> None:
 
 
 def _give_up(node: Node, devices: set[torch.device], tracer: Any) -> None:
-    """Has the innermost module run uncompiled from now on, and from this call on if it can."""
+    """Makes the innermost module run uncompiled from now on. If the current call cannot switch, reports the fault."""
     state, module, is_traced = next(_calls(tracer))
     was_known, state.needed_repair = state.needed_repair, True
     advice = "Call the model again, or once before torch.compile: this module will then run uncompiled."
@@ -156,7 +165,7 @@ def _innermost(tracer: Any) -> Placement | None:
 
 
 def _calls(tracer: Any) -> Iterator[tuple[Placement, nn.Module, bool]]:
-    """The modules being called, innermost first, each with whether it began in this trace and not before a break."""
+    """Yields the modules being called, innermost first. The flag is False if the call began before a graph break."""
     for module in dynamo.traced_locals(tracer, vars(forward), "module"):
         if state := placement_of(module):
             yield state, module, True
@@ -168,10 +177,10 @@ def _calls(tracer: Any) -> Iterator[tuple[Placement, nn.Module, bool]]:
 
 @dataclass
 class Moved:
-    """An input's move, as two nodes of the graph. As in `aliases.py`, a write to one reaches the other.
+    """A moved input, as two nodes of the graph. As in `aliases.py`, a write to either must reach the other.
 
-    The original is brought up to date at once, and a copy only when it is next read, so that a graph in which no write
-    matters gains next to nothing.
+    The original is updated at once, and the twin only when it is next read, so that a graph in which no write matters
+    gains almost no nodes.
     """
 
     state: Placement
@@ -201,7 +210,7 @@ def _after_write(node: Node, written: list[Tensor], moves: list[Moved], tracer: 
         if refuses or has_gaps(original, dynamo.traced_value(move.twin)) or not dynamo.is_in_main_graph(tracer, node):
             messages.lost_write(move.state, original.device)
         else:
-            _copy(move, move.twin, move.source, tracer)  # tracing that passes it further up in turn
+            _copy(move, move.twin, move.source, tracer)  # Tracing this copy passes the write further up in turn.
 
 
 def _outdate(written: list[Tensor], moves: list[Moved]) -> None:

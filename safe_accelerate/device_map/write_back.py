@@ -1,4 +1,4 @@
-"""Gives a module's caller what the module did to the copies that it got, and the caller's own tensors back."""
+"""Passes a module's writes to its copied inputs back to the caller, and returns the caller's own tensors as such."""
 
 import contextlib
 from collections.abc import Iterable, Iterator
@@ -22,14 +22,14 @@ _MACHINERY = torch_internals.MODULE_MACHINERY | {HOOK, OLD_FORWARD, "forward", A
 
 
 def link_inputs(state: Placement, moves: Iterable[Move]) -> list[aliases.Link]:
-    """Links copies to their originals in a module's first calls, which show whether that matters."""
+    """Links the copied inputs to their originals for one call. A module's first calls show whether it needs this."""
     copies = [copy for move in moves for copy in move.copies]
     state.copied_calls += bool(copies)
     return [link for copy in copies if (link := aliases.link(state, copy.original, copy.twin, in_call=True))]
 
 
 def are_kept(moves: Iterable[Move], module: nn.Module, given: Arguments, output: Any) -> bool:
-    """Whether a copy has been stored in the module, or in an object that its caller holds."""
+    """Returns whether a copied input has been stored in the module, or in an object that the caller holds."""
     attributes = [it for each in module.modules() for name, it in list(vars(each).items()) if name not in _MACHINERY]
     stored = tensors_behind([output, *given[0], *given[1].values(), *attributes])
     returned = tensors_in(output)
@@ -38,7 +38,9 @@ def are_kept(moves: Iterable[Move], module: nn.Module, given: Arguments, output:
 
 
 def after_call(state: Placement, move: Move, links: list[aliases.Link], arguments: Arguments, output: Any) -> Any:
-    """Apply the module's writes to the caller's objects, and link the copies that the caller now gets to see."""
+    """Applies the module's writes to the caller's objects, links the copies that outlive the call, and returns the
+    output.
+    """
     for copy in move.copies:
         if copy.is_changed():
             _write_back(state, move.copies, arguments, linked=bool(links))
@@ -68,7 +70,7 @@ def _is_among(wanted: Tensor, tensors: list[Tensor]) -> bool:
 
 
 def _write_back(state: Placement, copies: list[Copy], arguments: Arguments, linked: bool) -> None:
-    # Listed first, since one write-back outdates the other views of the same memory.
+    # The list is made first, because one write-back changes the versions of other views of the same memory.
     for copy in [copy for copy in copies if copy.is_changed()]:
         written = copy.is_written()
         doubtful = memory_of(copy.original) is not None and (not written or has_other_views(copy, copies, arguments))
@@ -80,14 +82,14 @@ def _write_back(state: Placement, copies: list[Copy], arguments: Arguments, link
 
 
 def has_other_views(copy: Copy, copies: list[Copy], arguments: Arguments) -> bool:
-    """Whether other arguments view that memory. The module could then read stale values before a write-back."""
+    """Returns whether other arguments view the original's memory, so that the module could have read stale values."""
     others = [other.original for other in copies if other is not copy]
     reachable = tensors_behind((*arguments[0], *arguments[1].values()))
     return _is_among(copy.original, others + reachable) or aliases.has_gaps(copy.original, copy.twin)
 
 
 class OutputMove(Move):
-    """The move of a model's output. What was the caller's own tensor comes back as that tensor, or a view of it."""
+    """Moves a model's output. A copy of the caller's own tensor comes back as that tensor, or as a view of it."""
 
     def __init__(self, state: Placement, device: torch.device, load: Loader) -> None:
         super().__init__(device, load, in_dataclasses=False)
@@ -104,7 +106,7 @@ class OutputMove(Move):
             return self._send(tensor)
         if not tensor.requires_grad:
             return origin.detach() if origin.requires_grad else origin
-        # Its history may hold a hook or a custom backward, which the original's lacks.
+        # The tensor's autograd history may hold a hook or a custom backward that the original's lacks.
         twin = self._send(tensor)
         aliases.link(self._state, origin, twin)
         return twin
@@ -144,11 +146,11 @@ def _counts_no_writes(twin: Tensor) -> bool:
     return twin.is_inference() and memory_of(twin) is not None and not twin.is_quantized
 
 
-# dynamo traces the rest, so it keeps to plain Python and asks nothing about a value that accelerate's hook has not.
+# dynamo traces the functions below, so they use plain Python and inspect no value that accelerate's hook does not.
 
 
 def pairs_of(hook: Any, given: Any, received: Any) -> Pairs:
-    """Each value among the arguments, with what the module gets in its place."""
+    """Pairs each value in the caller's arguments with the value that the module gets in its place."""
     from accelerate.hooks import AlignDevicesHook, SequentialHook
 
     hooks = hook.hooks if type(hook) is SequentialHook else [hook]

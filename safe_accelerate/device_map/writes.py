@@ -1,4 +1,4 @@
-"""Writes across devices: which operands a function writes to, and the one write from a copy to its original."""
+"""Finds the operands that a function writes to, and writes a twin's values back to its original."""
 
 from collections.abc import Callable
 from typing import Any
@@ -14,20 +14,22 @@ from . import peer_copies
 
 _OPERATORS = "setitem iadd isub imul idiv itruediv ifloordiv imod ipow imatmul iand ior ixor ilshift irshift".split()  # noqa: SIM905
 _IN_PLACE = frozenset([*_OPERATORS, *(f"__{name}__" for name in _OPERATORS)])  # a traced graph has the bare names
-_STATISTICS = ("running_mean", "running_var")  # neither the names nor the schemas of norms say that they write to these
+# Normalization layers write to these, although neither their names nor their schemas say so.
+_STATISTICS = ("running_mean", "running_var")
 
 
 class Copy:
-    """A tensor and its twin on another device, with their versions when it was made."""
+    """A tensor and its twin on another device, with both their versions from when the twin was made."""
 
     __slots__ = ("_versions", "original", "twin")
 
     def __init__(self, original: Tensor, make: Tensor | Callable[[Tensor], Tensor]) -> None:
-        """`make` may be a twin that something else has made."""
+        """Makes the twin with `make(original)`. `make` may instead be a twin that already exists."""
         if not callable(make):
             twin = make
         elif torch.is_inference_mode_enabled():
-            with torch.inference_mode(False), torch.no_grad():  # or the twin would not count the writes to it
+            # In inference mode the twin would have no version counter.
+            with torch.inference_mode(False), torch.no_grad():
                 twin = make(original)
         else:
             twin = make(original)
@@ -35,18 +37,23 @@ class Copy:
         self._versions = torch_internals.version(original), torch_internals.version(twin)
 
     def is_written(self) -> bool:
+        """Returns whether the twin has been written to."""
         return torch_internals.version(self.twin) != self._versions[1]
 
     def is_changed(self) -> bool:
-        """Whether either of the two has been written to."""
+        """Returns whether the original or the twin has been written to."""
         return (torch_internals.version(self.original), torch_internals.version(self.twin)) != self._versions
 
     def pass_on(self) -> bool:
-        """Writes the twin back, unless autograd has saved the original: that would end a job that upstream lets run."""
+        """Writes the twin back, and returns whether it could.
+
+        It does not if autograd has saved the original, because that would fail a job that runs under upstream.
+        """
         return not torch_internals.is_saved_by_its_maker(self.original) and write_into(self.original, self.twin)
 
 
 def write_into(target: Tensor, source: Tensor) -> bool:
+    """Copies `source` into `target` across devices, and returns whether that was possible."""
     if target.is_meta or target.shape != source.shape:
         return False
     # A write that autograd did not see, like an update of statistics, must stay unseen.
@@ -56,12 +63,13 @@ def write_into(target: Tensor, source: Tensor) -> bool:
             target.copy_(peer_copies.send(source, target.device))
     except RuntimeError as error:
         signals.reraise_from_handler(error)
-        return False  # a leaf that needs a gradient, or an expanded view: one device would have refused the write
+        # The target is a leaf that needs a gradient, or an expanded view. The write would fail on one device too.
+        return False
     return True
 
 
 def memory_of(tensor: Tensor) -> torch.UntypedStorage | None:
-    """The same object for all views of a tensor. None for one that is more than a strided block of values."""
+    """Returns the storage object that all views of a tensor share, or None unless it is a plain strided tensor."""
     if type(tensor) not in PLAIN or tensor.is_meta or tensor.is_nested:
         return None
     try:
@@ -76,6 +84,7 @@ def name_of(function: object) -> str:
 
 
 def written_by(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:
+    """Returns the tensors among the arguments that the function writes to, judging by its schema or its name."""
     name = name_of(function)
     targets = [kwargs.get("out")]
     schemas = torch_internals.schemas(function)
@@ -97,6 +106,6 @@ def written_by(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict
 
 
 def writes_in_steps(function: Callable[..., Any]) -> bool:
-    """Whether it may have done part of its work before it failed, so that it cannot be run again."""
+    """Returns whether the function may have done some of its writes before it failed, so that it cannot be retried."""
     name = name_of(function)
     return name.startswith(torch_internals.TAKES_LISTS) and name.endswith("_")
