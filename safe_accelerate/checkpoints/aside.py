@@ -1,4 +1,4 @@
-"""Sets files aside: moves them to a folder that the script does not list, where they stay until the user deletes them."""
+"""Sets files aside in a folder that the script does not list, where they stay until the user deletes them."""
 
 import os
 import shutil

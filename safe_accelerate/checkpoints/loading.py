@@ -30,7 +30,7 @@ _NO_OPTIMIZER = (
 
 
 class _LostRng(list[tuple[str, str, Row]]):
-    """Holds a warning (summary, advice, row) about the latest load until a backward pass shows that training resumed."""
+    """Holds a warning (summary, advice, row) about a load until a backward pass shows that the job trains."""
 
 
 def on_load(call: Call) -> None:

@@ -78,7 +78,7 @@ class Peers:
         return {}
 
     def expected(self) -> set[int]:
-        """Returns the other ranks that are expected to write a part of this checkpoint, judging by the previous save."""
+        """Returns the other ranks that should write a part of this checkpoint, judging by the previous save."""
         if (previous := self._previous) is None:
             return set(self.others if self._all_call else ())
         posts, names = self._read(self.others), (previous.name, self._own.name)

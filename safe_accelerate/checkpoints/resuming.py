@@ -81,7 +81,7 @@ def on_prepared(accelerator: Any) -> None:
 
 
 def get_last_checkpoint(call: Call) -> Any:
-    """Guards transformers' `get_last_checkpoint`: recovers the folder, and passes over a torn checkpoint that remains."""
+    """Guards `get_last_checkpoint`: recovers the folder, and passes over a torn checkpoint that remains."""
     if not policy.may_act() or not is_path(folder := call.argument("folder")):
         return call()
     recovery.in_output_folder(_real(folder))

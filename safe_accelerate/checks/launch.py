@@ -70,7 +70,7 @@ def _shares_the_work_itself(rank_variable: str, size_variable: str) -> bool:
 
 
 def _is_a_helper_of_a_rank(rank_variable: str) -> bool:
-    """Returns whether this process is a rank's child, such as an evaluation script, that only inherited its variables."""
+    """Returns whether this process is a rank's child, such as an evaluation script, that inherited its variables."""
     with contextlib.suppress(psutil.Error):  # An ancestor that cannot be inspected is not one of our ranks.
         for parent in psutil.Process().parents():
             if parent.environ().get(rank_variable) != os.environ[rank_variable]:

@@ -135,7 +135,7 @@ def local_shard(tensor: Tensor) -> Any:
 
 
 def nonfinite_witnesses(tensors: list[Tensor]) -> list[Tensor]:
-    """Returns a scalar for each tensor, which is non-finite only if some value is. All must be on one device."""
+    """Returns a scalar for each tensor, non-finite if and only if some value is. All must be on one device."""
     if not tensors[0].is_cpu:
         return list(torch._foreach_norm(tensors, math.inf))
     # On the CPU that norm is twenty times slower than a sum, so it only checks a non-finite sum, which may be an
@@ -156,5 +156,5 @@ def after_backward(callback: Callable[[], None]) -> None:
 
 
 def keywords_of_hooked_call(caller: FrameType) -> Any:
-    """Returns a module call's keyword arguments, which a global hook is not given, from the frame that calls the hook."""
+    """Returns a module call's keyword arguments, which a global hook is not given, from the hook's caller."""
     return caller.f_locals.get("kwargs")

@@ -97,7 +97,7 @@ class Link:
         return self.original, self.twin
 
     def locate(self, view: Tensor) -> _Geometry | None:
-        """Returns where a view of the twin lies in the original, or None if the original's strides allow no such view."""
+        """Returns where a view of the twin lies in the original, or None if the strides there allow no such view."""
         sizes, strides, _ = self.twin.geometry
         dimensions = [dimension for dimension, size in enumerate(sizes) if size > 1]
         start = int(view.storage_offset())

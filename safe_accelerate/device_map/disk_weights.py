@@ -64,7 +64,7 @@ def load_misplaced(
 
 
 def never_stored(model: nn.Module, device_map: Mapping[str, Any], index: Any) -> dict[str, Tensor]:
-    """Returns the weights mapped to disk that the index lacks, because they were loaded under a tied name or are new."""
+    """Returns the weights mapped to disk that the index lacks, which were loaded under a tied name or are new."""
     return {
         name: weight.detach()
         for name, weight in model.named_parameters(remove_duplicate=False)

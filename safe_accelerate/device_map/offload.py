@@ -178,7 +178,7 @@ class PlaceholderLoader:
         self._state, self._slots, self._observe = state, slots, observe
 
     def call(self, run: Callable[..., Any], function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """Runs an operation with its weights loaded first, since many kernels accept a meta operand and return garbage."""
+        """Runs an operation after loading its weights, since many kernels accept a meta operand and return garbage."""
         name = name_of(function)
         if name == "__get__" and (name := getattr(function.__self__, "__name__", "")) not in _VIEWS:
             return self._device_of(args[0]) if name == "device" else function(*args)

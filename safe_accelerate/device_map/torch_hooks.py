@@ -21,7 +21,7 @@ def reentrant_checkpoint(call: Call) -> Any:
 
 
 def script(call: Call) -> Any:
-    """Guards TorchScript's conversion of a module by removing our single-device hooks, which it would try to compile."""
+    """Guards TorchScript's conversion by removing our single-device hooks, which it would try to compile."""
     if Placement.is_in_use:
         from .single_device import release
 

@@ -28,7 +28,7 @@ from .buckets import BucketHooks
 T = TypeVar("T")
 Mark = Any  # seconds on the host's clock, or a CUDA event
 _DATA, _WAITING = 0, 1
-# After a timed step, timing pauses this long for each event that the step used. That keeps the cost under 0.3%.
+# Timed steps are spaced this far apart for each event that a step uses. That keeps the cost under 0.3%.
 _SECONDS_PER_MARK = 0.005
 _MOST_MARKS = 4096
 _SHOWN_SECONDS = 30

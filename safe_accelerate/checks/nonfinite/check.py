@@ -343,7 +343,7 @@ def on_asked(job: Job, store: JobStore) -> None:
 
 
 def on_shut_down(with_scan: bool = True) -> None:
-    """Handles SHUT_DOWN by removing the hooks, after a last scan if this is a single process that is exiting cleanly."""
+    """Handles SHUT_DOWN by removing the hooks, after a last scan if this is a single process that exits cleanly."""
     if with_scan and not state.current.job and not hasattr(sys, "last_value") and state.current.stop.report is None:
         _scan_now()
     for handle in state.current.pop(_Run, _Run()).hooks:
