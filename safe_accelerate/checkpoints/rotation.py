@@ -9,9 +9,7 @@ from . import rescued, running
 
 
 def rmtree(call: Call) -> Any:
-    """Guards `shutil.rmtree` only where accelerate's and Trainer's modules call it, and skips a deletion that must
-    wait.
-    """
+    """Guards `shutil.rmtree`, only in accelerate's and Trainer's modules, and skips a deletion that must wait."""
     save, given = running.on_this_thread(), call.argument("path")
     is_folder = save and os.path.isdir(given) and not os.path.islink(given)  # Upstream refuses to delete a link.
     if rescued.keeps(given) or (save and is_folder and save.old_copy.put_off_deletion(Path(os.path.realpath(given)))):

@@ -207,8 +207,7 @@ class Save:
         return self._peers.has_main_reached(Phase.WRITING)
 
     def _remove_entry_later(self) -> None:
-        """Removes the journal entry, on a background thread, once the expected ranks have begun or the wait has timed
-        out.
+        """Removes the journal entry, in the background, once the expected ranks have begun or the wait times out.
 
         If the job has not failed by then, a missing rank simply took no part in this save.
         """

@@ -80,9 +80,7 @@ def has_marker(folder: Path) -> bool:
 
 
 def damage_of(folder: Path, essential: Sequence[str] = (), rng_files: Sequence[str] = ()) -> Damage | None:
-    """Returns the folder's truncated files and missing `essential` and `rng_files` as damage, or None if there are
-    none.
-    """
+    """Returns the damage from truncated files and from missing `essential` or `rng_files`, or None if there is none."""
     present = set(listing.names_in(folder))
     cut = [name for name in listing.of(folder).files if is_cut_short(folder / name)]
     missing = [name for name in dict.fromkeys([*essential, *rng_files]) if name not in present]

@@ -76,8 +76,7 @@ def clear_device_cache() -> None:
 
 
 def forget_dead_addresses(hooks: Iterable[Any]) -> None:
-    """Drops stale entries from upstream's map of tied weights, which is keyed by address even after the memory is
-    freed.
+    """Drops stale entries from upstream's map of tied weights, which keeps an address after its memory is freed.
 
     A weight read from disk can land on the same address, and its module would then get the tied weight instead.
     """

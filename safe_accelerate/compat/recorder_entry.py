@@ -59,9 +59,7 @@ class Entry:
 
     @property
     def comparable_op(self) -> str | None:
-        """The op, or None if other ranks may correctly list another, as when an uneven call is split into out-of-place
-        calls.
-        """
+        """The op, or None if other ranks may correctly list another, as an uneven call is made of out-of-place ops."""
         return None if "oop" in self.title else op_named(self.title)
 
     @property

@@ -81,9 +81,7 @@ def is_persistent(module: nn.Module, buffer: str) -> bool:
 
 
 def fingerprint(references: list["weakref.ref[nn.Module]"]) -> list[object] | None:
-    """Returns the ids of the modules' direct children and the devices of their own tensors, or None if a module is
-    gone.
-    """
+    """Returns the ids of the modules' children and the devices of their own tensors, or None if a module is gone."""
     found: list[object] = []
     tensors: list[Tensor | None] = []
     for reference in references:

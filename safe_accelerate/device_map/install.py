@@ -37,9 +37,7 @@ def remove_hook_from_module(call: Call) -> Any:
 
 
 def dispatch_model(call: Call) -> Any:
-    """Guards `dispatch_model`: fixes misplaced disk weights and checks GPU links first, and adopts the model
-    afterwards.
-    """
+    """Guards `dispatch_model`: first fixes misplaced disk weights and checks GPU links, and then adopts the model."""
     model, device_map = call.argument("model"), call.argument("device_map")
     folder, loaded, unstored = call.argument("offload_dir"), [], {}
     if policy.may_act() and isinstance(device_map, Mapping):
@@ -194,9 +192,7 @@ def adopt(model: nn.Module) -> None:
 def _convert(
     model: nn.Module, name: str, shadowed: None, conversion: Callable[[Tensor], Tensor], /, *args: Any, **kwargs: Any
 ) -> Any:
-    """Intercepts `_apply`, and updates the hooks right after a move, since pipelines and compiled code read them
-    directly.
-    """
+    """Intercepts `_apply` to update the hooks right after a move, since pipelines and compiled code read them."""
     apply = entry_points.behind(model, name, shadowed)
     if forward.is_inactive() or ATTRIBUTE not in model.__dict__:
         return apply(conversion, *args, **kwargs)

@@ -285,8 +285,7 @@ class PlaceholderLoader:
     def _write(
         self, run: Callable[..., Any], function: Any, args: Any, kwargs: dict[str, Any], written: dict[Tensor, Slot]
     ) -> Any:
-        """Tries a write to offloaded weights, and refuses it if it changes them, since offloading would drop the
-        change.
+        """Tries a write to offloaded weights, and refuses it if their values change, since the change would be lost.
 
         A write that changes nothing, like a division by 1, is allowed.
         """

@@ -97,9 +97,7 @@ def _follow(node: Node, result: object, tracer: Any) -> None:
 
 
 def _check_placeholders(node: Node, result: object, tracer: Any) -> None:
-    """Checks for meta operands now, because many operations accept them and the eventual failure may be in another
-    graph.
-    """
+    """Checks for meta operands now, since many operations accept them and the failure may come in a later graph."""
     values = [result, *map(dynamo.traced_value, node.all_input_nodes)]
     devices = {value.device for value in values if isinstance(value, Tensor)}
     if torch.device("meta") not in devices or needs_no_values(name_of(node.target), result):

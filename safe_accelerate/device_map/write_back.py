@@ -38,9 +38,7 @@ def are_kept(moves: Iterable[Move], module: nn.Module, given: Arguments, output:
 
 
 def after_call(state: Placement, move: Move, links: list[aliases.Link], arguments: Arguments, output: Any) -> Any:
-    """Applies the module's writes to the caller's objects, links the copies that outlive the call, and returns the
-    output.
-    """
+    """Applies the module's writes to the caller's objects, links the copies that live on, and returns the output."""
     for copy in move.copies:
         if copy.is_changed():
             _write_back(state, move.copies, arguments, linked=bool(links))

@@ -98,9 +98,7 @@ def async_scalar(value: object) -> AsyncScalar | None:
 
 
 def unless_finite(value: object) -> AsyncScalar | None:
-    """Is like `async_scalar`, but returns None for a finite number on the CPU, so that most steps leave nothing to
-    keep.
-    """
+    """Returns `async_scalar(value)`, or None for a finite number on the CPU, so that most steps keep nothing."""
     if type(value) is Tensor and value.is_cpu and not value.ndim and cmath.isfinite(value.item()):
         return None
     return async_scalar(value)
