@@ -26,7 +26,7 @@ _installer = Installer(PATCHES)
 
 
 def install() -> None:
-    """Apply the patches. The import does this; call it again only after `uninstall()`."""
+    """Applies the patches. Importing the package does this, so call it only after `uninstall()`."""
     settings.load()
     if settings.switched_on():
         _installer.install(settings.current.disable)
@@ -37,7 +37,7 @@ def install() -> None:
 
 
 def uninstall() -> None:
-    """Undo every patch, end the watchdog, and give the process groups their own timeouts back."""
+    """Undoes every patch, ends the watchdog, and restores the process groups' own timeouts."""
     _installer.uninstall("uninstall() was called")
     if "torch" in sys.modules:
         from .hooks import lifecycle
@@ -46,9 +46,9 @@ def uninstall() -> None:
 
 
 def configure(**changes: Duration | bool | Iterable[str] | PathLike[str] | None) -> None:
-    """Override settings: timeout, max_wait, transport, probe_timeout, strict, observe, disable and the rest.
+    """Overrides settings, such as timeout, max_wait, transport, probe_timeout, strict, observe and disable.
 
-    None goes back to the environment's value or the default. A bad value raises ValueError and changes nothing.
+    None restores the environment's value or the default. A bad value raises ValueError and changes nothing.
     """
     settings.load(**changes)
     if _installer.is_installed:
@@ -60,7 +60,7 @@ def configure(**changes: Duration | bool | Iterable[str] | PathLike[str] | None)
 
 
 def status() -> dict[str, str]:
-    """Each guard's state: "on", "on once <module> is imported", or "off: <why>"."""
+    """Returns each guard's state: "on", "on once <module> is imported", or "off: <why>"."""
     states = _installer.status()
     if states["job"] == "on" and "hangs" not in settings.current.disable:
         from .hangs.coverage import coverage
@@ -79,7 +79,7 @@ def status() -> dict[str, str]:
 
 @contextlib.contextmanager
 def patience(duration: Duration) -> Iterator[None]:
-    """Count this rank as working inside the block, for at most `duration` and never beyond MAX_WAIT."""
+    """Counts this rank as working inside the block, for at most `duration` and never beyond MAX_WAIT."""
     try:
         with state.current.patient(settings.duration("patience()", duration)):
             _check_in(wait=0.5)
@@ -100,9 +100,11 @@ def on_failure(callback: Callback, once: bool = False) -> Callback: ...
 @overload
 def on_failure(*, once: bool) -> Callable[[Callback], Callback]: ...
 def on_failure(callback: Any = _MISSING, once: bool = False) -> Any:
-    """Have `callback(report)` run on this rank when the job fails. Works as a decorator.
+    """Registers `callback(report)` to run on this rank when the job fails. Works as a decorator.
 
-    With `once`, it runs on only one of the ranks that have registered it.
+    The callback may also take no argument. It runs on a side thread, after any rescue, while training is paused. All
+    callbacks together get 60 s, and an error in one is logged. With `once`, the callback runs on only one of the ranks
+    that have registered it.
     """
     if callback is _MISSING:
         return functools.partial(on_failure, once=once)
@@ -123,13 +125,14 @@ def on_failure(callback: Any = _MISSING, once: bool = False) -> Any:
 
 
 def on_rescue(save: Callback) -> Callback:
-    """Have `save()`, the script's own checkpoint code, run before the job dies. Works as a decorator.
+    """Registers `save()`, the script's own checkpoint code, to run before the job dies. Works as a decorator.
 
-    After SIGTERM all ranks call it at one step. After a hang or a rank's death, one rank calls it as the main one.
+    After SIGTERM, all ranks call it at the same step. After a hang or a rank's death, one rank calls it on a side
+    thread, acting as the main process.
     """
     if not callable(save) or not _takes(save):
         raise TypeError(f"on_rescue takes a function with no arguments, such as lambda: save(step), not {save!r}")
-    # One that is defined anew in each epoch replaces the one before, whose variables are stale.
+    # A function that is redefined in each epoch replaces its earlier definition, whose variables are stale.
     state.current.savers[getattr(save, "__code__", id(save)), id(getattr(save, "__self__", None))] = save
     if _installer.is_installed:
         from .rescue import guards

@@ -18,7 +18,10 @@ class SafeAccelerateError(RuntimeError):
 
     @property
     def ends_the_job(self) -> bool:
-        """Whether it gets an exit code of ours. A split model's error is like any other, and may have no job."""
+        """Whether this error, if uncaught, ends the process with one of our exit codes.
+
+        A split model's placement error does not: it is an ordinary exception, and there may be no distributed job.
+        """
         return self.report.kind != "placement_fault"
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -27,7 +30,7 @@ class SafeAccelerateError(RuntimeError):
 
 @functools.cache
 def also_a(kind: type) -> type[SafeAccelerateError]:
-    """Our error as a subclass of torch's too, so that an `except` clause written for that still catches it."""
+    """Returns a subclass of both SafeAccelerateError and `kind`, so that the script's `except kind` still matches."""
     if issubclass(SafeAccelerateError, kind):
         return SafeAccelerateError
     return type(SafeAccelerateError.__name__, (SafeAccelerateError, kind), {"__module__": __name__})

@@ -1,4 +1,4 @@
-"""Prints our messages without blocking the caller or a later log call of the script, and contains our own bugs."""
+"""Logs our messages without blocking the script for long, and keeps our own bugs from ending the job."""
 
 import atexit
 import fcntl
@@ -29,7 +29,10 @@ _unsaid: list[background.Task] = []
 def say(
     text: str, level: int = logging.WARNING, error: BaseException | None = None, on_a_new_line: bool = False
 ) -> None:
-    """Logs a message. `on_a_new_line` clears it of a progress bar, which any rank may have left unfinished."""
+    """Logs a message from a background thread, and waits up to 2 s for it. Any thread may call this.
+
+    `on_a_new_line` prints a newline first, since any rank may have left a progress bar unfinished.
+    """
     text = "\n".join(printable(line) for line in text.split("\n"))
     is_blocked = any(task.is_running for task in _unsaid)
     task = background.Task(lambda: _log(text, level, error, on_a_new_line))
@@ -40,7 +43,10 @@ def say(
 
 
 def finish() -> None:
-    """Waits a moment for pending messages. logging's shutdown must not wait for a handler that we are stuck in."""
+    """Waits up to 1 s for pending messages, at exit.
+
+    If a message is still stuck, the handlers get new locks, so that logging's shutdown does not wait for it.
+    """
     deadline = time.monotonic() + _SECONDS_TO_WAIT / 2
     if not all(task.wait(deadline - time.monotonic()) for task in _unsaid):
         for handler in [*logger.handlers, *logging.root.handlers]:
@@ -75,14 +81,17 @@ def _log(text: str, level: int, error: BaseException | None, on_a_new_line: bool
 
 
 def _own_stderr() -> AbstractContextManager[TextIO]:
-    """A stream of our own. Text that is left in the script's buffer would turn its exit code into 120."""
+    """Opens a separate stream on stderr. Text left unflushed in the script's stream would make its exit code 120."""
     if (stderr := sys.stderr) is not sys.__stderr__ or stderr is None:
         return nullcontext(sys.stderr)
     return open(stderr.fileno(), "w", encoding=stderr.encoding, errors="backslashreplace", closefd=False)
 
 
 def _has_room(stream: Any, size: int) -> bool:
-    """Whether a write will not block. One to a full pipe would hold the stream's lock, and prevent the exit."""
+    """Returns whether `size` bytes can be written without blocking.
+
+    A write to a full pipe would keep the stream's lock, and so prevent the process from exiting.
+    """
     try:
         descriptor, poll = stream.fileno(), select.poll()
         poll.register(descriptor, select.POLLOUT)
@@ -91,12 +100,15 @@ def _has_room(stream: Any, size: int) -> bool:
             return bool(events)
         unread = int.from_bytes(fcntl.ioctl(descriptor, termios.FIONREAD, bytes(4)), sys.byteorder)
         return not unread or unread + size + _ROOM_TO_SPARE <= fcntl.fcntl(descriptor, fcntl.F_GETPIPE_SZ)
-    except (AttributeError, OSError, TypeError, ValueError):  # it is no file
+    except (AttributeError, OSError, TypeError, ValueError):  # The stream has no file descriptor.
         return True
 
 
 def _would_go_unseen(level: int) -> bool:
-    """Scripts often mute logging on all ranks but one, and any rank may be the one that speaks for the job."""
+    """Returns whether the script's logging set-up would keep a message of this level off the screen.
+
+    Scripts often mute logging on all ranks but one, and any rank may be the one that reports for the job.
+    """
     if logger.handlers or logger.level:
         return False  # the user has routed this logger on purpose
     handlers = [handler for handler in logging.root.handlers if handler.level <= level]
@@ -105,7 +117,10 @@ def _would_go_unseen(level: int) -> bool:
 
 
 def contain(error: Exception, where: str) -> None:
-    """Log an error as a bug of ours, once for each `where`. One that is meant for the script is raised again."""
+    """Logs the error as a bug of ours, once for each `where`.
+
+    A SafeAccelerateError, or an error from a signal handler, is meant for the script and is raised again.
+    """
     if isinstance(error, SafeAccelerateError) or signals.is_from_a_handler(error):
         try:
             raise error
@@ -118,7 +133,7 @@ def contain(error: Exception, where: str) -> None:
 
 @contextmanager
 def contained(where: str) -> Iterator[None]:
-    """Keep a bug of ours out of the user's job."""
+    """Passes any Exception from the block to `contain`, so that a bug of ours does not end the job."""
     try:
         yield
     except Exception as error:

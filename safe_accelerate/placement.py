@@ -1,4 +1,4 @@
-"""Lets a split model that version 0.1 pickled whole be loaded: it names these modules."""
+"""Aliases the module names that version 0.1 used, so that a split model pickled by that version still loads."""
 
 import sys
 

@@ -32,8 +32,8 @@ TRANSPORTS = ("auto", "native", "gloo-weights", "gloo")
 DEFAULT_MAX_WAIT = 2 * 3600.0
 DEFAULT_PROBE_TIMEOUT = 30.0
 CALLBACK_SECONDS = 60.0  # for all `on_failure` callbacks together
-NOTICE_AFTER = 30.0  # a wait of that many seconds is spoken of
-CONNECT_FACTOR = 10  # NCCL takes a minute to start on some sound machines
+NOTICE_AFTER = 30.0  # in seconds; a longer wait gets a notice
+CONNECT_FACTOR = 10  # NCCL takes a minute to start on some healthy machines
 RETRY_FACTOR = 3
 
 _LONGEST_DURATION = 365 * 86400  # far beyond this, timers in torch and the kernel overflow
@@ -60,7 +60,7 @@ class Settings:
     rescue: bool = False
 
     def in_words(self) -> dict[str, str]:
-        """Each setting and its value. A command may hold a token, so only its first word is given."""
+        """Returns each setting's value as text. ON_FAILURE may contain a secret, so only its first word is given."""
         durations = {
             "TIMEOUT": "each group's own",
             "MAX_WAIT": "2 h, or TIMEOUT if longer",
@@ -76,15 +76,18 @@ class Settings:
 
     @property
     def connect_limit(self) -> float:
-        """The longest that NCCL may take to connect ranks that have all come: the most that the probe would allow."""
+        """The seconds that NCCL may take to connect once all ranks have arrived.
+
+        It equals the probe's longest limit.
+        """
         return (self.probe_timeout or DEFAULT_PROBE_TIMEOUT) * CONNECT_FACTOR * RETRY_FACTOR
 
     def limit(self, group_timeout: float) -> float:
-        """The longest wait without progress on a group."""
+        """Returns how many seconds a rank may wait on a group while no rank makes progress."""
         return self.timeout or group_timeout
 
     def longest_wait(self, group_timeout: float) -> float:
-        """The longest wait for a working rank on a group."""
+        """Returns how many seconds a rank may wait on a group for a rank that is still working."""
         return self.max_wait or max(DEFAULT_MAX_WAIT, self.limit(group_timeout))
 
 
@@ -94,6 +97,7 @@ def _clean(value: object) -> str:
 
 
 def duration(name: str, value: object) -> float:
+    """Parses a duration, such as 90, "10m" or "00:30:00", into seconds. Raises a ValueError that mentions `name`."""
     text = _clean(value.total_seconds() if isinstance(value, timedelta) else value).lower()
     if re.fullmatch(f"(?:{_DURATION_PART})+", text):
         parts = re.findall(_DURATION_PART, text)
@@ -145,7 +149,7 @@ def _folder(name: str, value: object) -> Path:
 
 
 def _command(name: str, value: object) -> str | None:
-    """For the shell. Quotes round the whole of it go, unless they hold a program's path."""
+    """Parses a shell command. Quotes around the entire command are removed, unless they enclose a program's path."""
     try:
         words = shlex.split(text := os.fspath(value).strip()) if isinstance(value, str | os.PathLike) else None
     except ValueError as error:
@@ -175,12 +179,13 @@ _unknown_names_seen: set[str] = set()
 
 
 def switched_on() -> bool:
+    """Returns False if the SAFE_ACCELERATE variable turns the package off. Raises ValueError for a bad value."""
     value = os.environ.get("SAFE_ACCELERATE", "")
     return not _clean(value) or _switch("SAFE_ACCELERATE", value)
 
 
 def _parse(given: Mapping[str, object], spell: Callable[[str], str]) -> dict[str, Any]:
-    """Parse values by the names that the user typed. None stands for "not set"."""
+    """Parses the values, and warns of unknown names. `spell` formats a suggested name. None means "not set"."""
     parsed = {}
     for typed, value in given.items():
         name = typed.removeprefix(PREFIX).lower()
@@ -194,7 +199,10 @@ def _parse(given: Mapping[str, object], spell: Callable[[str], str]) -> dict[str
 
 
 def load(**overrides: object) -> None:
-    """Read the environment, and lay these and all earlier overrides on top. A bad value changes nothing."""
+    """Sets `current` from the environment, with these and all earlier overrides on top.
+
+    A bad value raises ValueError and changes nothing.
+    """
     global current
     ours = {name: value for name, value in os.environ.items() if name.startswith(PREFIX)}
     variables = {name: value if name.upper().endswith("ON_FAILURE") else _clean(value) for name, value in ours.items()}

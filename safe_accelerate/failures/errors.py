@@ -1,4 +1,4 @@
-"""Reports the error that a rank's script has died of. Its traceback and its exit code stay upstream's."""
+"""Reports the uncaught error that ends a rank's script. The traceback and the exit code are left unchanged."""
 
 import contextlib
 import time
@@ -16,18 +16,23 @@ from ..watchdog import backend_errors, watchdog_thread
 from . import exits, monitor
 from .exits import Peers
 
-_STEPS_TO_WIND_UP = 3  # a script that takes more after a signal has gone on, and its error is a new matter
+_STEPS_TO_WIND_UP = 3  # An error that comes more steps than this after a signal is taken to be unrelated to the signal.
 _LAUNCHERS_ERRORS = ("ProcessRaisedException", "ProcessExitedException", "ChildFailedError")
 
 
 @dataclass
 class _Reported:
-    """Whether this rank has dealt with its error."""
+    """Whether `on_error` has already handled this rank's error."""
 
     is_done: bool = False
 
 
 def on_error(error: Exception) -> None:
+    """Reports the script's uncaught error, or adopts another process's report, and runs this rank's alerts.
+
+    Handles the ERROR event, on the exiting thread. It blocks, with signals deferred, until the alerts of all ranks have
+    ended or timed out, because this rank's exit would make the launcher end the other ranks.
+    """
     own, member = state.current[_Reported], state.current.membership
     if own.is_done or member is None or _is_interrupted(error) or _is_from_ranks(error):
         return None
@@ -55,7 +60,7 @@ def on_error(error: Exception) -> None:
 
 
 def _without_store(peers: Peers, ending: Exit) -> Report:
-    """This rank's own report, or the one that another on this host has saved by then."""
+    """Returns a report of this rank's own error, or the report that another rank has saved in the meantime."""
     time.sleep(exits.COLLECT_SECONDS + 0.25)
     report = exits.explain(peers.member.world_size, {ending.row.rank: ending}, {})
     peers.fail(lambda: report, insists=True)
@@ -63,14 +68,15 @@ def _without_store(peers: Peers, ending: Exit) -> Report:
 
 
 def _with_causes(error: BaseException | None) -> Iterator[BaseException]:
-    for _ in range(10):  # they may form a ring
+    """Yields the error and then its chain of `__cause__`."""
+    for _ in range(10):  # The chain may be a cycle.
         if error:
             yield error
             error = error.__cause__
 
 
 def _report_behind(error: Exception) -> Report | None:
-    """That of an error of ours, which the script may have wrapped in one of its own."""
+    """Returns the report of a SafeAccelerateError, even if the script has wrapped that error in its own."""
     return next((each.report for each in _with_causes(error) if isinstance(each, SafeAccelerateError)), None)
 
 
@@ -80,7 +86,7 @@ def _is_interrupted(error: Exception) -> bool:
 
 
 def _is_from_ranks(error: Exception) -> bool:
-    """Whether this process has only launched the ranks, which have reported for themselves."""
+    """Returns whether the error is a launcher's notice that its ranks have failed. The ranks report for themselves."""
     return any(type(each).__name__ in _LAUNCHERS_ERRORS for each in _with_causes(error))
 
 

@@ -1,4 +1,4 @@
-"""The first rank to fail collects how the others ended, and makes the job's report. It needs no torch."""
+"""Collects how each rank has ended, and makes the job's report from that. It does not import torch."""
 
 import contextlib
 import json
@@ -25,10 +25,13 @@ _REPORT_SECONDS = 5.0
 
 
 class Peers:
-    """A rank's ways to the others once it has ended: the store if that still answers, and a socket on this host."""
+    """How a failed rank, or its monitor, reaches the other ranks.
+
+    It uses the store if that still answers, and a Unix socket for the ranks on this host. No method raises StoreLost.
+    """
 
     def __init__(self, member: Membership, store: JobStore | None = None) -> None:
-        """`store` is for a job whose store has no address."""
+        """Opens a new connection to the job's store. `store` is used only if the job's store has no TCP address."""
         self.member, self.store = member, None if member.address else store
         self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
         self._socket.setblocking(False)
@@ -43,27 +46,35 @@ class Peers:
             self.store.client.close()
 
     def ask(self, request: Callable[[JobStore], Any], otherwise: Any = None) -> Any:
+        """Returns `request(store)`, or `otherwise` if there is no store or the store does not answer."""
         with contextlib.suppress(StoreLost):
             if self.store:
                 return request(self.store)
         return otherwise
 
     def publish(self, own: Exit) -> bool:
-        """Returns whether a rank on this host is collecting, and has got it."""
+        """Posts this rank's exit to the store, and sends it to the reporting process on this host.
+
+        Returns whether there is such a process and the message was sent.
+        """
         self.ask(lambda store: Gather(store, keys.EXIT).post(own.row.rank, own))
         return reporting.send_to_collector(self.member.launch, own)
 
     def fail(self, make_report: Callable[[], Report], insists: bool = False) -> Failure | None:
-        """Calls `failure.fail`. If this process gets to report, the other ranks on its host send their ends to it."""
+        """Calls `failure.fail`. If this process wins the claim, the ranks on its host can send it their exits."""
         return failure.fail(make_report, self.member, self.store, collector=self._socket, insists=insists)
 
     def explain_exit(self, own: Exit) -> Report:
-        """Makes the report for the way in which this rank has ended, once it has heard how the others are doing."""
+        """Publishes this rank's exit, collects the state of the other ranks, and returns the job's report."""
         self.publish(own)
         return explain(self.member.world_size, *self.collect(own))
 
     def collect(self, own: Exit) -> tuple[dict[int, Exit], dict[int, dict[str, Any]]]:
-        """The exits, and the snapshots of the other ranks. A launcher ends those at once, and the store with them."""
+        """Returns the ranks' exits and their latest snapshots, each by rank.
+
+        It waits for about COLLECT_SECONDS at most, because the launcher is already ending the other ranks, and the
+        store may go with them.
+        """
         ranks, exits, snapshots = range(self.member.world_size), {own.row.rank: own}, dict[int, Any]()
         request, deadline = self.ask(lambda store: store.add(keys.SNAPSHOT_REQUEST), 0), Deadline(COLLECT_SECONDS)
         while len(exits) < len(ranks) and not deadline.is_over():
@@ -85,13 +96,16 @@ class Peers:
         return found
 
     def wait_for_report(self) -> Report | None:
-        """The one that another rank is making."""
+        """Waits up to 5 s for the report that another process is making. Returns None if none arrives."""
         wait_until(lambda: self.ask(failure.shared, otherwise=True), _REPORT_SECONDS)
         found: Report | None = self.ask(failure.shared)
         return found
 
     def wait_for_alerts(self, request: int) -> None:
-        """Waits until the ranks that have callbacks have heard of the failure, and all alerts are done."""
+        """Waits until the ranks with callbacks have seen the failure and all alerts have ended, then sets ALERTS_DONE.
+
+        The reporting process calls this, with the `request` that `fail` returned. Both waits have a time limit.
+        """
 
         def all_have_heard() -> bool:
             snapshots = self._read(keys.SNAPSHOT).values()
@@ -104,7 +118,11 @@ class Peers:
         self.ask(lambda store: store.add(keys.ALERTS_DONE))
 
     def wait_until_alerts_are_done(self) -> None:
-        """Waits for the reporter's word, which may never come, and so only while there is a sign of an alert."""
+        """Waits for the reporting process to set ALERTS_DONE.
+
+        That process may have died, so the wait also ends once no alert has been running for 1.5 s, or after
+        CALLBACK_SECONDS.
+        """
         quiet, signs = Deadline(2 * _HEARING_SECONDS), 0
 
         def is_over() -> bool:
@@ -117,7 +135,10 @@ class Peers:
 
 
 def explain(world_size: int, exits: dict[int, Exit], snapshots: dict[int, dict[str, Any]]) -> Report:
-    """Blames the first rank to fail, and those that failed in the same way."""
+    """Returns a report that blames the first rank to fail, and any ranks that failed in the same way.
+
+    At least one of `exits` must have a cause.
+    """
     failed = sorted((each for each in exits.values() if each.cause), key=lambda each: (each.is_secondary, each.time))
     first, cause = failed[0], failed[0].cause
     assert cause
@@ -126,7 +147,7 @@ def explain(world_size: int, exits: dict[int, Exit], snapshots: dict[int, dict[s
     rows |= {rank: Row.decode(each["row"]) for rank, each in snapshots.items()}
     rows |= {rank: each.row for rank, each in exits.items()}
     suspects = [row.rank for row in alike if len(alike) < world_size or world_size == 1]
-    if cause.kind == "collective_mismatch":  # a rank that aborts may well be right
+    if cause.kind == "collective_mismatch":  # The rank that aborted may not be the one at fault.
         suspects = minority({rank: row.place for rank, row in rows.items() if row.place})
     summary = causes.summary(alike, cause, first.is_line_exact)
     report = Report.of(cause.kind, summary, cause.advice, rows.values(), suspects, cause.retryable, step=first.row.step)

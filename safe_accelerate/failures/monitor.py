@@ -1,6 +1,8 @@
-"""Leaves a shell beside this rank, blocked on a socket. If the rank goes without a word, it starts `post_mortem.py`.
+"""Starts this rank's monitor: a shell that blocks on a socket, and runs `post_mortem.py` if the rank dies.
 
-The shell costs next to nothing. It is not the rank's child, so the script's own `wait` does not see it.
+A rank that exits normally sends "bye", and the shell just exits. Any other line, such as faulthandler's output, or the
+closing of the socket starts the post-mortem. The waiting shell costs almost nothing. It is not a child of the rank, so
+the script's own `wait` calls do not see it.
 """
 
 import contextlib
@@ -51,15 +53,16 @@ from safe_accelerate.failures.post_mortem import main
 main(descriptors, first, stat)
 """
 _PACKAGES = os.path.dirname(os.path.dirname(os.path.dirname(__file__)))
-_UPDATE_SECONDS, _SECONDS_WHILE_STEPPING = 1.0, 5.0  # a stack is of use only in the step that it was taken in
-_MEMORY_SECONDS = 10  # a kill for lack of memory counts if it came within that many
-_FAILURE_SECONDS = 8.0  # for a dead peer's monitor to speak, on a host that may be short of memory
+# A stack is useful only within the step in which it was sampled, so it is sampled less often while steps advance.
+_UPDATE_SECONDS, _SECONDS_WHILE_STEPPING = 1.0, 5.0
+_MEMORY_SECONDS = 10  # An OOM kill counts as the cause if it happened within this many seconds.
+_FAILURE_SECONDS = 8.0  # for a dead peer's monitor to report, on a host that may be short of memory
 
 _open: list[socket.socket] = []
 
 
 class Monitor:
-    """This rank's end of the socket, and what it keeps in memory for the time after its death."""
+    """The rank's side of the monitor: its end of the socket, and the in-memory file that the post-mortem reads."""
 
     def __init__(self) -> None:
         self.why_off: str | None = None
@@ -72,6 +75,10 @@ class Monitor:
         self._is_listening = self._is_holding = False
 
     def start(self) -> None:
+        """Starts the shell, unless it has been started already.
+
+        If it cannot run here, `why_off` is set to the reason.
+        """
         if self._socket or self.why_off:
             return
         self.oom_kills.append(processes.oom_kills())
@@ -96,7 +103,7 @@ class Monitor:
             with signals.suppress(AttributeError, OSError):
                 kept.append(os.pidfd_open(os.getpid()))
                 passed.callback(os.close, kept[-1])
-            kept = [fcntl.fcntl(each, fcntl.F_DUPFD_CLOEXEC, 10) for each in kept]  # the shell has a use for 9
+            kept = [fcntl.fcntl(each, fcntl.F_DUPFD_CLOEXEC, 10) for each in kept]  # The shell uses descriptor 9.
             for each in kept:
                 passed.callback(os.close, each)
             python = [
@@ -116,12 +123,15 @@ class Monitor:
             subprocess.run(shell, stdin=theirs.fileno(), stdout=output[0], stderr=output[1], check=True, **options)
         _open[:] = [ours]
         sigterm.start_logging(ours.fileno())
-        self._socket = ours  # last, since the watchdog thread takes it as the sign that all is in place
+        self._socket = ours  # This is set last, because the watchdog thread takes it to mean that the monitor is ready.
         interpreter.before_abrupt_exit(self._on_abrupt_exit)
         self.update(in_full=True)
 
     def update(self, in_full: bool = False) -> None:
-        """Writes what the post-mortem has to know."""
+        """Writes the rank's state to the file that the post-mortem reads, and starts holding SIGTERM if alerts need it.
+
+        The stack is sampled only every few seconds, unless `in_full` is set.
+        """
         rank, now, file = state.current, time.monotonic(), self._file
         seconds, step, self._step = now - self._updated_at, self._step, rank.step
         if in_full or seconds >= (_UPDATE_SECONDS if step == self._step else _SECONDS_WHILE_STEPPING):
@@ -156,7 +166,11 @@ class Monitor:
             file.write(json.dumps(self._known | changing))
 
     def _listen(self) -> None:
-        """A launcher ends all ranks when one has died. Their callbacks and the command have to run before that."""
+        """Waits for a held SIGTERM, lets the alerts run, and then sends the SIGTERM that ends this rank.
+
+        It runs on a background thread. A launcher terminates all ranks when one has died, and their callbacks and the
+        ON_FAILURE command have to run first. The shell writes one byte to the socket once it has read the signal's log.
+        """
         try:
             with contextlib.suppress(OSError):
                 is_terminated = bool(self._socket and self._socket.recv(1))
@@ -169,7 +183,7 @@ class Monitor:
                 os.kill(os.getpid(), signal.SIGTERM)
 
     def pass_on_sigterm(self) -> None:
-        """faulthandler logs nothing if a thread without Python has taken the signal."""
+        """Tells the shell of a held SIGTERM, since faulthandler logs nothing if a non-Python thread received it."""
         if not self._is_holding and (ours := self._socket) and sigterm.has_come_while_held():
             with contextlib.suppress(OSError):
                 ours.send(b"SIGTERM\n", socket.MSG_NOSIGNAL | socket.MSG_DONTWAIT)
@@ -183,11 +197,16 @@ class Monitor:
         _wait_for_the_command()
 
     def _on_abrupt_exit(self, code: int) -> None:
-        if self is state.current[Monitor]:  # and not a forked child's
+        """Tells the monitor that `os._exit` was called, so that the exit is not mistaken for a kill."""
+        if self is state.current[Monitor]:  # A forked child inherits this hook.
             is_known = self.is_reported or sequence.current().phase is Phase.EXITING or state.current.stop.report
             self.close("bye" if is_known else stacks.signal_received() or f"exit {code}")
 
     def close(self, last_word: str | None = "bye") -> None:
+        """Sends `last_word` to the shell and closes the socket. Any word but "bye" starts the post-mortem.
+
+        It first blocks while a dead peer's monitor on this host runs the ON_FAILURE command.
+        """
         if self._socket:
             _wait_for_the_command()
         (ours, file), self._socket, self._file = (self._socket, self._file), None, None
@@ -207,6 +226,7 @@ def _wait_for_the_command() -> None:
 
 
 def _why_not_here() -> str | None:
+    """Returns why this process should have no monitor, or None if it can have one."""
     if sys.platform != "linux":
         return "it needs Linux"
     if os.getpid() == 1:
@@ -220,14 +240,17 @@ def _why_not_here() -> str | None:
 
 
 def _dead_peers(store: JobStore, ranks: range) -> list[int]:
-    """The ranks on this host that the launcher has reaped, and that had not left."""
+    """Returns the ranks on this host whose process has been reaped, although they never left the job."""
     snapshots = Gather(store, keys.SNAPSHOT).read(ranks).values()
     here = [each for each in snapshots if each["machine"] == processes.pid_namespace()]
     return [each["rank"] for each in here if not each["left"] and not os.path.exists(f"/proc/{each['pid']}")]
 
 
 def wait_for_a_cause(store: JobStore, nearby_ranks: range) -> Report | None:
-    """The report of a failure that may be why this rank is ending. It waits only for a hang or a peer's death."""
+    """Returns the shared report of a failure that may be why this rank is ending, or None.
+
+    It blocks for up to 8 s, but only while the job is stalled or a dead peer on this host may still be reported.
+    """
 
     def is_settled() -> bool:
         report, has_stalled = store.get_many([keys.FAILURE, keys.HAS_STALLED])
@@ -242,6 +265,7 @@ def wait_for_a_cause(store: JobStore, nearby_ranks: range) -> Report | None:
 
 
 def start(*_event: object) -> None:
+    """Starts the monitor if this process is a rank. Handles the GROUPS_CHANGED event."""
     if state.current.membership and not state.current.is_exiting and not interpreter.is_importing_for_a_parent():
         state.current[Monitor].start()
 
@@ -253,34 +277,39 @@ def on_launch(*_event: object) -> None:
 
 
 def on_tick(_job: Job | None) -> None:
+    """Updates what the monitor knows. Handles the TICK and CHECK_IN events, on the watchdog thread."""
     if (monitor := state.current[Monitor]).oom_kills:
         monitor.update()
         monitor.pass_on_sigterm()
 
 
 def on_shut_down() -> None:
+    """Ends the monitor without a report, and removes the signal and exit hooks. Handles the SHUT_DOWN event."""
     state.current.pop(Monitor, Monitor()).close()
     signal_log.forget_handled_signals()
     interpreter.before_abrupt_exit(None)
 
 
 def why_off() -> str | None:
+    """Returns why the monitor could not be started, or None."""
     return state.current[Monitor].why_off
 
 
 def _close_after_fork() -> None:
-    """A child that held the socket open would hide its parent's death."""
+    """Closes the socket in a forked child. If the child kept it open, the shell would not see the parent die."""
     for each in _open:
         each.close()
     _open.clear()
 
 
 def note_reported() -> None:
+    """Tells the monitor that this rank reports its own error, so that the post-mortem makes no second report."""
     state.current[Monitor].is_reported = True
     state.current[Monitor].update()
 
 
 def was_memory_short() -> bool:
+    """Returns whether the kernel has OOM-killed a process of this cgroup in about the last 10 s."""
     samples = state.current[Monitor].oom_kills
     return bool(samples) and processes.oom_kills() != samples[0]
 

@@ -16,7 +16,7 @@ from ..system.clock import wait_until
 
 @contextlib.contextmanager
 def marked(launch: str) -> Iterator[None]:
-    """Makes `wait` block for as long as this block runs, if there is a command."""
+    """Makes `wait` block in the other processes on this host while the block runs, if ON_FAILURE is set."""
     with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as mark:
         if settings.current.on_failure:
             once.claim_on_host(f"command {launch}", mark)
@@ -24,7 +24,7 @@ def marked(launch: str) -> Iterator[None]:
 
 
 def wait(launch: str) -> None:
-    """Returns at once unless a monitor of that launch on this host has yet to finish the command."""
+    """Blocks while a monitor of this launch on this host has yet to finish the command, up to CALLBACK_SECONDS."""
     with signals.suppress(OSError), socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as probe:
         address = once.address_on_host(f"command {launch}")
         wait_until(lambda: probe.connect_ex(address) != 0, settings.CALLBACK_SECONDS)

@@ -1,4 +1,4 @@
-"""Runs in the monitor's process once its rank has died or had a signal: finds out how, and reports a failure."""
+"""Runs in the monitor's process after its rank has died or received a signal. Finds the cause, and reports it."""
 
 import contextlib
 import json
@@ -43,7 +43,13 @@ _HOLD_SECONDS = 1.0
 
 
 def main(descriptors: str, first_line: str, stat: str) -> None:
-    signals.stop_ignoring()  # the ON_FAILURE command would inherit that
+    """Works out how the rank ended, reports that if it is a failure, and waits for the alerts.
+
+    The shell in `monitor.py` starts this, with its end of the socket as stdin. `descriptors` lists the rank's state
+    file, its step file and, if available, a pidfd. `first_line` is the first line that the rank wrote to the socket,
+    and is empty after a kill. `stat` is the rank's line from /proc, and is empty if the rank had been reaped.
+    """
+    signals.stop_ignoring()  # The ON_FAILURE command would inherit the signals that the shell ignores.
     state_file, step_file, *pidfd = map(int, descriptors.split())
     if not (text := MemoryFile.read(state_file)) or (known := json.loads(text))["is_reported"]:
         return _end_if_held(state_file)
@@ -51,9 +57,9 @@ def main(descriptors: str, first_line: str, stat: str) -> None:
     settings.current = settings.Settings(report_dir=Path(known["report_dir"]), on_failure=known["on_failure"])
     row, member = Row.decode(known["row"]), Membership(*known["member"])
     if (step := int.from_bytes(os.pread(step_file, STEP_BYTES, 0), sys.byteorder)) != row.step:
-        row = row._replace(step=step, place=None, phase="")  # it has moved on since it was last seen
+        row = row._replace(step=step, place=None, phase="")  # The sampled line is from an earlier step.
     if not first_line and not processes.is_exiting(stat):
-        return None  # it has called exec, or closed all its descriptors
+        return None  # The rank is alive: it has called exec, or closed all its descriptors.
     log = first_line + "\n" + _read_for(0.05)
     status = processes.exit_status(stat, *pidfd)
     with contextlib.closing(Peers(member)) as peers:
@@ -80,9 +86,10 @@ def _alert(peers: Peers, report: Report, is_rescue_on: bool) -> None:
 
 
 def _fail_or_publish(peers: Peers, own: Exit, hang: Any, until_alerted: contextlib.ExitStack) -> Failure | None:
-    """Fails the job if this rank's end calls for that, and no other process has. Otherwise it tells that process.
+    """Reports the job's failure if this rank's exit is one and no other process has claimed it.
 
-    `hang` is the report that is due if a job that had stalled is ended from outside.
+    Otherwise it publishes the exit for the reporting process, and returns None. `hang` is the report to give if the job
+    had stalled and was then ended from outside.
     """
 
     def make_report() -> Report:
@@ -100,7 +107,7 @@ def _fail_or_publish(peers: Peers, own: Exit, hang: Any, until_alerted: contextl
 
 
 def _read_for(seconds: float) -> str:
-    """The rest of the log. A rank that holds its SIGTERM back has not closed that."""
+    """Reads the socket until it closes or is silent for `seconds`. A rank that holds its SIGTERM keeps it open."""
     data = b""
     with contextlib.suppress(OSError):
         while select.select([0], [], [], seconds)[0] and (more := os.read(0, 65536)):
@@ -121,7 +128,7 @@ def _describe(row: Row, known: dict[str, Any], log: str, status: int | None) -> 
 
 
 def _cause(known: dict[str, Any], log: str, status: int | None, stack: list[Line]) -> Cause | None:
-    """None if it was told to end, if it ended well, or if that cannot be ruled out."""
+    """Returns why the rank failed. Returns None if it was told to end, exited normally, or may have done either."""
     if abrupt := re.match(r"exit (-?\d+)", log):
         return causes.of_exit_code(int(abrupt[1])) if int(abrupt[1]) and not known["signal"] else None
     if crash := _CRASH.match(log):
@@ -142,7 +149,7 @@ def _cause(known: dict[str, Any], log: str, status: int | None, stack: list[Line
 
 
 def _stack_in(log: str) -> list[Line]:
-    """From faulthandler's text: that of the thread that crashed, or else of the main one, which comes last."""
+    """Returns the crashed thread's stack from faulthandler's output, or else the main thread's, which comes last."""
     threads = re.split(rf"\n\n(?=Thread |{_CRASHED_THREAD})", log.partition("\nExtension modules")[0])
     chosen = next((each for each in threads if each.startswith(_CRASHED_THREAD) and _CRASH.match(log)), threads[-1])
     unescaped = chosen.encode("ascii", "backslashreplace").decode("unicode_escape", "replace")
@@ -150,7 +157,10 @@ def _stack_in(log: str) -> list[Line]:
 
 
 def _end_if_held(state_file: int) -> None:
-    """A rank that holds its SIGTERM back ends itself, unless a native call has its GIL."""
+    """Sends a second SIGTERM to a rank that is holding the first and does not end by itself.
+
+    The rank normally sends that signal itself, but cannot while a native call holds its GIL.
+    """
 
     def known() -> Any:
         return json.loads(MemoryFile.read(state_file) or "null")

@@ -25,7 +25,11 @@ from . import lifecycle
 
 
 def timed(call: Call, name: str, limit: float | None, collectives_before: int = 0, use_alarm: bool = True) -> Any:
-    """Runs a call that should simply return. It may go `limit` without working; None only gives notices."""
+    """Runs the call under the watchdog's supervision, and returns its result.
+
+    The watchdog stops the job if the call makes no progress for `limit` seconds. With None it only prints notices.
+    `use_alarm` also arms a kernel timer, for a call that hangs while holding the GIL. A nested call is not timed again.
+    """
     rank, thread = state.current, threading.get_ident()
     if thread in rank.running:
         return call()
@@ -46,14 +50,17 @@ def timed(call: Call, name: str, limit: float | None, collectives_before: int = 
 
 
 def note_error(error: BaseException) -> None:
-    """Remembers an error in a step. If the rank is still there later, the script has swallowed it."""
+    """Records an error in a training step. If the rank is still running later, the script has swallowed the error."""
     if (raised := stacks.describe_error(error)) and raised != state.current.swallowed:  # two guards may see one error
         state.current.swallowed = raised
         state.current.errors_swallowed += 1
 
 
 def set_device(call: Call) -> Any:
-    """Emits the launch event at the end of PartialState's first construction, where Trainer passes its timeout."""
+    """Guards `PartialState.set_device`, which ends PartialState's first construction, and emits LAUNCH.
+
+    It also picks up the timeout that Trainer passes to that constructor.
+    """
     result = call()
     if job := lifecycle.current_job():
         timeouts.lengthen(job.groups, huggingface.timeout_given_to(call.caller()))
@@ -63,6 +70,7 @@ def set_device(call: Call) -> Any:
 
 
 def accelerator_init(call: Call) -> Any:
+    """Guards `Accelerator.__init__`: applies the timeout in its kwargs handler, and emits ACCELERATOR."""
     result = call()
     if job := lifecycle.current_job():
         timeouts.lengthen(job.groups, getattr(call.args[0].init_handler, "timeout", None))
@@ -71,6 +79,7 @@ def accelerator_init(call: Call) -> Any:
 
 
 def prepare(call: Call) -> Any:
+    """Guards `Accelerator.prepare`, and emits PREPARE before it and PREPARED after it."""
     if job := lifecycle.current_job():
         events.PREPARE.emit(job)
     result = call()
@@ -80,6 +89,10 @@ def prepare(call: Call) -> Any:
 
 
 def backward(call: Call) -> Any:
+    """Guards `Accelerator.backward`: counts and times the pass, and emits BEFORE_BACKWARD and BACKWARD.
+
+    It raises if the job is being stopped. During a CUDA graph capture it only makes the call.
+    """
     rank, now = state.current, settings.current
     if rank.is_capturing:
         return call()
@@ -109,13 +122,16 @@ class _Steps(WeakKeyDictionary[Any, Iterator[int]]):
 
     def __init__(self) -> None:
         super().__init__()
-        self.in_this_step: set[int] = set()  # their ids; several may share one step, as a GAN's do
+        self.in_this_step: set[int] = set()  # ids of optimizers; several may share one step, as in a GAN
         self.backwards = 0  # at the latest step
         self.earlier: tuple[set[int], int] | None = None  # the optimizers and `resumed_at` before a new count began
 
 
 def _count_anew_for_a_new_model(accelerator: Any, prepared: tuple[Any, ...]) -> None:
-    """A sweep's next model counts its steps from 1. If an earlier optimizer steps again, the old count comes back."""
+    """Restarts the step count when a new optimizer is prepared, as for the next model of a sweep.
+
+    If an earlier optimizer steps again, `step` restores the old count.
+    """
     rank, steps, optimizers = state.current, state.current[_Steps], huggingface.prepared(accelerator, "optimizers")
     if rank.steps and optimizers and any(each is optimizers[-1].optimizer for each in prepared):
         steps.earlier, rank.resumed_at = (set(map(id, steps)), rank.resumed_at), -rank.steps
@@ -123,6 +139,10 @@ def _count_anew_for_a_new_model(accelerator: Any, prepared: tuple[Any, ...]) -> 
 
 
 def step(call: Call) -> Any:
+    """Guards `AcceleratedOptimizer.step`: counts the step, and emits STEP and AFTER_STEP.
+
+    Calls during gradient accumulation or a CUDA graph capture are only passed on.
+    """
     rank, optimizer = state.current, call.args[0]
     if not optimizer.gradient_state.sync_gradients or rank.is_capturing:
         return call()
@@ -145,12 +165,18 @@ def step(call: Call) -> Any:
 
 
 def is_lomo_available(call: Call) -> Any:
-    """Spares each step two searches of `sys.path`, through our import hook. No LOMO optimizer precedes its import."""
+    """Returns False without searching if `lomo_optim` is not imported, since no LOMO optimizer can exist then.
+
+    This saves two searches of `sys.path`, through our import hook, in every step.
+    """
     return "lomo_optim" in sys.modules and call()
 
 
 def save_state(call: Call) -> Any:
-    """Refuses a save that cannot finish: automatic naming has a barrier, and its checkpoint replaces an older one."""
+    """Guards `Accelerator.save_state` as `save` does, but first raises if the save could not finish.
+
+    With automatic naming, the save deletes an older checkpoint and has a barrier, which needs all ranks.
+    """
     accelerator = call.args[0]
     if (
         accelerator.project_configuration.automatic_checkpoint_naming
@@ -161,16 +187,22 @@ def save_state(call: Call) -> Any:
 
 
 class _CheckIns(TimeBudget):
-    """A script may call `save` for thousands of small files, and a check-in takes longer than one of those."""
+    """Limits the time spent on check-ins.
+
+    A script may call `save` for thousands of small files, and a check-in takes longer than writing one.
+    """
 
     def __init__(self) -> None:
         super().__init__(share=0.02, saved_up=0.02, longest_pause=1.0)
 
 
 def save(call: Call) -> Any:
-    """Tells the other ranks of a save beforehand, since it may hold the GIL from start to end."""
+    """Guards every function that saves weights, and emits BEFORE_SAVE and SAVE.
+
+    It tells the other ranks of the save beforehand, since the save may hold the GIL from start to end.
+    """
     rank, thread, name = state.current, threading.get_ident(), call.hook.original.__name__
-    if name != "save" and thread not in rank.saving:  # that one takes any object
+    if name != "save" and thread not in rank.saving:  # accelerate's `save` takes any object, not only weights.
         events.BEFORE_SAVE.emit(name not in ("save_model", "save_pretrained"))
     if thread in rank.saving or lifecycle.current_job() is None:
         return events.SAVE.make_call(call)
@@ -188,6 +220,7 @@ def save(call: Call) -> Any:
 
 
 def load_state(call: Call) -> Any:
+    """Guards `Accelerator.load_state`: emits LOAD and LOADED, and records the folder for reports."""
     result = events.LOAD.make_call(call)
     if folder := call.argument("input_dir"):
         state.current.resumed["state"] = f"loaded {os.path.basename(os.path.normpath(folder))}"
@@ -196,6 +229,7 @@ def load_state(call: Call) -> Any:
 
 
 def train(call: Call) -> Any:
+    """Guards `Trainer.train`: restarts the step count, and emits TRAIN and TRAINED."""
     rank = state.current
     rank.resumed_at = -rank.steps  # Trainer counts from 0 again
     rank[_Steps].in_this_step.clear()
@@ -206,6 +240,7 @@ def train(call: Call) -> Any:
 
 
 def clip_grad_norm(call: Call) -> Any:
+    """Guards `Accelerator.clip_grad_norm_`, and emits CLIP with the norm."""
     norm = call()
     if not state.current.is_capturing:
         events.CLIP.emit(norm)
@@ -213,6 +248,7 @@ def clip_grad_norm(call: Call) -> Any:
 
 
 def skip_first_batches(call: Call) -> Any:
+    """Guards `skip_first_batches`: records the number for reports, and emits SKIP."""
     if batches := call.argument("num_batches"):
         state.current.resumed["batches"] = f"skipped {batches:,} batches"
         events.SKIP.emit(call.argument("dataloader"), batches)
@@ -220,6 +256,7 @@ def skip_first_batches(call: Call) -> Any:
 
 
 def load_trainer_state(call: Call) -> Any:
+    """Guards Trainer's resume: continues the step count from the checkpoint, and emits TRAINER_RESUME."""
     if folder := call.argument(patch_targets.TRAINER_CHECKPOINT):
         rank = state.current
         # After such an error Trainer starts from step 0 too, or fails.
@@ -233,7 +270,7 @@ def load_trainer_state(call: Call) -> Any:
 
 
 def should_reduce_batch_size(call: Call) -> Any:
-    """`auto_find_batch_size` asks this of each error, and swallows those for which it is true."""
+    """Records the errors that `auto_find_batch_size` swallows, which are those for which this returns True."""
     if result := call():
         note_error(call.argument("exception"))
     return result

@@ -24,11 +24,15 @@ from ..system import interpreter
 from ..watchdog import backend_errors, watchdog_thread
 from . import accelerate_guards, lifecycle, restarts
 
-_SENDS_ARE_UNCOUNTED_FROM = "2.10"  # before, a batch of them may take a collective's number
+_SENDS_ARE_UNCOUNTED_FROM = "2.10"  # In older torch, a batch of sends may take a collective's number.
 _MOST_BARRIER_SITES = 64
 
 
 def init_process_group(call: Call) -> Any:
+    """Guards `init_process_group`: leaves any earlier job, joins the new one, and emits INIT.
+
+    The job is joined before the call where possible, so that the watchdog can report a rank that never arrives.
+    """
     if dist.is_initialized():
         return call()
     lifecycle.survive_stop()
@@ -55,7 +59,7 @@ def init_process_group(call: Call) -> Any:
 
 
 def spawned_rank(call: Call) -> Any:
-    """Notes the error of a rank that `mp.spawn` or `notebook_launcher` has started."""
+    """Wraps the function of a rank that `mp.spawn` or `notebook_launcher` starts, so that its error is recorded."""
     function = call.argument(patch_targets.SPAWNED_FUNCTION)
     call.replace_argument(patch_targets.SPAWNED_FUNCTION, partial(interpreter.noting_its_error, function))
     return call()
@@ -73,18 +77,20 @@ def _start_up(call: Call, job: Job, is_store_used: bool) -> Any:
 
 
 def new_group(call: Call) -> Any:
+    """Guards `new_group`, and starts tracking the group that it makes."""
     job = lifecycle.current_job()
     parent = job and job.groups.for_device("cuda")
     return _make_group(call, job, parent if parent and _splits_the_default_group(call, parent) else None)
 
 
 def split_group(call: Call) -> Any:
+    """Guards `split_group`, and starts tracking the group that it makes."""
     job = lifecycle.current_job()
     return _make_group(call, job, job.groups.for_device("cuda", call.argument("parent_pg")) if job else None)
 
 
 def _splits_the_default_group(call: Call, parent: Channel) -> bool:
-    """Whether torch will split it, in which case ranks outside the new group must take part too."""
+    """Returns whether torch will make the group by splitting the default one, which needs all ranks to take part."""
     is_bound = parent.kind == "nccl" and parent.recorder is not None and not parent.connects_late
     is_apart = call.argument("use_local_synchronization") or getattr(call.argument("pg_options"), "lazy_init", False)
     return is_bound and not is_apart and c10d.names_nccl(call.argument("backend") or "nccl")
@@ -106,6 +112,10 @@ def _splitting(job: Job, parent: Channel) -> AbstractContextManager[None]:
 
 
 def destroy_process_group(call: Call) -> Any:
+    """Guards `destroy_process_group`. For the default group it emits LEAVE and leaves the job.
+
+    During a final stop the default group is not destroyed.
+    """
     job, group = state.current.job, call.argument("group")
     if job is None:
         return call()
@@ -121,7 +131,10 @@ def destroy_process_group(call: Call) -> Any:
 
 
 def ddp_set_up(call: Call) -> Any:
-    """Runs for a copy of a DDP model too, which one rank may make alone, and which does not count."""
+    """Records a newly constructed DDP model, and emits DDP.
+
+    torch also makes this call for a copy of a DDP model. One rank may make a copy alone, so copies are ignored.
+    """
     model, job = ddp.being_constructed(call.caller()), lifecycle.current_job()
     if job and model is not None and job.groups.of(model.process_group):
         job.groups.note_ddp(model.process_group)
@@ -131,7 +144,11 @@ def ddp_set_up(call: Call) -> Any:
 
 
 def barrier(call: Call) -> Any:
-    """Follows a barrier, which every `wait_for_everyone` ends in. Each Python call here adds 1% to its time."""
+    """Guards `barrier`, which `wait_for_everyone` calls: counts it by call site, and emits BARRIER if asked to.
+
+    It raises if the job is being stopped, and does nothing on a thread that saves a rescue alone. The code is kept in
+    one function, because each Python call adds 1% to a barrier's time.
+    """
     rank = state.current
     if (rescue := rank[RescueStatus]).saves_alone_on and rescue.is_saving_alone:
         return None
@@ -170,7 +187,10 @@ def barrier(call: Call) -> Any:
 
 
 def point_to_point(call: Call) -> Any:
-    """Keeps a send, which only some ranks make, out of the count by which all of them number collectives."""
+    """Guards sends, receives and `monitored_barrier`, and keeps them out of the numbering of collectives.
+
+    Only some ranks make a given send, and all ranks have to number their collectives alike.
+    """
     job, name = state.current.job, call.hook.original.__name__
     if job is None or (name in ("isend", "irecv") and frames.is_send_or_recv(call.caller())):
         return call()
@@ -192,9 +212,10 @@ def point_to_point(call: Call) -> Any:
 
 
 def failed_collective(call: Call) -> Any:
-    """Notes an error that no other guard may see. torch calls this as any collective raises."""
+    """Records a collective's error that no other guard may see. torch calls the patched function when one raises."""
     error = sys.exc_info()[1]
-    if error and error.__traceback__ and error.__traceback__.tb_frame is call.caller():  # not one handled further out
+    # Skip an error that an outer frame is handling.
+    if error and error.__traceback__ and error.__traceback__.tb_frame is call.caller():
         backend_errors.note_lost_peer(error)
         backend_errors.note_refused_call(error)
     return call()
@@ -207,6 +228,7 @@ class _Capture:
 
 
 def capture_begin(call: Call) -> Any:
+    """Guards `CUDAGraph.capture_begin`, and marks the rank as capturing so that no recorder dump disturbs it."""
     capture, state.current.is_capturing = state.current[_Capture], True
     capture.began_ns, capture.counts = time.time_ns(), {c.name: (c.count(), c.p2p_calls) for c in _gpu_channels()}
     try:
@@ -218,7 +240,10 @@ def capture_begin(call: Call) -> Any:
 
 
 def capture_end(call: Call) -> Any:
-    """Stops numbering captured channels: a capture counts what does not run, and a replay runs it uncounted."""
+    """Guards `CUDAGraph.capture_end`, and stops numbering the channels whose collectives were captured.
+
+    A capture counts collectives that do not run, and a replay runs them without counting.
+    """
     capture, job = state.current[_Capture], state.current.job
     for channel in _gpu_channels():
         collectives, sends = capture.counts.get(channel.name, (0, 0))

@@ -1,4 +1,4 @@
-"""This process as a rank: starting the watchdog thread, joining and leaving a job, and exiting."""
+"""Manages this process's life as a rank: starting the watchdog thread, joining and leaving a job, and exiting."""
 
 import os
 import sys
@@ -31,7 +31,7 @@ from ..watchdog.watchdog_thread import WatchdogThread
 
 @dataclass
 class _Lifecycle:
-    """What has been done once already."""
+    """The set-up that this process does only once."""
 
     lock: Any = field(default_factory=threading.RLock)
     exit_hook: ExitHook | None = None
@@ -39,12 +39,14 @@ class _Lifecycle:
 
 
 def watch_exit() -> None:
+    """Installs the exit hook, unless it is installed already."""
     own = state.current[_Lifecycle]
     own.exit_hook = own.exit_hook or ExitHook(_at_exit, _on_error, _is_child_stopping, events.SHUT_DOWN.emit)
     own.exit_hook.cover_child()
 
 
 def start_thread() -> WatchdogThread:
+    """Returns the watchdog thread, after starting it if necessary. Any thread may call this."""
     if not (thread := state.current[WatchdogThread]).is_started:
         with state.current[_Lifecycle].lock:
             if not thread.is_started:
@@ -54,13 +56,17 @@ def start_thread() -> WatchdogThread:
 
 
 def launch() -> None:
-    """Follows this process from here on, even if it is the job's only one."""
+    """Starts watching this process as a rank, even if it is the job's only process."""
     state.current.last_membership = state.current.last_membership or Membership(0, 1, os.urandom(6).hex())
     start_thread()
     watch_exit()
 
 
 def join(rendezvous: Rendezvous | None) -> Job | None:
+    """Makes the Job for this rendezvous the current one, and returns it. The watchdog connects to the store later.
+
+    Returns None if the rendezvous is unknown or has only one rank.
+    """
     state.current[_Lifecycle].may_adopt = rendezvous is None
     if rendezvous is None or rendezvous.world_size < 2:
         return None
@@ -73,7 +79,10 @@ def join(rendezvous: Rendezvous | None) -> Job | None:
 
 
 def finish_joining(job: Job) -> None:
-    """Finishes the handshake after gloo's start-up, when every rank is there: the script may then hold the GIL."""
+    """Waits up to 0.5 s for the store handshake after gloo's start-up, when all ranks are known to be there.
+
+    Afterwards the script may hold the GIL, and the watchdog could not finish the handshake.
+    """
     job.started = time.monotonic()
     start_thread().wake()
     if any(channel.kind == "gloo" for channel in job.groups.default):
@@ -81,7 +90,10 @@ def finish_joining(job: Job) -> None:
 
 
 def current_job() -> Job | None:
-    """The job, if any. Also adopts a process group that was made before we were imported."""
+    """Returns the current job, or None. A process group that was made before our import is adopted here.
+
+    It returns None on a thread that saves a rescue alone.
+    """
     rank = state.current
     if rank[RescueStatus].is_saving_alone:
         return None
@@ -94,6 +106,7 @@ def current_job() -> Job | None:
 
 
 def refresh_groups(job: Job, given_timeout: timedelta | None = None, made: Any = None) -> None:
+    """Updates the job's groups from torch's list, emits GROUPS_CHANGED, and extends the new groups' timeouts."""
     new, gone = job.groups.refresh(given_timeout, made)
     events.GROUPS_CHANGED.emit(job, gone)
     timeouts.update(job.groups, new)
@@ -106,7 +119,10 @@ def _clear_groups(job: Job) -> None:
 
 
 def prepare_to_leave(error: BaseException | None) -> None:
-    """Emits the leave event, before the process group is destroyed or the process exits."""
+    """Emits LEAVE, before the process group is destroyed or the process exits. Does nothing during a stop.
+
+    It may block while the watchdog diagnoses a lost peer.
+    """
     if (job := state.current.job) and state.current.stop.report is None:
         backend_errors.diagnose_before_leaving(job, error)
         events.LEAVE.emit(job, error)
@@ -115,6 +131,7 @@ def prepare_to_leave(error: BaseException | None) -> None:
 
 
 def leave() -> None:
+    """Leaves the current job, and waits up to 3 s for its store connection to close. During a stop the job is kept."""
     rank = state.current
     if rank.stop.is_final or not (job := rank.job):
         return
@@ -130,7 +147,7 @@ def leave() -> None:
 
 
 def survive_stop() -> None:
-    """Cancels a stop whose error the script has caught, as it ends well or starts afresh."""
+    """Cancels a stop that is not final, because the script is ending normally or making a new process group."""
     status = state.current.stop
     if status.report is not None and not status.is_final and (running_stop := policy.current_stop()):
         start_thread().submit(running_stop.cancel, wait=3.0)
@@ -139,6 +156,7 @@ def survive_stop() -> None:
 
 
 def shut_down() -> None:
+    """Leaves the job, ends the watchdog thread and emits SHUT_DOWN. Runs at exit and in `uninstall`."""
     explained.warn_of_caught()
     survive_stop()
     for channel in state.current.job.groups.channels.values() if state.current.job else ():
@@ -151,7 +169,11 @@ def shut_down() -> None:
 
 
 def _on_error(error: BaseException, is_last_chance: bool = False) -> None:
-    """A lost peer is only the result of a failure, which the watchdog gets the chance to find first."""
+    """Emits ERROR for the script's uncaught error, unless the error is ours or a stop is under way.
+
+    It is called before the script's exit handlers, and again after them with `is_last_chance`. A lost peer is emitted
+    only the second time, so that the watchdog can first look for the failure behind it.
+    """
     is_ours = isinstance(error, SafeAccelerateError) and error.ends_the_job
     is_due = is_last_chance == backend_errors.is_lost_contact(error) and state.current.stop.report is None
     if isinstance(error, Exception) and is_due and not is_ours:
@@ -164,6 +186,7 @@ def _is_child_stopping(has_raised: bool) -> bool:
 
 
 def _at_exit(error: BaseException | None) -> None:
+    """Leaves the job at exit, after the script's own exit handlers. During a final stop it does not return."""
     rank = state.current
     rank.is_exiting = True
     error = None if hasattr(sys, "ps1") else error  # a prompt outlives its errors

@@ -1,4 +1,7 @@
-"""The guards on data loaders. Each batch gives one pair of events, though accelerate's loaders call torch's."""
+"""The guards on data loaders.
+
+Each batch emits one FETCH and one FETCHED event, even though accelerate's loaders call torch's.
+"""
 
 import threading
 from collections import deque
@@ -12,7 +15,7 @@ from ..runtime import events, state
 from ..runtime.records import Batch, FirstIndices
 
 _MOST_PREFETCHED, _MOST_INDICES = 4096, 16_384
-_DRAWN = "_safe_accelerate_drawn"  # It lies on torch's iterator, which is quicker to reach than a weak dictionary.
+_DRAWN = "_safe_accelerate_drawn"  # an attribute on torch's iterator, which is faster than a weak dictionary
 
 
 @dataclass(slots=True)
@@ -25,11 +28,13 @@ class _Drawn:
 
 
 def prepared_iter(call: Call) -> Any:
+    """Guards `__iter__` of accelerate's loaders, and returns a generator that emits the events for each batch."""
     return _batches(call.args[0], call())
 
 
 def _batches(loader: Any, batches: Generator[Any, None, None]) -> Generator[Any, None, None]:
-    # It takes one batch ahead from torch's loader. One that dispatches takes all ranks' on the main one.
+    # accelerate's loader reads one batch ahead of the script. A dispatching loader reads all ranks' batches on the main
+    # rank.
     taken, has_indices = deque[Any](maxlen=2), huggingface.gives_its_own_batches(loader)
     dataset, number, is_exhausted = loader.dataset, 0, False
     try:
@@ -56,13 +61,14 @@ def _batches(loader: Any, batches: Generator[Any, None, None]) -> Generator[Any,
 
 
 def plain_iter(call: Call) -> Any:
-    """The start of an epoch counts too, since it draws a seed."""
+    """Guards `DataLoader.__iter__`, and emits FETCH, because starting an epoch draws a seed from the RNG."""
     if threading.get_ident() not in state.current.fetching:
         events.FETCH.emit(call.args[0].dataset, False)
     return call()
 
 
 def next_index(call: Call) -> Any:
+    """Guards a loader iterator's draw from its sampler, and keeps the indices until their batch is returned."""
     indices, iterator = call(), call.args[0]
     sampler = data_loader.sampler_iterator(iterator)
     if (drawn := iterator.__dict__.get(_DRAWN)) is None or drawn.sampler is not sampler:
@@ -88,6 +94,7 @@ def _indices_given(iterator: Any) -> Any:
 
 
 def plain_next(call: Call) -> Any:
+    """Guards `__next__` of torch's loader iterators, and emits the events unless an outer loader does."""
     fetching, thread, iterator = state.current.fetching, threading.get_ident(), call.args[0]
     if thread in fetching:
         try:
@@ -110,5 +117,6 @@ def plain_next(call: Call) -> Any:
 
 
 def worker_loop(call: Call) -> Any:
+    """Guards the main loop of a loader's worker process, and emits WORKER in that process."""
     events.WORKER.emit()
     return call()

@@ -24,13 +24,17 @@ from ..watchdog.peers import PeerWait
 
 @dataclass
 class _Store:
-    """Whether an earlier attempt has used it. It is asked once, before any rank of this attempt can change that."""
+    """Caches whether an earlier attempt has used the store. It is read before this attempt can change the answer."""
 
     is_used: bool | None = None
 
 
 def is_store_used(call: Call, place: Rendezvous | None) -> bool:
-    """The same on all ranks. False unless they all imported us then, since all of them have to change their keys."""
+    """Returns whether an earlier attempt has used torchrun's store. All ranks get the same answer.
+
+    It is False unless every rank of that attempt had imported us, since all ranks have to change their keys together.
+    The first call may block on the store.
+    """
     is_torchruns = place and place.address and not place.hosted_by_rank_0 and call.argument("store") is None
     if not (place and is_torchruns and place.world_size > 1 and policy.may_stop_hangs()):
         return False
@@ -42,7 +46,11 @@ def is_store_used(call: Call, place: Rendezvous | None) -> bool:
 
 
 def use_fresh_keys(call: Call, job: Job, seconds: float) -> None:
-    """Passes the store under the attempt's id. torchrun's restart count would not do: it may differ between nodes."""
+    """Changes the arguments of `init_process_group` so that torch's keys are prefixed with this attempt's id.
+
+    It blocks for up to `seconds` until the ranks have agreed on that id. torchrun's restart count cannot be the prefix,
+    because it may differ between nodes.
+    """
     PeerWait(seconds).until(lambda: job.store is not None)
     if store := job.store:
         url, timeout = call.argument("init_method") or "env://", timedelta(seconds=seconds)

@@ -55,10 +55,11 @@ class Call:
 
     @property
     def is_made(self) -> bool:
+        """Whether the original has been called and has returned."""
         return self.result is not _NOT_RUN
 
     def argument(self, name: str) -> Any:
-        """An argument however it was passed, else its default, else None."""
+        """Returns the named argument, whether passed by position or by keyword, or else its default, or else None."""
         position, default = self.hook.parameters.get(name, _NO_PARAMETER)
         return self.kwargs.get(name, self.args[position] if position < len(self.args) else default)
 
@@ -70,7 +71,7 @@ class Call:
             self.kwargs = {**self.kwargs, name: value}
 
     def caller(self) -> FrameType:
-        """The frame that called the patched function."""
+        """Returns the frame that called the patched function."""
         frame = sys._getframe(1)
         while frame.f_back and frame.f_globals.get("__name__", "").startswith("safe_accelerate."):
             frame = frame.f_back
@@ -78,7 +79,12 @@ class Call:
 
 
 def stand_in(hook: AppliedPatch) -> Callable[..., Any]:
-    """Makes the replacement: a plain function, which unlike wrapt's proxy pickles, copies and compiles."""
+    """Returns the function that replaces the original and calls the guard.
+
+    If the guard has a bug, that is logged and the original still runs exactly once. The original's own errors
+    propagate. The replacement is a plain function because, unlike wrapt's proxy, that can be pickled, copied and
+    compiled.
+    """
     from torch.compiler import is_dynamo_compiling
 
     from ..compat.dynamo import call_under, evaluator, set_evaluator
@@ -88,7 +94,7 @@ def stand_in(hook: AppliedPatch) -> Callable[..., Any]:
     def patched(*args: Any, **kwargs: Any) -> Any:
         if is_dynamo_compiling() or not hook.active:
             return original(*args, **kwargs)
-        # Between two graphs the compiler would take up each function that the guard calls.
+        # After a graph break, dynamo would try to compile each function that the guard calls.
         compiler = None if hook.sees_compiler or not evaluator() else set_evaluator(None)
         call = Call(hook, functools.partial(call_under, compiler, original) if compiler else original, args, kwargs)
         try:
@@ -113,4 +119,5 @@ def stand_in(hook: AppliedPatch) -> Callable[..., Any]:
 
 
 def is_stand_in(file: str, function: str) -> bool:
+    """Returns whether a frame with this file and function name belongs to a function that `stand_in` made."""
     return file == __file__ and function.startswith(_PREFIX)

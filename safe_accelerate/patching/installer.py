@@ -14,11 +14,12 @@ from ..log import contained, say
 from .call import AppliedPatch, Call, stand_in
 from .table import Patch
 
-active_guards: set[str] = set()  # for what a guard has left on an object, where `uninstall` cannot reach it
+# Hooks that a guard has left on objects check this, since `uninstall` cannot remove them.
+active_guards: set[str] = set()
 
 
 def import_function(name: str) -> Any:
-    """A function that the table names."""
+    """Imports and returns the function that the table names as "module:function"."""
     return pkgutil.resolve_name(f"safe_accelerate.{name}")
 
 
@@ -58,7 +59,10 @@ class Installer:
         return bool(self._wanted)
 
     def install(self, disabled: Iterable[str]) -> None:
-        """Make the patches in force match the table, less the disabled features."""
+        """Applies the patches of all features that are not disabled, and undoes the others.
+
+        A patch whose module has not been imported yet is applied when it is.
+        """
         with self._lock:
             self._disabled = {"", *disabled}
             self._wanted = {each.guard for each in self._patches if {each.feature, each.also} - self._disabled}
@@ -72,6 +76,7 @@ class Installer:
             self._apply_what_is_ready()
 
     def uninstall(self, reason: str) -> None:
+        """Undoes all patches. `status` then gives `reason` for every guard."""
         with self._lock:
             self._wanted, self._why_unwanted = set(), reason
             self._left_out.clear()
@@ -123,14 +128,14 @@ class Installer:
         active_guards.add(patch.guard)
 
     def _leave_out(self, patch: Patch, reason: str) -> None:
-        """Undoes all of a guard's patches, since it works whole or not at all."""
+        """Undoes all patches of this patch's guard, since a guard works only with all of them."""
         self._left_out[patch.guard] = reason
         self._undo([other for other in self._applied if other.guard == patch.guard])
         if not patch.is_minor:
             say(f"the {patch.guard} guard is off: {reason}")
 
     def _swaps(self, patches: Iterable[Patch]) -> list[tuple[object, object]]:
-        """Each patched function, as opposed to a method, with its stand-in."""
+        """Returns each patched module-level function with its stand-in. Methods are left out."""
         functions = (self._applied.get(patch) for patch in patches if "." not in patch.attribute)
         return [(applied.original, applied.handle) for applied in functions if applied]
 
@@ -150,7 +155,7 @@ class Installer:
 
 
 def _rebind(swaps: Iterable[tuple[object, object]]) -> None:
-    """Points every module-level name of each old object at the new one, as `from module import function` bound it."""
+    """Replaces each old object with the new one in every module's globals, to cover `from module import function`."""
     replacements = {id(old): new for old, new in swaps}
     for module in list(sys.modules.values()) if replacements else ():
         if issubclass(type(module), ModuleType):

@@ -69,7 +69,7 @@ OPERATIONS = "accelerate.utils.operations"
 
 # fmt: off
 PATCHES: tuple[Patch, ...] = (
-    # What all features stand on: who is in the job, and how far each rank has come.
+    # What all features rely on: who is in the job, and how far each rank has come.
     Patch("job", f"{C10D}:init_process_group", "hooks.c10d_guards:init_process_group", TORCH),
     Patch("job", f"{C10D}:new_group", "hooks.c10d_guards:new_group", TORCH),
     Patch("job", f"{C10D}:destroy_process_group", "hooks.c10d_guards:destroy_process_group", TORCH),
@@ -161,7 +161,7 @@ PATCHES: tuple[Patch, ...] = (
 )
 
 SUBSCRIPTIONS: tuple[Subscription, ...] = (
-    # What is checked at the end comes before the others hear that this rank has left.
+    # The final checks come first, before the other ranks learn that this rank has left.
     Subscription("nonfinite", "leave", "checks.nonfinite.check:on_leave"),
     Subscription("data", "leave", "checks.data.indices:on_leave"),
     Subscription("drift", "leave", "checks.drift.replicas:on_leave"),

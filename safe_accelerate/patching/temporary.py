@@ -9,7 +9,7 @@ from typing import Any
 
 @contextlib.contextmanager
 def replaced_here(owner: Any, name: str, wrapper: Callable[..., Any]) -> Iterator[None]:
-    """This thread's calls go to `wrapper`, which gets the original function as its first argument."""
+    """Sends this thread's calls of `owner.name` to `wrapper`, which gets the original as its first argument."""
     original, own, thread, is_active = getattr(owner, name), vars(owner).get(name), threading.get_ident(), True
 
     @functools.wraps(original)
@@ -30,7 +30,7 @@ def replaced_here(owner: Any, name: str, wrapper: Callable[..., Any]) -> Iterato
 
 @contextlib.contextmanager
 def attribute_here(kind: type, name: str, value: Any) -> Iterator[None]:
-    """This thread reads that value from all instances of the class. Others read the instance's own."""
+    """Makes this thread read `value` for the attribute on all instances of `kind`. Other threads see no change."""
     thread = threading.get_ident()
 
     def read(instance: Any) -> Any:

@@ -1,4 +1,4 @@
-"""After a hang or a rank's death: each rank offers what it has, and the best one saves for them all."""
+"""Saves a checkpoint after a hang or a rank's death. Each rank posts an offer, and the best one saves for all."""
 
 import contextlib
 import json
@@ -31,21 +31,25 @@ from .script_state import Training
 _POINT_SECONDS = 1.5  # for this rank's training thread to get to its next fetch
 _GPU_SECONDS = 3.0  # for CUDA to answer
 _OFFER_SECONDS = 3.0  # for the others' offers
-_BLOCKED_SECONDS = 1.0  # a save of the script's own that writes nothing for so long waits for a peer
+_BLOCKED_SECONDS = 1.0  # If the script's own save is inactive for this long, it is taken to be waiting for a peer.
 _IDLE_SECONDS = 15.0  # the rescue's save is given up after so long with no activity
 
 
 @dataclass
 class Rescue:
-    """This rank's part."""
+    """This rank's state during a rescue."""
 
     is_saving: bool = False  # still true if we have given up on the save, so that no step changes what it reads
     done: tuple[int, Outcome | None] | None = None  # after which step, and with what result
-    stream: torch.cuda.Stream | None = None  # one that has answered since the failure
+    stream: torch.cuda.Stream | None = None  # a CUDA stream that has responded since the failure
 
 
 def rescue(report: Report, store: JobStore | None) -> None:
-    """Training goes on only as far as the next fetch, backward pass or step."""
+    """Takes part in the rescue, and adds its outcome to the report. Blocks until the save has ended or is given up.
+
+    It runs on a side thread of each surviving rank. Meanwhile the training thread pauses at its next fetch, backward
+    pass or optimizer step.
+    """
     own, progress, member = state.current[Rescue], state.current[Progress], state.current.membership
     if own.done is None or own.done[0] != progress.steps:  # one failure may have two reports
         with gil_guard.killed_if_frozen("the rescue") if progress.steps else contextlib.nullcontext():
@@ -56,6 +60,7 @@ def rescue(report: Report, store: JobStore | None) -> None:
 
 
 def _take_part(report: Report, store: JobStore | None, rank: int, world_size: int) -> Outcome | None:
+    """Posts this rank's offer, then saves if this rank is chosen, or else waits. Returns the outcome, if known."""
     stand_in.compare(store)
     point, offer = _own_offer(rank, world_size)
     offers = {rank: offer}
@@ -87,6 +92,7 @@ def _take_part(report: Report, store: JobStore | None, rank: int, world_size: in
 
 
 def _own_offer(rank: int, world_size: int) -> tuple[Point | None, RescueCandidate]:
+    """Returns this rank's latest safe point and its offer. It may block for seconds, on training and on the GPU."""
     own, progress, point = state.current[Rescue], state.current[Progress], None
     why_not: str | None = "gets no answer from its GPU"
 
@@ -123,7 +129,11 @@ def _read_offers(store: JobStore, seconds: float = 0.0) -> dict[int, RescueCandi
 
 
 def _choose(store: JobStore, report: Report) -> int | None:
-    """The rank that is to save, or to say why none can. The main one is best: a script may test its rank itself."""
+    """Returns the rank that is to save, or to explain why none can. Returns None if no choice arrives in time.
+
+    The first rank to get here chooses. Among ranks that can save the latest step it prefers rank 0, because the
+    script's save may check the rank itself.
+    """
     if once.claim("rescue", store):
         offers = {rank: each for rank, each in _read_offers(store, _OFFER_SECONDS).items() if each.pid}
         rank = max(
@@ -142,7 +152,7 @@ def _reasons(offers: dict[int, RescueCandidate]) -> str:
 
 
 def _rng_by_rank(point: Point, offers: dict[int, RescueCandidate], rank: int) -> tuple[dict[int, States], list[int]]:
-    """Each rank's states nearest to that point, and the ranks whose states are from another moment."""
+    """Returns each rank's RNG states closest to `point`, and the ranks whose states are not from exactly that point."""
 
     def distance(each: States) -> tuple[int, int]:
         return abs(each.steps - point.rng.steps), abs(each.points - point.rng.points)
@@ -155,6 +165,7 @@ def _rng_by_rank(point: Point, offers: dict[int, RescueCandidate], rank: int) ->
 def _save(
     point: Point, offers: dict[int, RescueCandidate], rank: int, world_size: int, store: JobStore | None
 ) -> Outcome:
+    """Runs the script's save on a side thread as the only process, and gives up if it is inactive for 15 s."""
     own, results, trainer = state.current[Rescue], list[script.Saved](), state.current[Training].trainer
     rng_by_rank, unsure = _rng_by_rank(point, offers, rank)
 
@@ -185,6 +196,6 @@ def _save(
 
 
 def _wait_while(condition: Callable[[], bool], seconds: float) -> None:
-    """Waits while the condition holds, or until this process has shown no sign of saving for that long."""
+    """Blocks while the condition holds, but gives up once this process has shown no sign of saving for `seconds`."""
     deadline, activity = Deadline(seconds), Activity(os.getpid())
     wait_until(lambda: not condition() or deadline.is_over(activity.signs(bool(disk.flushing))))

@@ -1,4 +1,4 @@
-"""Lets one thread save as the main rank of a job of one. Other threads see no change."""
+"""Lets one thread save as if it were the main rank of a single-process job. Other threads see no change."""
 
 import contextlib
 import sys
@@ -19,7 +19,11 @@ _NEED_THE_PEERS = ("all_gather", "all_gather_into_tensor", "all_gather_object", 
 
 @contextlib.contextmanager
 def only_process(trainer: Any) -> Iterator[None]:
-    """accelerate and Trainer then write everything, and make no collective."""
+    """Makes accelerate, Trainer and torch.distributed report rank 0 of 1 to this thread, inside the block.
+
+    They then write every file themselves. Reductions, broadcasts and barriers do nothing, and gathers raise
+    RuntimeError.
+    """
     states = sys.modules["accelerate.state"]
     alone = {"process_index": 0, "local_process_index": 0, "num_processes": 1}
     alone["distributed_type"] = states.DistributedType.NO

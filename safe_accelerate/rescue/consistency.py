@@ -1,4 +1,4 @@
-"""Whether this rank's state is provably whole, so that it can save for all."""
+"""Decides whether this rank holds a complete and consistent training state, so that it can save for all ranks."""
 
 import sys
 
@@ -17,7 +17,10 @@ _AHEAD = (
 
 
 def latest_point() -> Point | None:
-    """Trainer's own state is whole as soon as it has counted the step."""
+    """Returns the safe point that this rank has reached since its last optimizer step, or None.
+
+    Under Trainer the state is consistent as soon as Trainer has counted the step, so no fetch is needed.
+    """
     progress, training = state.current[Progress], state.current[Training]
     is_counted = (trainer := training.trainer) and trainer.state.global_step > training.global_step
     if progress.point is None and is_counted and not progress.stepping:
@@ -26,7 +29,10 @@ def latest_point() -> Point | None:
 
 
 def why_not_full_replica(rank: int, world_size: int) -> str | None:
-    """Why this rank never holds the whole state. It follows the rank's name."""
+    """Returns why this rank can never save the complete state alone, or None if it can.
+
+    The text is worded to follow the rank's name in a message.
+    """
     progress = state.current[Progress]
     optimizers = list(progress.optimizers)
     parameters = [each for it in optimizers for group in it.param_groups for each in group["params"]]
@@ -44,7 +50,7 @@ def why_not_full_replica(rank: int, world_size: int) -> str | None:
 
 
 def _replicated(world_size: int) -> set[int]:
-    """The ids of the parameters that are the same on all ranks."""
+    """Returns the ids of the parameters that DDP keeps equal on all ranks."""
     local_sgd = getattr(sys.modules.get("accelerate.local_sgd"), "LocalSGD", None)
     if any(each.enabled for each in interpreter.instances_of([local_sgd])):
         return set()
@@ -58,7 +64,7 @@ def _replicated(world_size: int) -> set[int]:
 
 
 def why_not_now(point: Point | None) -> str | None:
-    """Why it does not hold it at this moment. This asks the GPU."""
+    """Returns why this rank cannot save a consistent checkpoint now, or None. May block on CUDA."""
     progress = state.current[Progress]
     if not progress.steps:
         return NO_STEP

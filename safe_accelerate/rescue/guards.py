@@ -1,4 +1,8 @@
-"""Turns rescue on and off, and follows the loop while it is on."""
+"""Turns rescue on and off, and follows the training loop while it is on.
+
+The `on_` functions handle the events that `patching/table.py` subscribes them to. They run on the script's thread
+unless they say otherwise.
+"""
 
 import functools
 import threading
@@ -33,6 +37,7 @@ from .script_state import Training
 
 
 def turn_on() -> None:
+    """Turns rescue on, unless OBSERVE is set: hooks the optimizers, catches SIGTERM and starts the watchdog."""
     if policy.may_act():
         state.current[RescueStatus].is_on = True
         events.switch(RESCUE_ON, True)
@@ -56,7 +61,10 @@ def _turn_off() -> None:
 
 
 def on_train(call: Call) -> None:
-    """After an error rescue stays on, since it runs as the process exits."""
+    """Runs `Trainer.train` with rescue on, if RESCUE is set or the script has registered a save.
+
+    If training raises, rescue stays on, because it runs as the process exits.
+    """
     rank = state.current
     if not (settings.current.rescue or rank.savers) or not policy.may_act():
         return
@@ -73,13 +81,19 @@ def on_train(call: Call) -> None:
 
 @functools.cache
 def _hook_optimizers() -> None:
-    """torch's own hooks see the step itself, prepared or not. They stay, since torch may be looping over them."""
+    """Registers torch's global step hooks, which also see optimizers that accelerate has not prepared.
+
+    The hooks are never removed, because torch may be iterating over them.
+    """
     register_optimizer_step_pre_hook(_never_compiled(_before_step))
     register_optimizer_step_post_hook(_never_compiled(_after_step))
 
 
 def _never_compiled(function: Callable[[Any], None]) -> Callable[..., None]:
-    """`torch.compiler.disable` alone would cost as much as the function."""
+    """Returns an optimizer hook that calls `function` outside torch.compile, and contains its bugs.
+
+    `torch.compiler.disable` costs as much as the function itself, so it is used only while dynamo is active.
+    """
     disabled = torch.compiler.disable(function)
 
     def hook(optimizer: Any, *_: object) -> None:
@@ -92,7 +106,7 @@ def _never_compiled(function: Callable[[Any], None]) -> Callable[..., None]:
 
 
 def _is_followed() -> bool:
-    """Not the script's code that we run beside a failed job."""
+    """Returns whether rescue is on and the caller is not one of the side threads that run during a failure."""
     rank = state.current
     return rank[RescueStatus].is_on and threading.get_ident() not in rank.cleanup_threads
 
@@ -109,7 +123,7 @@ def _wait_while_held() -> None:
 def _before_step(optimizer: Any) -> None:
     if _is_followed():
         progress = state.current[Progress]
-        # Marking before looking leaves no moment in which a rescue could begin unseen by both sides.
+        # The step is marked before the check, so either a starting rescue sees the step or this thread sees the rescue.
         while progress.stepping.add(id(optimizer)) or _is_held():  # type: ignore[func-returns-value]
             progress.stepping.discard(id(optimizer))
             _wait_while_held()
@@ -130,7 +144,7 @@ def _after_step(optimizer: Any) -> None:
 
 
 def on_after_step(optimizer: Any) -> None:
-    """A step that the loss scaler has skipped moves the scale and the counters on all the same."""
+    """Counts a step that the loss scaler has skipped, since the scale and the script's counters still advance."""
     if _is_followed() and (progress := state.current[Progress]).backwards:
         _wait_while_held()
         _begin_step(optimizer.optimizer)
@@ -138,6 +152,7 @@ def on_after_step(optimizer: Any) -> None:
 
 
 def on_fetch(dataset: Any, is_exhausted: bool) -> None:
+    """Marks a safe point if this fetch is one. It blocks during a rescue, and after SIGTERM it may save and exit."""
     if _is_followed():
         _pass(state.current[Progress].fetch(dataset, is_exhausted))
 
@@ -148,6 +163,7 @@ def on_fetched(batch: Batch) -> None:
 
 
 def on_first_backward(_accelerator: Any, _loss: Any) -> None:
+    """Turns rescue on for saves that were registered earlier, or warns if RESCUE is set but has no save to call."""
     rank = state.current
     events.switch(NO_BACKWARD_YET, False)
     if rank.savers and not rank[RescueStatus].is_on:  # They were registered before a fork, or before `install`.
@@ -158,6 +174,7 @@ def on_first_backward(_accelerator: Any, _loss: Any) -> None:
 
 
 def on_before_backward(accelerator: Any, _loss: Any) -> None:
+    """Records the backward pass, which is the safe point in a loop with no loader. May block or exit, as `on_fetch`."""
     rank = state.current
     if _is_followed():
         _pass(rank[Progress].begin_backward(accelerator, rank[Preemption].is_late()))
@@ -171,6 +188,7 @@ def _is_first_rank() -> bool:
 
 
 def _pass(point: Point | None) -> None:
+    """Blocks while a rescue or a callback runs. Then, at a safe point, acts on a pending SIGTERM."""
     own = state.current[Preemption]
     own.catcher.catch()
     _wait_while_held()
@@ -181,7 +199,10 @@ def _pass(point: Point | None) -> None:
 
 
 def on_worker() -> None:
-    """One that started before rescue was turned on knows only the settings."""
+    """Makes a starting loader worker survive SIGTERM, in the worker's process.
+
+    A worker that started before rescue was turned on can tell only from the settings.
+    """
     if sigterm_in_workers.was_parent_catching() or (settings.current.rescue and policy.may_act()):
         sigterm_in_workers.leave_to_parent()
 
@@ -192,12 +213,17 @@ def on_before_save(is_checkpoint: bool) -> None:
 
 
 def on_tick(job: Job | None) -> None:
+    """Compares this rank's state with the main rank's, and follows a pending SIGTERM. Runs on the watchdog thread."""
     if state.current[RescueStatus].is_on and not state.current.is_exiting:
         stand_in.compare(job.store if job and job.rank else None)
         preemption.on_tick()
 
 
 def on_rescue(report: Report, store: JobStore | None) -> None:
+    """Runs the rescue and then, if SIGTERM has arrived, the script's own handler.
+
+    Blocks a side thread of the alerts.
+    """
     alone.rescue(report, store)
     is_running = policy.run_in_thread(preemption.run_scripts_handler, settings.CALLBACK_SECONDS)
     while is_running():
@@ -205,6 +231,7 @@ def on_rescue(report: Report, store: JobStore | None) -> None:
 
 
 def on_shut_down() -> None:
+    """Turns rescue off, and runs the script's own SIGTERM handler if the signal has arrived."""
     if state.current[RescueStatus].is_on:
         _turn_off()
         preemption.run_scripts_handler()

@@ -1,6 +1,7 @@
-"""Where in its step this rank is, and what it had at its latest safe point: a batch fetch after an optimizer step.
+"""Tracks where this rank is in its step, and what state it had at its latest safe point.
 
-By then the script has stepped its scheduler, its counter and its EMA. This runs on every step, and never waits.
+A safe point is a batch fetch after an optimizer step. By then the script has stepped its scheduler, its counter and its
+EMA, so a checkpoint is consistent. The tracking runs in every step, and never waits for the GPU or another rank.
 """
 
 import math
@@ -37,12 +38,12 @@ _RNG_STATES_KEPT = 32  # a host that runs ahead of its GPU is some steps past th
 
 @dataclass
 class Point:
-    """A safe point, and the state that moves on after it although the weights do not."""
+    """A safe point, with a copy of the state that changes afterwards even while the weights do not."""
 
     position: Position
     step: int  # as the user counts
     rng: States
-    is_training: bool  # and not an evaluation's fetch, or the end of an epoch
+    is_training: bool  # False for an evaluation's fetch, and at the end of an epoch
     is_after_forward: bool = False  # in a loop with no loader
     is_between_optimizers: bool = False  # as after the step of a GAN's first one
     values: dict[str, object] | None = None  # that the script's save reads; None if there was no time to read them
@@ -52,7 +53,7 @@ class Point:
 
 
 class Progress:
-    """One rank's. The training thread writes it."""
+    """This rank's position in the training loop. The training thread updates it, and a rescue's threads read it."""
 
     def __init__(self) -> None:
         self.steps = 0
@@ -80,7 +81,7 @@ class Progress:
         self._fetched_at: int | None = None  # the steps at the latest fetch
         self._budget = TimeBudget(share=RNG_COPY_SHARE, saved_up=0.02, longest_pause=10)
         self._looked_at: Point | None = None  # the start of an epoch, which draws a seed
-        self.loader_draws = False  # random numbers, as it makes a batch
+        self.loader_draws = False  # whether the loader draws random numbers as it makes a batch
         self._fetched: list[int] = []  # the ids of datasets since the last step
         self._fetched_before: list[int] = []
         self._training_data: set[int] = set()
@@ -90,6 +91,7 @@ class Progress:
         return self._accelerator and self._accelerator()
 
     def begin_step(self, optimizer: Any = None) -> None:
+        """Counts an optimizer step that is starting, and discards the previous safe point."""
         self.point, self._thread = None, threading.get_ident()
         self.steps += 1
         self.swaps.begin_step()
@@ -97,7 +99,7 @@ class Progress:
         self._fetched, self._fetched_before = [], self._fetched or self._fetched_before
         self.is_captured |= state.current.is_capturing
         if optimizer is not None:
-            if not self.optimizers:  # a loop that has resumed has its step nowhere else that we know of
+            if not self.optimizers:  # In a resumed loop, the optimizer's state is our only source for the step.
                 states = getattr(optimizer, "state", {}).values()
                 self._resumed_at = next((int(each.get("step", 0)) for each in states), 0)
             self._last_optimizer = ref(optimizer)
@@ -105,7 +107,7 @@ class Progress:
                 self.optimizers[optimizer], self._newest_optimizer = None, self._last_optimizer
 
     def end_step(self) -> None:
-        """Marks the end of the step on the GPU's stream, and keeps a few weights by which to tell a later change."""
+        """Marks the end of the step on the GPU's stream, and samples a few weights to detect later changes."""
         if self._ended_steps == self.steps or state.current.is_capturing:
             return
         optimizer = self._last_optimizer and self._last_optimizer()
@@ -126,6 +128,7 @@ class Progress:
         self._ended_steps = self.steps
 
     def fetch(self, dataset: Any, is_exhausted: bool) -> Point | None:
+        """Records that a loader is about to fetch a batch. Returns the safe point that this is, or None."""
         if self._thread != threading.get_ident():
             return None  # a thread that prefetches says nothing about the loop
         self._fetched_at = self.steps
@@ -138,7 +141,11 @@ class Progress:
         return self.reach(is_training=not is_exhausted and (id(dataset) in self._training_data or not self.steps))
 
     def note_fetched(self, batch: Batch) -> None:
-        """An evaluation is not run again after a resume, so the seed that its loader has drawn stays drawn."""
+        """Updates the safe point's RNG states after an evaluation's fetch.
+
+        An evaluation is not repeated after a resume, so the checkpoint needs the states from after its loader's draws.
+        For the first few training batches, this checks instead whether the loader draws from the RNG.
+        """
         if not (point := self.point) or self._thread != threading.get_ident() or self.backwards:
             return
         if not point.is_training:
@@ -150,7 +157,11 @@ class Progress:
         self._looked_at = point if batch.number == 0 else self._looked_at
 
     def begin_backward(self, accelerator: Any, is_urgent: bool) -> Point | None:
-        """In a loop with no loader, the safe point is the first backward pass after the last optimizer's step."""
+        """Records a backward pass that is starting. Returns the safe point that this is, or None.
+
+        In a loop with no loader, the safe point is the first backward pass after the last optimizer's step. With
+        `is_urgent`, one step without a fetch is enough to treat the loop that way.
+        """
         self._thread, point = threading.get_ident(), None
         self._accelerator = ref(accelerator)
         if not self.backwards:
@@ -179,11 +190,15 @@ class Progress:
         return newest is None or self._last_optimizer is None or self._last_optimizer() in (newest, None)
 
     def has_many_more_to_step(self) -> bool:
-        """Some scripts have an optimizer for each parameter. Only the last one's step then counts as the end."""
+        """Returns whether there are many optimizers, and the last of them has yet to step.
+
+        Some scripts have an optimizer for each parameter. Only the last optimizer's step then counts as the end of the
+        step.
+        """
         return len(self.optimizers) > _FEW_OPTIMIZERS and not self._has_stepped_all()
 
     def reach(self, is_training: bool, is_after_forward: bool = False) -> Point | None:
-        """None if this is no safe point, since the next step is under way."""
+        """Records a safe point here and returns it. Returns None if the next step or a graph capture is under way."""
         if self.position[0] != self.steps or self.stepping or state.current.is_capturing:
             return None
         self.end_step()
@@ -198,7 +213,7 @@ class Progress:
         return self.point
 
     def _read_scripts_state(self, point: Point) -> None:
-        """Runs at the first fetch after a step, and again when an evaluation has ended."""
+        """Records the values that the script's save reads, at the first fetch after a step and after an evaluation."""
         if (trainer := (training := state.current[Training]).trainer) and not self.steps:
             training.unsaved_at_start = script_state.outside_the_checkpoint(trainer).values
         if time.monotonic() >= self._values_budget.free_at:
@@ -207,7 +222,7 @@ class Progress:
             self._values_budget.charge(time.monotonic(), time.thread_time() - began)
 
     def note_checkpoint(self) -> None:
-        """Called as the script is about to save one."""
+        """Records that the script is about to save a regular checkpoint at this step."""
         if not self.has_saved_this_step and self._thread == threading.get_ident():
             self._saved_at = self.steps
             stand_in.note(f"at the save of step {self._users_step():,}", self.accelerator, list(self.optimizers))
@@ -224,6 +239,7 @@ class Progress:
         return [getattr(getattr(each, "scheduler", None), "last_epoch", 0) for each in prepared]
 
     def point_with(self, rng: States, is_training: bool, is_after_forward: bool = False) -> Point:
+        """Returns a Point for the current position with these RNG states, without making it the latest safe point."""
         point = Point(
             self.position,
             self._users_step(),
@@ -241,10 +257,11 @@ class Progress:
         return point
 
     def leave(self, point: Point) -> None:
+        """Advances `position` past the point, since this rank can no longer stop there."""
         self.position = (self.steps + 1, 0) if point.is_training else (self.steps, point.position[1] + 1)
 
     def rng_of_this_step(self) -> States:
-        """The latest, or else the present ones."""
+        """Returns the latest RNG states recorded for this step, or records and returns the current ones."""
         is_known = self.rng_states and self.rng_states[-1].steps == self.steps
         return self.rng_states[-1] if is_known else self._take_rng(0)
 
@@ -259,20 +276,27 @@ class Progress:
         return rng
 
     def _note_if_finished(self) -> None:
-        """After an error NCCL may abort, which lets the stream go on with gradients that never came."""
+        """Records that the GPU has finished the step, unless NCCL has failed.
+
+        After an error NCCL may abort, and the stream then runs the step with gradients that were never reduced.
+        """
         if self._step_end and self._ended_steps == self.steps and self._step_end.read() and not _has_nccl_failed():
             self._steps_on_device = self.steps
 
     def has_step_finished(self) -> bool:
-        """Whether the latest step has ended, on the GPU too. It makes no CUDA call."""
+        """Returns whether the latest step has ended, on the GPU too. It makes no CUDA call."""
         self._note_if_finished()
         return self._ended_steps == self.steps and (not self._step_end or self._steps_on_device == self.steps)
 
     def has_device_reached_point(self) -> bool:
+        """Returns whether the GPU has run all the work that was queued before the latest safe point."""
         return not self._point_reached or bool(self._point_reached.read())
 
     def have_weights_changed(self, point: Point) -> bool:
-        """Whether they are not those that training goes on with, as when an EMA is swapped in. It waits for the GPU."""
+        """Returns whether the weights differ from those that training continues with, as when an EMA is swapped in.
+
+        It blocks on the GPU.
+        """
         if self.swaps.have_trained_weights_changed(point.is_training):
             return True
         return self.swaps.have_frozen_weights_changed(list(self.optimizers), self.accelerator)

@@ -23,7 +23,7 @@ _get_bit_generator = getattr(np.random, "get_bit_generator", lambda: None)  # si
 
 
 class _Latest:
-    """Keeps Python's and NumPy's states as bytes. Packing them is slow, and most steps leave them as they are."""
+    """Caches Python's and NumPy's RNG states as bytes. Packing them is slow, and most steps do not change them."""
 
     def __init__(self) -> None:
         self._python: tuple[object, bytes] = None, b""
@@ -51,7 +51,7 @@ class _Latest:
 
 
 class States(NamedTuple):
-    """Python's, NumPy's, torch's and that of this rank's GPU."""
+    """The RNG states of Python, NumPy, torch's CPU generator and this rank's GPU, packed into `data`."""
 
     steps: int
     points: int  # 0 for the moment at which the optimizer step ended
@@ -59,6 +59,7 @@ class States(NamedTuple):
 
     @classmethod
     def take(cls, steps: int, points: int, device: torch.device) -> "States":
+        """Returns the current states, labelled with the position that `steps` and `points` give."""
         latest = state.current[_Latest]
         cpu, is_on_gpu = torch.default_generator.get_state().numpy().tobytes(), device.type == "cuda"
         parts = (
@@ -71,10 +72,11 @@ class States(NamedTuple):
         return cls(steps, points, b"".join(parts))
 
     def as_slot(self) -> bytes:
+        """Returns the states behind a header with a checksum, in the form that `read_slots` parses."""
         return _HEADER.pack(zlib.crc32(self.data), len(self.data), self.steps, self.points) + self.data
 
     def put_into(self, saved: dict[str, Any]) -> dict[str, Any]:
-        """A copy of what accelerate or Trainer is about to save, with these states in place of the present ones."""
+        """Returns a copy of the RNG dictionary that accelerate or Trainer is about to save, with these states in it."""
         *words, has_variate, variate = _PYTHON.unpack_from(self.data)
         keys, *rest = _NUMPY.unpack_from(self.data, _PYTHON.size)
         index, length = _TORCH.unpack_from(self.data, at := _PYTHON.size + _NUMPY.size)
@@ -95,7 +97,7 @@ class States(NamedTuple):
 
 
 def read_slots(data: bytes) -> Iterator[States]:
-    """Those that are whole. A rank may have died as it wrote one."""
+    """Yields the states in `data` whose checksum is valid. A rank may have died while writing a slot."""
     for start in range(0, len(data) - _HEADER.size, SLOT_BYTES):
         checksum, length, steps, points = _HEADER.unpack_from(data, start)
         if length and zlib.crc32(body := data[start + _HEADER.size :][:length]) == checksum:

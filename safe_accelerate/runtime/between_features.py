@@ -1,7 +1,7 @@
-"""All that one feature tells another, apart from events. Reach each as `state.current[TheClass]`.
+"""The state that features share with each other, apart from events. Access each class as `state.current[TheClass]`.
 
-Features never import each other. A feature that uses one of these imports this module, so import-linter sees it.
-Each class has to make sense when its writer is disabled and has written nothing.
+Features never import each other. A feature that uses one of these classes imports this module, so import-linter sees
+the dependency. Each class's defaults have to be valid when the feature that writes it is disabled.
 """
 
 import math
@@ -24,14 +24,17 @@ class WeightsStatus:
 
 @dataclass(slots=True)
 class RescueStatus:
-    """Rescue writes this. The guards, the alerts, the monitor and the checkpoints read it."""
+    """The rescue feature's status. The guards, the alerts, the monitor and the checkpoints read it."""
 
     is_on: bool = False
     saves_alone_on: int = 0  # the id of the thread on which this rank saves for a failed job, or 0
 
     @property
     def is_saving_alone(self) -> bool:
-        """Whether the calling thread makes that save. For that thread there is neither a job nor a stop."""
+        """Whether the calling thread is saving alone for a failed job.
+
+        Guards then act as if there were no job or stop.
+        """
         return self.saves_alone_on == threading.get_ident()
 
 

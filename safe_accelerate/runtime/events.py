@@ -1,4 +1,4 @@
-"""What happens in a rank. A feature subscribes to one of these with a row in `patching/table.py`."""
+"""The events that guards and the watchdog emit. A feature subscribes to one with a row in `patching/table.py`."""
 
 import functools
 import os
@@ -22,12 +22,12 @@ from .records import Batch, RescueSave
 
 P = ParamSpec("P")
 _import = functools.cache(import_function)  # at the first event, so that a script pays only for what it reaches
-_conditions = {NO_BACKWARD_YET}  # that hold now
+_conditions = {NO_BACKWARD_YET}  # the conditions that are true now
 _events: list["Event[...]"] = []
 
 
 def switch(condition: str, holds: bool) -> None:
-    """Subscribes or unsubscribes the handlers whose rows name that condition. Any thread may call this."""
+    """Subscribes or unsubscribes the handlers whose rows name `condition`. Any thread may call this."""
     if holds != (condition in _conditions):
         (_conditions.add if holds else _conditions.discard)(condition)
         for event in _events:
@@ -43,7 +43,10 @@ os.register_at_fork(after_in_child=_reset_after_fork)
 
 
 class Event(Generic[P]):
-    """Calls its subscribers in the table's order, less those that are disabled or whose condition does not hold."""
+    """An event, whose handlers are called in the table's order.
+
+    Handlers are skipped if their feature is disabled or their condition does not hold.
+    """
 
     def __init__(self, name: str) -> None:
         self.name = name
@@ -53,6 +56,7 @@ class Event(Generic[P]):
         _events.append(self)
 
     def forget_handlers(self) -> None:
+        """Makes the next emission work out the list of handlers again."""
         self._imported_for = None
 
     def _names(self) -> list[str]:
@@ -60,6 +64,7 @@ class Event(Generic[P]):
         return [row.handler for row in rows if row.feature not in settings.current.disable]
 
     def handlers(self) -> list[Callable[P, None]]:
+        """Imports and returns the handlers that are subscribed now."""
         return list(map(_import, self._names()))
 
     def _import_all(self) -> None:
@@ -76,19 +81,25 @@ class Event(Generic[P]):
 
     @dynamo.only_inlined(callees=True)
     def emit(self, *args: P.args, **kwargs: P.kwargs) -> None:
-        """Calls the handlers. A bug in one is logged, and keeps neither the others nor the job from going on."""
+        """Calls the handlers on this thread. A bug in one is logged, and the other handlers still run.
+
+        A SafeAccelerateError, or an error from a signal handler, is raised to the caller.
+        """
         if self._imported_for is not settings.current:
             self._import_all()
         for handler in (names := self._imported):
             try:
                 handler(*args, **kwargs)
             except StoreLost:
-                continue  # no bug of the handler's, and the watchdog will meet it too
+                continue  # This is not a bug in the handler, and the watchdog will notice the loss itself.
             except Exception as error:
                 contain(error, names[handler])
 
     def make_call(self: "Event[Call]", call: Call) -> Any:
-        """Lets a handler make the call in its own way. Its errors are a guard's errors."""
+        """Offers the call to each handler until one makes it, or else makes it here. Returns the call's result.
+
+        A handler's errors propagate, and are treated like the errors of the guard that called this.
+        """
         if self._imported_for is not settings.current:
             self._import_all()
         for handler in self._imported:
@@ -98,45 +109,46 @@ class Event(Generic[P]):
         return call()
 
 
-# On the thread that makes the call. A job is None with one process.
-# Before `init_process_group`, whose arguments a handler may change. The stack is closed when it returns.
+# These are emitted on the thread that makes the guarded call. The job is None if there is only one process.
+# INIT comes before `init_process_group`, whose arguments a handler may change. The ExitStack is closed when it returns.
 INIT: Event[Call, Job | None, ExitStack] = Event("init")
 GROUPS_CHANGED: Event[Job, list[Channel]] = Event("groups_changed")  # takes the channels that have gone
 LAUNCH: Event[Any, Job | None] = Event("launch")  # accelerate's PartialState knows its processes and device
-ACCELERATOR: Event[Any] = Event("accelerator")  # one has been made
+ACCELERATOR: Event[Any] = Event("accelerator")  # after `Accelerator.__init__`; takes the accelerator
 PREPARE: Event[Job] = Event("prepare")  # before `Accelerator.prepare`
-PREPARED: Event[Any] = Event("prepared")  # after it; takes the accelerator
+PREPARED: Event[Any] = Event("prepared")  # after `Accelerator.prepare`; takes the accelerator
 DDP: Event[Job, Any] = Event("ddp")  # a DistributedDataParallel is being made
 # Before a loader gives a batch; takes its dataset, and whether it is known to have none left.
 FETCH: Event[Any, bool] = Event("fetch")
-FETCHED: Event[Batch] = Event("fetched")  # once it has given one
+FETCHED: Event[Batch] = Event("fetched")  # after a loader has returned a batch
 BEFORE_BACKWARD: Event[Any, Any] = Event("before_backward")  # takes the accelerator and the loss
-BACKWARD: Event[Job, bool] = Event("backward")  # after it; takes whether it synced gradients
+BACKWARD: Event[Job, bool] = Event("backward")  # after a backward pass; takes whether it synced gradients
 CLIP: Event[Any] = Event("clip")  # after `clip_grad_norm_`; takes the norm
-STEP: Event[Job, Any, int] = Event("step")  # before it; takes accelerate's optimizer and its step, from 1
-AFTER_STEP: Event[Any] = Event("after_step")  # takes accelerate's optimizer, whose loss scaler may have skipped it
-# Before one on the default group, if the state asks for it. A handler may add to the list what has to be done after it.
+STEP: Event[Job, Any, int] = Event("step")  # before a step; takes accelerate's optimizer and its step, from 1
+AFTER_STEP: Event[Any] = Event("after_step")  # takes accelerate's optimizer; also emitted for a skipped step
+# Before a barrier on the default group, while `wants_barrier_event` is set. A handler may append functions to the list,
+# which are called after the barrier.
 BARRIER: Event[Job, list[Callable[[], None]]] = Event("barrier")
-BEFORE_SAVE: Event[bool] = Event("before_save")  # of weights; takes whether it is a checkpoint
+BEFORE_SAVE: Event[bool] = Event("before_save")  # before weights are saved; takes whether it is a checkpoint
 SAVE: Event[Call] = Event("save")  # in place of a call that saves, if the handler makes it
 LOAD: Event[Call] = Event("load")  # likewise for `load_state`
-LOADED: Event[[]] = Event("loaded")  # after it
+LOADED: Event[[]] = Event("loaded")  # after `load_state`
 TRAIN: Event[Call] = Event("train")  # in place of `Trainer.train`, if the handler makes it
-TRAINED: Event[[]] = Event("trained")  # after it
-# The weights hold a NaN. It takes the id of such a parameter, or None if they have since the start or a load.
+TRAINED: Event[[]] = Event("trained")  # after `Trainer.train` has returned
+# The weights hold a NaN. It takes the id of such a parameter, or None if the NaN dates from the start or a load.
 NONFINITE_WEIGHTS: Event[int | None] = Event("nonfinite_weights")
 TRAINER_RESUME: Event[Any, Path] = Event("trainer_resume")  # before Trainer loads its optimizer from that folder
 SKIP: Event[Any, int] = Event("skip")  # before `skip_first_batches`; takes the loader and the number
 LEAVE: Event[Job, BaseException | None] = Event("leave")  # before the group is destroyed; takes the script's error
-ERROR: Event[Exception] = Event("error")  # the script has died of it, and no stop is under way
+ERROR: Event[Exception] = Event("error")  # the script has not caught this error, and no stop is under way
 SHUT_DOWN: Event[[]] = Event("shut_down")  # the process exits, or `uninstall` was called
 WORKER: Event[[]] = Event("worker")  # in a loader's worker process, as it starts
 
-# On threads of ours.
+# These are emitted on our own threads: the first three on the watchdog thread, and the next two on side threads.
 TICK: Event[Job | None] = Event("tick")  # four times a second, or twice while short steps keep ending
 CHECK_IN: Event[Job | None] = Event("check_in")  # the training thread may be about to hold the GIL for long
 ASKED: Event[Job, JobStore] = Event("asked")  # some rank has added to the store's snapshot request
 STOPPING: Event[Report] = Event("stopping")  # on the rank that reports a hang; a handler may add to the report
 RESCUE: Event[Report, JobStore | None] = Event("rescue")  # the job has failed; the alerts wait for the handler
-# Before the script's save in a rescue, on the thread that makes it. The stack is closed when that save has ended.
+# Before the script's save in a rescue, on the thread that makes it. The ExitStack is closed after that save.
 RESCUE_SAVE: Event[RescueSave, ExitStack] = Event("rescue_save")

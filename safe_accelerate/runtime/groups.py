@@ -1,4 +1,4 @@
-"""This rank's process groups, each as one channel for each of its backends."""
+"""Tracks this rank's process groups. Each backend of each group is one `Channel`."""
 
 from collections import Counter, deque
 from dataclasses import dataclass, field
@@ -36,8 +36,8 @@ class Channel:
     why_unrecorded: str | None
     counts_collectives: bool  # `number()` can be trusted
     errors_are_fatal: bool  # torch aborts the process, and the script cannot catch them
-    connects_late: bool  # in its first collective
-    has_user_timeout: bool = False  # the script gave this subgroup one, and may catch it
+    connects_late: bool  # NCCL connects only in the first collective
+    has_user_timeout: bool = False  # the script gave this subgroup a timeout, and may catch its error
     inherits_timeout: bool = False  # from the default group
     why_unnumbered: str | None = None  # not even the recorder numbers collectives alike on all members
     why_own_timeout: str | None = None  # some operations cannot be followed, so the backend has to time them
@@ -46,8 +46,8 @@ class Channel:
     in_force: float | None = None  # what we last gave the backend
     was_extended: bool = False  # so a collective in flight may still have the long timeout
     p2p_calls: int = 0
-    sends: int = 0  # and receives, which gloo counts along with collectives
-    last_barrier: int = 0  # its number
+    sends: int = 0  # sends and receives, which gloo counts along with collectives
+    last_barrier: int = 0  # the number of the latest barrier
     refused_calls: deque[RefusedCall] = field(default_factory=lambda: deque(maxlen=64))
 
     def __post_init__(self) -> None:
@@ -59,7 +59,10 @@ class Channel:
 
     @property
     def may_be_connecting(self) -> bool:
-        """Whether NCCL may still connect. ProcessGroupNCCL counts its first collective before, and nccl2 after."""
+        """Whether NCCL may still be connecting.
+
+        ProcessGroupNCCL counts its first collective before it connects, and nccl2 counts it afterwards.
+        """
         return self.connects_late and self.count() <= 1
 
     @property
@@ -67,7 +70,7 @@ class Channel:
         return self.kind == "gloo" or self.count() > 1 or (self.recorder is not None and not self.connects_late)
 
     def count(self) -> int:
-        """Grows with every collective."""
+        """Returns the backend's sequence number, which grows with every collective, or 0 if it cannot be read."""
         try:
             return c10d.sequence_number(self.backend)
         except RuntimeError as error:
@@ -76,22 +79,26 @@ class Channel:
             return 0
 
     def number(self) -> int:
-        """The number of the latest collective, or 0 if the count cannot tell."""
+        """Returns the number of the latest collective, or 0 if the backend's count cannot be trusted."""
         return self.count() - self.sends if self.counts_collectives else 0
 
     def wait(self, number: int, op: str, **rest: Any) -> Wait:
+        """Returns a `Wait` that describes an operation on this channel. It does not block."""
         rest["has_user_timeout"] = self.has_user_timeout
         rest["may_be_survived"] = self.kind == "nccl" and not self.errors_are_fatal
         return Wait.of(self.name, number, op, self.members, self.timeout, **rest)
 
     def stop_numbering(self, why: str) -> None:
+        """Records that the members may no longer number this channel's collectives alike."""
         self.counts_collectives, self.why_unnumbered = False, self.why_unnumbered or why
 
     def stop_recording(self, why: str) -> None:
+        """Stops relying on the flight recorder for this channel, and restores the script's timeout."""
         self.why_unrecorded = self.why_unrecorded or why
         self.give_timeout_back(why)
 
     def give_timeout_back(self, why: str) -> None:
+        """Restores the script's timeout, and keeps it from being extended again."""
         self.why_own_timeout = why
         if self.extended_to:
             self.set_timeout(None)
@@ -104,10 +111,10 @@ class Channel:
 
 
 class Groups:
-    """Follows torch's own list of groups."""
+    """The channels of all of this rank's process groups, kept in step with torch's own list by `refresh`."""
 
     def __init__(self) -> None:
-        self.channels: dict[str, Channel] = {}  # replaced whole on a change, since two threads read it
+        self.channels: dict[str, Channel] = {}  # replaced and never mutated, since two threads read it
         self.default: list[Channel] = []
         self.former: set[str] = set()
         self.splits: Counter[str] = Counter()  # begun, by the name of the channel on which ranks wait for them
@@ -118,18 +125,20 @@ class Groups:
         self._by_id: dict[int, list[Channel]] = {}  # asking a group for its name is slow for so hot a path
 
     def of(self, group: Any = None) -> list[Channel]:
-        """The channels of a group, of its name, or else of the default group."""
+        """Returns the channels of a group, which may be given by name. None means the default group."""
         if isinstance(group, str):
             return [channel for channel in self.channels.values() if channel.group == group]
         return self._by_id.get(id(dist.group.WORLD if group is None else group), [])
 
     def for_device(self, device_type: str, group: Any = None) -> Channel | None:
+        """Returns the group's channel that carries tensors of this device type, or None."""
         channels = self.of(group)
         if len(channels) > 1:
             channels = [channel for channel in channels if (channel.kind == "gloo") == (device_type == "cpu")]
         return channels[0] if channels else None
 
     def python_backends(self) -> list[type]:
+        """Returns the classes of the backends that are themselves ProcessGroups, as those written in Python are."""
         return [type(each.backend) for each in self.channels.values() if isinstance(each.backend, dist.ProcessGroup)]
 
     def total_count(self) -> int:
@@ -143,20 +152,27 @@ class Groups:
         self._training = {*self.default, *(each for group in self._trained for each in self._by_id.get(group, ()))}
 
     def training_count(self) -> int:
-        """Collectives on the default group and DDP's. It is asked on every step, so it leaves out the rest."""
+        """Returns the number of collectives on the default group and DDP's groups.
+
+        It is called in every step, so other groups are left out for speed.
+        """
         return sum(map(Channel.count, self._training))
 
     def fatal_errors(self) -> dict[str, str]:
-        """The errors for which torch is about to abort the process, by channel."""
+        """Returns, by channel name, the errors for which torch is about to abort the process."""
         fatal = [channel for channel in self.channels.values() if channel.errors_are_fatal]
         return {channel.name: error for channel in fatal if (error := c10d.nccl_error(channel.backend))}
 
     def users_default_timeout(self) -> float | None:
-        """What the script gave to the default group, if anything."""
+        """Returns the default group's timeout in seconds, or None if that is torch's default."""
         return next((each.timeout for each in self.default if each.timeout != each.default_timeout), None)
 
     def refresh(self, given_timeout: timedelta | None, made: Any) -> tuple[list[Channel], list[Channel]]:
-        """Returns the new channels and those that have gone. `given_timeout` is that of the group just `made`."""
+        """Reads torch's list of groups, and returns the new channels and the removed ones.
+
+        `given_timeout` is the timeout that the script passed for `made`, the group just created. If `made` is None, it
+        applies to the default group.
+        """
         existing, world = {id(group): group for group in c10d.all_groups()}, dist.group.WORLD
         by_id, new = dict(self._by_id), []
         gone = [channel for group in by_id.keys() - existing.keys() for channel in by_id.pop(group)]
@@ -194,7 +210,7 @@ class Groups:
         return channels
 
     def clear(self) -> list[Channel]:
-        """Returns the channels that there were."""
+        """Forgets all groups, and returns their channels."""
         channels, self.channels, self._by_id, self.default = self.channels, {}, {}, []
         self._find_training()
         return list(channels.values())

@@ -32,14 +32,15 @@ class Job:
         self.store: JobStore | None = None  # while it answers
         self.lost: StoreLost | None = None  # why it stopped answering, after this rank had joined
         self.joined = threading.Event()
-        self.id = object()  # for a feature's state to remember it by, without keeping it alive
+        self.id = object()  # identifies this job in a feature's state, without keeping the job alive
         self.started = time.monotonic()
         self.expecting_ranks = True
         self.made_by_accelerate = False
-        self.barriers: dict[tuple[Any, ...], list[int]] = {}  # by call site: the calls, and the first and last of all
+        # By call site: the number of calls, and the positions of the first and the last among all barriers.
+        self.barriers: dict[tuple[Any, ...], list[int]] = {}
         self.barrier_count = 0
-        self.uncaught_failure: tuple[Wait, int] | None = None  # a backend error outside any guard, and the count then
-        # For the watchdog thread, once the store is there. Each returns False to be called again later.
+        self.uncaught_failure: tuple[Wait, int] | None = None  # an error outside any guard, and the collectives so far
+        # Tasks that the watchdog thread runs once the store is connected. A task returns False to be retried later.
         self.pending: deque[Callable[[JobStore], bool]] = deque(maxlen=256)
         self._occasions: Counter[str] = Counter()
         self._attempt: str | None = None
@@ -65,16 +66,19 @@ class Job:
 
     @property
     def has_formed(self) -> bool:
-        """Whether all ranks have come. NCCL's start-up may return before that; gloo's does not."""
+        """Whether all ranks are known to have arrived. NCCL's start-up may return earlier, but gloo's does not."""
         return any(channel.has_connected for channel in self.groups.default)
 
     def nth(self, occasion: str) -> int:
-        """Counts an occasion that comes equally often on all ranks, so that they can name it alike."""
+        """Counts an occasion that occurs equally often on all ranks, and returns its number, from 1."""
         self._occasions[occasion] += 1
         return self._occasions[occasion]
 
     def connect(self) -> None:
-        """One step towards having a store. Only the watchdog thread calls this, as it may block on DNS."""
+        """Makes one attempt to connect to the store and join the handshake, and on rank 0 answers join requests.
+
+        Only the watchdog thread calls this, on every tick, since it may block on DNS.
+        """
         self._connector = threading.get_ident()
         with self.tolerating_loss():
             if self.store is None and time.monotonic() >= self._next_try:
@@ -92,6 +96,7 @@ class Job:
         return store
 
     def run_pending(self) -> None:
+        """Runs the pending tasks in order, on the watchdog thread, until one asks to be retried."""
         with self.tolerating_loss():
             while self.pending and (store := self.store):
                 if not (task := self.pending.popleft())(store):
@@ -99,30 +104,36 @@ class Job:
                     return
 
     def store_once_joined(self, seconds: float = 2.0) -> JobStore | None:
-        """Waits only while the job is younger than `seconds`, so a peer that runs without us costs that once."""
+        """Returns the store, or None if this rank has not joined it.
+
+        It blocks only during the job's first `seconds`, so a peer that has not imported us causes that delay only once.
+        """
         self.joined.wait(self.started + seconds - time.monotonic())
         return self.store
 
     @property
     def is_rank0_silent(self) -> bool:
-        """Whether rank 0 has the store and does not answer, as when it is suspended."""
+        """Whether rank 0 hosts the store and does not answer, as when its process is suspended."""
         return bool(self.lost and not self.lost.refused and self.rendezvous.hosted_by_rank_0 and self.rank)
 
     @contextlib.contextmanager
     def slow_store(self, seconds: float) -> Iterator[JobStore]:
-        """The store on a connection of its own, which waits this long for each answer."""
+        """Opens a separate connection to the store, which waits `seconds` for each answer. May raise StoreLost."""
         assert self.rendezvous.address
         with contextlib.closing(TcpStore(self.rendezvous.address, seconds)) as client:
             yield self._rejoin(client)
 
     @contextlib.contextmanager
     def tolerating_loss(self) -> Iterator[None]:
-        """Suppresses a loss of the store, which goes with rank 0 at the end of a healthy job."""
+        """Suppresses StoreLost in the block. On the watchdog thread it also disconnects and schedules a retry.
+
+        Losing the store is not a fault in itself: the store goes with rank 0 at the end of a healthy job.
+        """
         try:
             yield
         except StoreLost as error:
             if threading.get_ident() != self._connector:
-                return  # it will meet the same loss at its next request
+                return  # The watchdog thread will notice the loss at its next request.
             if self._attempt:
                 now = time.monotonic()
                 self._lost_at = self._lost_at if self.lost else now
@@ -139,11 +150,12 @@ class Job:
             client.close()
 
     def close(self) -> None:
-        """Let go of everything of torch's, so that it is destroyed when it would be without us."""
+        """Disconnects and drops our reference to torch's store, so that we do not delay its destruction."""
         self.rendezvous = self.rendezvous._replace(store=None)
         self.close_files()
 
     def close_files(self) -> None:
+        """Closes the store connection for good, and the file by which `status` finds this job."""
         self._next_try = math.inf
         self._disconnect()
         if self._listing:
@@ -151,6 +163,7 @@ class Job:
 
 
 def launch_from_environment() -> str:
+    """Returns an id of this launch that needs no store, from the launcher's variables and Slurm step or pid."""
     names = ("MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RUN_ID", "TORCHELASTIC_RESTART_COUNT", "SLURM_JOB_ID")
     step = os.environ.get("SLURM_STEP_ID") or os.getppid()
     return digest([step, *map(os.environ.get, names)])

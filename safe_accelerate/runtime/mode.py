@@ -1,10 +1,10 @@
-"""What OBSERVE and STRICT allow. It needs no torch, so the import itself can ask."""
+"""Says what the OBSERVE and STRICT settings allow. It does not import torch, so it can be used during our import."""
 
 from .. import settings
 
 
 def may_act() -> bool:
-    """Whether anything may be repaired, raised or waited for."""
+    """Returns whether we may repair, raise or wait, which is always unless OBSERVE is on."""
     return not settings.current.observe
 
 

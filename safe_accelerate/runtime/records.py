@@ -33,7 +33,7 @@ class Raised(NamedTuple):
 
 
 class Membership(NamedTuple):
-    """A rank's place in its latest job, by which it can reach the others after it has left that, or has died."""
+    """A rank's place in its latest job. It is enough to reach the other ranks after this rank has left or died."""
 
     rank: int
     world_size: int
@@ -50,13 +50,13 @@ class Exit(NamedTuple):
     stack: list[str]
     time: float
     is_line_exact: bool = True
-    is_secondary: bool = False  # it may only follow from another rank's end
+    is_secondary: bool = False  # it may only be a consequence of another rank's failure
     was_terminated: bool = False  # it has been told to end
     backend_error: str | None = None
 
     @classmethod
     def of(cls, value: list[Any]) -> "Exit":
-        """Makes one from its JSON value."""
+        """Decodes an Exit from its JSON value."""
         row, cause, *rest = value
         return cls(Row.decode(row), cause and Cause(*cause), *rest)
 
@@ -81,7 +81,7 @@ class Wait:
     cause: str = ""  # what in the user's terms led to it; one of frames.CAUSES
     phase: str = ""  # one of frames.PHASES
     place: Place | None = None
-    branches: list[str] = field(default_factory=list)  # the conditions that its line stands under
+    branches: list[str] = field(default_factory=list)  # the `if` and `else` lines that enclose the user's line
     origin_unsure: bool = False  # it may have been begun elsewhere than at `place`
     peer: int | None = None  # of a send or a recv
     has_user_timeout: bool = False  # the script gave it a timeout, and may catch that
@@ -95,11 +95,12 @@ class Wait:
 
     @classmethod
     def of(cls, channel: str, number: int, op: str, members: Runs, timeout: float, **rest: Any) -> "Wait":
+        """Makes a wait whose limits follow from the group's `timeout` and the settings."""
         limits = settings.current.limit(timeout), timeout, settings.current.longest_wait(timeout)
         return cls(channel, number, op, members, 0.0, *limits, **rest)
 
     def between(self, rank: int, peer: int | None) -> "Wait":
-        """This wait as a send or a recv, which has a channel of its own."""
+        """Returns a copy of this wait for a send or a recv, which has a channel of its own."""
         members = self.members if peer is None else runs({rank, peer})
         channel = f"p2p {rank} {self.op} {peer} {self.channel}"
         return replace(self, channel=channel, number=0, members=members, peer=peer)
@@ -114,14 +115,14 @@ class Wait:
 
 
 class FirstIndices(tuple[Any, ...]):
-    """The start of a long list of indices, which would take too long to copy whole."""
+    """The start of a list of indices that is too long to copy in full."""
 
     full_length: int
 
 
 @dataclass(slots=True)
 class Batch:
-    """One that a loader has given. Do not keep it, or its tensors stay in memory."""
+    """A batch that a loader has returned. Do not keep this object, or its tensors stay in memory."""
 
     dataset: Any
     source: Any  # accelerate's loader, or else torch's iterator
@@ -133,7 +134,7 @@ class Batch:
 
 
 class Pace(NamedTuple):
-    """A rank's mean step, and the shares of it."""
+    """A rank's mean step time, and the fractions of it spent on loading data and on waiting for other ranks."""
 
     seconds: float
     data: float
@@ -151,7 +152,7 @@ class Pace(NamedTuple):
 class RescueCandidate(NamedTuple):
     """What one rank has that a rescue can use."""
 
-    why_not: str | None  # it cannot save alone
+    why_not: str | None  # why this rank cannot save alone; None if it can
     steps: int = 0
     rng: str = ""  # its latest RNG states, encoded
     machine: str = ""  # its pid namespace
@@ -162,15 +163,15 @@ class StopRequest(NamedTuple):
     """What one rank sends to stop them all."""
 
     report: Report
-    ranks: int = 1  # that are able to stop
-    savers: Sequence[tuple[int, str, int]] = ()  # of them: the rank, its pid namespace and its pid
+    ranks: int = 1  # how many ranks are able to stop
+    savers: Sequence[tuple[int, str, int]] = ()  # for each rank that is saving: its rank, pid namespace and pid
     limit: float = 0.0  # the longest wait without progress
-    channels: Sequence[str] = ()  # on which ranks wait in vain
+    channels: Sequence[str] = ()  # the channels on which ranks are stuck
     may_be_caught: bool = False  # upstream would raise an error there, and the script may go on after it
 
     @property
     def save_limit(self) -> float:
-        """How long a save may show no sign of work."""
+        """The seconds for which a save may show no progress before the stop no longer waits for it."""
         return min(max(self.limit, 60), 600)
 
     @classmethod
@@ -186,4 +187,4 @@ class RescueSave:
     doubts: list[str]  # why its state may differ from that of a regular checkpoint
     paths: list[str] = field(default_factory=list)  # to which it has begun to save
     spared: str | None = None  # the checkpoint that it was kept from replacing
-    is_spared_ours: bool = False  # whether this process has lately saved that one
+    is_spared_ours: bool = False  # whether this process has recently saved `spared`

@@ -1,4 +1,7 @@
-"""Reads stacks as plain data, and what they show of a rank. A kept frame would keep tensors alive."""
+"""Reads stacks as plain data, and works out what they show a rank to be doing.
+
+Frames are never kept, because a frame would keep its tensors alive.
+"""
 
 import functools
 import itertools
@@ -38,12 +41,13 @@ PlainSite = tuple[tuple[str, int, str], ...]
 
 
 def lines(frame: FrameType | None) -> list[Line]:
-    """A stack's frames, innermost first, as everything here is."""
+    """Returns the stack from `frame` outwards. All stacks in this module are ordered innermost first."""
     make = tuple.__new__  # `Line()` would run Python for each frame of each of hundreds of threads
     return [make(Line, (it.f_code.co_filename, it.f_lineno or 0, it.f_code.co_name)) for it in outwards(frame)]
 
 
 def lines_of_error(error: BaseException) -> list[Line]:
+    """Returns the full stack at which the error was raised, including the callers of the frame that caught it."""
     walked = list(traceback.walk_tb(error.__traceback__))
     inner = [Line(frame.f_code.co_filename, number or 0, frame.f_code.co_name) for frame, number in reversed(walked)]
     return inner + (lines(walked[0][0])[1:] if walked else [])
@@ -65,12 +69,12 @@ def _conditions_above(file: str, number: int) -> list[str]:
 
 
 def call_site(depth: int = 3) -> tuple[Line, ...]:
-    """The user's line that led to this call, and its callers."""
+    """Returns up to `depth` of the user's lines that led to this call, innermost first."""
     return tuple(map(Line._make, plain_call_site(sys._getframe(1), depth)))
 
 
 def plain_call_site(frame: FrameType | None, depth: int = 3) -> PlainSite:
-    """The same from that frame outwards, in plain tuples, which are cheap enough for every barrier."""
+    """Returns the same as `call_site` from `frame` outwards, as plain tuples, which are cheap enough for barriers."""
     users: PlainSite = ()
     installed: PlainSite = ()
     steps_left = _MOST_FRAMES_TO_A_USER
@@ -87,11 +91,12 @@ def plain_call_site(frame: FrameType | None, depth: int = 3) -> PlainSite:
 
 
 def site_name(site: Iterable[Line]) -> str:
-    """A call site's name, the same on hosts that keep the script in different folders."""
+    """Returns a name for the call site that is the same on hosts that keep the script in different folders."""
     return digest([(os.path.basename(line.file), line.number) for line in site])
 
 
 def here() -> Place | None:
+    """Returns the user's line that led to this call, or None."""
     return next(map(as_place, call_site(1)), None)
 
 
@@ -100,41 +105,42 @@ def framework_functions(stack: Iterable[Line]) -> set[str]:
 
 
 def cause_of(stack: Iterable[Line]) -> str:
-    """What has led the script into a collective: one of `frames.CAUSES`, or empty."""
+    """Returns what led the script into a collective: a key of `frames.CAUSES`, or an empty string."""
     functions = framework_functions(stack)
     return next((cause for cause, names in frames.CAUSES.items() if not functions.isdisjoint(names)), "")
 
 
 def phase_of(stack: Iterable[Line]) -> str:
-    """What Trainer or a loader is doing: one of `frames.PHASES`, or empty."""
+    """Returns what Trainer or a loader is doing: a key of `frames.PHASES`, or an empty string."""
     functions = framework_functions(stack)
     return next((phase for phase, names in frames.PHASES.items() if not functions.isdisjoint(names)), "")
 
 
 def branches_of(stack: list[Line]) -> list[str]:
-    """The `if` and `else` lines that the user's lines stand under."""
+    """Returns the `if`, `elif` and `else` lines that enclose the user's three innermost lines."""
     return [each for line in users_lines(stack)[:3] for each in _conditions_above(line.file, line.number)]
 
 
 def locate(wait: Wait, stack: list[Line]) -> Wait:
-    """Gives a wait the cause, the user's line and the `if` and `else` lines that this stack shows."""
+    """Fills in the wait's cause, place, branches and phase from the stack, and returns the same wait."""
     wait.cause, wait.place = wait.cause or cause_of(stack), place(stack)
     wait.branches, wait.phase = branches_of(stack), phase_of(stack)
     return wait
 
 
 def device_name() -> str:
-    """Asks CUDA nothing: it may be the thing that is stuck."""
+    """Returns this rank's device without querying the CUDA driver, which may be what is stuck."""
     return str(huggingface.shared_state().get("device") or ("cuda" if torch.cuda.is_initialized() else "cpu"))
 
 
 def about_this_rank(site: Sequence[Line], **more: Any) -> dict[str, Any]:
-    """What `Row.of` needs."""
+    """Returns the fields that `Row.of` needs to describe this rank, together with `more`."""
     own = own_row("", next(map(as_place, site), None))
     return {"host": own.host, "device": own.device, "place": own.place, "pid": own.pid, "step": own.step, **more}
 
 
 def own_row(doing: str, at: Place | None, phase: str = "") -> Row:
+    """Returns this rank's row for a report."""
     rank = member.rank if (member := state.current.membership) else 0
     return Row(rank, doing, at, socket.gethostname(), device_name(), os.getpid(), state.current.step, phase)
 
@@ -144,7 +150,10 @@ class _StepsAtSignals(dict[float, int]):
 
 
 def signal_received(within_steps: float = math.inf) -> str | None:
-    """The signal by which this rank has lately been told to end, if a handler in Python takes it."""
+    """Returns "SIGINT" or "SIGTERM" if a Python handler of the script has recently received that signal, or None.
+
+    A signal that was first seen more than `within_steps` steps ago does not count.
+    """
     for number, seconds in _ENDING_SECONDS.items():
         is_for_us = number == signal.SIGTERM and (sigterm.has_been_deferred() or state.current[RescueStatus].is_on)
         if (at := signal_log.came_at(number)) is None or is_for_us:
@@ -156,7 +165,10 @@ def signal_received(within_steps: float = math.inf) -> str | None:
 
 
 def text_and_lines(error: BaseException) -> tuple[str, list[Line]]:
-    """An error's type and first line, and its stack. For a loader's worker, its own and not torch's wrapping."""
+    """Returns the error's type and first line as text, and its stack.
+
+    For an error in a loader's worker, these are the worker's own and not those of torch's wrapper.
+    """
     if isinstance(error.__cause__, RuntimeError) and data_loader.is_about_a_worker(error.__cause__):
         return text_and_lines(error.__cause__)
     if data_loader.has_lost_a_worker(error):
@@ -169,7 +181,7 @@ def text_and_lines(error: BaseException) -> tuple[str, list[Line]]:
 
 
 def describe_error(error: BaseException | None) -> Raised | None:
-    """An error's text and line. None for exceptions that are only control flow."""
+    """Returns the error's text and the user's line, or None for an exception that is only control flow."""
     if not isinstance(error, Exception | KeyboardInterrupt) or isinstance(error, StopIteration):
         return None
     text, stack = text_and_lines(error)
@@ -193,17 +205,17 @@ class ThreadSample:
 
     @functools.cached_property
     def is_in_debugger(self) -> bool:
-        """Whether it is at a prompt, and not merely started by a debugger, whose `run` stays on the stack."""
+        """Whether the thread is at a debugger's prompt, and not merely running under a debugger."""
         return any(at.function in frames.DEBUGGER_PROMPTS and frames.DEBUGGER_FILE.search(at.file) for at in self.stack)
 
     @property
     def may_wait_for_work(self) -> bool:
-        """Whether it may be in `Work.wait`, which has no frame, so that only the caller's source shows it."""
+        """Whether the thread may be in `Work.wait`. That has no Python frame, so the caller's source is searched."""
         is_plain = self.op is None and owner(self.stack[0].file) != STANDARD
         return is_plain and bool(re.search(r"\bwait\w*\(", as_place(self.stack[0]).source))
 
     def wait(self, groups: Groups, rank: int) -> Wait | None:
-        """Its wait, as far as the stack alone can tell."""
+        """Returns what the thread is waiting in, as far as its stack shows, or None. It does not block."""
         if (call := self.operation) is None:
             return None
         if call.op == "new_group" and call.timeout:
@@ -223,7 +235,10 @@ class ThreadSample:
 
 
 def scripts_frames(python_backends: Iterable[type] = ()) -> dict[int, FrameType]:
-    """The frames of the script's threads, less a Python backend's, which would hide the operation."""
+    """Returns the innermost frame of each thread, by id, except for the caller and our background threads.
+
+    Frames inside a backend written in Python are skipped, since they would hide the operation.
+    """
     hidden = {getattr(method, "__code__", None) for cls in python_backends for method in vars(cls).values()}
     found = interpreter.current_frames()
     for thread in [threading.get_ident(), *background.running]:
@@ -240,17 +255,17 @@ def stack_of(thread: int) -> list[Line]:
 
 
 def error_being_handled() -> BaseException | None:
-    """The error that the training thread is handling, if any."""
+    """Returns the error that the training thread is handling, or None."""
     error = interpreter.current_error(state.current.training_thread)
     caught_in = error and error.__traceback__ and error.__traceback__.tb_frame.f_code.co_filename
     return error.__context__ if error and isinstance(caught_in, str) and owner(caught_in) == OURS else error
 
 
 def fatal_error(main: ThreadSample | None) -> BaseException | None:
-    """The error that the script has died of, while the process lives on for the sake of another thread."""
+    """Returns the script's uncaught error if the process is only still alive to join other threads, or else None."""
     return getattr(sys, "last_value", None) if main and is_joining_threads(main.stack) else None
 
 
 def is_joining_threads(stack: list[Line]) -> bool:
-    """Whether it joins the other threads, as the main one does once the script has ended."""
+    """Returns whether the stack is that of a main thread that joins the other threads after the script has ended."""
     return any(at.function == frames.JOINING_THREADS and owner(at.file) == STANDARD for at in stack[-1:])

@@ -1,4 +1,4 @@
-"""This rank's state, in one object that a fork replaces whole. Reach it as `state.current`, and do not keep it."""
+"""This rank's state, in one object. Access it as `state.current` and do not keep it, since a fork replaces it."""
 
 import contextlib
 import functools
@@ -26,7 +26,7 @@ if TYPE_CHECKING:  # it needs torch
 
 
 class RunningCall:
-    """A call that needs no peer, so it should simply return."""
+    """A guarded call that the watchdog is timing, such as `set_seed` or a backward pass."""
 
     def __init__(self, name: str, limit: float | None, collectives_before: int) -> None:
         self.name, self.limit, self.collectives_before = name, limit, collectives_before
@@ -52,9 +52,9 @@ class StopStatus:
 
 @dataclass(eq=False)
 class RankState(dict[type, Any]):
-    """This rank's state. Any module may read a field, and only the one that is named above it writes it.
+    """This rank's state. Any module may read a field, but only the file named above the field writes it.
 
-    What a module keeps to itself lies here too: `state.current[SomeClass]` is its instance, made on first use.
+    A module's private state is kept here too: `state.current[SomeClass]` is that class's instance, made on first use.
     """
 
     # api.py
@@ -76,7 +76,7 @@ class RankState(dict[type, Any]):
     backwards: int = 0
     is_in_backward: bool = False
     steps: int = 0
-    resumed_at: int = 0  # the step
+    resumed_at: int = 0  # added to the count to give `step`
     resumed: dict[str, str] = field(default_factory=dict)  # in words, by the call that tells of it
     swallowed: Raised | None = None  # the latest error that has passed through a step
     errors_swallowed: int = 0
@@ -86,8 +86,8 @@ class RankState(dict[type, Any]):
     # seeds.py
     wants_barrier_event: bool = False
     # c10d_guards.py
-    is_capturing: bool = False  # a CUDA graph
-    ddp_models: WeakSet[Any] = field(default_factory=WeakSet)  # less their copies
+    is_capturing: bool = False  # a CUDA graph is being captured
+    ddp_models: WeakSet[Any] = field(default_factory=WeakSet)  # not including copies of them
     # backend_errors.py
     failed_wait: Wait | None = None  # the backend has raised, and a guard waits for the diagnosis
     # stop.py
@@ -110,7 +110,8 @@ class RankState(dict[type, Any]):
 
     @property
     def training_thread(self) -> int:
-        thread = self.joined_on or threading.main_thread()  # the id of one that has ended is used again
+        """The id of the thread that joined the job, or of the main thread if there is none or it has ended."""
+        thread = self.joined_on or threading.main_thread()  # The id of a finished thread may be reused.
         return (
             thread if interpreter.listed_threads.get(thread.ident) is thread else threading.main_thread()
         ).ident or 0
@@ -121,14 +122,16 @@ class RankState(dict[type, Any]):
 
     @property
     def step(self) -> int:
-        """Optimizer steps so far, or else backward passes that have ended."""
+        """The step that reports show: the optimizer steps so far, or the finished backward passes if there are none."""
         return self.resumed_at + (self.steps or self.backwards - self.is_in_backward)
 
     def share_with_monitor(self, memory: memoryview) -> None:
+        """Sets the shared memory from which the monitor reads this rank's step and RNG states after its death."""
         self[MonitorMemory] = MonitorMemory(memory[:STEP_BYTES].cast("q"), memory[STEP_BYTES:])
         self.share_step()
 
     def share_step(self) -> None:
+        """Writes the current step to the monitor's shared memory, if there is a monitor."""
         if (view := self[MonitorMemory].step) is not None:
             view[0] = self.step
 
@@ -136,11 +139,12 @@ class RankState(dict[type, Any]):
         self.heartbeats += 1
 
     def patience_left(self) -> float:
+        """Returns the seconds until the last open `patience()` block expires, or 0."""
         return max(max(list(self.patience.values()), default=0) - time.monotonic(), 0)
 
     @contextlib.contextmanager
     def patient(self, seconds: float) -> Iterator[None]:
-        """Counts this rank as working inside the block, for at most that long."""
+        """Counts this rank as working inside the block, for at most `seconds`."""
         token = object()
         try:
             self.patience[token] = time.monotonic() + seconds
@@ -150,7 +154,7 @@ class RankState(dict[type, Any]):
 
     @contextlib.contextmanager
     def waiting(self, wait: Wait) -> Iterator[None]:
-        """Declares a wait that neither the flight recorder nor the stack shows."""
+        """Tells the watchdog that this thread is in `wait`, which neither the flight recorder nor the stack shows."""
         outer = self.declared_waits.get(thread := threading.get_ident())
         self.declared_waits[thread] = wait
         try:

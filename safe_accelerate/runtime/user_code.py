@@ -29,7 +29,10 @@ class Line(NamedTuple):
 
 
 class Folders(NamedTuple):
-    """Where a process has its code. By folder, since frameworks are often installed from a checkout."""
+    """The locations of a process's frameworks and script.
+
+    Frameworks are recognized by folder, since they are often installed from a checkout and not in site-packages.
+    """
 
     frameworks: tuple[str, ...]
     script: str | None
@@ -42,6 +45,7 @@ class Folders(NamedTuple):
         )
 
     def owner(self, file: str) -> int:
+        """Returns whose code the file is: OURS, FRAMEWORK, STANDARD, INSTALLED or USER."""
         if file.startswith(_OUR_FOLDER):
             return OURS
         if file.startswith(tuple(self.frameworks)):
@@ -57,7 +61,7 @@ def owner(file: str) -> int:
 
 
 def users_lines(stack: Iterable[Line], folders: Folders | None = None) -> list[Line]:
-    """The lines that are the user's. A training program may itself be an installed package."""
+    """Returns the user's lines or, if there are none, those of installed packages, since the program may be one."""
     owned = [((folders.owner if folders else owner)(line.file), line) for line in stack]
     return [line for who, line in owned if who == USER] or [line for who, line in owned if who == INSTALLED]
 
@@ -67,11 +71,15 @@ def as_place(line: Line) -> Place:
 
 
 def place(stack: Iterable[Line], folders: Folders | None = None) -> Place | None:
+    """Returns the user's innermost line in the stack, or None."""
     return next(map(as_place, users_lines(stack, folders)), None)
 
 
 def format_stack(stack: list[Line], whole: bool = False, folders: Folders | None = None) -> list[str]:
-    """A stack as text, outermost first: the user's frames and, if it is not theirs, the innermost."""
+    """Returns the stack as lines of text, outermost first, without our own frames.
+
+    Unless `whole` is set, only the user's frames and the innermost frame are included.
+    """
     inner = list(takewhile(lambda line: owner(line.file) in (OURS, STANDARD), stack))
     ours = [depth for depth, line in enumerate(inner) if owner(line.file) == OURS]
     stack = [line for line in stack[max(ours, default=0) :] if owner(line.file) != OURS]

@@ -1,1 +1,1 @@
-"""What happens once something is found: the decision, the report, the alerts and the end of the process."""
+"""What happens after a fault is found: the decision, the report, the alerts and the end of the process."""

@@ -1,4 +1,7 @@
-"""Runs the rescue, then the `on_failure` callbacks and the ON_FAILURE command, while training stands still."""
+"""Runs a failed job's alerts: first the rescue, then the `on_failure` callbacks and the ON_FAILURE command.
+
+Each runs on its own side thread. Training is paused during the rescue and the callbacks, since both may save weights.
+"""
 
 import contextlib
 import functools
@@ -30,7 +33,12 @@ class _RescueOutcomes(dict[str, dict[str, object]]):
 
 
 def start(report: Report, store: JobStore | None, with_callbacks: bool = True, with_rescue: bool = True) -> IsRunning:
-    """Starts whatever has not been started for this report."""
+    """Starts each alert that has not yet been started for this report. Any thread may call this.
+
+    It does not wait for the alerts, and returns a function that tells whether any is still running.
+    `with_callbacks=False` leaves out the rescue too. The command runs only in the process that announced the report. An
+    interrupted job gets no alerts.
+    """
     own, rank = sequence.current().alerts, state.current
     if report.get("interrupted"):
         return lambda: False
@@ -39,7 +47,8 @@ def start(report: Report, store: JobStore | None, with_callbacks: bool = True, w
 
     def start_after_rescue(function: Callable[[Report], None]) -> IsRunning:
         def run() -> None:
-            report.update(rank[_RescueOutcomes].get(report.id, {}))  # the rescue may have had another copy
+            # The rescue may have updated a different copy of the report.
+            report.update(rank[_RescueOutcomes].get(report.id, {}))
             function(report)
 
         return _start(run, store, settings.CALLBACK_SECONDS, lambda: own.rescues.get(report.id, bool)())
@@ -56,7 +65,7 @@ def start(report: Report, store: JobStore | None, with_callbacks: bool = True, w
 
 
 def _start_unless_started(started: dict[str, IsRunning], report: Report, begin: Callable[[], IsRunning]) -> None:
-    """Two threads may hear of one report."""
+    """Calls `begin` once for each report, even if two threads learn of that report at the same time."""
     if started.setdefault(report.id, mine := lambda: True) is mine:
         try:
             started[report.id] = begin()
@@ -71,7 +80,10 @@ def _rescue(report: Report, store: JobStore | None) -> None:
 
 
 def _start(function: Callable[[], None], store: JobStore | None, seconds: float, after: IsRunning = bool) -> IsRunning:
-    """A rank that has failed stays while any rank's alert runs, or its launcher would end them all."""
+    """Runs `function` on a side thread, and counts it in the store's ALERTS_RUNNING until it ends.
+
+    A failed rank delays its exit while that count is above zero, since the launcher would then end all ranks.
+    """
 
     def count(amount: int) -> None:
         with contextlib.suppress(StoreLost):
@@ -99,22 +111,31 @@ def _run_callbacks(report: Report, store: JobStore | None) -> None:
 
 
 def _is_first(topic: str, report: Report, store: JobStore | None) -> bool:
-    """The folder is asked too, since another rank may have lost the store and asked only that."""
+    """Returns whether this rank is the one to run a `once` callback.
+
+    The report folder is checked as well as the store, since another rank may have lost the store and used only the
+    folder.
+    """
     return once.claim(topic, store, None if report.get("world_size") == 1 else settings.current.report_dir)
 
 
 def _is_in_a_step() -> bool:
+    """Returns whether the training thread is inside an optimizer step, and not just paused at its start."""
     stack = stacks.stack_of(state.current.training_thread)
     is_inside = any(frames.is_optimizer_step(line.file, line.function) for line in stack)
     return is_inside and not any(line.function == wait_for_callbacks.__name__ for line in stack)
 
 
 def are_running() -> bool:
+    """Returns whether a rescue, a callback or the ON_FAILURE command is running in this process."""
     return sequence.current().holds_training or sequence.is_any_running(sequence.current().alerts.commands)
 
 
 def wait_for_callbacks() -> None:
-    """Blocks training until the rescue and the callbacks are done, since they may save."""
+    """Blocks until the rescue and the callbacks have ended, since they may be saving the weights.
+
+    It returns at once on the side threads that run them.
+    """
     if not cleanup.is_cleanup_thread():
         if state.current.stop.report is not None:
             sequence.current().wait_for(Phase.UNWINDING, 2 * settings.CALLBACK_SECONDS)
@@ -124,5 +145,8 @@ def wait_for_callbacks() -> None:
 
 @functools.cache
 def _pause_optimizers() -> None:
-    """Blocks every optimizer while callbacks run. The hook stays: torch may be looping over its hooks."""
+    """Makes every optimizer step wait for the callbacks.
+
+    The hook is never removed, because torch may be iterating over its hooks on another thread.
+    """
     register_optimizer_step_pre_hook(lambda *_: wait_for_callbacks())

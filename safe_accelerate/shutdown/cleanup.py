@@ -1,4 +1,4 @@
-"""Runs the script's own code on a side thread when its job fails, its exit handlers included. Then the exit."""
+"""Runs the script's callbacks and exit handlers on side threads when the job fails, and ends the process."""
 
 import atexit
 import contextlib
@@ -27,13 +27,15 @@ _COMPRESSED = (("gzip", "GzipFile"), ("bz2", "BZ2File"), ("lzma", "LZMAFile"), (
 
 
 def is_cleanup_thread() -> bool:
+    """Returns whether the calling thread was started by `start`."""
     return threading.get_ident() in state.current.cleanup_threads
 
 
 def start(function: Callable[[], object], seconds: float, after: Callable[[], bool] = bool) -> Callable[[], bool]:
-    """Runs it on an ordinary thread, whose children take signals. Returns a test of whether to go on waiting.
+    """Runs `function` on a side thread, and returns a function that tells whether to keep waiting for it.
 
-    It begins, and its `seconds` count, once `after` is false.
+    `function` is called once `after()` is false, and its `seconds` count from then. The thread is not stopped when they
+    run out. Unlike our background threads it blocks no signals, since child processes would inherit the mask.
     """
     deadline = math.inf
 
@@ -57,23 +59,30 @@ def start(function: Callable[[], object], seconds: float, after: Callable[[], bo
 
 
 def start_exit_handlers(seconds: float) -> Callable[[], bool]:
-    """Runs the exit handlers for a main thread that cannot get to them."""
+    """Runs the atexit handlers on a side thread, for a main thread that is stuck and cannot reach them.
+
+    Returns a function that tells whether to keep waiting for them.
+    """
     if not interpreter.has_own_exit_handlers():
         return lambda: False
-    atexit.register(lambda: is_cleanup_thread() or threading.Event().wait())  # so that they do not run twice
+    # If the main thread does exit, this blocks it so that the handlers do not run twice.
+    atexit.register(lambda: is_cleanup_thread() or threading.Event().wait())
     is_running = start(interpreter.run_exit_handlers, seconds)
     return lambda: is_running() and not state.current.is_exiting
 
 
 def end_process(report: Report) -> NoReturn:
-    """Exits at once. A raise would not do: a pending collective blocks teardown, and retry loops swallow it."""
+    """Flushes files, terminates child processes, and exits with the report's exit code. Any thread may call this.
+
+    Raising would not be enough: a pending collective blocks the interpreter's teardown, and retry loops swallow errors.
+    """
     sequence.current().advance(Phase.EXITING)
     try:
         log.finish()
         background.Task(flush_files).wait(1.0)
         for child in psutil.Process().children(recursive=True):
             with contextlib.suppress(psutil.Error, OSError):
-                if os.getsid(child.pid) == os.getsid(0):  # one that was detached is meant to outlive the rank
+                if os.getsid(child.pid) == os.getsid(0):  # A detached child is meant to outlive the rank
                     child.terminate()
     finally:
         os._exit(exit_code(report))
@@ -84,10 +93,11 @@ def flush_files() -> None:
     compressed = {getattr(sys.modules.get(module), name, None) for module, name in _COMPRESSED}
     found = interpreter.instances_of([*_FILES, *compressed])
     plain = [*(file for file in found if type(file) in _FILES), sys.stdout, sys.stderr]
-    # A compressed file is whole only once it is closed. Plain ones lie both above and below it.
+    # A compressed file is complete only once closed. A plain file may wrap it or be wrapped by it, so plain files are
+    # flushed both before and after.
     for file in [*plain, *(file for file in found if type(file) in compressed), *plain]:
         with contextlib.suppress(Exception):
             if type(file) in compressed:
                 file.close()
-            elif file.writable():  # flushing what reads a pipe or a socket would wait for its reader's lock
+            elif file.writable():  # Flushing a reader of a pipe or a socket would block on that reader's lock.
                 file.flush()

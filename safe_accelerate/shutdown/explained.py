@@ -1,4 +1,7 @@
-"""Upstream's errors for which a feature knows the cause. One that ends the job gets it in the job's one report."""
+"""Remembers the causes that features have found for upstream's errors.
+
+If such an error ends the job, its cause goes into the job's report. If the script catches it, a warning may be given.
+"""
 
 import contextlib
 import logging
@@ -18,17 +21,18 @@ def _key(error: BaseException) -> Hashable:
 
 
 def explain(error: Exception, cause: Cause, warn_if_caught: bool) -> None:
+    """Records the cause of an error that is about to reach the script."""
     row = stacks.own_row(cause.state, stacks.here() or user_code.place(stacks.lines_of_error(error)))
     state.current.explained[_key(error)] = cause, row if warn_if_caught else None
 
 
 def cause_of(errors: Iterable[BaseException]) -> Cause | None:
-    """That of the first which has one. It then gives no warning."""
+    """Returns the recorded cause of the first of `errors` that has one, and cancels that error's warning."""
     return next((found[0] for each in errors if (found := state.current.explained.pop(_key(each), None))), None)
 
 
 def warn_of_caught() -> None:
-    """Warns of them, now that the script has gone on."""
+    """Gives the warnings for explained errors that the script has caught. Runs at each backward pass and at exit."""
     while state.current.explained:
         _, (cause, row) = state.current.explained.popitem()
         if row:
@@ -36,7 +40,7 @@ def warn_of_caught() -> None:
 
 
 def warn(kind: str, summary: str, advice: str, row: Row, suspects: list[int] | None = None) -> None:
-    """Warns, once in the job for each first line of advice, of what any rank may find.
+    """Warns of a problem that any rank may find, once in the job for each distinct first line of `advice`.
 
     `suspects` defaults to this rank.
     """

@@ -1,7 +1,8 @@
-"""The one function by which a job fails: for a hang, an error, a rank's death and a preemption alike.
+"""Reports a job's failure exactly once, whether it is a hang, an error, a rank's death or a preemption.
 
 Several processes may find the same failure at once: watchdogs, a rank that has raised, and a dead rank's monitor. One
-of them gets to report it, and the others adopt its report. It needs no torch, since a monitor has none.
+of them wins the claim to report it, and the others adopt its report. This module does not import torch, since a monitor
+runs without it.
 """
 
 import contextlib
@@ -21,10 +22,10 @@ from . import reporting
 
 
 class Failure(NamedTuple):
-    """What `fail` returns to the process that has reported it."""
+    """What `fail` returns to the process that has reported the failure."""
 
     report: Report
-    request: int  # the snapshot request by which the other ranks hear of it; 0 if they have not been told
+    request: int  # the number of the snapshot request that notifies the other ranks; 0 if none was made
 
 
 def fail(
@@ -43,9 +44,9 @@ def fail(
     which may take its time to collect evidence, or return a report that is announced already.
 
     Args:
-        stop: Asks all ranks to stop. Without it they only run their alerts, and the launcher ends them.
-        collector: An unbound Unix socket. It decides on this host if there is no store, and the winner then hears on
-            it how the other ranks have ended.
+        stop: Asks all ranks to stop. If it is None they only run their alerts, and the launcher ends them.
+        collector: An unbound Unix socket. If there is no store, binding it decides the claim on this host. The winner
+            receives the exits of the other ranks on this host through it.
         insists: Goes on without the claim, for when the process that had it has not reported in time.
         tells_the_others: False if the caller passes the report on by itself.
     """
@@ -64,9 +65,10 @@ def _claim(member: Membership, store: JobStore | None, collector: socket.socket 
 
 
 def announce(report: Report, member: Membership) -> None:
-    """Saves and prints the report, unless it is of an interruption. A blocked disk or pipe holds this up only briefly.
+    """Saves and prints the report, unless the job was only interrupted. Blocks for PRINT_SECONDS at most.
 
-    A silent rank may wake to find the store gone, so the report folder is always asked for an earlier report too.
+    If the report folder already has a report of this launch, `report` is overwritten with that one. The folder is
+    always checked, because a rank that was frozen may wake up after the store has gone.
     """
     report["world_size"] = member.world_size
     if not report.get("interrupted"):
@@ -75,7 +77,10 @@ def announce(report: Report, member: Membership) -> None:
 
 
 def share(report: Report, store: JobStore | None, stop: StopRequest | None = None) -> int:
-    """Tells all ranks of it. Returns the snapshot request by which they hear, or 0 if there is no store."""
+    """Puts the report, and the stop request if given, in the store, and notifies all watchdogs.
+
+    Returns the number of the snapshot request that notifies them, or 0 if the store is missing or lost.
+    """
     with contextlib.suppress(StoreLost):
         if store:
             if stop:
@@ -86,5 +91,5 @@ def share(report: Report, store: JobStore | None, stop: StopRequest | None = Non
 
 
 def shared(store: JobStore) -> Report | None:
-    """Returns the report that some process has shared, if any has. It may raise StoreLost."""
+    """Returns the failure report that is in the store, or None. May raise StoreLost."""
     return Report(json.loads(text)) if (text := store.get(keys.FAILURE)) else None

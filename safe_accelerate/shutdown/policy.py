@@ -1,7 +1,7 @@
-"""The one place that decides whether a finding is warned of, raised, repaired, or stops the job.
+"""Decides whether a finding leads to a warning, an exception, a repair or a stop of the job.
 
-Features find faults and word them. Only this file begins a stop. If the watchdog
-itself is out of action, `failsafe.py` and the alarm in `system/signals.py` enforce the timeouts in its place.
+Features find faults and write the reports, but only this file begins a stop. If the watchdog itself has failed,
+`watchdog/failsafe.py` and the alarm in `system/signals.py` enforce the timeouts instead.
 """
 
 import logging
@@ -41,7 +41,7 @@ make_stop_final = stop.make_final  # for a script that has no more code that cou
 
 @dataclass
 class _Decisions:
-    """What this rank has reported, raised and stopped."""
+    """The errors and stops that this rank has decided on."""
 
     raised_by: int = 1  # how many ranks raised the last error of ours together
     stop: Stop | None = None
@@ -57,7 +57,7 @@ def may_stop_hangs() -> bool:
 
 
 def warn_or_raise_alone(report: Report) -> None:
-    """Warns, or under STRICT raises, of a fault that each rank finds by itself."""
+    """Warns of a fault that each rank finds without communicating. Under STRICT it raises instead."""
     level = logging.ERROR if raises_on_warnings() else logging.WARNING
     reporting.announce_unless_saved(report, f"alone {launch_from_environment()}", level)
     if raises_on_warnings():
@@ -65,7 +65,10 @@ def warn_or_raise_alone(report: Report) -> None:
 
 
 def raise_in_call(report: Report, is_new: bool) -> None:
-    """Raises in a call that cannot give the right result. Under OBSERVE it only reports, and returns."""
+    """Raises SafeAccelerateError in a call that cannot give a correct result. Under OBSERVE it returns instead.
+
+    The report is saved and printed only if `is_new`.
+    """
     if is_new:
         announce(report, logging.ERROR)
     if may_act():
@@ -75,7 +78,11 @@ def raise_in_call(report: Report, is_new: bool) -> None:
 
 
 def raise_on_all_ranks(report: Report, ranks: int) -> NoReturn:
-    """Raises a fault that all ranks know of. It leaves nobody blocked, so the script may catch it."""
+    """Starts the alerts, less the rescue, waits for them, and raises SafeAccelerateError.
+
+    Each of the `ranks` ranks that know of the fault calls this itself. No rank is left blocked in a collective, so the
+    script may catch the error.
+    """
     state.current[_Decisions].raised_by = ranks
     job = state.current.job
     stop.keep_peers_while(job, alerts.start(report, job.store if job else None, with_rescue=False))
@@ -83,13 +90,16 @@ def raise_on_all_ranks(report: Report, ranks: int) -> NoReturn:
 
 
 def wait_for_ranks_that_raised(report: Report) -> None:
-    """Waits at the exit for the other ranks, if the script has not caught that error."""
+    """Waits at exit for the other ranks, if the script has not caught the error from `raise_on_all_ranks`."""
     reporting.tell_launcher(report)
     stop.wait_for_the_others(state.current.job, StopRequest(report, state.current[_Decisions].raised_by), keys.RAISED)
 
 
 def raise_if_stopped() -> None:
-    """Raises at the start of a guarded call if the job is being stopped for good."""
+    """Raises the stop's error if the stop is final, or if a side thread calls this during any stop.
+
+    Guards call this before the original call. During a stop it first blocks until the callbacks have ended.
+    """
     if state.current.stop.report is not None:
         alerts.wait_for_callbacks()
         if state.current.stop.is_final or cleanup.is_cleanup_thread():
@@ -97,7 +107,10 @@ def raise_if_stopped() -> None:
 
 
 def wait_for_the_gpu(has_arrived: Callable[[], bool]) -> bool:
-    """Waits for a value under STRICT. Returns False if a kernel has failed, and raises if the job is being stopped."""
+    """Blocks until `has_arrived()` says that a value has been copied from the GPU, for a STRICT check.
+
+    Returns False if a kernel has failed. Raises if the job is being stopped.
+    """
 
     def is_over() -> bool:
         raise_if_stopped()
@@ -108,7 +121,11 @@ def wait_for_the_gpu(has_arrived: Callable[[], bool]) -> bool:
 
 
 def raise_if_peers_are_lost(needs_no_peer: bool) -> None:
-    """Raises before a step that must not begin unless it can finish: during a stop, or in a failure callback."""
+    """Raises before an operation that must not begin unless it can finish, such as a save with a barrier.
+
+    It raises during a stop, and in a failure callback. With `needs_no_peer`, the script's own threads may go on as long
+    as the stop is not final.
+    """
     is_callback = cleanup.is_cleanup_thread()
     if is_callback or state.current.stop.is_final or not needs_no_peer:
         raise_stop_error()
@@ -117,7 +134,11 @@ def raise_if_peers_are_lost(needs_no_peer: bool) -> None:
 
 
 def raise_stop_error(cause: BaseException | None = None) -> None:
-    """Raises if the job is being stopped: in a wait of our own, or in place of the backend's error."""
+    """Raises SafeAccelerateError if the job is being stopped, after waiting for the callbacks. Otherwise returns.
+
+    Our own waits call this, and so do guards that have caught the backend's error, which they pass as `cause`. The new
+    error is then also an instance of that error's class. It never raises on the thread that saves a rescue alone.
+    """
     if (report := (status := state.current.stop).report) is None or state.current[RescueStatus].is_saving_alone:
         return
     alerts.wait_for_callbacks()
@@ -125,7 +146,7 @@ def raise_stop_error(cause: BaseException | None = None) -> None:
         status.errors, status.error_at = status.errors + 1, time.monotonic()
     text = str(cause or "").partition("\n")[0]
     is_timeout = c10d.TIMED_OUT_BY_US in text or (cause is None and report.kind in ("rank_late", "rank_frozen"))
-    if is_timeout:  # scripts look for upstream's words
+    if is_timeout:  # Scripts match on upstream's wording.
         text, cause = "" if status.is_final else "Timed out waiting for the other ranks", None
     has_raised = any(row["state"].startswith("raised") for row in report.ranks)
     if report.kind == "rank_exited" and (has_raised or report.retryable):  # this rank's stack would only mislead
@@ -138,18 +159,25 @@ def raise_stop_error(cause: BaseException | None = None) -> None:
 
 
 def alert(report: Report, store: JobStore | None) -> None:
-    """Runs this rank's part of the alert for a failure, and waits for it. Under OBSERVE that is only the command."""
+    """Runs this rank's alerts for a failure, and blocks until they end. Under OBSERVE only the command runs."""
     is_running = alerts.start(report, store, with_callbacks=may_act())
     wait_until(lambda: not is_running())
 
 
 def hear_of_failure(report: Report, store: JobStore) -> None:
-    """Starts this rank's callbacks for another's failure. It goes on, since it may yet save or finish alone."""
+    """Starts this rank's alerts for a failure that another process has reported, without waiting for them.
+
+    The rank is not stopped, since it may still save or finish by itself. The watchdog thread and the monitor's listener
+    thread call this.
+    """
     alerts.start(report, store, with_callbacks=may_act())
 
 
 def note_hang_so_far(report: Report | None, store: JobStore | None) -> None:
-    """Keeps the report that is due if the job is ended from outside before its timeout."""
+    """Records the report to give if the job is ended from outside before its timeout. None clears it.
+
+    The watchdog thread calls this. It may raise StoreLost.
+    """
     if store and bool(report) != bool(state.current.hang_so_far):
         store.set(keys.HAS_STALLED, "1" * bool(report))
     state.current.hang_so_far = report
@@ -159,7 +187,11 @@ def note_hang_so_far(report: Report | None, store: JobStore | None) -> None:
 
 
 def stop_job(request: StopRequest, rank: RankView, topic: str) -> None:
-    """Reports a hang and stops all ranks. Under OBSERVE it only reports, once for each `topic`."""
+    """Reports a hang and stops all ranks. Under OBSERVE it only reports, once for each `topic`.
+
+    The watchdog thread calls this. If another process has claimed the failure but not yet shared its report, nothing is
+    stopped, and the caller has to try again. If a final stop begins, the call does not return.
+    """
     job, report, own = rank.job, request.report, state.current[_Decisions]
     if current_stop() or ("hangs" in settings.current.disable and report.kind not in ("stuck_call", "preempted")):
         return None
@@ -172,7 +204,7 @@ def stop_job(request: StopRequest, rank: RankView, topic: str) -> None:
     if known:  # Another process has reported it, and has asked nobody to stop.
         failure.share(known, store, request)
         return stop_this_rank(request._replace(report=known), rank)
-    # The rank that has won the right to report may die before it does, so that right runs out.
+    # The rank that has won the right to report may die before it does, so after a while this rank reports anyway.
     own.insists_at = own.insists_at or rank.clock.now + 2 * reporting.PRINT_SECONDS
     member, insists = _membership(job), rank.clock.now >= own.insists_at
     if failure.fail(lambda: _completed(report, member), member, store, stop=request, insists=insists):
@@ -181,13 +213,16 @@ def stop_job(request: StopRequest, rank: RankView, topic: str) -> None:
 
 
 def request_stop(request: StopRequest) -> None:
-    """Asks for a stop, from any thread. If its report is announced already, each rank has to ask."""
+    """Asks this rank's watchdog thread to stop the job. Any thread may call this, and it does not block.
+
+    Only the first request counts. A report that is already announced stops this rank alone, so every rank has to ask.
+    """
     own = state.current[_Decisions]
     own.requested = own.requested or request
 
 
 def carry_out_request(rank: RankView) -> None:
-    """Begins that stop, on the watchdog thread. One that is under way becomes final."""
+    """Begins the stop that `request_stop` asked for, or makes a running stop final. Runs on the watchdog thread."""
     if (request := state.current[_Decisions].requested) and not stop.make_final():
         if request.report.is_announced:
             stop_this_rank(request, rank)
@@ -196,7 +231,10 @@ def carry_out_request(rank: RankView) -> None:
 
 
 def exit_for_stop() -> NoReturn:
-    """Leaves the script once the stop has begun. Its `finally` blocks run, and `except Exception` does not catch it."""
+    """Waits for the requested stop to begin and for the callbacks, then raises SystemExit on the script's thread.
+
+    The script's `finally` blocks run, and `except Exception` does not catch the exit.
+    """
     status = state.current.stop
     sequence.current().wait_for(Phase.REPORTED, 3 * reporting.PRINT_SECONDS)
     stop.make_final()
@@ -206,12 +244,15 @@ def exit_for_stop() -> NoReturn:
 
 
 def run_in_thread(function: Callable[[], object], seconds: float = math.inf) -> Callable[[], bool]:
-    """Runs the script's code on a side thread while the job fails. Returns a test of whether it still runs."""
+    """Runs the script's code on a side thread during a failure. See `cleanup.start` for what it returns."""
     return cleanup.start(function, seconds)
 
 
 def _observe(report: Report, job: Job | None, store: JobStore | None, topic: str) -> None:
-    """Reports a hang and leaves the job running. One that may yet end by itself is not the job's one failure."""
+    """Reports a hang and leaves the job running.
+
+    Only a hang that cannot end by itself is claimed as the job's failure, so that a real failure can still be reported.
+    """
     member, is_proof = _membership(job), report.kind in ("collective_mismatch", "rank_exited")
 
     def announced() -> Report:
@@ -230,7 +271,10 @@ def _observe(report: Report, job: Job | None, store: JobStore | None, topic: str
 
 
 def stop_ranks_that_moved_on(job: Job, report: Report) -> NoReturn:
-    """Stops the job for a fault that is announced already, and that the others have not waited to hear of."""
+    """Stops the job for an announced fault whose result the other ranks have stopped waiting for, and raises.
+
+    It runs on the script's thread, and blocks for up to 30 s until this rank's watchdog has begun the stop.
+    """
     if store := job.store:
         request = StopRequest(report, job.world_size)
         sent = failure.fail(lambda: report, job.membership, store, stop=request)
@@ -256,7 +300,10 @@ def _completed(report: Report, member: Membership) -> Report:
 
 
 def stop_this_rank(request: StopRequest, rank: RankView) -> None:
-    """Stops this rank, on the watchdog thread. Returns only if the script may catch the error."""
+    """Begins this rank's stop, unless OBSERVE is on or the job has one already. Runs on the watchdog thread.
+
+    It blocks while the alerts run. A final stop then ends the process, so the call does not return.
+    """
     if may_act() and not current_stop():
         own = state.current[_Decisions]
         own.stop, own.insists_at = Stop(rank, request), 0.0
@@ -264,7 +311,7 @@ def stop_this_rank(request: StopRequest, rank: RankView) -> None:
 
 
 def current_stop() -> Stop | None:
-    """The current job's stop, if any. It stays, cancelled, after the script has survived it."""
+    """Returns the current job's stop, or None. A stop that the script has survived is still returned, cancelled."""
     own = state.current[_Decisions]
     if own.stop and own.stop.job is not state.current.job and state.current.stop.report is None:
         own.stop = None

@@ -1,4 +1,4 @@
-"""Saves and prints a report once for the job, and runs the ON_FAILURE command. It needs no torch."""
+"""Saves and prints reports, and runs the ON_FAILURE command. It does not import torch."""
 
 import contextlib
 import json
@@ -36,7 +36,7 @@ class _Announced:
 
 
 def announce(report: Report, level: int = logging.WARNING) -> None:
-    """Saves the report, then prints it. At the level of an error it is one that ends a job."""
+    """Saves the report, then prints it. A level of ERROR or above marks the report as fatal. May block on the disk."""
     report["fatal"] = level >= logging.ERROR
     try:
         files.save(report, settings.current.report_dir)
@@ -49,7 +49,10 @@ def announce(report: Report, level: int = logging.WARNING) -> None:
 
 
 def announce_unless_saved(report: Report, launch: str, level: int) -> None:
-    """Announces once among ranks with no store: the folder decides who prints, and the rest adopt that report."""
+    """Announces the report, unless the report folder already has one for `launch`.
+
+    In that case `report` is overwritten with the saved one. This lets ranks without a store print a report only once.
+    """
     report["launch"] = launch
     with files.saved_already(settings.current.report_dir, launch) as saved:
         if saved:
@@ -60,27 +63,33 @@ def announce_unless_saved(report: Report, launch: str, level: int) -> None:
 
 
 def send_to_collector(launch: str, ending: Exit) -> bool:
-    """Sends a rank's end to the process on this host that reports the failure. Returns False if there is none."""
+    """Sends a rank's exit to the process on this host that reports the failure. Returns False if there is none."""
     with signals.suppress(OSError), socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as sender:
         return bool(sender.sendto(json.dumps(ending).encode(), socket.MSG_DONTWAIT, once.address_on_host(launch)))
     return False
 
 
 def has_command_for(report: Report) -> bool:
-    """True once, in the process that has announced the report."""
+    """Returns whether this process should run ON_FAILURE for the report.
+
+    It returns True at most once, and only in the process that announced the report.
+    """
     is_ours = report.id in (announced := state.current[_Announced].reports)
     announced.discard(report.id)
     return is_ours and bool(settings.current.on_failure)
 
 
 def run_command(report: Report) -> None:
-    """Runs ON_FAILURE with the report on its stdin. At the callbacks' limit it is killed, with all that it started."""
+    """Runs ON_FAILURE with the report as JSON on its stdin, and waits for it. A failure of the command is logged.
+
+    Shortly before CALLBACK_SECONDS have passed, the command's whole process group is killed.
+    """
     command = ["/bin/sh", "-c", str(settings.current.on_failure)]
     with contextlib.suppress(psutil.Error):
         if any(parent.cmdline() == command for parent in psutil.Process().parents()):
-            return  # the command itself has failed, and would start itself for ever
+            return  # This process was started by the command, which would otherwise recurse forever.
     try:
-        # Unlike a pipe this cannot fill. A full disk may be the very cause of the failure.
+        # Writing to a pipe could block. /dev/shm is preferred because a full disk may be the cause of the failure.
         with tempfile.TemporaryFile(dir="/dev/shm" if os.access("/dev/shm", os.W_OK) else None) as text:
             text.write(json.dumps(report).encode() + b"\n")
             text.seek(0)
@@ -91,12 +100,16 @@ def run_command(report: Report) -> None:
         problem = f"did not end within {settings.CALLBACK_SECONDS:g} s, and was killed"
     except OSError as error:
         problem = f"could not be started ({error})"
-    if problem:  # its text may hold a token
+    if problem:  # Only the first word is printed, since the command may contain a secret.
         say(f"the ON_FAILURE command {shorten(command[2].split()[0], 60)} {problem}", logging.ERROR)
 
 
 def tell_launcher(report: Report, is_cause: bool = True) -> None:
-    """Writes torchrun's error file. It takes the earliest, in whole seconds, for the root cause."""
+    """Writes the report to torchrun's error file, unless that file exists.
+
+    torchrun names the rank with the earliest timestamp, in whole seconds, as the root cause. So the timestamp is moved
+    back if `is_cause`, and forward otherwise.
+    """
     if path := os.environ.get("TORCHELASTIC_ERROR_FILE"):
         lines = [f"{report.kind}: {report.summary}", *report.advice.split("\n"), *filter(None, [report.get("path")])]
         text = "\n".join(map(printable, lines))

@@ -1,4 +1,7 @@
-"""What a rescue leaves in the store and in the report. It needs no torch, since a dead rank's monitor takes part."""
+"""Reads and writes a rescue's entries in the store and the report.
+
+It does not import torch, since a dead rank's monitor takes part.
+"""
 
 import base64
 import contextlib
@@ -27,10 +30,11 @@ _CHOICE_SECONDS = 8.0
 
 
 class SaveEnded(BaseException):
-    """Ends that call before it replaces a checkpoint. The script's `except Exception` does not catch it."""
+    """Aborts a rescue's save before it replaces a checkpoint. The script's `except Exception` does not catch it."""
 
 
 def encode(slots: bytes) -> str:
+    """Compresses RNG states into text for the store."""
     return base64.b64encode(zlib.compress(slots, 1)).decode()
 
 
@@ -39,16 +43,21 @@ def decode(text: str) -> bytes:
 
 
 def nothing_saved(why: str, headline: str = "Nothing was saved") -> Outcome:
+    """Returns the outcome of a rescue that wrote no checkpoint."""
     return {"summary": f"{headline}: {why}.", "saved": False, "paths": [], "step": None, "exact": False, "caveats": []}
 
 
 def make_offer(store: JobStore, rank: int, offer: RescueCandidate) -> None:
-    """A rank and its monitor may both make one, and the first counts."""
+    """Posts what `rank` can contribute to a rescue. If the rank and its monitor both post, the first offer is kept."""
     Gather(store, keys.OFFER).post(rank, offer, keeps_the_first=True)
 
 
 def wait_for_outcome(store: JobStore | None) -> Outcome | None:
-    """None if no rank is chosen to save, or that one dies or gives no sign."""
+    """Blocks until the rank that was chosen to save has posted its outcome, and returns that outcome.
+
+    Returns None if no rank is chosen within 8 s, if the store is lost, or if the chosen rank dies or shows no activity
+    for CALLBACK_SECONDS.
+    """
     choice, silence, outcome = Deadline(_CHOICE_SECONDS), Deadline(settings.CALLBACK_SECONDS), None
     activity_of = functools.cache(Activity)
 
@@ -64,7 +73,7 @@ def wait_for_outcome(store: JobStore | None) -> Outcome | None:
             if not store.get(keys.RESCUE_OUTCOME) and once.claim("dead rescuer", store):
                 store.add(keys.ALERTS_RUNNING, -1)  # The others would wait for it to count its rescue as ended.
             return True
-        # A write that keeps the GIL lets that rank give no sign.
+        # The saving rank cannot update the store while a write holds its GIL, so its activity in /proc counts too.
         return silence.is_over(progress=(signs, activity_of(pid).signs()))
 
     with contextlib.suppress(StoreLost):
@@ -75,7 +84,10 @@ def wait_for_outcome(store: JobStore | None) -> Outcome | None:
 
 
 def add_to(report: Report, outcome: Outcome, is_said: bool = False) -> None:
-    """Adds it to a report that is announced already, and to its file if that is on this host's disk."""
+    """Adds the outcome to an announced report, and to the report's file if this host has it.
+
+    With `is_said`, the outcome is printed too.
+    """
     report["rescue"] = outcome
     with signals.suppress(OSError):
         if report.get("path") and Path(report["path"]).is_file():

@@ -1,6 +1,6 @@
 """The phases that a rank goes through once `failure.fail` has reported its job's failure.
 
-A rank that is stopped goes through all of them, and `stop.py` moves it on. One that only hears of a failure, or whose
+A rank that is stopped goes through all of them, driven by `stop.py`. A rank that only learns of a failure, or whose
 script has raised, goes through RESCUING and ALERTING and is then RUNNING again, until it exits or its launcher ends it.
 """
 
@@ -15,12 +15,12 @@ IsRunning = Callable[[], bool]
 
 
 class Phase(enum.IntEnum):
-    """In the order in which they come."""
+    """The phases, in the order in which they occur."""
 
-    RUNNING = 0  # No stop has begun, and nothing holds training.
+    RUNNING = 0  # No stop has begun, and training is not paused.
     REPORTED = 1  # The watchdog has its verdict. Unless OBSERVE is on, guarded calls now wait for UNWINDING.
-    RESCUING = 2  # A rank saves a checkpoint, and training stands still.
-    ALERTING = 3  # The script's `on_failure` callbacks run, and training still stands still.
+    RESCUING = 2  # A rank saves a checkpoint, and training is paused.
+    ALERTING = 3  # The script's `on_failure` callbacks run, and training stays paused.
     UNWINDING = 4  # Waits raise our error, and the script's `finally` blocks and exit handlers run.
     EXITING = 5  # Files are flushed, and the process ends with the report's exit code.
 
@@ -31,7 +31,7 @@ class Alerts:
 
     rescues: dict[str, IsRunning] = field(default_factory=dict)
     callbacks: dict[str, IsRunning] = field(default_factory=dict)
-    commands: dict[str, IsRunning] = field(default_factory=dict)  # These do not hold training.
+    commands: dict[str, IsRunning] = field(default_factory=dict)  # These do not pause training.
 
 
 def is_any_running(started: dict[str, IsRunning]) -> bool:
@@ -39,7 +39,7 @@ def is_any_running(started: dict[str, IsRunning]) -> bool:
 
 
 class Sequence:
-    """This rank's way through the phases. Any thread may use it."""
+    """Tracks which phase this rank is in. Any thread may use it."""
 
     def __init__(self, alerts: Alerts | None = None) -> None:
         self.alerts = alerts or Alerts()
@@ -48,7 +48,7 @@ class Sequence:
 
     @property
     def phase(self) -> Phase:
-        """RESCUING and ALERTING last for as long as their threads run. The other phases begin with `advance`."""
+        """The current phase. RESCUING and ALERTING last while their threads run, and `advance` begins the others."""
         if self._latest is Phase.EXITING:
             return Phase.EXITING
         if is_any_running(self.alerts.rescues):
@@ -57,18 +57,21 @@ class Sequence:
 
     @property
     def holds_training(self) -> bool:
-        """Whether the weights must stand still, because a rescue or a callback may be saving them."""
+        """Whether training must pause, because a rescue or a callback may be saving the weights."""
         return self.phase in (Phase.RESCUING, Phase.ALERTING)
 
     def advance(self, phase: Phase) -> None:
-        """Moves on to that phase, and wakes the threads that wait for it or for an earlier one. It never moves back."""
+        """Moves forward to `phase`, never back, and wakes the threads that wait for it or for an earlier phase."""
         self._latest = max(self._latest, phase)
         for each, event in self._reached.items():
             if each <= phase:
                 event.set()
 
     def wait_for(self, phase: Phase, seconds: float) -> bool:
-        """Waits until `advance` has come to that phase, and returns False if time runs out."""
+        """Blocks until `advance` has reached `phase`, and returns False if time runs out.
+
+        `phase` must be REPORTED, UNWINDING or EXITING.
+        """
         return self._reached[phase].wait(seconds)
 
 

@@ -1,4 +1,7 @@
-"""Carries out a stop that `policy.py` has decided on. A launcher kills all ranks if one exits, so all go together."""
+"""Carries out a stop that `policy.py` has decided on.
+
+A launcher kills all ranks as soon as one exits, so the ranks wait for each other and exit together.
+"""
 
 import math
 import socket
@@ -26,12 +29,12 @@ from . import alerts, cleanup, reporting, sequence
 from .sequence import Phase
 
 CLEANUP_SECONDS = 10.0  # for `finally` blocks, and again for exit handlers
-_UNWIND_SECONDS = 1.5  # for an error to get that far
+_UNWIND_SECONDS = 1.5  # for an error to reach a `finally` block
 _NOTICE_SECONDS = 0.15  # for a guard to notice the stop
-_MOST_ERRORS = 5  # more, and the script is swallowing them
+_MOST_ERRORS = 5  # After more errors than this, the script is taken to be swallowing them.
 _JOIN_RETRIES = 3  # torch tries to reach the store for up to this many times its timeout
 _SILENT_PEER_SECONDS = 3.0
-_TEARDOWN_SECONDS, _LONGEST_TEARDOWN = 3.0, 20.0  # less the time that it waits for a core, and with it
+_TEARDOWN_SECONDS, _LONGEST_TEARDOWN = 3.0, 20.0  # excluding and including time spent waiting for a CPU
 _POLL = 0.02
 
 
@@ -56,7 +59,7 @@ class RankView(Protocol):
 
 
 def keep_peers_while(job: Job | None, condition: Callable[[], bool]) -> None:
-    """Keeps the other ranks from exiting while this one is busy."""
+    """Blocks while `condition()` holds, and tells the other ranks through the store not to exit yet."""
     next_sign = 0.0
     while condition():
         if time.monotonic() >= next_sign:
@@ -66,6 +69,11 @@ def keep_peers_while(job: Job | None, condition: Callable[[], bool]) -> None:
 
 
 def wait_for_the_others(job: Job | None, request: StopRequest, key: str) -> None:
+    """Adds this rank to the store's count `key`, and blocks until `request.ranks` ranks have done so.
+
+    It gives up if the store is lost, or after 3 s without a sign from any rank. While a rank is saving, that limit is
+    `request.save_limit` instead.
+    """
     if not job or not (store := job.store):
         return
     with job.tolerating_loss():
@@ -77,14 +85,14 @@ def wait_for_the_others(job: Job | None, request: StopRequest, key: str) -> None
                 last, changed_at = counts, time.monotonic()
             if done >= request.ranks or (silence := time.monotonic() - changed_at) > request.save_limit:
                 return
-            # A save that holds the GIL gives no sign.
+            # A rank cannot update the store while its save holds the GIL.
             if silence > _SILENT_PEER_SECONDS and not _is_any_saving(job, request):
                 return
             _pause(max(_POLL, job.world_size / 4000))
 
 
 def _is_any_saving(job: Job | None, request: StopRequest) -> bool:
-    """Of the ranks that were, less those that have ended since."""
+    """Returns whether any rank that was saving when the stop was requested has neither finished nor died."""
     here = processes.pid_namespace()
     ranks = [
         rank for rank, at, pid in request.savers if not (here and at == here and processes.state_of(pid) == "gone")
@@ -96,6 +104,7 @@ def _is_any_saving(job: Job | None, request: StopRequest) -> bool:
 
 
 def _add(job: Job | None, key: str, amount: int = 1) -> int:
+    """Adds 1 to a count in the store, or only reads it if `amount` is 0. Returns the count, or 0 without a store."""
     if job and (store := job.store):
         with job.tolerating_loss():
             return store.add(key) if amount else store.count(key)
@@ -103,13 +112,17 @@ def _add(job: Job | None, key: str, amount: int = 1) -> int:
 
 
 def _pause(seconds: float) -> None:
+    """Sleeps, after telling the failsafe and the alarm that the watchdog is still alive."""
     state.current.heartbeat()
     signals.postpone_alarm()
     time.sleep(seconds)
 
 
 def make_final(if_so: object = True) -> bool:
-    """Makes a stop, if there is one, such that the script cannot survive it. Returns whether it is so."""
+    """Makes the current stop final if `if_so` is true, so that the process ends whatever the script catches.
+
+    Returns whether there is a final stop. Any thread may call this.
+    """
     status = state.current.stop
     if if_so and status.report is not None:
         status.is_final = True
@@ -117,12 +130,17 @@ def make_final(if_so: object = True) -> bool:
 
 
 def forget() -> None:
+    """Resets this rank to having no stop, after the script has survived one."""
     state.current.stop = StopStatus()
     sequence.start_over()
 
 
 class Stop:
-    """Runs the callbacks and makes the waits raise. Then it ends the rank, unless the script catches the error."""
+    """One rank's stop. Its methods run on the watchdog thread.
+
+    It runs the alerts and makes the blocked calls raise. Then it ends the process, unless the stop is not final and the
+    script catches the error and recovers.
+    """
 
     def __init__(self, rank: RankView, request: StopRequest) -> None:
         self.job, self._rank, self._request, self._status = rank.job, rank, request, state.current.stop
@@ -136,7 +154,7 @@ class Stop:
         self._store = c10d.default_store() if dist.is_initialized() else None
 
     def begin(self) -> None:
-        """Returns only if the script may catch the error."""
+        """Runs the alerts, waits for them, and ends the blocked gloo waits. Does not return if the stop is final."""
         request, status = self._request, self._status
         status.is_final |= not request.may_be_caught
         status.report = request.report
@@ -154,7 +172,7 @@ class Stop:
             self._end()
 
     def tick(self) -> None:
-        """Follows the script while it may still catch the error."""
+        """Checks on a script that may still catch the error, and ends the process if the script has not recovered."""
         if self._is_over:
             return
         self._rank.refresh()
@@ -168,7 +186,10 @@ class Stop:
         self.release_the_store()
 
     def release_the_store(self) -> None:
-        """Lets go of the store once the script has destroyed the group and gone on: it may want the port again."""
+        """Drops our reference to torch's store once the script has destroyed the group and carried on.
+
+        The script may want the port again. The store is kept until all ranks have seen the stop and finished saving.
+        """
         if dist.is_initialized() or state.current.is_exiting or stacks.error_being_handled():
             return
         if _add(self.job, keys.HEARD, 0) >= self._request.ranks and not _is_any_saving(self.job, self._request):
@@ -184,6 +205,7 @@ class Stop:
         return time.monotonic() - max(self._status.error_at, self._released_at)
 
     def _has_idled(self) -> bool:
+        """Returns whether the rank has made no progress for so long since the stop that it should be ended."""
         rank, limit = self._rank, self._request.limit
         has_met_it = self._was_waiting or self._status.errors
         if _add(self.job, keys.STOPPING, 0):
@@ -216,7 +238,11 @@ class Stop:
             background.Task(partial(c10d.end_gloo_waits, channel.backend)).wait(1.0)
 
     def _is_cause(self) -> bool:
-        """Whether the launcher may name this rank as the root cause. It has to if the suspects cannot speak."""
+        """Returns whether the launcher may name this rank as the root cause.
+
+        Every rank may, unless the failure is another rank's exit. A hung suspect may be unable to write its own error
+        file.
+        """
         report = self._request.report
         return report.kind != "rank_exited" or not self.job or self.job.rank in (report.suspects or [self.job.rank])
 
@@ -233,6 +259,7 @@ class Stop:
             _add(self.job, keys.SAVED.format(self.job.rank))
 
     def _is_unwinding(self, began: float) -> bool:
+        """Returns whether to keep waiting for the script's `except` and `finally` blocks, or its exit handlers."""
         if state.current.is_exiting or self._status.errors > _MOST_ERRORS:
             return False
         if time.monotonic() - began < _NOTICE_SECONDS or self._since_error() < _UNWIND_SECONDS:
@@ -242,7 +269,7 @@ class Stop:
         return self._since_error() < CLEANUP_SECONDS and stacks.error_being_handled() is not None
 
     def _let_the_cause_exit(self) -> None:
-        """Waits for a rank on this host that is exiting with its error. The launcher would kill it once we are gone."""
+        """Waits for a suspect on this host to finish exiting. If this rank exited first, the launcher would kill it."""
         if self._is_cause() or not _add(self.job, keys.ALERTS_DONE, 0):
             return
         report, host = self._request.report, socket.gethostname()
@@ -257,6 +284,7 @@ class Stop:
             _pause(_POLL)
 
     def _end(self) -> NoReturn:
+        """Lets a running save, the script's clean-up and the other ranks finish, and then ends the process."""
         self._status.is_final, began = True, time.monotonic()
         with contained("the stop"):
             _add(self.job, keys.STOPPING)
@@ -272,11 +300,14 @@ class Stop:
 
 
 def _time_less_queueing(pid: int) -> float:
-    """A clock that stands still while the process waits for a core. On a loaded host that is most of a teardown."""
+    """Returns a time that does not advance while the process waits for a CPU.
+
+    On a loaded host, that wait is most of a teardown.
+    """
     return time.monotonic() - processes.seconds_queued(pid)
 
 
 def _is_in_exit_handlers() -> bool:
-    """Whether they run: the interpreter has marked the main thread as ended, and joined the others."""
+    """Returns whether the exit handlers are running: the main thread is marked as ended, and has joined the others."""
     main = threading.main_thread()
     return not main.is_alive() and not stacks.is_joining_threads(stacks.stack_of(main.ident or 0))

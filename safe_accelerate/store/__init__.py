@@ -1,1 +1,1 @@
-"""The job's c10d store, through which ranks talk: the process group itself may be what is broken."""
+"""Communication between ranks through the job's c10d store, since the process group itself may be what is broken."""

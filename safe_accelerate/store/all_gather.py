@@ -19,7 +19,7 @@ class Cancelled(Exception):
 
 @dataclass
 class AllGather:
-    """One all-gather. Either all members that ask get its result, or none does."""
+    """One all-gather. Either all members that ask get its result, or none does. Requests may raise StoreLost."""
 
     store: JobStore
     topic: str  # the same on all members, and used only once
@@ -29,7 +29,11 @@ class AllGather:
         return keys.ALL_GATHER.format(self.topic, part)
 
     def put(self, rank: int, value: Any, note: Any = None) -> tuple[dict[int, Any], dict[int, Any]] | None:
-        """Returns all values and notes, by rank, to the last member alone. Equal values are stored and read once."""
+        """Posts this rank's value and note, without waiting for the other members.
+
+        Returns all values and all notes, by rank, to the last member to arrive, and None to the others. Equal values
+        are stored once, and are returned as the same object.
+        """
         store, name = self.store, digest(text := json.dumps(value))
         store.set(self.key(name), text)
         store.set(self.key(rank), json.dumps([name, note]))
@@ -41,6 +45,7 @@ class AllGather:
         return {each: values[entries[each][0]] for each in entries}, {each: entries[each][1] for each in entries}
 
     def withdraw(self, rank: int) -> None:
+        """Deletes this rank's value and the count of arrivals, for an all-gather that will not complete."""
         if entry := self.store.get(self.key(rank)):
             self.store.delete(map(self.key, [rank, json.loads(entry)[0], "arrived"]))
 
@@ -49,14 +54,18 @@ class AllGather:
         return {part: json.loads(text or "") for part, text in zip(parts, texts, strict=True)}
 
     def post(self, result: Any) -> bool:
-        """Posts the result. False if the all-gather has been cancelled already."""
+        """Posts the result. Returns False if the all-gather has already been cancelled."""
         return self.store.swap(self.key("result"), None, json.dumps(result)) != _CANCELLED
 
     def cancel(self) -> None:
+        """Cancels the all-gather for all members, unless the result has been posted."""
         self.store.swap(self.key("result"), None, _CANCELLED)
 
     def wait(self, gives_up: Callable[[int], bool]) -> None:
-        """Waits for the result, or cancels once `gives_up`, which takes the number of members that have come."""
+        """Blocks until the result is posted or the all-gather is cancelled.
+
+        Each poll calls `gives_up` with the number of members that have arrived, and cancels if that returns True.
+        """
 
         def has_ended() -> bool:
             result, arrived = self.store.get_many([self.key("result"), self.key("arrived")])
@@ -67,7 +76,7 @@ class AllGather:
         wait_until(has_ended, ranks=len(self.members))
 
     def result(self) -> Any:
-        """Raises Cancelled if there is none. The last member to ask clears it away."""
+        """Returns the result without waiting, or raises Cancelled if there is none. The last reader deletes it."""
         result = self.store.get(self.key("result"))
         if result is not None and self.store.add(self.key("readers")) == len(self.members):
             self.store.delete([self.key("result"), self.key("readers")])

@@ -16,7 +16,8 @@ from ..system import signals
 
 T = TypeVar("T")
 
-_MISSING = "\0"  # compare_set hands back what was expected when there is no such key, so it reads without waiting
+# For a missing key, compare_set returns the expected value. Expecting this one reads a key without waiting for it.
+_MISSING = "\0"
 _VALIDATE, _SET, _COMPARE_SET, _ADD, _DELETE = b"\0", b"\1", b"\2", b"\4", b"\x08"
 _MAGIC = struct.pack("=I", 0x3C85F7CE)
 _NUMBER = struct.Struct("=q")
@@ -44,7 +45,7 @@ class Address(NamedTuple):
 
 
 class Store(Protocol):
-    """A client. No request waits for a key, and any may raise StoreLost."""
+    """A client of a c10d store. No request waits for a key to appear, and any request may raise StoreLost."""
 
     def set(self, key: str, value: str) -> None: ...
     def add(self, key: str, amount: int = 1) -> int: ...
@@ -55,10 +56,11 @@ class Store(Protocol):
         return None
 
     def swap(self, key: str, expected: str | None, value: str) -> str:
-        """Set the key if it holds `expected` (None: if it is missing), and return what it holds now."""
+        """Sets the key if it holds `expected`, or is missing if that is None. Returns the key's value afterwards."""
         return self.compare_set([(key, expected or "", value)])[0]
 
     def get_many(self, names: Iterable[str]) -> list[str | None]:
+        """Returns the value of each key, or None for a key that is missing."""
         values = self.compare_set([(key, _MISSING, _MISSING) for key in names])
         return [None if value == _MISSING else value for value in values]
 
@@ -80,7 +82,7 @@ def _refuse_self_connection(connection: socket.socket) -> None:
 
 
 class TcpStore(Store):
-    """A connection to a TCPStore, on which every request has a timeout."""
+    """A connection to a TCPStore, on which every request has a timeout. Any thread may use it."""
 
     def __init__(self, address: Address, timeout: float = 2.0) -> None:
         self._lock = threading.Lock()
@@ -143,7 +145,7 @@ class TcpStore(Store):
 
 
 class TorchStore(Store):
-    """Any other kind of store, such as the file behind `debug_launcher`."""
+    """An adapter for any other kind of torch store, such as the FileStore behind `debug_launcher`."""
 
     def __init__(self, store: Any) -> None:
         self._store = store

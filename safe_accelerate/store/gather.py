@@ -1,6 +1,6 @@
-"""A gather over the store that makes do with a part. Each rank posts a value, and any process reads what has come.
+"""A gather over the store that tolerates missing ranks. Each rank posts a value, and any process reads those posted.
 
-It suits questions that dead or stuck ranks cannot answer. Where all ranks have to agree, see `all_gather.py`.
+Use it for questions that dead or stuck ranks cannot answer. Where all ranks have to agree, see `all_gather.py`.
 """
 
 import json
@@ -33,7 +33,7 @@ class Gather:
         return {rank: json.loads(text) for rank, text in zip(wanted, texts, strict=True) if text}
 
     def collect(self, seconds: float) -> dict[int, Any]:
-        """Returns the values that have come once all have, or else after that many seconds."""
+        """Blocks until all ranks have posted or `seconds` have passed, and returns the posted values by rank."""
         found: dict[int, Any] = {}
 
         def is_over() -> bool:

@@ -19,6 +19,7 @@ class JobStore(Store):
 
     @classmethod
     def latest(cls, client: Store) -> "JobStore | None":
+        """Returns the store of the attempt that rank 0 has posted most recently, or None."""
         posted = client.get(keys.ATTEMPT)
         return cls(client, *json.loads(posted)[:2]) if posted else None
 
@@ -32,6 +33,7 @@ class JobStore(Store):
         return self.client.add(self.key(key), amount)
 
     def count(self, name: str) -> int:
+        """Returns the value of a counter, or 0 if the key is missing."""
         return int(self.get(name) or 0)  # adding 0 would make a FileStore's file grow
 
     def compare_set(self, requests: Sequence[tuple[str, str, str]]) -> list[str]:
@@ -42,7 +44,10 @@ class JobStore(Store):
 
 
 class Handshake:
-    """Agrees on the attempt's id, one step at a time. Nobody waits: a peer may not have imported us."""
+    """Lets the ranks agree on the attempt's id, which rank 0 chooses.
+
+    The watchdog polls it, and no method waits for another rank, because a peer may not have imported us.
+    """
 
     def __init__(self, rank: int, world_size: int) -> None:
         self._rank, self._world_size = rank, world_size
@@ -52,6 +57,7 @@ class Handshake:
         self._all_have_joined = False
 
     def try_to_join(self, client: Store) -> JobStore | None:
+        """Returns the attempt's store, or None if rank 0 has not yet answered this rank's request."""
         attempt = self._own_id
         if self._rank:
             self._request = self._request or client.add(keys.JOIN_REQUESTS)
@@ -66,10 +72,11 @@ class Handshake:
         return store
 
     def start_over(self) -> None:
+        """Makes the next `try_to_join` send a new request, after the connection was lost."""
         self._request = None
 
     def answer_join_requests(self, store: JobStore) -> bool:
-        """Answers them, on rank 0. Says whether more ranks are expected."""
+        """Posts the attempt's id for the ranks that have asked, on rank 0. Returns whether more ranks are expected."""
         if self._rank != 0 or self._all_have_joined:
             return False
         counts = store.client.get_many([keys.JOIN_REQUESTS, store.key(keys.JOINED_COUNT)])

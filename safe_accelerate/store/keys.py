@@ -3,7 +3,7 @@
 # The store outlives an elastic restart, so the first two say which attempt is the current one.
 ATTEMPT = "safe_accelerate/job"  # its id and size, and the last join request that rank 0 has answered
 JOIN_REQUESTS = "safe_accelerate/join_requests"  # a count, by which each rank can tell a fresh answer
-ALL_HAVE_JOINED = "safe_accelerate/all_have_joined"  # some attempt; so every rank imports us
+ALL_HAVE_JOINED = "safe_accelerate/all_have_joined"  # set once all ranks of any attempt have joined
 PREFIX = "safe_accelerate/{}/"  # of all the keys below; by attempt
 
 JOINED = "joined/{}"  # by rank
@@ -18,11 +18,11 @@ TENSORS = "tensors/{}/{}"  # by channel and number: what the first rank to reach
 TENSORS_ARE_NEW = "tensors/{}/{}/new"  # counts the ranks that have not sent such tensors before
 
 SNAPSHOT_REQUEST = "snapshot_request"  # the one key that every rank polls; adding to it makes them read the next five
-QUESTIONS = "questions"  # what the leader wants to know besides
+QUESTIONS = "questions"  # what the leader wants to know in addition to the snapshots
 STACKS_REQUEST = "stacks_request"  # the snapshot request for which `status` wants all stacks
 STOP_REQUEST = "stop_request"
 FAILURE = "failure"  # the one report of a job that has failed
-RANK0_EXIT_SNAPSHOT = "rank0_exit_snapshot"  # where the store goes with rank 0
+RANK0_EXIT_SNAPSHOT = "rank0_exit_snapshot"  # rank 0's last snapshot, if the store ends with that rank
 SNAPSHOT = "snapshot/{}"  # by rank
 QUERYING_GPU = "querying_gpu/{}"  # by rank; set while it asks CUDA something, which may block it
 LEADER = "leader"  # the lease of the rank that collects the snapshots
@@ -54,6 +54,6 @@ MAIN_RANKS_STATE = "main_ranks_state"  # its latest digests of the state that DD
 # For jobs that go on wrongly.
 NONFINITE, NONFINITE_REPORT = "nonfinite", "nonfinite_report"  # the first finder's question, and what came of it
 NONFINITE_ANSWER, NONFINITE_FINDERS = "nonfinite/{}", "nonfinite_finders"  # by rank; a count
-NONFINITE_SAVE_AT = "nonfinite_save_at"  # the step of the latest save of ruined weights
+NONFINITE_SAVE_AT = "nonfinite_save_at"  # the step of the latest save of non-finite weights
 DRIFT_AT = "drift_at"  # a step at which the main rank asks all to compare
 PACE, STRAGGLERS = "pace/{}", "stragglers"  # by rank; a count of warnings

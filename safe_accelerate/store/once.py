@@ -19,10 +19,11 @@ _claimed: defaultdict[str, set[str | None]] = defaultdict(set)  # by topic, the 
 
 
 def claim(topic: str, store: JobStore | None = None, folder: Path | None = None) -> bool:
-    """Returns True to the first caller with that topic, and False to the others. Any thread may call this.
+    """Returns True to the first caller with this topic, and False to the others. Any thread may call this.
 
-    This process is asked first, then the store and then the folder, as far as they are given. One that does not answer
-    is passed over, since doing a thing twice is better than not at all. A new attempt of a job may claim a topic anew.
+    It checks this process's own claims first, then the store and then the folder, if those are given, and may block on
+    either. A store or folder that fails is skipped, since doing a thing twice is better than not doing it. A new
+    attempt of a job may claim a topic again.
     """
     attempts, attempt = _claimed[topic], store and store.attempt
     if attempts and (attempt is None or attempts & {attempt, None}):
@@ -40,12 +41,15 @@ def claim(topic: str, store: JobStore | None = None, folder: Path | None = None)
 
 
 def address_on_host(topic: str) -> str:
-    """The name of a Unix socket that has no file, and so goes with the process that holds it."""
+    """Returns the topic's address in Linux's abstract socket namespace, which is freed when its holder exits."""
     return f"\0safe_accelerate {digest(topic)}"
 
 
 def claim_on_host(topic: str, holder: socket.socket) -> bool:
-    """Returns whether `holder`, an unbound Unix socket, is the first on this host. Closing it gives the claim up."""
+    """Binds `holder`, an unbound Unix socket, to the topic, and returns whether it is the first on this host.
+
+    Closing the socket releases the claim.
+    """
     try:
         holder.bind(address_on_host(topic))
     except OSError:

@@ -24,12 +24,15 @@ class Rendezvous(NamedTuple):
 
 
 def can_meet(backend: object) -> bool:
-    """Whether the backend has peers, and a store to meet them on."""
+    """Returns whether ranks on this backend have real peers, and a c10d store through which to reach them."""
     return str(backend).lower() not in ("mpi", "fake", "xla")
 
 
 def before_init(init_method: str | None, store: Any, rank: int, world_size: int) -> Rendezvous | None:
-    """Works it out beforehand. None where only `init_process_group` can, or will refuse these arguments."""
+    """Returns the rendezvous that `init_process_group` will use for these arguments.
+
+    Returns None if that cannot be known before the call, or if torch will reject the arguments.
+    """
     if store is not None:
         return _at(store, rank, world_size)
     url = urlparse(init_method or "env://")
@@ -51,6 +54,7 @@ def before_init(init_method: str | None, store: Any, rank: int, world_size: int)
 
 
 def of_default_group() -> Rendezvous | None:
+    """Returns the rendezvous of the existing default group, or None if we cannot use its store."""
     store = c10d.default_store()
     while isinstance(store, dist.PrefixStore):
         store = store.underlying_store
@@ -63,6 +67,7 @@ def _at(store: Any, rank: int, world_size: int) -> Rendezvous | None:
     if isinstance(store, dist.FileStore):
         return Rendezvous(rank, world_size, None, store=store)
     if isinstance(store, dist.PrefixStore) and isinstance(store.underlying_store, dist.TCPStore | dist.FileStore):
-        # The prefix may be all that parts two jobs, and a client that waits blocks its other users.
+        # Keep the prefix, which may be all that separates two jobs. Clone the client, since a wait on it blocks its
+        # other users.
         return Rendezvous(rank, world_size, None, store=store.clone()) if hasattr(store, "clone") else None
     return None

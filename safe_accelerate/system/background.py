@@ -15,10 +15,14 @@ running: set[int] = set()  # their ids
 
 
 class Task:
-    """Runs a function on such a thread. Use one for anything that may block: a lock, a pipe, a disk, a driver."""
+    """Runs a function on a background thread. Use it for anything that may block: a lock, a pipe, a disk, a driver."""
 
     def __init__(self, function: Callable[[], object], is_loop: bool = False) -> None:
-        """Where no thread can start, as at Python 3.12's exit, the function runs here. A loop is then left out."""
+        """Starts the thread.
+
+        If no thread can start, as during Python 3.12's exit, the function runs on the calling thread instead, or not at
+        all if `is_loop` is set.
+        """
         self._done = threading.Event()
         try:
             with signals.blocked():  # the new thread inherits this
@@ -43,18 +47,24 @@ class Task:
         return not self._done.is_set()
 
     def wait(self, seconds: float) -> bool:
-        """Whether it has ended."""
+        """Blocks for up to `seconds`, and returns whether the function has ended."""
         return self._done.wait(seconds)
 
 
 def stay_unlisted() -> None:
-    """Takes this thread off `threading`'s list, which gains any thread that asks who it is, as logging does."""
+    """Removes this background thread from `threading`'s list.
+
+    A thread is added to that list when it calls `current_thread()`, as logging does.
+    """
     if threading.get_ident() in running:
         interpreter.listed_threads.pop(threading.get_ident(), None)
 
 
 def within(seconds: float, function: Callable[[], T], otherwise: T) -> T:
-    """The function's result or error, or `otherwise` if it takes longer."""
+    """Runs `function` on a background thread, and returns its result or raises its error.
+
+    After `seconds` it returns `otherwise`, and leaves the function running.
+    """
     answer: Future[T] = Future()
 
     def run() -> None:

@@ -20,7 +20,10 @@ flushing: set[int] = set()  # the descriptors for which some thread waits for th
 
 
 def cache_folder() -> Path:
-    """Our folder in the user's cache. It may not exist yet. Raises FileNotFoundError if the user has no cache."""
+    """Returns our folder in the user's cache, which may not exist yet.
+
+    Raises FileNotFoundError if there is no cache.
+    """
     for base in (os.environ.get("XDG_CACHE_HOME", ""), os.path.expanduser("~/.cache")):
         if os.path.isabs(base):  # anything else would land in the job's folder
             return Path(base, "safe_accelerate")
@@ -32,7 +35,7 @@ def _existing(path: Path) -> Path:
 
 
 def file_system_of(path: Path) -> str:
-    """The type of the mount that holds that absolute path, such as "ext4". Every mount of a bucket gives "bucket"."""
+    """Returns the file system type of an absolute path, such as "ext4", or "bucket" for a mounted object store."""
     existing = _existing(path)
     return _file_system(existing.stat().st_dev, existing if existing.is_dir() else existing.parent)
 
@@ -49,17 +52,23 @@ def _file_system(_device: int, folder: Path) -> str:
 
 
 def minds_open_files(path: Path) -> bool:
-    """Whether a file that we hold open there could make the script's deletion of its folder fail, as on NFS."""
+    """Returns whether a file that we keep open at `path` could make the deletion of its folder fail, as on NFS."""
     return file_system_of(path).startswith(("nfs", "fuse", "bucket", "cifs", "smb"))
 
 
 def shows_hard_links(path: Path) -> bool:
-    """False on FUSE, where two names of one file may each have their own inode number and a stale count of links."""
+    """Returns whether `stat` reliably shows hard links at `path`.
+
+    On FUSE, two names of one file may each have their own inode number and a stale link count.
+    """
     return not file_system_of(path).startswith(("fuse", "bucket"))
 
 
 def can_rename(source_folder: Path, target_folder: Path) -> bool:
-    """Whether they lie on one mount. The kernel checks that before it looks for the file, so none is needed."""
+    """Returns whether files can be renamed from one folder to the other, which needs both on the same mount.
+
+    The kernel checks the mounts before it looks for the file, so the test renames a file that does not exist.
+    """
     missing = f".{os.urandom(8).hex()}"
     try:
         atomic.rename(source_folder / missing, target_folder / missing)
@@ -74,7 +83,7 @@ def free_bytes(path: Path) -> int:
 
 
 def has_room(path: Path, size: int) -> bool:
-    """Whether that many bytes fit there. A quota shows only in an attempt to reserve them, which writes nothing."""
+    """Returns whether `size` bytes fit at `path`. To detect a quota it tries to reserve them, which writes no data."""
     import tempfile
 
     if (kind := file_system_of(path)) == "bucket":
@@ -92,7 +101,7 @@ def has_room(path: Path, size: int) -> bool:
 
 
 def flush(paths: Collection[Path]) -> None:
-    """Puts these files' data, or these folders' names, on their disk. Raises OSError only if a write has been lost."""
+    """Fsyncs these files or folders, blocking until that is done. Raises OSError only if a write has been lost."""
     if len(paths) > _MOST_FILES_FLUSHED_ONE_BY_ONE:
         return flush_file_system(next(iter(paths)).parent)
     for path in paths:
@@ -101,7 +110,7 @@ def flush(paths: Collection[Path]) -> None:
 
 
 def flush_file_system(path: Path) -> None:
-    """Flushes the whole file system that holds it. For thousands of files that is quicker than one call for each."""
+    """Flushes the entire file system that holds `path`. For thousands of files that is faster than an fsync each."""
 
     def syncfs(descriptor: int) -> None:
         if (function := getattr(ctypes.CDLL(None, use_errno=True), "syncfs", None)) and function(descriptor):
@@ -125,6 +134,7 @@ def _flush(path: Path, function: Callable[[int], None]) -> None:
 
 
 def drop_from_cache(path: Path) -> None:
+    """Asks the kernel to drop the file from the page cache."""
     if hasattr(os, "posix_fadvise"):
         descriptor = os.open(path, os.O_RDONLY)
         try:

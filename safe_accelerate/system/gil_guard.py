@@ -1,7 +1,7 @@
-"""Ends this process if a call keeps the GIL and does no work, as a CUDA call does that waits for the driver's lock.
+"""Kills this process if a call holds the GIL and does no work, like a CUDA call that waits for the driver's lock.
 
-No thread of this process can run then. A kernel timer could end it too, but not tell it from a large write that keeps
-the GIL. So a child process decides, from this one's heartbeats and its activity.
+No Python thread can run then. A kernel timer could end the process too, but could not tell such a call from a large
+write that holds the GIL. So a child process decides, from this process's heartbeats and its activity.
 """
 
 import contextlib
@@ -19,7 +19,10 @@ _HEARTBEAT_SECONDS = 0.25
 
 @contextlib.contextmanager
 def killed_if_frozen(what: str) -> Iterator[None]:
-    """Guards the block, which `what` names in the message. Where no process can start, the block runs unguarded."""
+    """Kills this process if it freezes for 6 s inside the block, which `what` names in the message.
+
+    If no child process can be started, the block runs unguarded.
+    """
     text = f"{what} has been frozen for {_FROZEN_SECONDS:g} s in a call that keeps the GIL, so the process is killed."
     command = [sys.executable, "-I", "-S", activity.__file__, str(os.getpid()), str(_FROZEN_SECONDS), text]
     ended = threading.Event()

@@ -29,24 +29,24 @@ _FIRST_PID = os.getpid()
 
 
 def outwards(frame: FrameType | None) -> list[FrameType]:
-    """That frame, and then its callers. It may be another thread's."""
+    """Returns the frame and then its callers. It is safe for another thread's frame."""
     steps: Iterable[Any] = itertools.chain([frame], itertools.repeat("f_back"))
     callers = itertools.accumulate(steps, getattr)
     return cast("list[FrameType]", _without_collecting(partial(list, itertools.takewhile(bool, callers))))
 
 
 def caller_of(frame: FrameType) -> FrameType | None:
-    """The `f_back` of a frame that may be another thread's."""
+    """Returns `frame.f_back`. It is safe for another thread's frame."""
     return cast("FrameType | None", _without_collecting(partial(getattr, frame, "f_back")))
 
 
 def locals_of(frame: FrameType) -> Any:
-    """Likewise its `f_locals`."""
+    """Returns `frame.f_locals`. It is safe for another thread's frame."""
     return _without_collecting(partial(getattr, frame, "f_locals"))
 
 
 def python_threads() -> dict[int | None, threading.Thread]:
-    """The threads that `threading` has started, by id."""
+    """Returns the threads that `threading` knows of, by id, without its placeholders for foreign threads."""
     return {each.ident: each for each in threading.enumerate() if not isinstance(each, threading._DummyThread)}
 
 
@@ -78,13 +78,18 @@ def current_frames() -> dict[int, FrameType]:
 
 
 def current_error(thread: int) -> BaseException | None:
+    """Returns the exception that the thread is handling, or None."""
     found = _without_collecting(sys._current_exceptions).get(thread)
     error = found[1] if isinstance(found, tuple) else found  # a tuple before Python 3.12
     return error if isinstance(error, BaseException) else None
 
 
 def instances_of(kinds: Iterable[object]) -> list[Any]:
-    """Finds them with no other thread running: a tuple that one is building would raise SystemError."""
+    """Returns all objects tracked by the garbage collector whose type is exactly one of `kinds`.
+
+    No other thread runs during the search. A thread that is building a tuple would raise SystemError if we referenced
+    it.
+    """
     everything: list[Any] = []
     fill = partial(everything.extend, itertools.chain.from_iterable(itertools.starmap(gc.get_objects, [()])))
     is_wanted = map(set(map(id, kinds)).__contains__, map(id, map(type, everything)))
@@ -101,9 +106,9 @@ def _semaphore() -> tuple[ctypes.CDLL, ctypes.c_void_p]:
 
 
 def main_thread_has_run() -> bool:
-    """Whether it has run any Python since this was last called.
+    """Returns whether the main thread has run any Python code since the previous call.
 
-    Its stack cannot tell: a loop that spends 99% of its time in `.item()` looks like one that never returns. So the
+    Its stack cannot tell: a loop that spends 99% of its time in `.item()` looks like a call that never returns. So the
     interpreter is asked to call libc's sem_post the next time that it runs, which the script cannot notice.
     """
     global _is_asked
@@ -115,7 +120,7 @@ def main_thread_has_run() -> bool:
 
 
 class ExitHook:
-    """Calls `action` with the error that the script died of, if any."""
+    """Calls `action` at exit, after the script's exit handlers, with the script's uncaught error or None."""
 
     def __init__(
         self,
@@ -124,10 +129,14 @@ class ExitHook:
         is_stopping: Callable[[bool], bool],
         on_leaving: Callable[[], None],
     ) -> None:
-        """`on_error` comes before the script's exit handlers, which may close what a callback needs.
+        """Registers the hook.
 
-        `is_stopping` takes whether a child's function has raised, and says if its threads may be cut off. If not,
-        `on_leaving` stands in for `action`.
+        `on_error` gets the uncaught error before the script's exit handlers run, since they may close what a callback
+        needs.
+
+        The last two arguments are for children of multiprocessing. `is_stopping` takes whether the child's function has
+        raised, and returns whether the child may end while other threads still run. If a forked child has such threads
+        and may not, `on_leaving` is called instead of `action`.
         """
         self._action, self._on_error, self._is_stopping, self._pid = action, on_error, is_stopping, os.getpid()
         self._on_leaving = on_leaving
@@ -144,12 +153,15 @@ class ExitHook:
             self._on_error(error)
 
     def cover_child(self) -> None:
-        """Hooks the exit of a child of multiprocessing. A spawned one does not know that it is one as it imports."""
+        """Hooks the exit if this process is a child of multiprocessing.
+
+        Callers repeat this, because a spawned child does not know that it is one while it imports the script.
+        """
         if multiprocessing.parent_process() and not self._finalizer:
             self._finalizer = multiprocessing.util.Finalize(None, self._at_child_exit, exitpriority=-1000)
 
     def _at_child_exit(self) -> None:
-        """Hooks the exit of multiprocessing's children, which swallow their error and may run no atexit handler."""
+        """Runs at the exit of a child of multiprocessing, which swallows its error and may run no atexit handlers."""
         error = _rank_function_errors.get(os.getpid()) or sys.exc_info()[1]
         if isinstance(error, SystemExit):  # torch's spawn turns an error into one
             is_wrapped = traceback.extract_tb(error.__traceback__)[-1].filename.endswith("multiprocessing/spawn.py")
@@ -167,7 +179,10 @@ class ExitHook:
 
 
 class _AfterOtherHandlers:
-    """Acts as atexit drops it, which is after every handler, since one may still use the process group."""
+    """An atexit handler that runs its action when atexit releases it, which is after all handlers have run.
+
+    The action has to come last, since another handler may still use the process group.
+    """
 
     def __init__(self, action: Callable[[], None]) -> None:
         self._action, self._pid, self._exiting = action, os.getpid(), False
@@ -181,7 +196,10 @@ class _AfterOtherHandlers:
 
 
 def noting_its_error(function: Callable[..., Any], *args: Any) -> Any:
-    """Runs a child's function. From Python 3.13, multiprocessing has dropped the error before its exit hooks run."""
+    """Runs a child's function, and records its error for the exit hook.
+
+    From Python 3.13, multiprocessing has dropped the error before its exit hooks run.
+    """
     try:
         return function(*args)
     except Exception as error:
@@ -190,7 +208,10 @@ def noting_its_error(function: Callable[..., Any], *args: Any) -> Any:
 
 
 def before_abrupt_exit(action: Callable[[int], None] | None) -> None:
-    """Has `os._exit` call it first. Seen from outside, that exit may look like a kill."""
+    """Makes `os._exit` call `action` with the exit code first. None restores the original.
+
+    Seen from outside, such an exit may look like a kill.
+    """
     global _before_abrupt_exit
     _before_abrupt_exit = action
     if os._exit in (_abrupt_exit, _exit):
@@ -208,7 +229,7 @@ def _exit(status: int) -> NoReturn:
 
 
 def print_without_traceback(kind: type[BaseException]) -> None:
-    """Has an uncaught error of that class printed as one line."""
+    """Makes an uncaught error of class `kind` print as one line, with no traceback."""
 
     def hook(before: Any, cls: type[BaseException], error: BaseException, frames: Any) -> None:
         print(f"{kind.__name__}: {error}", file=sys.stderr) if issubclass(cls, kind) else before(cls, error, frames)
@@ -218,16 +239,16 @@ def print_without_traceback(kind: type[BaseException]) -> None:
 
 
 def is_interactive() -> bool:
-    """Whether this is a prompt or a notebook's kernel, and not a rank that one has forked."""
+    """Returns whether this process is a prompt or a notebook's kernel. A rank forked from either is not."""
     return multiprocessing.parent_process() is None and (hasattr(sys, "ps1") or "ipykernel" in sys.modules)
 
 
 def is_importing_for_a_parent() -> bool:
-    """Whether a child that multiprocessing has spawned is still importing the script."""
+    """Returns whether this process was spawned by multiprocessing and is still importing the script."""
     return bool(getattr(multiprocessing.current_process(), "_inheriting", False))
 
 
 def has_own_exit_handlers() -> bool:
-    """Whether they will run. Those of a child that multiprocessing has forked are its parent's."""
+    """Returns whether this process will run atexit handlers. A child that multiprocessing has forked does not."""
     is_spawned = "--multiprocessing-fork" in sys.orig_argv and os.getpid() == _FIRST_PID
     return is_spawned or multiprocessing.parent_process() is None

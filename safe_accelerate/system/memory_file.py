@@ -1,4 +1,4 @@
-"""Files in memory. One shows in /proc, only to its user, and goes with the last process that holds it."""
+"""In-memory files (memfd). Each is visible in /proc to its owner only, and disappears with its last holder."""
 
 import contextlib
 import ctypes
@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 
 class MemoryFile:
-    """Holds one text. Raises OSError off Linux, and in sandboxes that forbid such files."""
+    """An in-memory file that holds one string. Creating it raises OSError outside Linux, and in some sandboxes."""
 
     def __init__(self, name: str) -> None:
         create = getattr(ctypes.CDLL(None), "memfd_create", lambda *_: -1)  # conda's Python lacks os.memfd_create
@@ -30,7 +30,7 @@ class MemoryFile:
 
     @staticmethod
     def read_from(pid: int, name: str) -> str:
-        """The text of another process's file of that name. Empty if it has none."""
+        """Returns the text of process `pid`'s in-memory file called `name`, or an empty string if it has none."""
         for path in (path for path, each in held_by(pid) if each == name):
             with open(path, "rb") as file:
                 return MemoryFile.read(file.fileno())
@@ -38,7 +38,7 @@ class MemoryFile:
 
 
 def held_by(pid: int | str) -> Iterator[tuple[str, str]]:
-    """The path and the name of each such file that a process holds."""
+    """Yields the /proc path and the name of each in-memory file that the process has open."""
     with contextlib.suppress(OSError), os.scandir(f"/proc/{pid}/fd") as links:
         for link in links:
             with contextlib.suppress(OSError):

@@ -28,14 +28,14 @@ def boot_id() -> str | None:
 
 @functools.cache
 def pid_namespace() -> str:
-    """A name that two processes share only if process ids mean the same to both. Empty if unknown."""
+    """Returns a name that two processes share only if pids mean the same to both. It is empty if unknown."""
     with contextlib.suppress(OSError):
         return f"{socket.gethostname()} {boot} {os.readlink('/proc/self/ns/pid')}" if (boot := boot_id()) else ""
     return ""
 
 
 def state_of(pid: int) -> str | None:
-    """One of "gone", "traced" (held by a debugger) or None."""
+    """Returns "gone" if the process has ended, "traced" if a debugger has stopped it, and otherwise None."""
     try:
         status = psutil.Process(pid).status()
     except psutil.NoSuchProcess:
@@ -46,7 +46,7 @@ def state_of(pid: int) -> str | None:
 
 
 def start_time(pid: int) -> int | None:
-    """Clock ticks from the boot to the start of that process, on Linux. None if it has ended."""
+    """Returns when the process started, in clock ticks since boot. Returns None if it has ended, or outside Linux."""
     with signals.suppress(OSError):
         status, *fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
         return None if status in (b"Z", b"X") else int(fields[18])
@@ -54,14 +54,17 @@ def start_time(pid: int) -> int | None:
 
 
 def seconds_running_and_queued(folder: str) -> tuple[float, float]:
-    """Of the thread with that folder in /proc. With hundreds of threads, pathlib and a buffer would cost the most."""
+    """Returns the seconds that a thread has run, and has waited for a CPU. `folder` is its folder in /proc.
+
+    It avoids pathlib and buffering, which would dominate the cost with hundreds of threads.
+    """
     with open(f"{folder}/schedstat", "rb", buffering=0) as file:
         running, queued, _ = map(int, file.read(256).split())
     return running / 1e9, queued / 1e9
 
 
 def seconds_queued(pid: int) -> float:
-    """For how long its main thread has been ready to run, and waiting for a core. 0 if that is not known."""
+    """Returns the total seconds that the process's main thread has waited for a CPU, or 0 if that is unknown."""
     with contextlib.suppress(OSError):
         return seconds_running_and_queued(f"/proc/{pid}")[1]
     return 0.0
@@ -76,12 +79,16 @@ def is_launcher(process: psutil.Process) -> bool:
 
 
 def is_exiting(stat: str) -> bool:
-    """From the line in /proc/PID/stat, which is empty once the process has been reaped."""
+    """Returns whether a process is exiting or gone, given its /proc/PID/stat line, which is empty once it is reaped."""
     return not stat or bool(int(stat.rpartition(")")[2].split()[6]) & _PF_EXITING)
 
 
 def exit_status(stat: str, pidfd: int | None = None) -> int | None:
-    """As `wait` gives it, of a process that is not our child. Linux keeps it after the reaping only from 6.15."""
+    """Returns the `wait` status of a process that is not our child, or None if it is unknown.
+
+    The status comes from the process's /proc/PID/stat line. Once the process has been reaped, only `pidfd` has it, and
+    only from Linux 6.15.
+    """
     fields = stat.rpartition(")")[2].split()
     if len(fields) > 49 and is_exiting(stat) and int(fields[49]):
         return int(fields[49])
@@ -95,7 +102,10 @@ def exit_status(stat: str, pidfd: int | None = None) -> int | None:
 
 @functools.cache
 def _oom_file() -> Path | None:
-    """Inside a container the cgroup is mounted as the root."""
+    """Returns the cgroup file that counts OOM kills.
+
+    Parents are tried too, as a container mounts its cgroup as root.
+    """
     with signals.suppress(OSError):
         lines = os.fsdecode(Path("/proc/self/cgroup").read_bytes()).splitlines()
         listed = dict(line.split(":", 2)[1:] for line in lines)
@@ -106,7 +116,7 @@ def _oom_file() -> Path | None:
 
 
 def oom_kills() -> int | None:
-    """How many processes of this cgroup the kernel has killed for lack of memory."""
+    """Returns how many processes of this cgroup the kernel has killed for lack of memory, or None if unknown."""
     with signals.suppress(OSError):
         if (file := _oom_file()) and (count := re.search(r"^oom_kill (\d+)", file.read_text(), re.MULTILINE)):
             return int(count[1])
@@ -114,7 +124,10 @@ def oom_kills() -> int | None:
 
 
 def is_read_by_this_job(descriptor: int) -> bool:
-    """Whether it leads to this process or a child, such as a `tee`, which may wait for every writer to close it."""
+    """Returns whether the descriptor is a pipe or a terminal that this process or a descendant reads.
+
+    Such a reader, like `tee`, may wait for every writer to close it, so the monitor must not inherit the descriptor.
+    """
     target = os.readlink(f"/proc/self/fd/{descriptor}")
     if not target.startswith(("pipe:", "/dev/pts/")):
         return False
@@ -128,14 +141,14 @@ def is_read_by_this_job(descriptor: int) -> bool:
 
 
 def list_job(host: str, port: int) -> MemoryFile | None:
-    """Lets `find_jobs` see this job."""
+    """Makes this job visible to `find_jobs` for as long as the returned file is open."""
     with signals.suppress(OSError):
         return MemoryFile(f"safe_accelerate {host} {port}")
     return None
 
 
 def find_jobs() -> list[tuple[str, int]]:
-    """The stores of this user's jobs on this host."""
+    """Returns the store addresses of this user's jobs on this host."""
     names: set[str] = set()
     for process in glob.glob("/proc/[0-9]*"):
         with contextlib.suppress(OSError):

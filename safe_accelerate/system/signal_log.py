@@ -1,6 +1,6 @@
-"""Has the kernel's signals written to a descriptor, by native code that needs no GIL, and then act as they would.
+"""Logs signals to a descriptor from native code that needs no GIL. Each signal then has its usual effect.
 
-Python's own view of the handlers does not change, and a script that sets one simply takes that signal over.
+Python's own view of the handlers does not change, and a script that sets a handler simply takes that signal over.
 """
 
 import contextlib
@@ -19,7 +19,11 @@ _CRASHES = (signal.SIGSEGV, signal.SIGBUS, signal.SIGFPE, signal.SIGILL, signal.
 
 
 class _Log:
-    """This process's part. faulthandler cannot say whose file it has, so ours is pointed elsewhere and never closed."""
+    """This process's logging state.
+
+    faulthandler cannot tell whose file it writes to, so `stop` redirects our descriptor to /dev/null and never closes
+    it.
+    """
 
     descriptor: int | None = None
     registered: ClassVar[dict[int, int]] = {}  # by signal, faulthandler's native handler
@@ -30,7 +34,7 @@ class _Log:
 
 
 def start(descriptor: int) -> None:
-    """Logs the stack at a crash, a SIGTERM or a SIGHUP, for each that nobody else handles."""
+    """Logs the stack to `descriptor` on a crash, a SIGTERM or a SIGHUP, except for signals that have a handler."""
     is_first = _Log.descriptor is None
     if _Log.descriptor is None:
         _Log.descriptor = os.dup(descriptor)
@@ -48,20 +52,25 @@ def start(descriptor: int) -> None:
 
 
 def is_logged(number: int) -> bool:
+    """Returns whether our logging handler is still the one that the kernel calls for this signal."""
     return _Log.registered.get(number) == signals.native_handler(number)
 
 
 def is_registered(number: int) -> bool:
+    """Returns whether `start` has registered this signal, even if another handler has replaced ours since."""
     return number in _Log.registered
 
 
 def reset_in_children(function: Callable[[], bool]) -> None:
-    """Has it run in each forked child, before a SIGTERM can come there. If it returns True, that stays blocked."""
+    """Registers `function` to run in each forked child, before the child can receive SIGTERM.
+
+    If the function returns True, SIGTERM stays blocked in that child.
+    """
     _Log.resets.add(function)
 
 
 def log_without_acting(number: int) -> bool:
-    """Has that signal logged and then ignored. Returns False, and does nothing, if it is not being logged."""
+    """Makes the signal be logged and then ignored. Returns False, and does nothing, if it is not being logged."""
     if _Log.descriptor is None or not is_logged(number):
         return False
     # The other threads run on while their frames are read, which can crash the process.
@@ -70,6 +79,7 @@ def log_without_acting(number: int) -> bool:
 
 
 def stop() -> None:
+    """Stops logging. Handlers that other code has installed since `start` are kept."""
     for number in list(_Log.registered):
         theirs = None if is_logged(number) else signals.native_action(number)
         del _Log.registered[number]
@@ -82,7 +92,10 @@ def stop() -> None:
 
 
 def note_handled_signals() -> None:
-    """From now on `came_at` knows of signals that have a Python handler, even while that has yet to run."""
+    """Sets the signal wakeup descriptor, so that `came_at` sees a signal even before its Python handler has run.
+
+    It does nothing outside the main thread, or if an event loop already uses that descriptor.
+    """
     if _Log.wakeup is None and signals.is_main_thread():
         reading, writing = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         if (theirs := signal.set_wakeup_fd(writing, warn_on_full_buffer=False)) == -1:
@@ -94,6 +107,10 @@ def note_handled_signals() -> None:
 
 
 def came_at(number: int) -> float | None:
+    """Returns the monotonic time at which this signal's latest arrival was noticed, or None.
+
+    Only signals with a Python handler are seen, and only after `note_handled_signals`.
+    """
     with contextlib.suppress(OSError):
         if _Log.wakeup:
             _Log.handled |= dict.fromkeys(os.read(_Log.wakeup[0], 65536), time.monotonic())
@@ -101,6 +118,7 @@ def came_at(number: int) -> float | None:
 
 
 def forget_handled_signals() -> None:
+    """Undoes `note_handled_signals`."""
     if _Log.wakeup and signals.is_main_thread():
         (reading, writing), _Log.wakeup = _Log.wakeup, None
         if (theirs := signal.set_wakeup_fd(-1)) != writing:
@@ -112,7 +130,7 @@ def forget_handled_signals() -> None:
 
 
 def _before_fork() -> None:
-    """A child that is terminated at once must not write to its parent's log."""
+    """Blocks SIGTERM and SIGHUP across a fork, so that a child terminated at once cannot write to its parent's log."""
     if _Log.registered or _Log.resets:
         _Log.masks[threading.get_ident()] = signal.pthread_sigmask(signal.SIG_BLOCK, ENDING)
 

@@ -1,4 +1,7 @@
-"""With `signal_log.py`, the owner of signals: the script's handlers, which run as without us, masks, the alarm."""
+"""Defers the script's signal handlers, sets signal masks, and runs the alarm for calls that hang with the GIL.
+
+`signal_log.py` logs signals, and `sigterm.py` decides what SIGTERM does.
+"""
 
 import contextlib
 import ctypes
@@ -42,7 +45,11 @@ def _handlers() -> dict[int, Any]:
 
 
 def is_from_a_handler(error: BaseException) -> bool:
-    """Whether a signal handler raised it. One runs on top of any frame, ours too, and is given that frame."""
+    """Returns whether a signal handler raised the error.
+
+    A handler can run on top of any frame, including ours. It is recognized by its code, or by having received the
+    interrupted frame as an argument.
+    """
     codes = {getattr(handler, "__code__", None) for handler in _handlers().values()}
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
     return any(inner.f_code in codes or _was_given(inner, outer) for outer, inner in itertools.pairwise(frames))
@@ -56,14 +63,17 @@ def _was_given(callee: FrameType, caller: FrameType) -> bool:
 
 
 def reraise_from_handler(error: BaseException) -> None:
-    """Raises a signal handler's error again, in an `except` clause that can run on the main thread."""
+    """Raises the error again if a signal handler raised it. Call this in `except` clauses on the main thread."""
     if is_from_a_handler(error):
         raise error
 
 
 @contextlib.contextmanager
 def suppress(*kinds: type[BaseException]) -> Iterator[None]:
-    """`contextlib.suppress` for the main thread, where a handler's TimeoutError would pass for an OSError of ours."""
+    """Works like `contextlib.suppress`, but lets errors from signal handlers through.
+
+    On the main thread, a handler's TimeoutError could otherwise be mistaken for an OSError of ours.
+    """
     try:
         yield
     except kinds as error:
@@ -72,7 +82,10 @@ def suppress(*kinds: type[BaseException]) -> Iterator[None]:
 
 @contextlib.contextmanager
 def deferred() -> Iterator[None]:
-    """Handlers run when the block ends, as they do after a blocking call into torch."""
+    """Delays Python's signal handlers until the block ends, as a blocking call into torch does.
+
+    It does nothing outside the main thread, or when nested.
+    """
     global _deferring_process
     if _deferring_process == (process := os.getpid()) or not is_main_thread():
         yield
@@ -107,7 +120,7 @@ def _run(handler: Any, number: int) -> None:
 
 
 def _set_handler(number: int, handler: Any) -> None:
-    """Sets it in Python alone. The kernel keeps its flags, and any native handler that a library put in front."""
+    """Sets Python's handler only. The kernel keeps its flags, and any native handler that a library has installed."""
     action = native_action(number)
     try:
         _native.signal(number, handler)
@@ -146,7 +159,7 @@ def name_of(number: int) -> str:
 
 
 def stop_ignoring() -> None:
-    """Swaps each ignored signal for a handler that does nothing, which unlike that a child does not inherit."""
+    """Gives each ignored signal a handler that does nothing, because child processes would inherit SIG_IGN."""
     for number in _NUMBERS:
         if handler_of(number) == signal.SIG_IGN:
             signal.signal(number, lambda *_: None)
@@ -154,7 +167,7 @@ def stop_ignoring() -> None:
 
 @contextlib.contextmanager
 def blocked() -> Iterator[None]:
-    """Blocks those signals on this thread."""
+    """Blocks all signals on this thread inside the block, except crash signals such as SIGSEGV."""
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, [])
     try:
         signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals() - _FAULTS)
@@ -164,10 +177,12 @@ def blocked() -> Iterator[None]:
 
 
 def unblock() -> None:
+    """Unblocks all signals on this thread."""
     signal.pthread_sigmask(signal.SIG_SETMASK, [])
 
 
 def die_of_a_closed_pipe() -> None:
+    """Restores the default action of SIGPIPE, so that a command exits quietly when its reader has gone."""
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)
 
 
@@ -185,7 +200,7 @@ class _SignalEvent(ctypes.Structure):
 
 @functools.cache
 def _timer(_pid: int) -> tuple[ctypes.CDLL, ctypes.c_void_p] | None:
-    """This process's timer. A fork inherits none."""
+    """Returns librt and this process's POSIX timer, or None. It is cached by pid, since a fork inherits no timers."""
     if sys.platform != "linux":
         return None
     library, timer = ctypes.PyDLL("librt.so.1"), ctypes.c_void_p()
@@ -195,7 +210,7 @@ def _timer(_pid: int) -> tuple[ctypes.CDLL, ctypes.c_void_p] | None:
 
 
 def _set_timer(seconds: float) -> bool:
-    """Returns whether it was still running."""
+    """Sets the timer, or stops it if `seconds` is 0. Returns whether the timer was still running."""
     found, before = _timer(os.getpid()), _TimerSpec()
     if found:
         found[0].timer_settime(found[1], 0, _TimerSpec(0, 0, int(seconds), int(seconds % 1 * 1e9)), before)
@@ -225,12 +240,14 @@ def arm_alarm(limit: float) -> None:
 
 
 def postpone_alarm(extra_seconds: float = 0) -> None:
+    """Restarts the alarm's timer, if it is armed, with `extra_seconds` added. The watchdog calls this on every tick."""
     with _alarm_lock:
         if _alarm_seconds:
             _reset_timer(_alarm_seconds + extra_seconds)
 
 
 def disarm_alarm() -> None:
+    """Cancels the alarm, if the calling thread armed it."""
     global _alarm_seconds
     with _alarm_lock:
         if _alarm_seconds and _armed_by == threading.get_ident():

@@ -3,7 +3,7 @@
 | Mode     | When                                      | What the signal does                                   |
 |----------|-------------------------------------------|--------------------------------------------------------|
 | Logged   | The rank has a monitor                    | Its stack goes to the monitor, and it ends as usual    |
-| Held     | It has alerts too, and peers that may die | The first is only logged. A second follows the alerts  |
+| Held     | It also has alerts, and other ranks exist | The first is only logged. A second follows the alerts  |
 | Deferred | It reports an error, or awaits a report   | It acts when that is over                              |
 | Caught   | Rescue is on                              | It sets a flag, and the job saves at a safe point      |
 
@@ -38,7 +38,7 @@ class _Modes:
 
 
 def start_logging(descriptor: int) -> None:
-    """Has a SIGTERM, a SIGHUP or a crash write the stack to that descriptor. Call it on the main thread."""
+    """Makes a SIGTERM, a SIGHUP or a crash write the stack to `descriptor`. Call this on the main thread."""
     signal_log.start(descriptor)
 
 
@@ -49,7 +49,10 @@ def stop_logging() -> None:
 
 
 def hold() -> None:
-    """Has the first SIGTERM only logged. Whoever reads the log has to send a second, which ends the process."""
+    """Makes the first SIGTERM only be logged.
+
+    The reader of the log has to send a second one, which ends the process.
+    """
     if not is_held() and signal_log.log_without_acting(SIGTERM):
         action = signals.native_action(SIGTERM)
         _Modes.held_with = action.flags = action.flags | _SA_RESETHAND
@@ -61,7 +64,10 @@ def is_held() -> bool:
 
 
 def has_come_while_held() -> bool:
-    """The kernel has then put the default action back. It keeps the flags, unlike a script that does the same."""
+    """Returns whether the first SIGTERM has arrived since `hold`.
+
+    The kernel has then restored the default action but kept our flags. A script that restores it changes the flags too.
+    """
     return is_held() and not (action := signals.native_action(SIGTERM)).handler and action.flags == _Modes.held_with
 
 
@@ -70,9 +76,10 @@ def has_come_while_held() -> bool:
 
 @contextlib.contextmanager
 def deferred(drops_it: Callable[[bool], bool] = lambda _: False) -> Iterator[None]:
-    """Defers the signal to the end of the block. `drops_it` is then told whether one has come, and may keep it off.
+    """Defers SIGTERM to the end of the block. It does nothing outside the main thread, or if SIGTERM has a handler.
 
-    It does nothing outside the main thread, or if the signal has a handler.
+    At the end, `drops_it` is called with whether the signal has arrived. If it returns True, the signal is discarded,
+    and so is any later SIGTERM.
     """
     if not signals.is_main_thread() or signal.getsignal(SIGTERM) != signal.SIG_DFL:
         yield
@@ -90,7 +97,7 @@ def deferred(drops_it: Callable[[bool], bool] = lambda _: False) -> Iterator[Non
 
 
 def has_been_deferred() -> bool:
-    """Whether a SIGTERM that Python has seen may have been for `deferred`, and not for a handler of the script's."""
+    """Returns whether `deferred` has ever set its handler, so that a SIGTERM seen may not have been the script's."""
     return _Modes.has_deferred
 
 
@@ -98,17 +105,21 @@ def has_been_deferred() -> bool:
 
 
 class Catchers:
-    """The one in force in this process, and the flags of the one that was in its parent as that started it."""
+    """This process's active SigtermCatcher, and the flags of the catcher that its parent had when starting it."""
 
     own: "SigtermCatcher | None" = None
     parents_flags: Any = None
 
 
 class SigtermCatcher:
-    """Notes the signal, and keeps the script's own handler for later."""
+    """A SIGTERM handler that only sets a flag, and keeps the script's own handler to be run later."""
 
     def __init__(self, is_forking_a_worker: Callable[[], bool]) -> None:
-        """A child for which `is_forking_a_worker` is true has to call `sigterm_in_workers.leave_to_parent`."""
+        """Makes the catcher, without installing it.
+
+        `is_forking_a_worker` returns whether the child being started is a loader's worker. Such a child starts with
+        SIGTERM blocked, and has to call `sigterm_in_workers.leave_to_parent`.
+        """
         self.is_forking_a_worker = is_forking_a_worker
         # Whether the signal has come, and whether the process exits. The workers share both.
         self.flags: Any = multiprocessing.sharedctypes.RawArray("b", 2)
@@ -124,12 +135,15 @@ class SigtermCatcher:
         return bool(self.flags[0])
 
     def poll(self) -> None:
-        """Notes a signal whose handler cannot run, since the main thread is inside a collective."""
+        """Sets the flag if SIGTERM has arrived but its handler cannot run, as during a collective."""
         if Catchers.own is self and signal_log.came_at(SIGTERM) is not None:
             self()
 
     def catch(self) -> None:
-        """Call it often: the script may set a handler at any time. One that ignores the signal goes on doing so."""
+        """Installs this catcher as the SIGTERM handler, unless the script ignores the signal.
+
+        It works only on the main thread. Call it often, since the script may set its own handler at any time.
+        """
         if (handler := signals.handler_of(SIGTERM)) is not self and signals.is_main_thread():
             Catchers.own = None if handler == signal.SIG_IGN else self
             if Catchers.own:
@@ -140,6 +154,7 @@ class SigtermCatcher:
                 signal_log.reset_in_children(_release_in_child)
 
     def release(self) -> None:
+        """Restores the script's SIGTERM handler. Call this on the main thread."""
         if signals.handler_of(SIGTERM) is self and signals.is_main_thread():
             signal.signal(SIGTERM, signal.SIG_DFL if self._scripts is None else self._scripts)
             if not self._was_logged or signal_log.is_registered(SIGTERM):  # else that handler would drop the signal
@@ -147,14 +162,17 @@ class SigtermCatcher:
         Catchers.own = None
 
     def run_scripts_handler(self) -> None:
-        """Once, if the signal has come to this process."""
+        """Calls the script's own handler, at most once, if SIGTERM has arrived."""
         if self.has_come and callable(handler := self._scripts):
             self._scripts = signal.SIG_DFL
             handler(SIGTERM, sys._getframe())
 
 
 def _release_in_child() -> bool:
-    """A worker that is still starting must not die either."""
+    """Removes the catcher in a forked child, and returns whether SIGTERM should stay blocked there.
+
+    It stays blocked in a loader's worker, which has to survive the signal even while it starts.
+    """
     if (catcher := Catchers.own) is None:
         Catchers.parents_flags = None
         return False

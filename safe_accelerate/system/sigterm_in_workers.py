@@ -26,12 +26,13 @@ _RANK_POLL_SECONDS = 0.5
 
 
 class _Worker:
-    """This process, if it is one."""
+    """The state of this process, if it is a loader's worker."""
 
     shielded_pid: int | None = None  # its id, once it has left SIGTERM to its rank
 
 
 def was_parent_catching() -> bool:
+    """Returns whether the parent was catching SIGTERM for a rescue when it started this process."""
     return Catchers.parents_flags is not None
 
 
@@ -41,7 +42,10 @@ def _does_parent_need_its_workers() -> bool:
 
 
 def leave_to_parent(pid: int | None = None) -> None:
-    """In a loader's worker: SIGTERM ends it only if its rank, which has that `pid`, means to end it, or has ended."""
+    """Makes this loader worker survive SIGTERM for as long as its rank needs it. Call this in the worker.
+
+    The worker still exits if the rank itself terminates it, or if the rank has ended. `pid` is the rank's process id.
+    """
     if _Worker.shielded_pid == os.getpid():
         return
     _Worker.shielded_pid = os.getpid()
@@ -65,7 +69,7 @@ def leave_to_parent(pid: int | None = None) -> None:
         os._exit(0)
 
     def start_unblocked(*args: Any, **kwargs: Any) -> None:
-        """A child would inherit the mask, and the worker could not end it."""
+        """Starts a subprocess with SIGTERM unblocked. With the inherited mask, the worker could not terminate it."""
         mask = signal.pthread_sigmask(signal.SIG_UNBLOCK, [SIGTERM])
         try:
             start_child(*args, **kwargs)
@@ -93,7 +97,7 @@ def shield_unforked_workers() -> None:
 
 
 def _catcher_for_a_worker() -> SigtermCatcher | None:
-    """The catcher in force, if the process that this thread is starting is a loader's worker."""
+    """Returns the active catcher if this thread is starting a loader's worker, and otherwise None."""
     return catcher if (catcher := Catchers.own) and catcher.is_forking_a_worker() else None
 
 
@@ -114,7 +118,7 @@ def _arrive(parent: int, flags: Any) -> None:
 
 @contextlib.contextmanager
 def _blocked_for_children() -> Iterator[None]:
-    """A program that this thread starts meanwhile has SIGTERM blocked from its first instruction, on all threads."""
+    """Blocks SIGTERM on this thread, so that a program started in the block has it blocked from the start."""
     resource_tracker.ensure_running()  # Starting that later would unblock the signal.
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, [SIGTERM])
     try:
@@ -139,9 +143,9 @@ def _connect(connect: Callable[..., Any], _instance: object, args: Any, kwargs: 
 
 @functools.cache
 def _server_for_workers(_pid: int) -> forkserver.ForkServer:
-    """This process's second fork server, which starts with SIGTERM blocked, and ends when its clients have.
+    """Returns a second fork server, which starts with SIGTERM blocked and ends once its clients have.
 
-    The script's own server would not do. It may be running already, and the script must be able to terminate the
+    The script's own server cannot be used. It may already be running, and the script must be able to terminate the
     other children that come from it.
     """
     server = forkserver.ForkServer()

@@ -1,1 +1,1 @@
-"""The thread that watches this rank, what stands in for it if it fails, and the waits that depend on it."""
+"""The watchdog thread, the failsafe that takes over if the watchdog fails, and the waits that rely on the watchdog."""

@@ -1,4 +1,4 @@
-"""When the backend raises first, has the watchdog diagnose it, so that the user still gets our report."""
+"""Has the watchdog diagnose an error that the backend raised first, so that the user still gets our report."""
 
 import dis
 import threading
@@ -25,20 +25,28 @@ _DIAGNOSIS_SECONDS = 8.0
 
 
 def raise_if_peer_lost(error: BaseException) -> None:
-    """Raises our error from this one if it is a loss of contact with the other ranks; otherwise returns."""
+    """Replaces a backend error that means a lost peer with our own error, if the watchdog then stops the job.
+
+    Guards call this on the script's thread. It blocks for up to 8 s for the diagnosis, and then for the callbacks. If
+    it returns, the caller raises the original error.
+    """
     if wait := _failed_wait(error):
         _await_diagnosis(wait)
         policy.raise_stop_error(error)
 
 
 def note_lost_peer(error: BaseException) -> None:
-    """Records a loss of contact, to be diagnosed if the rank leaves without another operation. It may recover."""
+    """Records a lost peer without waiting for a diagnosis, since the script may recover. Raises during a stop.
+
+    The error is diagnosed later if the rank leaves the job without having run another collective.
+    """
     if (job := state.current.job) and (wait := _failed_wait(error)):
         policy.raise_stop_error(error)
         job.uncaught_failure = wait, job.groups.total_count()
 
 
 def diagnose_before_leaving(job: Job, error: BaseException | None) -> None:
+    """Waits for a diagnosis if the rank is leaving because of a lost peer, seen in `error` or recorded earlier."""
     wait, operations = job.uncaught_failure or (None, 0)
     if wait := (error and _failed_wait(error)) or (wait if operations == job.groups.total_count() else None):
         _await_diagnosis(wait)
@@ -57,7 +65,10 @@ def note_refused_call(error: BaseException) -> None:
 
 
 def is_lost_contact(error: BaseException) -> bool:
-    """Whether the backend has lost a peer. Where it was raised says whose error it is, and the text what kind."""
+    """Returns whether the error is the backend's, and means that a peer or the store is unreachable.
+
+    An error from a Python `raise` statement or a signal handler never counts, whatever its text.
+    """
     if not isinstance(error, RuntimeError) or isinstance(error, SafeAccelerateError) or not (at := error.__traceback__):
         return False
     while at.tb_next:
@@ -65,13 +76,13 @@ def is_lost_contact(error: BaseException) -> bool:
     code = at.tb_frame.f_code
     if dis.opname[code.co_code[at.tb_lasti]] == "RAISE_VARARGS" or signals.is_from_a_handler(error):
         return False
-    # The script's own code may wait for a collective, but a store that it calls is its own affair.
+    # A collective may fail in the script's own frame. A store error there comes from the script's own use of a store.
     is_in_torch = user_code.owner(code.co_filename) == user_code.FRAMEWORK
     return bool(c10d.LOST_CONTACT.search(str(error)) or (is_in_torch and c10d.STORE_FAILED.search(str(error))))
 
 
 def _failed_wait(error: BaseException) -> Wait | None:
-    """What this thread was waiting in, if the error is a loss of contact with other ranks and not the script's own."""
+    """Returns the wait that the error has ended, or None if no peer was lost or the script set that timeout itself."""
     if (job := state.current.job) is None or not is_lost_contact(error) or "hangs" in settings.current.disable:
         return None
     if (wait := _wait_behind(job, error)) is None or wait.has_user_timeout:
@@ -92,7 +103,10 @@ def _wait_behind(job: Job, error: BaseException) -> Wait | None:
 
 
 def _last_used(job: Job, default: Channel) -> Channel | None:
-    """The latest channel of its kind. None if unknown, since the error may then be the script's to catch."""
+    """Returns the most recently used channel of the same kind as `default`.
+
+    Returns None if that is unknown, since the error may then be a timeout that the script means to catch.
+    """
     may_dump = default.recorded and not state.current.is_capturing
     entries = flight_recorder.entries(default.recorder)[0] if default.recorder and may_dump else {}
     group = max(entries, key=lambda name: entries[name][-1].id, default=None)
@@ -100,11 +114,12 @@ def _last_used(job: Job, default: Channel) -> Channel | None:
 
 
 def _await_diagnosis(wait: Wait) -> None:
+    """Hands the failed wait to the watchdog, and blocks with signals deferred until the verdict and the callbacks."""
     rank, thread = state.current, watchdog_thread.current()
     if rank.stop.report is not None or not thread.is_working:
         return
-    # When a rank crashes, its launcher ends the others within a tenth of a second. Without us they would be dead.
-    is_ending = sigterm.has_come_while_held()  # a second one will come once the callbacks are done
+    # When a rank crashes, its launcher ends the others within a tenth of a second. The diagnosis needs longer.
+    is_ending = sigterm.has_come_while_held()  # A second SIGTERM will come once the callbacks are done.
     with signals.deferred(), nullcontext() if is_ending else sigterm.deferred(drops_it=stop.make_final):
         rank.failed_wait = wait
         thread.wake()

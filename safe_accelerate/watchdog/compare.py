@@ -1,4 +1,4 @@
-"""Compares a value across ranks: in the background, or together where a difference must raise on all of them."""
+"""Compares a value across ranks, either in the background or blocking, where a difference must raise on all ranks."""
 
 import contextlib
 import logging
@@ -27,9 +27,10 @@ class Comparison(NamedTuple):
 
     topic: str  # the same on all ranks, and used only once
     ranks: Sequence[int]
-    value: Any  # as JSON, or a function that gives None until it is known
+    value: Any  # a JSON value, or a function that returns None until the value is known
     about: dict[str, Any]  # from `stacks.about_this_rank`; it goes into the report, and is not compared
-    explain: Callable[[dict[int, Any], About], Report | None]  # takes both by rank, if the values differ
+    # called if the values differ; takes them and `about`, by rank
+    explain: Callable[[dict[int, Any], About], Report | None]
     finding: str = ""  # of the reports that share this, only the first is announced
 
     def read_value(self) -> Any:
@@ -37,7 +38,11 @@ class Comparison(NamedTuple):
 
 
 def warn_if_different(job: Job, comparison: Comparison, after: list[Callable[[], None]] | None = None) -> None:
-    """Warns if ranks differ, or under STRICT raises. Given the barrier event's `after`, that barrier waits."""
+    """Warns in the background if the ranks' values differ. Under STRICT it waits for the others and raises.
+
+    A handler of the BARRIER event passes that event's `after` list. The barrier then does the waiting, and the error is
+    raised after it.
+    """
     if not policy.raises_on_warnings() or state.current.is_exiting:
         in_background(job, comparison)
     elif after is not None:
@@ -49,7 +54,12 @@ def warn_if_different(job: Job, comparison: Comparison, after: list[Callable[[],
 def raise_if_different(
     job: Job, comparison: Comparison, name: str, timeout: float, optional: bool = False, cause: str = ""
 ) -> None:
-    """Waits for the other ranks. A healthy rank may never come to an `optional` comparison, so that ends no job."""
+    """Blocks until all ranks have posted their values, and raises SafeAccelerateError on each if they differ.
+
+    It runs on the script's thread. `name` and `cause` describe the wait in a hang report. A healthy rank may never
+    reach an `optional` comparison, so waiting for one never stops the job. Under OBSERVE it only compares in the
+    background.
+    """
     if not policy.may_act():
         return in_background(job, comparison)
     if state.current.stop.report is not None:
@@ -73,7 +83,7 @@ def raise_if_different(
 
 
 def in_background(job: Job, comparison: Comparison) -> None:
-    """Compares on the watchdog thread, so that no training thread touches the store."""
+    """Queues the comparison for the watchdog thread and returns at once. A difference gives a warning."""
 
     def put(store: JobStore) -> bool:
         if (value := comparison.read_value()) is not None:
@@ -85,7 +95,7 @@ def in_background(job: Job, comparison: Comparison) -> None:
 
 
 def withdraw(job: Job, topic: str) -> None:
-    """Takes this rank's value out of the store, if the others have never come."""
+    """Queues the removal of this rank's value from the store, for a comparison that the other ranks never joined."""
 
     def delete(store: JobStore) -> bool:
         AllGather(store, topic).withdraw(job.rank)
@@ -110,7 +120,10 @@ def _raise_after_barrier(job: Job, comparison: Comparison, after: list[Callable[
 
 
 def _put(job: Job, gather: AllGather, comparison: Comparison, value: Any, level: int) -> tuple[bool, Report | None]:
-    """Returns whether this rank was the last, which compares the values, and what it has found."""
+    """Posts this rank's value.
+
+    Returns whether this rank was the last to arrive and, if so, any report of a difference.
+    """
     if (gathered := gather.put(job.rank, value, comparison.about)) is None:
         return False, None
     report = comparison.explain(*gathered) if len(set(map(id, gathered[0].values()))) > 1 else None
@@ -120,7 +133,10 @@ def _put(job: Job, gather: AllGather, comparison: Comparison, value: Any, level:
 
 
 def _put_and_post(job: Job, gather: AllGather, comparison: Comparison) -> Report | None:
-    """Returns a report that the other ranks have given up waiting for."""
+    """Posts this rank's value and, on the last rank, the result.
+
+    Returns the report only if the other ranks had already given up waiting for it.
+    """
     is_last, report = _put(job, gather, comparison, comparison.read_value(), logging.ERROR)
     return report if is_last and not gather.post(report) else None
 

@@ -1,7 +1,7 @@
 """Enforces the script's own timeouts whenever the watchdog cannot.
 
-A collective in flight keeps the long timeout that we gave its backend, so giving the timeouts back is not enough. This
-thread does nothing that can block: all that it asks or does runs on a further thread, which it waits for only briefly.
+A collective in flight keeps the long timeout that we gave its backend, so restoring the timeouts is not enough. The
+failsafe's thread must never block, so it runs every call that might on another thread, and waits only briefly for it.
 """
 
 import contextlib
@@ -35,7 +35,7 @@ _LONGEST_GRACE = 30.0
 
 
 class Failsafe:
-    """A second thread, which follows the watchdog's heartbeat."""
+    """A second thread, which takes charge when the watchdog has raised or has sent no heartbeat for 5 s."""
 
     def __init__(self) -> None:
         self.is_in_charge = False
@@ -43,7 +43,8 @@ class Failsafe:
         self._beats, self._beat_at = state.current.heartbeats, 0.0
         self._failed_at: float | None = None
         self._blind_seconds = 0.0  # since the last collective began
-        # And since when. A destroyed group must not be kept, or its store would still hold the port.
+        # Each channel's count of operations, and when it last changed. The keys are weak, because a destroyed group's
+        # store would otherwise keep its port.
         self._counts: WeakKeyDictionary[Channel, tuple[int, float]] = WeakKeyDictionary()
         self._last_seen: object = None
         self._unanswered: set[str] = set()
@@ -53,7 +54,10 @@ class Failsafe:
         timeouts.suspend(None, _WHY if self.is_in_charge else None)
 
     def note_error(self) -> None:
-        """Distrusts the watchdog until the job moves on, since it may have missed something for good."""
+        """Records that the watchdog has raised, and so may have missed something.
+
+        The failsafe takes charge until a collective begins more than 5 s later.
+        """
         self._failed_at = self._clock.now
 
     def shut_down(self) -> None:
@@ -66,7 +70,7 @@ class Failsafe:
             # During a graph capture the watchdog may not dump the recorder.
             if rank.heartbeats != self._beats and (rank.stop.report or not rank.is_capturing):
                 self._beats, self._beat_at = rank.heartbeats, self._clock.now
-            with contextlib.suppress(Exception):  # there is nobody left to tell
+            with contextlib.suppress(Exception):  # Logging the error could block this thread.
                 self._tick(rank.job, self._clock.now, seconds)
 
     def _tick(self, job: Job | None, now: float, seconds: float) -> None:
@@ -90,7 +94,7 @@ class Failsafe:
             self._time_out(overdue)
 
     def _note_progress(self, channels: list[Channel], now: float) -> float:
-        """Notes when the latest collective began."""
+        """Updates each channel's count, and returns the time at which the latest operation was seen to begin."""
         counts = {}
         for channel in channels:
             count, before = channel.count() + channel.p2p_calls, self._counts.get(channel)
@@ -99,7 +103,7 @@ class Failsafe:
         return max((since for _, since in counts.values()), default=now)
 
     def _overdue(self, channels: list[Channel], now: float, progress_at: float) -> list[Channel]:
-        """The channels on which upstream would have given up by now, and a thread is seen to wait."""
+        """Returns the channels on which a thread is waiting, and on which torch would have timed out by now."""
         due = [
             channel
             for channel in channels
@@ -133,7 +137,10 @@ class Failsafe:
             background.Task(each.backend.abort if each.kind == "nccl" else partial(c10d.end_gloo_waits, each.backend))
 
     def _briefly(self, name: str, function: Callable[[], Any]) -> Any:
-        """Its result, or None if it fails or blocks, or still blocks from the last time."""
+        """Runs `function` on another thread, and returns its result.
+
+        Returns None if it raises or takes over 0.5 s, or if the previous call with this `name` is still blocked.
+        """
 
         def run() -> Any:
             result = None

@@ -18,16 +18,16 @@ _LONGEST_PAUSE = 0.02
 
 
 class PeerWait:
-    """One wait, on a thread of the script's.
+    """One wait for other ranks, on a thread of the script.
 
-    If the job is being stopped, it raises the stop's error. With `raises=False` it gives up instead.
+    If the job is being stopped, its methods raise the stop's error. With `raises=False` they give up instead.
     """
 
     def __init__(self, seconds: float = math.inf, raises: bool = True) -> None:
         self._deadline, self._raises, self._job = Deadline(seconds), raises, state.current.job
 
     def gives_up(self) -> bool:
-        """Returns whether to stop waiting. A caller that polls by itself asks this each time."""
+        """Returns whether to stop waiting. A caller with its own polling loop calls this in every iteration."""
         if self._raises:
             policy.raise_stop_error()
         if state.current.stop.report is not None or state.current.job is not self._job:
@@ -35,7 +35,7 @@ class PeerWait:
         return self._deadline.is_over() or not watchdog_thread.current().is_working
 
     def until(self, condition: Callable[[], object]) -> bool:
-        """Polls until the condition holds, and returns False if it gives up first."""
+        """Polls until the condition holds and returns True, or returns False once `gives_up` is true."""
         began, ranks = time.monotonic(), self._job.world_size if self._job else 1
         while not condition():
             if self.gives_up():

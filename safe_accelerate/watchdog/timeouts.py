@@ -1,4 +1,4 @@
-"""Extends the backends' timeouts while the watchdog enforces the script's, and gives them back when it cannot.
+"""Extends the backends' timeouts while the watchdog enforces the script's, and restores them when it cannot.
 
 A collective in flight cannot be given more time, so its backend gets the longest wait that we would ever allow.
 """
@@ -35,7 +35,7 @@ class Timeouts:
 
 @contextlib.contextmanager
 def _locked() -> Iterator[Timeouts]:
-    """Takes the lock, or goes on without it: a watchdog that has blocked with it must not block the rank."""
+    """Takes the lock, or proceeds without it after 1 s, so that a stuck watchdog cannot block the rank."""
     is_held = (own := state.current[Timeouts]).lock.acquire(timeout=_LOCK_SECONDS)
     try:
         yield own
@@ -45,6 +45,10 @@ def _locked() -> Iterator[Timeouts]:
 
 
 def update(groups: Groups, channels: Iterable[Channel] | None = None) -> None:
+    """Gives each channel, by default all, the backend timeout that the settings call for. Any thread may call this.
+
+    A timeout that the script has set in the meantime is adopted as the channel's own.
+    """
     with _locked() as own:
         may_extend = policy.may_stop_hangs()
         inherited = groups.users_default_timeout() if may_extend else None
@@ -66,7 +70,10 @@ def update(groups: Groups, channels: Iterable[Channel] | None = None) -> None:
 
 
 def update_store(groups: Groups) -> None:
-    """Extends the store's timeout while a new communicator's ranks may wait there. Scripts use the store too."""
+    """Extends the store's timeout while ranks may wait there to set up a new NCCL communicator.
+
+    The timeout is restored afterwards, since scripts use the store too.
+    """
     with _locked() as own:
         unused = [each for each in groups.channels.values() if each.connects_late and not each.count()]
         wanted = int(max((each.extended_to or 0 for each in unused), default=0))
@@ -85,14 +92,14 @@ def update_store(groups: Groups) -> None:
 
 
 def suspend(job: Job | None, why: str | None) -> None:
-    """Restores the script's timeouts for now, or with None extends them again."""
+    """Restores the script's timeouts for the reason `why`, or extends them again if `why` is None."""
     state.current[Timeouts].why_suspended = why
     if job:
         update(job.groups)
 
 
 def lengthen(groups: Groups, timeout: timedelta | None) -> None:
-    """Takes a longer timeout that accelerate was given, and ignores once a group exists."""
+    """Applies a longer timeout that the script gave to accelerate, which ignores it if the group already exists."""
     if timeout and timeout.total_seconds() not in _FILLED_IN:
         for channel in groups.default:
             channel.timeout = max(channel.timeout, timeout.total_seconds())
@@ -100,7 +107,7 @@ def lengthen(groups: Groups, timeout: timedelta | None) -> None:
 
 
 def restore_for_good(groups: Groups) -> list[Channel]:
-    """Gives all timeouts back for good, and clears the groups. Returns their channels."""
+    """Restores the script's timeouts permanently, and stops tracking the groups. Returns their channels."""
     with _locked():
         channels = groups.clear()
     for channel in channels:

@@ -23,7 +23,10 @@ _STEADY_TICKS = 8
 
 
 class _Skipper:
-    """Skips every other tick while each finds a new backward pass. Nothing hangs then, and short steps pay the most."""
+    """Skips every other tick while each tick finds a new backward pass.
+
+    Nothing is hanging then, and ticks cost the most when steps are short.
+    """
 
     def __init__(self) -> None:
         self._backwards = self._steady = self._request = 0
@@ -34,7 +37,7 @@ class _Skipper:
         return self._steady > _STEADY_TICKS and self._steady % 2 == 1 and not (job and self._has_news(job))
 
     def _has_news(self, job: Job) -> bool:
-        """A rank that has failed waits only briefly for the others' answers."""
+        """Returns whether a new snapshot request may have come. A failed rank waits only briefly for the answers."""
         with job.tolerating_loss():
             if store := job.store:
                 before, self._request = self._request, store.count(keys.SNAPSHOT_REQUEST)
@@ -43,7 +46,7 @@ class _Skipper:
 
 
 class WatchdogThread:
-    """The thread and its queue of work. `lifecycle.py` starts and ends it."""
+    """The watchdog thread and its queue of tasks. `hooks/lifecycle.py` starts and ends it."""
 
     def __init__(self) -> None:
         self.clock = Clock(2.5, counts_as=2.5)
@@ -58,11 +61,13 @@ class WatchdogThread:
 
     @property
     def is_working(self) -> bool:
+        """Whether the thread has been started, and the failsafe has not taken over from it."""
         return self._failsafe is not None and not self._failsafe.is_in_charge
 
     def start(self) -> None:
         for event in (events.TICK, events.CHECK_IN, events.ASKED, events.STOPPING, events.RESCUE):
-            event.handlers()  # imports them here: a fork in the middle of another thread's import would hang the child
+            # Import the handlers now, since a fork during another thread's import would hang the child.
+            event.handlers()
         self._failsafe = failsafe = Failsafe()
         self._thread = background.Task(lambda: self._run(failsafe), is_loop=True)
 
@@ -74,7 +79,10 @@ class WatchdogThread:
             failsafe.shut_down()
 
     def submit(self, task: Callable[[], object], wait: float = 0.0) -> None:
-        """Runs `task` on this thread, and waits at most that long for it."""
+        """Queues `task` for the watchdog thread, and blocks for up to `wait` seconds until it has run.
+
+        Any thread may call this. An error in the task does not reach the caller.
+        """
         self._tasks.put((task, done := threading.Event()))
         if wait and self.is_working:
             done.wait(wait)
@@ -83,7 +91,10 @@ class WatchdogThread:
         self.submit(lambda: None)
 
     def check_in(self, wait: float = 0.5) -> None:
-        """Lets the other ranks know what this one is doing now, in case it then holds the GIL and cannot."""
+        """Has the watchdog publish what this rank is doing, before a call that may hold the GIL for long.
+
+        It blocks for up to `wait` seconds, and in a job's first 2 s also until the store is connected.
+        """
         rank = state.current
         if self.is_started and rank.stop.report is None and (rank.job or rank.running):
             if rank.job:
@@ -118,7 +129,10 @@ class WatchdogThread:
                 del task
 
     def _emit(self, event: Event[Job | None]) -> None:
-        """Calls the handlers. An error is not contained as in `emit`, since the failsafe has to hear of it."""
+        """Calls the event's handlers.
+
+        Unlike `Event.emit` it lets errors through, so that the failsafe learns of them.
+        """
         for handler in event.handlers():
             handler(state.current.job)
 
