@@ -43,7 +43,7 @@ def needs_namespaces():
 
 def launch_entry_point(path, env):
     """Runs the entry point that the docs give, as they give it."""
-    page = (Path(__file__).parents[1] / "docs" / "alerts.md").read_text()
+    page = (Path(__file__).parents[1] / "docs" / "clusters.md").read_text()
     (entry := path.with_name("entry.sh")).write_text(re.search(r"## Containers.*?```bash\n(.*?)```", page, re.S)[1])
     env = env | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
     return launch([[*CONTAINER, "bash", entry, *LOCAL, path]], path.parent, env)

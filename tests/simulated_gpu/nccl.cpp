@@ -25,7 +25,7 @@ using std::string;
 using std::to_string;
 
 namespace {
-// Read once per process, as NCCL reads its settings. docs/testing.md lists them.
+// Read once per process, as NCCL reads its settings. docs/internals/testing.md lists them.
 string variable(const string& name) { return getenv(name.c_str()) ? getenv(name.c_str()) : ""; }
 struct Settings {
   string fault = variable("SIMULATED_LINK_FAULT"), start_error = variable("SIMULATED_START_ERROR");

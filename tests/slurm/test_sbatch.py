@@ -220,4 +220,4 @@ def test_a_node_that_works_on_after_another_has_succeeded_is_left_alone(slurm, t
 
 
 def test_the_docs_show_the_script_as_it_is():
-    assert SBATCH.read_text() in (SBATCH.parents[1] / "docs" / "alerts.md").read_text()
+    assert SBATCH.read_text() in (SBATCH.parents[1] / "docs" / "clusters.md").read_text()
