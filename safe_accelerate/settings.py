@@ -153,7 +153,7 @@ def _command(name: str, value: object) -> str | None:
     try:
         words = shlex.split(text := os.fspath(value).strip()) if isinstance(value, str | os.PathLike) else None
     except ValueError as error:
-        raise ValueError(f"{name} takes a shell command, and this one is not whole: {error}") from None
+        raise ValueError(f"{name} takes a shell command, and this one cannot be parsed: {error}") from None
     if words is None or "\0" in text:
         raise ValueError(f"{name} takes a shell command, not {value!r}; for a function, call on_failure()")
     if shutil.which(text):

@@ -14,7 +14,7 @@ _MODEL_ATTRIBUTE = "user.safe_accelerate.model"
 _RESCUED_ATTRIBUTE = "user.safe_accelerate.rescued"
 
 
-def write(folder: Path, world_size: int, orders: list[str | None]) -> None:
+def write(folder: Path, world_size: int, orders: list[Any]) -> None:
     """Records the world size and the loaders' shuffles, which upstream does not save but our resume checks need."""
     file = folder / checkpoint_files.RNG_STATE.format(0)
     with signals.suppress(OSError, AttributeError):

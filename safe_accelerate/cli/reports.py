@@ -26,7 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--last", action="store_true", help="only the newest; a failure comes before any warning")
     parser.add_argument("--job", type=_job_id, metavar="ID", help="only those of the scheduler's job with this id")
     parser.add_argument(
-        "--exit-code", action="store_true", help="exit with the failure's 70 or 75, or 0 if there is none"
+        "--exit-code", action="store_true", help="exit with 75 if a retry may help, 70 if not, or 0 with no failure"
     )
     form = parser.add_mutually_exclusive_group()
     form.add_argument("--json", action="store_true", help="print JSON")

@@ -117,7 +117,7 @@ PREEMPTED = Cause(
 )
 INTERRUPTED = Cause("was interrupted", "interrupted", "", False)
 GONE = Cause(
-    "ended without a word",
+    "ended without reporting an error",
     "process is gone",
     "It was killed, has crashed, or has left through os._exit.\nSee the end of its log, and its host's kernel log.",
     True,

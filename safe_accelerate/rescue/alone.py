@@ -147,7 +147,7 @@ def _choose(store: JobStore, report: Report) -> int | None:
 def _reasons(offers: dict[int, RescueCandidate]) -> str:
     by_reason = defaultdict(list)
     for rank, offer in offers.items():
-        by_reason[offer.why_not or "was heard from too late"].append(rank)
+        by_reason[offer.why_not or "answered too late to be chosen"].append(rank)
     return "; ".join(f"{'each of ' * (len(ranks) > 1)}{name_ranks(ranks)} {why}" for why, ranks in by_reason.items())
 
 
@@ -175,7 +175,7 @@ def _save(
                 found = doubts.about_the_state(point, is_alone=True)
                 with as_main.only_process(trainer):
                     saved = script.save(point, rng_by_rank, world_size, found)
-            moment = [f"The RNG state of {name_ranks(unsure)} is from another moment."] if unsure else []
+            moment = [f"The RNG state of {name_ranks(unsure)} is not from the saved step."] if unsure else []
             results.append(saved._replace(caveats=saved.caveats + moment))
         finally:
             own.is_saving = False

@@ -12,7 +12,7 @@ from .script_state import Training
 NO_STEP = "has taken no optimizer step"
 _AHEAD = (
     "had queued a step that its GPU could not finish. Read a value, as with loss.item(), between backward and "
-    "optimizer.step(), and no step is queued before its gradients have come"
+    "optimizer.step(), so that each step waits for its gradients"
 )
 
 
@@ -77,7 +77,7 @@ def why_not_now(point: Point | None) -> str | None:
     if not progress.has_step_finished():
         return _AHEAD
     if not progress.optimizers or (progress.accelerator and huggingface.has_been_freed(progress.accelerator)):
-        return "has let go of its model or its optimizer"
+        return "has freed its model or its optimizer"
     if progress.have_weights_changed(point):
         return "has changed its weights since its last step, as when an EMA is swapped in or an adapter is merged"
     return None

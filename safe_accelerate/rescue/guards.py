@@ -170,7 +170,7 @@ def on_first_backward(_accelerator: Any, _loss: Any) -> None:
         turn_on()
     is_unheeded = settings.current.rescue and policy.may_act() and not (rank[RescueStatus].is_on or rank.backwards)
     if is_unheeded and _is_first_rank():
-        say("RESCUE is on, but this loop is not Trainer's. Register its own save with on_rescue(save).")
+        say("RESCUE is on, but this script does not use Trainer. Register its save with on_rescue(save).")
 
 
 def on_before_backward(accelerator: Any, _loss: Any) -> None:

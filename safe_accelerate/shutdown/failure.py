@@ -59,8 +59,9 @@ def fail(
 
 
 def _claim(member: Membership, store: JobStore | None, collector: socket.socket | None) -> bool:
-    if store and not once.claim("failure", store):
-        return False
+    with contextlib.suppress(StoreLost):
+        if store and not once.claim("failure", store):
+            return False
     return collector is None or once.claim_on_host(member.launch, collector) or store is not None
 
 

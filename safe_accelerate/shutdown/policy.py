@@ -278,7 +278,9 @@ def stop_ranks_that_moved_on(job: Job, report: Report) -> NoReturn:
     if store := job.store:
         request = StopRequest(report, job.world_size)
         sent = failure.fail(lambda: report, job.membership, store, stop=request)
-        if sent is None or sent.request:  # Otherwise the store is lost, and no request can come.
+        # A rank that has raised, or a monitor, may hold the claim, and neither asks the others to stop.
+        is_requested = sent.request if sent else failure.share(report, store, request)
+        if is_requested:  # Otherwise the store is lost.
             sequence.current().wait_for(Phase.REPORTED, 30)  # This rank's watchdog has to read the request.
         raise_stop_error()
     raise_on_all_ranks(report, 1)

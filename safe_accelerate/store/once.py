@@ -7,7 +7,6 @@ the processes that share a folder.
 import contextlib
 import os
 import socket
-from collections import defaultdict
 from pathlib import Path
 
 from ..report.text import digest
@@ -15,7 +14,7 @@ from . import keys
 from .client import StoreLost
 from .job_store import JobStore
 
-_claimed: defaultdict[str, set[str | None]] = defaultdict(set)  # by topic, the attempts; None if there was no store
+_claimed: dict[str, dict[str | None, object]] = {}  # by topic, and by attempt or None if there was no store
 
 
 def claim(topic: str, store: JobStore | None = None, folder: Path | None = None) -> bool:

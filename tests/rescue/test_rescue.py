@@ -114,7 +114,7 @@ def test_one_survivor_saves_for_all(rescued, fault, kind, options):
 def test_a_rank_killed_just_after_one_of_many_fast_steps_keeps_a_recent_rng_state(rescued):
     job = rescued(steps=1005, every=2000)
     rescue = job.assert_saved(job.fail("step", 1000, 1, KILL), "rank_exited", [1000], has_caveats=True)
-    assert "The RNG state of rank 1 is from another moment." in rescue["caveats"]
+    assert "The RNG state of rank 1 is not from the saved step." in rescue["caveats"]
     assert not job.resume().reports
 
 

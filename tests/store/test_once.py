@@ -7,6 +7,7 @@ import pytest
 from harness.fakes import fake_store
 
 from safe_accelerate.store import once
+from safe_accelerate.store.client import StoreLost
 
 
 @pytest.fixture(autouse=True)
@@ -49,3 +50,9 @@ def test_a_claim_on_the_host_goes_with_its_holder():
         assert once.claim_on_host(topic, first) and not once.claim_on_host(topic, second)
         first.close()
         assert once.claim_on_host(topic, second)
+
+
+def test_with_no_folder_a_lost_store_is_the_callers_affair():
+    (store := fake_store()).client.is_lost = True
+    with pytest.raises(StoreLost):
+        once.claim("a", store)

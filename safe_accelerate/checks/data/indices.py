@@ -322,7 +322,7 @@ def explain(values: dict[int, list[Any]], about: About) -> Report | None:
         return _report("twice", f"an epoch covers {covered:.0%} of the dataset: it is sharded twice", taken, about)
     if len({each.dataset for each in taken.values()}) > 1 or not (shared := _shared_indices(taken)):
         return None
-    summary = f"the ranks shuffle the data differently: {shared:,} of an epoch's first samples went to several"
+    summary = f"the ranks shuffle the data differently: {shared:,} of an epoch's first samples went to several ranks"
     return _report("shuffle", summary, taken, about)
 
 

@@ -16,7 +16,7 @@ _ADVICE = {
     "torch.where leaves out. torch.autograd.detect_anomaly() on that step names the operation.",
     "optimizer": "The loss and the sampled gradients were finite. Look at the learning rate, and at the optimizer's "
     "state: Adam on fp16 weights divides by zero, since its eps rounds to 0.",
-    "weights": "They were loaded or initialised so. Look at the checkpoint, and at layers that it does not fill.",
+    "weights": "They were not finite when loaded or initialised. Look at the checkpoint, and at layers that it does not fill.",
     "unknown": "No loss or sampled gradient showed it. Look at the optimizer, and at code that edits the weights.",
 }
 _OR_THE_OPTIMIZER = "The weights were not looked at after the step before, so that step's optimizer may be the cause."
@@ -58,7 +58,7 @@ def explain(question: Question, answers: dict[int, Answer], world_size: int) -> 
     who = f" on {name_ranks(suspects)} ({hosts})" if suspects else " on every rank" if origins else ""
     began = f"it began in the {where}{who} at optimizer step {step or 0:,}"
     if where == "weights":
-        began = f"they held it before optimizer step {question.clean_at + 1:,}"
+        began = f"they were not finite even before optimizer step {question.clean_at + 1:,}"
     elif where == "unknown" and question.found_at <= question.clean_at:
         began = "no step has shown where it began"
     elif where == "unknown":
@@ -102,7 +102,7 @@ def _origin(question: Question, seen: dict[int, Seen]) -> tuple[str, list[int]]:
 def _state(seen: Seen | None, where: str, is_origin: bool) -> str:
     if is_origin:
         return "its loss was not finite" if where == "loss" else "its own gradients were not finite"
-    return "its loss was finite" if seen and not seen.in_loss else "its weights are in doubt"
+    return "its loss was finite" if seen and not seen.in_loss else "its loss in that step is not known"
 
 
 def _listed(indices: list[Any]) -> str:

@@ -244,7 +244,7 @@ def _for_lateness(job: JobSnapshot, finding: Finding) -> str:
         )
     if finding.rule == "max_wait":
         return (
-            f"{ranks} is still working, but the wait has reached its upper limit.\n"
+            f"{ranks} {_is(finding)} still working, but the wait has reached its upper limit.\n"
             "If that is an endless loop, fix it; if the work is real, raise SAFE_ACCELERATE_MAX_WAIT."
         )
     if finding.rule == "backend_timeout":
@@ -256,13 +256,13 @@ def _for_lateness(job: JobSnapshot, finding: Finding) -> str:
         return loading
     if all(rank in job.live and job.live[rank].spinning for rank in finding.suspects):
         return (
-            f"{ranks} spins inside one call, as a host does that waits for its GPU, and that GPU shows no work. "
+            f"{ranks} {_is(finding)} busy-waiting in one call, probably for a GPU, and that GPU shows no work. "
             "Most likely a kernel that was queued before the line above has hung.\n"
             f"{_FIND_THE_KERNEL} {_SLOW_ON_PURPOSE}"
         )
     return (
-        f"{ranks} is not computing, reading or writing: it is asleep, polling, or blocked on a lock, a queue, a file "
-        f"or a worker.\nSee what the line above waits for. {_SLOW_ON_PURPOSE}"
+        f"{ranks} {_is(finding)} not computing, reading or writing, but asleep, polling, or blocked on a lock, a "
+        f"queue, a file or a worker.\nSee what the line above waits for. {_SLOW_ON_PURPOSE}"
     )
 
 
@@ -275,7 +275,7 @@ def _for_a_stuck_loader(stalled: list[Snapshot]) -> str | None:
     where = f"stands at {worker.place}" if worker.place else f"has sent no stack; try `py-spy dump --pid {worker.pid}`"
     return (
         f"{ranks} got no batch from a loader worker that is doing no work. It {where}.\n"
-        "If it waits there for a lock or a thread, a fork has copied the lock and left the thread behind: pass "
+        "If it waits there for a lock or a thread, it was forked while another thread was running: pass "
         "multiprocessing_context='spawn' to the DataLoader. With num_workers=0 the same line runs in the rank itself."
     )
 
@@ -288,7 +288,7 @@ def _for_freeze(job: JobSnapshot, finding: Finding) -> str:
         )
     seen = job.known(finding.suspects[0])
     return (
-        f"{sentence(name_ranks(finding.suspects))} runs no Python at all: its process is stopped, its host is down "
+        f"No Python runs on {name_ranks(finding.suspects)}: the process is stopped, its host is down "
         "or cut off, or a native call holds the GIL.\n"
         f"Check that host; `py-spy dump --pid {seen.pid if seen else 'PID'}` shows a native call."
     )
@@ -326,11 +326,11 @@ def _for_transport(job: JobSnapshot, finding: Finding) -> str:
     if stall.wait.connecting and not stall.error:
         return (
             "Every rank has come, but NCCL has not connected them. If it is only slow, raise "
-            f"SAFE_ACCELERATE_PROBE_TIMEOUT, of which it gets thirty times.\n{TRANSPORT_CHECKS}"
+            f"SAFE_ACCELERATE_PROBE_TIMEOUT: NCCL gets 30 times that long to connect.\n{TRANSPORT_CHECKS}"
         )
     if stall.wait.is_on_gpu and not stall.error:
         return (
-            "Every host has queued it, so either the link between the GPUs is broken, or one GPU never got there "
+            "Every rank has queued it, so either the link between the GPUs is broken, or one GPU never got there "
             f"because an earlier kernel has hung.\n{_FIND_THE_KERNEL}\n{TRANSPORT_CHECKS}"
         )
     return f"The script is not at fault as far as can be seen: the link between the ranks is.\n{TRANSPORT_CHECKS}"
@@ -339,3 +339,7 @@ def _for_transport(job: JobSnapshot, finding: Finding) -> str:
 def label(cause: str, op: str) -> str:
     """Returns what a report calls a wait with this cause, or the operation's name if the cause has no label."""
     return _LABELS.get(cause, op)
+
+
+def _is(finding: Finding) -> str:
+    return "is" if len(finding.suspects) == 1 else "are"
