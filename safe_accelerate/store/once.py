@@ -21,14 +21,16 @@ def claim(topic: str, store: JobStore | None = None, folder: Path | None = None)
     """Returns True to the first caller with this topic, and False to the others. Any thread may call this.
 
     It checks this process's own claims first, then the store and then the folder, if those are given, and may block on
-    either. A store or folder that fails is skipped, since doing a thing twice is better than not doing it. A new
-    attempt of a job may claim a topic again.
+    either. If the store is lost, the folder decides, and with no folder this raises StoreLost. A folder that fails is
+    skipped, since doing a thing twice is better than not doing it. A new attempt of a job may claim a topic again.
     """
-    attempts, attempt = _claimed[topic], store and store.attempt
-    if attempts and (attempt is None or attempts & {attempt, None}):
+    attempt = store.attempt if store else None
+    attempts = _claimed.setdefault(topic, {})
+    is_claimed = bool(attempts) and (attempt is None or None in attempts)
+    # `setdefault` is atomic, so only one of two threads finds its own token there.
+    if is_claimed or attempts.setdefault(attempt, token := object()) is not token:
         return False
-    attempts.add(attempt or None)
-    with contextlib.suppress(StoreLost):
+    with contextlib.suppress(*[StoreLost] if folder else []):
         if store and store.add(keys.ONCE.format(digest(topic))) != 1:
             return False
     try:

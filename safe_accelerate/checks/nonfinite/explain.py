@@ -16,7 +16,8 @@ _ADVICE = {
     "torch.where leaves out. torch.autograd.detect_anomaly() on that step names the operation.",
     "optimizer": "The loss and the sampled gradients were finite. Look at the learning rate, and at the optimizer's "
     "state: Adam on fp16 weights divides by zero, since its eps rounds to 0.",
-    "weights": "They were not finite when loaded or initialised. Look at the checkpoint, and at layers that it does not fill.",
+    "weights": "They were not finite when loaded or initialised. Look at the checkpoint, and at layers that it does "
+    "not fill.",
     "unknown": "No loss or sampled gradient showed it. Look at the optimizer, and at code that edits the weights.",
 }
 _OR_THE_OPTIMIZER = "The weights were not looked at after the step before, so that step's optimizer may be the cause."
