@@ -26,8 +26,10 @@ FEATURES: tuple[str, ...] = (
     "drift",
     "data",
     "checkpoints",
+    "resume",
+    "nonfinite",
+    "straggler",
 )
-FEATURES += ("nonfinite", "straggler")
 TRANSPORTS = ("auto", "native", "gloo-weights", "gloo")
 DEFAULT_MAX_WAIT = 2 * 3600.0
 DEFAULT_PROBE_TIMEOUT = 30.0

@@ -120,7 +120,7 @@ def test_the_table_lists_each_file_that_changes_the_process():
 
 
 def test_no_feature_reads_a_field_of_the_ranks_state_that_another_writes():
-    features = ("hangs", "failures", "checks", "checkpoints", "rescue", "timing", "links", "device_map")
+    features = ("hangs", "failures", "checks", "checkpoints", "resume", "rescue", "timing", "links", "device_map")
     for field in state.RankState.__dataclass_fields__:
         use = rf"(state\.current|\brank)\.{field}\b"
         users = {name.partition("/")[0] for name, source in SOURCES.items() if re.search(use, source)}

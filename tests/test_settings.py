@@ -102,7 +102,7 @@ def test_a_command_keeps_its_own_quotes(typed, command):
 
 
 def test_a_command_that_is_not_one_is_refused_and_its_arguments_are_never_shown():
-    for value, says in [(print, "call on_failure"), ("echo 'a", "not whole")]:
+    for value, says in [(print, "call on_failure"), ("echo 'a", "cannot be parsed")]:
         with pytest.raises(ValueError, match=says):
             settings._command("ON_FAILURE", value)
     assert settings.Settings(on_failure="curl https://hook/token").in_words()["ON_FAILURE"] == "curl ..."

@@ -1,5 +1,6 @@
 """Sets files aside in a folder that the script does not list, where they stay until the user deletes them."""
 
+import errno
 import os
 import shutil
 import time
@@ -62,13 +63,24 @@ def move_folder(folder: Path, target: Path | None = None) -> Path | None:
             return None
         make_home(place)
         if disk.can_rename(folder.parent, place.parent):
-            atomic.rename(folder, place)
-            return place
+            return _rename_to_free_place(folder, place)
         # Only one rank's rename can succeed, and no rank then sees a half-copied folder under the old name.
         atomic.rename(folder, claimed := _claimed(folder))
     except FileNotFoundError:
         return None
     _copy_away(claimed, place)
+    return place
+
+
+def _rename_to_free_place(folder: Path, place: Path) -> Path:
+    """Two checkpoints in different folders can have the same name and time, as those of two nodes do."""
+    try:
+        atomic.rename(folder, place)
+    except OSError as error:
+        if error.errno not in (errno.ENOTEMPTY, errno.EEXIST):
+            raise
+        place = place.with_name(place.name.replace(".", f".{os.urandom(3).hex()}.", 1))
+        atomic.rename(folder, place)
     return place
 
 

@@ -1,61 +1,40 @@
-"""Detects a change in the samples per step across a resume. The number of ranks alone cannot show this."""
+"""Detects a change in Trainer's samples per step across a resume. The number of ranks alone cannot show this."""
 
 import json
-import pickletools
-import zipfile
 from pathlib import Path
 from typing import Any
 
 from ..compat import checkpoint_files
-from ..system import signals
+from ..system import pickles, signals
 
-ADVICE = (
-    "The batches to skip are counted from the saved step, so this epoch now repeats samples or misses them.\n"
-    "Keep the product of the ranks, the batch size and the gradient accumulation as it was."
-)
 _ACCUMULATION = "gradient_accumulation_steps"
-_LARGEST_PICKLE = 2**20  # bytes
 
 
-def describe(folder: Path, before: int, now: int) -> str:
-    return f"a step took {before:,} samples when {folder} was saved, and now takes {now:,}"
-
-
-def samples_per_step(accelerator: Any, loader: Any) -> int | None:
-    """Returns the samples per optimizer step of a prepared loader, or None if its batches have no fixed size."""
-    with signals.suppress(AttributeError, TypeError):
-        return int(loader.total_batch_size * accelerator.gradient_accumulation_steps)
-    return None
-
-
-def change_under_trainer(trainer: Any, folder: Path, saved_by: int | None) -> str | None:
-    """Describes the change in samples per step, or returns None if there is none or Trainer will skip no batches.
+def change_under_trainer(trainer: Any, folder: Path, saved_by: int | None) -> tuple[str, str] | None:
+    """Returns a summary and advice, or None if the samples per step are the same or Trainer will skip no batches.
 
     `saved_by` is the number of ranks that saved the checkpoint, if known.
     """
     args = trainer.args
     if saved_by is None or args.ignore_data_skip:
         return None
-    with signals.suppress(OSError, ValueError, KeyError, TypeError, StopIteration, zipfile.BadZipFile):
-        batch = json.loads((folder / checkpoint_files.TRAINER_STATE).read_bytes())["train_batch_size"]
-        before = batch * _saved_accumulation(folder)
-        now = (batch if args.auto_find_batch_size else args.train_batch_size) * args.gradient_accumulation_steps
+    with signals.suppress(OSError, ValueError, KeyError, TypeError):
+        saved = json.loads((folder / checkpoint_files.TRAINER_STATE).read_bytes())
+        batch_before = saved["train_batch_size"]
+        batch_now = batch_before if args.auto_find_batch_size else args.train_batch_size
         # With `split_batches`, the ranks share one batch.
         if not getattr(args.accelerator_config, "split_batches", False):
-            before, now = before * saved_by, now * args.world_size
-        return describe(folder, before, now) if before != now else None
+            batch_before, batch_now = batch_before * saved_by, batch_now * args.world_size
+        before = batch_before * int(pickles.value_after(folder / checkpoint_files.TRAINER_ARGUMENTS, _ACCUMULATION))
+        if (now := batch_now * args.gradient_accumulation_steps) == before:
+            return None
+        harm = f"{'passes over' if now > before else 'repeats'} {abs(now - before) * saved['global_step']:,} samples"
+        summary = f"a step took {before:,} samples when {folder} was saved, and now takes {now:,}, so the job {harm}"
+        return summary, f"Trainer counts the batches to skip from the saved step.\n{_remedy(before, batch_now)}"
     return None
 
 
-def _saved_accumulation(folder: Path) -> int:
-    """Returns the gradient accumulation in Trainer's saved arguments.
-
-    It reads the pickle's opcodes, because unpickling could run arbitrary code.
-    """
-    with zipfile.ZipFile(folder / checkpoint_files.TRAINER_ARGUMENTS) as archive:
-        name = next(each for each in archive.namelist() if each.endswith("/data.pkl"))
-        with archive.open(name) as file:
-            opcodes = pickletools.genops(file.read(_LARGEST_PICKLE))
-    values = (value for opcode, value, _ in opcodes if not opcode.name.endswith(("PUT", "MEMOIZE")))
-    next(value for value in values if value == _ACCUMULATION)
-    return int(next(values) or "")
+def _remedy(samples_per_step: int, samples_per_batch: int) -> str:
+    if samples_per_step % samples_per_batch:
+        return f"Keep the product of the ranks, the batch size and the gradient accumulation at {samples_per_step:,}."
+    return f"Set {_ACCUMULATION}={samples_per_step // samples_per_batch}, which keeps the samples of each step."

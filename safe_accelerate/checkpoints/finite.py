@@ -14,7 +14,6 @@ from ..runtime.between_features import WeightsStatus
 from ..store import keys
 from ..store.client import StoreLost
 from ..system import disk, signals
-from ..tensors import weights
 from . import aside, listing
 
 
@@ -61,7 +60,8 @@ def note_load(accelerator: Any, path: Path, is_numbered: bool) -> None:
     known = state.current[_Known]
     state.current[WeightsStatus].last_finite_checkpoint, known.is_safe = path.resolve(), is_numbered
     parameters = [each for model in huggingface.prepared(accelerator, "models") for each in model.parameters()]
-    parameters += [each for it in huggingface.prepared(accelerator, "optimizers") for each in weights.parameters_of(it)]
+    groups = [group for each in huggingface.prepared(accelerator, "optimizers") for group in each.param_groups]
+    parameters += [each for group in groups for each in group["params"]]
     known.parameters = WeakValueDictionary({id(each): each for each in parameters})
 
 

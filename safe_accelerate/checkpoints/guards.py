@@ -14,7 +14,7 @@ from ..runtime.between_features import RescueStatus
 from ..shutdown import policy
 from ..system import signals
 from ..system.clock import TimeBudget
-from . import faults, finite, listing, order, record, rescued, resuming, room, running
+from . import faults, finite, listing, record, rescued, resuming, room, running
 from .plan import Plan
 from .resuming import is_path
 from .saving import Save
@@ -146,7 +146,7 @@ def _save_state(call: Call, path: Path) -> None:
     if accelerator.is_main_process:
         # While a rank saves alone in a rescue, `accelerator.num_processes` is 1 and not the job's size.
         size = member.world_size if (member := state.current.membership) else accelerator.num_processes
-        record.write(path, size, order.orders_of(accelerator))
+        record.write(path, size)
 
 
 def _save_trainer(call: Call, path: Path) -> None:

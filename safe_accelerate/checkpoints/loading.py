@@ -1,28 +1,33 @@
 """After a load, warns of lost state. If a load fails, names a torn checkpoint and sets it aside."""
 
+import contextlib
 import os
+import re
+import sys
 import traceback
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 from ..compat import checkpoint_files, huggingface, patch_targets
 from ..patching.call import Call
 from ..patching.table import RNG_LOST
+from ..patching.temporary import replaced_here
 from ..report import causes
 from ..report.causes import Cause
 from ..report.schema import Row
+from ..report.text import shorten
 from ..runtime import events, stacks, state
 from ..shutdown import explained, policy
 from ..system import signals
 from ..watchdog import backend_errors
-from . import aside, batch_sizes, finite, journal, judging, listing, liveness, order, record, recovery, resuming, torn
+from . import aside, batch_sizes, finite, journal, judging, listing, liveness, record, recovery, resuming, torn
 from .backup import Backup
 from .torn import Damage
 
-_NO_RNG = (
-    "Dropout and noise will not go on as they would have, and may repeat those of the first steps.\n"
-    "Call save_state on every rank, not only on the main one: each writes its own file."
-)
+_NO_RNG = "Dropout and noise will not go on as they would have, and may repeat those of the first steps."
+_SAVE_ON_ALL = "Call save_state on every rank, not only on the main one: each writes its own file."
+_LOAD_ALIKE = "Resume with the versions of NumPy and torch, and the number of visible GPUs, that the save had."
 _NO_OPTIMIZER = (
     "Trainer goes on with a new optimizer and a new schedule, from the start of its warm-up.\n"
     "Resume from a checkpoint that has both files. save_only_model=True leaves them out."
@@ -42,11 +47,8 @@ def on_load(call: Call) -> None:
     """
     accelerator, given = call.args[0], call.argument("input_dir")
     config = accelerator.project_configuration
-    home = Path(accelerator.project_dir, "checkpoints") if config.automatic_checkpoint_naming else None
-    names = os.listdir(home) if home and home.is_dir() else []
-    numbered = {number: name for name in names if (number := checkpoint_files.number_in(name)) is not None}
-    newest = home / numbered[max(numbered)] if home and numbered else None
-    folder = Path(given).expanduser() if isinstance(given, str | os.PathLike) else newest
+    numbered = checkpoint_files.numbered_checkpoints(accelerator)
+    newest, folder = numbered[max(numbered)] if numbered else None, checkpoint_files.folder_to_load(accelerator, given)
     if folder is None:
         return
     resuming.before_load(folder)
@@ -60,7 +62,8 @@ def on_load(call: Call) -> None:
     if not folder.is_dir():
         return
     try:
-        call()
+        with _refusal_of_rng() as refusals:
+            call()
     except Exception as error:
         _explain_failed_load(error, folder, _essential_for(accelerator))
         raise
@@ -69,11 +72,31 @@ def on_load(call: Call) -> None:
     if newest and folder.resolve().parent == newest.resolve().parent and policy.may_act() and not config.iteration:
         config.iteration = max(numbered) + 1
     finite.note_load(accelerator, folder, is_numbered=newest is not None)
-    saved = record.read(folder)
-    order.note_load(accelerator, folder, saved.get("orders"))
     if huggingface.prepared(accelerator, "optimizers"):  # Without an optimizer, the load is for inference.
         own = checkpoint_files.RNG_STATE.format(accelerator.process_index)
-        _check_rng(folder, own, accelerator.num_processes, _ranks_that_saved(folder, own, saved.get("world_size")))
+        saved_by = _ranks_that_saved(folder, own, record.world_size_of(folder))
+        _check_rng(folder, own, accelerator.num_processes, saved_by, "".join(refusals[:1]))
+
+
+@contextlib.contextmanager
+def _refusal_of_rng() -> Iterator[list[str]]:
+    """Collects the error with which upstream fails to restore the RNG states. It only logs that it could not."""
+    refusals: list[str] = []
+
+    def info(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        if args[:1] == (patch_targets.RNG_REFUSED,) and (error := sys.exc_info()[1]):
+            refusals.append(_reason_of(error))
+        original(*args, **kwargs)
+
+    with replaced_here(sys.modules["accelerate.checkpointing"].logger, "info", info):
+        yield refusals
+
+
+def _reason_of(error: BaseException) -> str:
+    found = re.search(r"Unsupported global: GLOBAL (\S+)", str(error))
+    return (
+        f"it holds a {found[1]}, which torch.load refuses" if found else shorten(stacks.text_and_lines(error)[0], 120)
+    )
 
 
 def on_trainer_resume(trainer: Any, folder: Path) -> None:
@@ -87,7 +110,7 @@ def on_trainer_resume(trainer: Any, folder: Path) -> None:
     is_from_one = not (folder / own).exists() and (folder / files.TRAINER_RNG_STATE.format("")).exists()
     saved_by = _ranks_that_saved(folder, own, 1 if is_from_one else None)
     if change := batch_sizes.change_under_trainer(trainer, folder, saved_by):
-        return _warn(change, batch_sizes.ADVICE, suspects=[])
+        return _warn(*change, suspects=[])
     return _check_rng(folder, own, size, saved_by)
 
 
@@ -105,17 +128,25 @@ def _ranks_that_saved(folder: Path, own: str, recorded: int | None) -> int | Non
     return len(ranks) if ranks and ranks == list(range(len(ranks))) and not may_be_a_part else None
 
 
-def _check_rng(folder: Path, own: str, size: int, saved_by: int | None) -> None:
-    """Queues a warning if this rank's RNG file is missing or truncated.
+def _check_rng(folder: Path, own: str, size: int, saved_by: int | None, refusal: str = "") -> None:
+    """Queues a warning if this rank's RNG file is missing, truncated or refused.
 
     There is no warning if the number of ranks has changed, because the random numbers then differ anyway.
     """
     state.current[_LostRng].clear()
-    if (saved_by or size) == size and ((is_missing := not (folder / own).exists()) or torn.is_cut_short(folder / own)):
-        advice = _NO_RNG if is_missing else _NO_RNG.partition("\n")[0]
-        summary = f"{folder / own} is {'missing' if is_missing else 'cut short'}, so the RNG state is lost"
-        state.current[_LostRng].append((summary, advice, stacks.own_row("resumes", stacks.here())))
-        events.switch(RNG_LOST, True)
+    if (saved_by or size) != size:
+        return
+    if not (folder / own).exists():
+        why, advice = "is missing", f"{_NO_RNG}\n{_SAVE_ON_ALL}"
+    elif torn.is_cut_short(folder / own):
+        why, advice = "is cut short", _NO_RNG
+    elif refusal:
+        why, advice = f"could not be loaded ({refusal})", f"{_NO_RNG}\n{_LOAD_ALIKE}"
+    else:
+        return
+    summary = f"{folder / own} {why}, so the RNG state is lost"
+    state.current[_LostRng].append((summary, advice, stacks.own_row("resumes", stacks.here())))
+    events.switch(RNG_LOST, True)
 
 
 def on_before_backward(_accelerator: Any, _loss: Any) -> None:

@@ -3,7 +3,6 @@
 import json
 import os
 from pathlib import Path
-from typing import Any
 
 from ..compat import checkpoint_files
 from ..system import signals
@@ -14,25 +13,24 @@ _MODEL_ATTRIBUTE = "user.safe_accelerate.model"
 _RESCUED_ATTRIBUTE = "user.safe_accelerate.rescued"
 
 
-def write(folder: Path, world_size: int, orders: list[Any]) -> None:
-    """Records the world size and the loaders' shuffles, which upstream does not save but our resume checks need."""
+def write(folder: Path, world_size: int) -> None:
+    """Marks a `save_state` as finished, and records the number of ranks, which a node's own disk does not show."""
     file = folder / checkpoint_files.RNG_STATE.format(0)
     with signals.suppress(OSError, AttributeError):
-        found = {"world_size": world_size, "orders": orders, "mtime": file.stat().st_mtime_ns}
-        os.setxattr(file, _ATTRIBUTE, json.dumps(found).encode())
+        os.setxattr(file, _ATTRIBUTE, json.dumps({"world_size": world_size, "mtime": file.stat().st_mtime_ns}).encode())
 
 
-def read(folder: Path) -> dict[str, Any]:
+def world_size_of(folder: Path) -> int | None:
     """Returns what `write` recorded.
 
-    The result is empty if the checkpoint was written without this library, was copied, or is on a file system without
-    extended attributes.
+    It is None if the checkpoint was written without this library, was copied, or is on a file system without extended
+    attributes.
     """
     with signals.suppress(OSError, AttributeError, ValueError, KeyError, TypeError):
         found = json.loads(os.getxattr(file := folder / checkpoint_files.RNG_STATE.format(0), _ATTRIBUTE))
         if found["mtime"] == file.stat().st_mtime_ns:  # The attribute survives an overwrite, so it may be stale.
-            return {"world_size": int(found["world_size"]), "orders": list(found["orders"])}
-    return {}
+            return int(found["world_size"])
+    return None
 
 
 def mark_as_model(folder: Path, is_model: bool = True) -> None:

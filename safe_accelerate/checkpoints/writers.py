@@ -13,10 +13,9 @@ from ..runtime.between_features import RescueStatus
 from . import running
 
 
-def torch_save(call: Call) -> Any:
-    if not state.current[running.Writing]:
-        return call()
-    return _write(call, call.argument("f"), call.argument("obj"), is_in_place=True)
+def on_write(call: Call) -> None:
+    if state.current[running.Writing]:
+        _write(call, call.argument("f"), call.argument("obj"), is_in_place=True)
 
 
 def save_file(call: Call) -> Any:

@@ -1,7 +1,9 @@
 """The names of the files in accelerate's and Trainer's checkpoints."""
 
+import os
 import re
 import sys
+from pathlib import Path
 from typing import Any
 
 from . import huggingface
@@ -119,3 +121,27 @@ def may_hold_weights(name: str) -> bool:
 def number_in(name: str) -> int | None:
     """Returns the first number in a name, by which accelerate sorts checkpoints, or None."""
     return int(found[0]) if (found := re.search(r"[0-9]+", name)) else None
+
+
+def is_rng_file(destination: Any) -> bool:
+    """Returns whether what `torch.save` has been given to write to is the path of an RNG file."""
+    return isinstance(destination, str | os.PathLike) and is_rng_state(os.fsdecode(os.path.basename(destination)))
+
+
+def is_optimizer(name: str) -> bool:
+    return name.startswith("optimizer")
+
+
+def numbered_checkpoints(accelerator: Any) -> dict[int, Path]:
+    """Returns the checkpoints that automatic naming has made, by their numbers."""
+    is_automatic = accelerator.project_configuration.automatic_checkpoint_naming
+    home = Path(accelerator.project_dir, "checkpoints") if is_automatic else None
+    paths = list(home.iterdir()) if home and home.is_dir() else []
+    return {number: each for each in paths if (number := number_in(each.name)) is not None}
+
+
+def folder_to_load(accelerator: Any, given: Any) -> Path | None:
+    """Returns the folder that `load_state(given)` reads, or None if there is none."""
+    if isinstance(given, str | os.PathLike):
+        return Path(given).expanduser()
+    return numbered[max(numbered)] if (numbered := numbered_checkpoints(accelerator)) else None

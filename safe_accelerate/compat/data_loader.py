@@ -1,14 +1,17 @@
 """Access to the private state of torch's DataLoader."""
 
+import itertools
 import operator
 import re
 import traceback
-from collections.abc import Sized
+from collections import deque
+from collections.abc import Iterator, Sized
 from multiprocessing.process import BaseProcess
 from types import FrameType
 from typing import Any, NamedTuple
 
 from torch.utils.data import IterableDataset, RandomSampler, SubsetRandomSampler, WeightedRandomSampler
+from torch.utils.data._utils import fetch
 
 from ..system.interpreter import locals_of, outwards
 
@@ -123,3 +126,69 @@ def samplers_of(source: Any) -> list[Any]:
 def shuffling_sampler(loader: Any) -> Any:
     kinds = RandomSampler, SubsetRandomSampler, WeightedRandomSampler
     return next((each for each in samplers_of(loader) if isinstance(each, kinds)), None)
+
+
+def set_sampler_iterator(iterator: Any, indices: Iterator[Any]) -> None:
+    iterator._sampler_iter = indices
+
+
+def indices_drawn(iterator: Any) -> int:
+    """Returns for how many batches the iterator has asked its sampler. A stateful one includes those before a load."""
+    known = vars(iterator)
+    return int(known.get("_sampler_iter_yielded", known.get("_send_idx", known.get("_num_yielded", 0))))
+
+
+def exhaust_sampler(loader: Any) -> None:
+    deque(loader._index_sampler, maxlen=0)
+
+
+def fetches_skipped(loader: Any) -> int:
+    """Returns how many batches a loader from `skip_first_batches` leaves out without fetching them."""
+    sampler, count = loader._index_sampler, 0
+    while type(sampler).__name__ == "SkipBatchSampler":
+        sampler, count = sampler.batch_sampler, count + sampler.skip_batches
+    return count
+
+
+def _state_to_restore(loader: Any) -> dict[str, Any]:
+    return getattr(loader, "next_iter_state", None) or {}
+
+
+def has_finished_state_to_restore(loader: Any) -> bool:
+    """Returns whether torchdata's stateful loader has been given the state of an epoch that was over."""
+    return bool(_state_to_restore(loader).get("_iterator_finished"))
+
+
+def position_to_restore(loader: Any) -> int:
+    """Returns how many batches torchdata's stateful loader is about to skip because of a state that it was given."""
+    if has_finished_state_to_restore(loader) or not (found := _state_to_restore(loader)):
+        return 0
+    at_snapshot = found.get("_snapshot", {}).get("_snapshot_step", 0)
+    return int(found.get("_num_yielded", at_snapshot + found.get("_steps_since_snapshot", 0)))
+
+
+def restore_pending_state(loader: Any) -> None:
+    """Has a stateful loader make the iterator for the state that it was given, which it otherwise does lazily."""
+    getattr(loader, "base_dataloader", loader).state_dict()
+
+
+def has_live_workers(loader: Any) -> bool:
+    """Returns whether the loader's next epoch will use the persistent workers of an earlier one."""
+    is_unused = getattr(loader, "_initial_iter_for_state_dict", False)
+    return bool(loader.persistent_workers and loader._iterator is not None and not is_unused)
+
+
+def worker_pids(iterator: Any) -> list[int]:
+    return [each.pid for each in vars(iterator).get("_workers", ())]
+
+
+def begin_with_worker(iterator: Any, number: int) -> int:
+    """Gives an epoch's first batch to the worker that has batch `number` in a whole epoch, and returns that worker."""
+    workers = range(iterator._num_workers)
+    iterator._worker_queue_idx_cycle = itertools.islice(itertools.cycle(workers), number % len(workers), None)
+    return number % len(workers)
+
+
+def fetcher_classes() -> tuple[type, type]:
+    """Returns the classes whose `fetch` makes a batch from its indices."""
+    return fetch._MapDatasetFetcher, fetch._IterableDatasetFetcher

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable
 from types import FrameType
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
@@ -41,3 +41,62 @@ def averages_gradients(wrapper: DistributedDataParallel) -> bool:
 
 def uses_join(wrapper: DistributedDataParallel) -> bool:
     return bool(wrapper._join_config.enable)
+
+
+def wrapper_in(layers: list[Any]) -> DistributedDataParallel | None:
+    return next((each for each in layers if isinstance(each, DistributedDataParallel)), None)
+
+
+def _reduced_parameters(wrapper: DistributedDataParallel) -> tuple[list[Any], list[bool]]:
+    """Returns the parameters in the order of the reducer's indices, and whether each has a sparse gradient."""
+    return cast("tuple[list[Any], list[bool]]", wrapper._build_parameters_for_reducer())
+
+
+def parameter_count(wrapper: DistributedDataParallel) -> int:
+    return len(_reduced_parameters(wrapper)[0])
+
+
+def gradient_order(wrapper: DistributedDataParallel) -> list[int] | None:
+    """Returns the parameters' indices in the order by which DDP lays out its buckets, or None before its first pass.
+
+    DDP logs that layout only from its third pass on. Until then, the times of the latest pass give the order.
+    """
+    if logged := wrapper._get_ddp_logging_data().get("rebuilt_per_bucket_param_indices"):
+        return [int(each) for each in re.findall(r"\d+", logged)]
+    times = wrapper.reducer.get_backward_stats()
+    return sorted(range(len(times)), key=times.__getitem__) if any(times) else None
+
+
+def will_lay_out_buckets_anew(wrapper: DistributedDataParallel) -> bool:
+    """Returns whether DDP has yet to make its first backward pass, and one of zeros can safely take that place."""
+    is_special = wrapper.find_unused_parameters or wrapper.static_graph or wrapper.mixed_precision is not None
+    is_special = is_special or wrapper._delay_all_reduce_params or wrapper._use_python_reducer or uses_join(wrapper)
+    has_state = not all(getattr(hook, "__module__", "").endswith(".default_hooks") for hook, _ in wrapper._comm_hooks)
+    parameters, are_sparse = _reduced_parameters(wrapper)
+    times = wrapper.reducer.get_backward_stats()
+    steps_in_backward = any(hasattr(each, "_in_backward_optimizers") for each in parameters)
+    is_new = len(times) == len(parameters) and not any(times)
+    return is_new and not (is_special or has_state or any(are_sparse) or steps_in_backward)
+
+
+def reduce_zeros(wrapper: DistributedDataParallel, order: list[int]) -> None:
+    """Makes a backward pass of zeros, with the gradients in that order. All ranks must call this together.
+
+    The script's own hooks on the parameters do not see it, and the gradients are left as they were.
+    """
+    parameters = _reduced_parameters(wrapper)[0]
+    hooks = [it for each in parameters for it in (each._backward_hooks, each._post_accumulate_grad_hooks) if it]
+    kept_hooks, kept_gradients = [dict(each) for each in hooks], [each.grad for each in parameters]
+    try:
+        for each in hooks:
+            each.clear()
+        for parameter in parameters:
+            parameter.grad = None
+        wrapper.reducer.prepare_for_backward([])
+        for parameter in map(parameters.__getitem__, order):
+            torch.autograd.backward(parameter, parameter.new_zeros(()).expand_as(parameter))
+    finally:
+        for each, kept in zip(hooks, kept_hooks, strict=True):
+            each.update(kept)
+        for parameter, gradient in zip(parameters, kept_gradients, strict=True):
+            parameter.grad = gradient

@@ -143,3 +143,58 @@ def shares_batches(accelerator: Any) -> bool:
         given = accelerator.deepspeed_config
         sizes += [given.get("tensor_parallel", {}).get("autotp_size", 1), given.get("sequence_parallel_size", 1)]
     return any((size or 1) > 1 for size in sizes) or any(map(is_sharded_by_transformers, accelerator._models))
+
+
+def load_hooks(accelerator: Any) -> list[Any]:
+    return list(accelerator._load_model_state_pre_hook.values())
+
+
+def _is_a(value: Any, *names: str) -> bool:
+    return any(each.__name__ in names and each.__module__ == "accelerate.data_loader" for each in type(value).__mro__)
+
+
+def is_prepared_loader(loader: Any) -> bool:
+    return _is_a(loader, "DataLoaderShard", "DataLoaderDispatcher")
+
+
+def is_seedable(sampler: Any) -> bool:
+    return _is_a(sampler, "SeedableRandomSampler")
+
+
+def own_dataset(loader: Any) -> Any:
+    """Returns the script's dataset, without the wrapper in which accelerate shards a stream."""
+    return loader.dataset.dataset if _is_a(loader.dataset, "IterableDatasetShard") else loader.dataset
+
+
+def batches_dropped(loader: Any) -> int:
+    """Returns how many batches a loader fetches and drops, which is how `skip_first_batches` skips a stream."""
+    return int(vars(loader).get("skip_batches", 0))
+
+
+def fetches_per_batch(loader: Any) -> int:
+    """Returns how many batches of torch's loader go into one of this loader's. A dispatcher takes one for each rank."""
+    return world_size() if _is_a(loader, "DataLoaderDispatcher") and not loader.split_batches else 1
+
+
+def batches_per_global_batch(loader: Any) -> int:
+    """Returns how many batches of the script's batch size all ranks take together."""
+    shard = shard_of(loader)
+    while _is_a(shard, "SkipBatchSampler"):
+        shard = shard.batch_sampler
+    if _is_a(shard, "BatchSamplerShard"):
+        return 1 if shard.split_batches else int(shard.num_processes)
+    return fetches_per_batch(loader) if _is_a(loader, "DataLoaderDispatcher") else world_size()
+
+
+def is_in_a_loader(frame: FrameType) -> bool:
+    return frame.f_globals.get("__name__") == "accelerate.data_loader"
+
+
+def saver_of_rng(caller: FrameType) -> tuple[Any, Any]:
+    """Returns the accelerator and the Trainer, if any, for which `caller` writes an RNG file, or two Nones."""
+    where = caller.f_globals.get("__name__"), caller.f_code.co_name
+    if where == ("transformers.trainer", "_save_rng_state"):
+        return caller.f_locals["self"].accelerator, caller.f_locals["self"]
+    is_save_state = where == ("accelerate.checkpointing", "save_accelerator_state") and caller.f_back is not None
+    owner = caller.f_back.f_locals.get("self") if is_save_state and caller.f_back else None
+    return (owner if hasattr(owner, "_dataloaders") else None), None

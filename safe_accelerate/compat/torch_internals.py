@@ -156,3 +156,8 @@ def after_backward(callback: Callable[[], None]) -> None:
 def keywords_of_hooked_call(caller: FrameType) -> Any:
     """Returns a module call's keyword arguments, which a global hook is not given, from the hook's caller."""
     return caller.f_locals.get("kwargs")
+
+
+def schedulers_in(scheduler: Any) -> list[Any]:
+    """Returns a scheduler, followed by those that it chains."""
+    return [scheduler, *(it for each in getattr(scheduler, "_schedulers", ()) for it in schedulers_in(each))]

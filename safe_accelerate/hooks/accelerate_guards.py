@@ -221,11 +221,17 @@ def save(call: Call) -> Any:
 
 def load_state(call: Call) -> Any:
     """Guards `Accelerator.load_state`: emits LOAD and LOADED, and records the folder for reports."""
-    result = events.LOAD.make_call(call)
-    if folder := call.argument("input_dir"):
-        state.current.resumed["state"] = f"loaded {os.path.basename(os.path.normpath(folder))}"
-    events.LOADED.emit()
+    result, accelerator = events.LOAD.make_call(call), call.args[0]
+    if given := call.argument("input_dir"):
+        state.current.resumed["state"] = f"loaded {os.path.basename(os.path.normpath(given))}"
+    if folder := checkpoint_files.folder_to_load(accelerator, given):
+        events.LOADED.emit(accelerator, folder)
     return result
+
+
+def torch_save(call: Call) -> Any:
+    """Guards `torch.save`, and emits WRITE."""
+    return events.WRITE.make_call(call)
 
 
 def train(call: Call) -> Any:
@@ -251,8 +257,9 @@ def skip_first_batches(call: Call) -> Any:
     """Guards `skip_first_batches`: records the number for reports, and emits SKIP."""
     if batches := call.argument("num_batches"):
         state.current.resumed["batches"] = f"skipped {batches:,} batches"
-        events.SKIP.emit(call.argument("dataloader"), batches)
-    return call()
+    copy = call()
+    events.SKIP.emit(call.argument("dataloader"), copy)
+    return copy
 
 
 def load_trainer_state(call: Call) -> Any:

@@ -3,19 +3,24 @@
 Each batch emits one FETCH and one FETCHED event, even though accelerate's loaders call torch's.
 """
 
+import sys
 import threading
 from collections import deque
 from collections.abc import Generator
 from dataclasses import dataclass
 from typing import Any
+from weakref import ref
 
 from ..compat import data_loader, huggingface
 from ..patching.call import Call
 from ..runtime import events, state
+from ..runtime.epochs import Epoch
 from ..runtime.records import Batch, FirstIndices
 
 _MOST_PREFETCHED, _MOST_INDICES = 4096, 16_384
 _DRAWN = "_safe_accelerate_drawn"  # an attribute on torch's iterator, which is faster than a weak dictionary
+_EPOCH = "_safe_accelerate_epoch"  # likewise, for a loader that is not prepared
+_MOST_EPOCHS = 16
 
 
 @dataclass(slots=True)
@@ -32,54 +37,101 @@ def prepared_iter(call: Call) -> Any:
     return _batches(call.args[0], call())
 
 
+def _begin_epoch(loader: Any, is_prepared: bool) -> Epoch:
+    rank = state.current
+    epoch = Epoch(loader.dataset, is_prepared, rank.training_calls)
+    rank.epochs = [*[each for each in rank.epochs[-_MOST_EPOCHS:] if each.is_live], epoch]
+    events.EPOCH.emit(epoch, loader)
+    return epoch
+
+
+def _end_epoch(epoch: Epoch, is_complete: bool) -> None:
+    epoch.is_over, epoch.calls_at_end = True, state.current.training_calls
+    events.EPOCH_END.emit(epoch, is_complete)
+
+
 def _batches(loader: Any, batches: Generator[Any, None, None]) -> Generator[Any, None, None]:
-    # accelerate's loader reads one batch ahead of the script. A dispatching loader reads all ranks' batches on the main
-    # rank.
-    taken, has_indices = deque[Any](maxlen=2), huggingface.gives_its_own_batches(loader)
-    dataset, number, is_exhausted = loader.dataset, 0, False
+    # A dispatching loader reads all ranks' batches on the main rank.
+    dataset, has_indices, is_complete = loader.dataset, huggingface.gives_its_own_batches(loader), False
+    is_nested = threading.get_ident() in state.current.fetching
+    epoch = Epoch(dataset, True, 0) if is_nested else _begin_epoch(loader, is_prepared=True)
     try:
         while True:
-            fetching, thread = state.current.fetching, threading.get_ident()
-            if is_outermost := thread not in fetching:
-                events.FETCH.emit(dataset, is_exhausted)
-                fetching[thread] = taken
+            rank, thread = state.current, threading.get_ident()
+            if is_outermost := thread not in (fetching := rank.fetching):
+                events.FETCH.emit(dataset, epoch.is_exhausted)
+                fetching[thread] = epoch
             try:
+                if epoch.watchers:
+                    epoch.tell("before_batch")
                 batch = [next(batches)]
             except StopIteration:
+                is_complete = epoch.is_exhausted = True
                 return
             finally:
                 if is_outermost:
                     fetching.pop(thread, None)
-            is_exhausted = getattr(loader, "end_of_dataloader", False)
+            epoch.is_exhausted = is_last = getattr(loader, "end_of_dataloader", False)
+            epoch.given, epoch.calls_at_last_batch = epoch.given + 1, rank.backwards + rank.steps
+            if epoch.watchers:
+                epoch.tell("after_batch")
             if is_outermost:
-                indices = taken.popleft() if taken and has_indices else None
-                events.FETCHED.emit(Batch(dataset, loader, number, indices, batch[0], True, is_exhausted))
-            number += 1
+                indices = epoch.taken.popleft() if epoch.taken and has_indices else None
+                events.FETCHED.emit(Batch(dataset, loader, epoch.given - 1, indices, batch[0], True, is_last))
             yield batch.pop()  # a name for it here would keep it in memory during the next fetch
     finally:
+        if not (is_nested or sys.is_finalizing()):
+            _end_epoch(epoch, is_complete)
         batches.close()
 
 
 def plain_iter(call: Call) -> Any:
-    """Guards `DataLoader.__iter__`, and emits FETCH, because starting an epoch draws a seed from the RNG."""
-    if threading.get_ident() not in state.current.fetching:
-        events.FETCH.emit(call.args[0].dataset, False)
-    return call()
+    """Guards `DataLoader.__iter__`. It emits EPOCH, and FETCH too, because starting an epoch draws a seed."""
+    fetching, thread, loader = state.current.fetching, threading.get_ident(), call.args[0]
+    if thread in fetching:
+        return call()
+    epoch = _begin_epoch(loader, is_prepared=False)
+    events.FETCH.emit(loader.dataset, False)
+    try:
+        fetching[thread] = epoch
+        iterator = call()
+    finally:
+        fetching.pop(thread, None)
+        epoch.tell("after_start")
+    if earlier := iterator.__dict__.get(_EPOCH):  # Persistent workers keep their iterator.
+        earlier.is_over = True
+    iterator.__dict__[_EPOCH], epoch.iterator = epoch, ref(iterator)
+    return iterator
+
+
+def _epoch_read_by(iterator: Any) -> Epoch | None:
+    """Returns the epoch that this thread is reading, unless the iterator is that of a loader inside its dataset."""
+    epoch = state.current.fetching.get(threading.get_ident())
+    return epoch if epoch and epoch.dataset_id == id(data_loader.dataset_of(iterator)) else None
 
 
 def next_index(call: Call) -> Any:
     """Guards a loader iterator's draw from its sampler, and keeps the indices until their batch is returned."""
-    indices, iterator = call(), call.args[0]
-    sampler = data_loader.sampler_iterator(iterator)
-    if (drawn := iterator.__dict__.get(_DRAWN)) is None or drawn.sampler is not sampler:
+    iterator, replacement = call.args[0], None
+    drawn, epoch = iterator.__dict__.get(_DRAWN), state.current.fetching.get(threading.get_ident())
+    is_first = drawn is None or drawn.sampler is not data_loader.sampler_iterator(iterator)
+    if epoch := _epoch_read_by(iterator) if epoch and epoch.watchers else None:
+        epoch.iterator, drawn_before = ref(iterator), data_loader.indices_drawn(iterator)
+        epoch.tell("before_index", iterator)
+    if is_first:
+        events.SHUFFLE.emit(iterator)
         is_in_order = data_loader.gives_indices_in_order(iterator)
-        drawn = iterator.__dict__[_DRAWN] = _Drawn(sampler, deque(maxlen=_MOST_PREFETCHED), is_in_order)
+        drawn = iterator.__dict__[_DRAWN] = _Drawn(None, deque(maxlen=_MOST_PREFETCHED), is_in_order)
+    drawn.sampler = data_loader.sampler_iterator(iterator)  # A watcher may have replaced it.
+    indices = call()
+    if epoch:
+        replacement = epoch.tell("after_index", iterator, indices, drawn_before)
     # A sampler may fill one list again and again.
     if type(indices) is list:
         drawn.indices.append(tuple(indices) if len(indices) <= _MOST_INDICES else _first_of(indices))
     else:
         drawn.indices.append(indices)
-    return indices
+    return indices if replacement is None else replacement
 
 
 def _first_of(indices: list[Any]) -> FirstIndices:
@@ -95,23 +147,35 @@ def _indices_given(iterator: Any) -> Any:
 
 def plain_next(call: Call) -> Any:
     """Guards `__next__` of torch's loader iterators, and emits the events unless an outer loader does."""
-    fetching, thread, iterator = state.current.fetching, threading.get_ident(), call.args[0]
-    if thread in fetching:
-        try:
-            return call()
-        finally:
-            if call.error is None and (taken := fetching.get(thread)) is not None:
-                taken.append(_indices_given(iterator))
+    rank, thread, iterator = state.current, threading.get_ident(), call.args[0]
+    if thread in (fetching := rank.fetching):
+        batch = call()
+        if (outer := fetching.get(thread)) and outer.is_prepared:
+            outer.taken.append(_indices_given(iterator))
+            if outer.watchers and _epoch_read_by(iterator):
+                outer.tell("after_fetch", iterator, batch)
+        return batch
     events.FETCH.emit(dataset := data_loader.dataset_of(iterator), False)
+    epoch: Epoch | None = iterator.__dict__.get(_EPOCH)
     try:
-        fetching[thread] = None
+        fetching[thread] = epoch
+        if epoch and epoch.watchers:
+            epoch.tell("before_batch")
         batch = call()
     except StopIteration:
+        if epoch and not epoch.is_over:
+            epoch.is_exhausted = True
+            _end_epoch(epoch, is_complete=True)
         events.FETCH.emit(dataset, True)
         raise
     finally:
         fetching.pop(thread, None)
         indices = _indices_given(iterator)  # a batch that has raised is used up too
+    if epoch:
+        epoch.given, epoch.calls_at_last_batch = epoch.given + 1, rank.backwards + rank.steps
+        if epoch.watchers:
+            epoch.tell("after_fetch", iterator, batch)
+            epoch.tell("after_batch")
     events.FETCHED.emit(Batch(dataset, iterator, data_loader.batches_given(iterator) - 1, indices, batch))
     return batch
 

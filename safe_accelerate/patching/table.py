@@ -56,6 +56,8 @@ SEVERAL_RANKS = "this process is one of several ranks"
 RESCUE_ON = "rescue is on"
 RNG_LOST = "a load has lost the RNG state, and no backward pass has followed"
 NO_BACKWARD_YET = "rescue has not seen a backward pass yet"
+NO_STEP_YET = "no optimizer of this job has stepped yet"
+RESUMING = "a checkpoint has been loaded, and the second step has not begun"
 
 TORCH = ">=2.5,<3"
 ACCELERATE = ">=0.32.1,<2"
@@ -116,7 +118,7 @@ PATCHES: tuple[Patch, ...] = (
     Patch("hangs.transformers", "transformers.modeling_utils:PreTrainedModel.save_pretrained", "hooks.accelerate_guards:save", TRANSFORMERS, also="job"),
     Patch("hangs.diffusers", "diffusers.models.modeling_utils:ModelMixin.save_pretrained", "hooks.accelerate_guards:save", DIFFUSERS, also="job"),
     # Checkpoints.
-    Patch("checkpoints.torch", "torch.serialization:save", "checkpoints.writers:torch_save", TORCH),
+    Patch("checkpoints.torch", "torch.serialization:save", "hooks.accelerate_guards:torch_save", TORCH, also="resume"),
     Patch("checkpoints.safetensors", "safetensors.torch:save_file", "checkpoints.writers:save_file", ">=0.4,<2"),
     Patch("checkpoints.dcp", patch_targets.DCP_OPENS_FILE, "checkpoints.writers:create_stream", TORCH),
     Patch("checkpoints.rotation", "accelerate.accelerator:shutil.rmtree", "checkpoints.rotation:rmtree", ACCELERATE, is_local=True),
@@ -125,9 +127,6 @@ PATCHES: tuple[Patch, ...] = (
     Patch("checkpoints.trainer_rotation", "transformers.trainer_utils:shutil.rmtree", "checkpoints.rotation:rmtree", TRANSFORMERS, is_minor=True, is_local=True),
     Patch("checkpoints.trainer", "transformers.trainer_utils:get_last_checkpoint", "checkpoints.resuming:get_last_checkpoint", TRANSFORMERS),
     Patch("checkpoints.trainer", "transformers.training_args:TrainingArguments.__post_init__", "checkpoints.resuming:training_arguments", TRANSFORMERS),
-    Patch("checkpoints", "torch.utils.data.sampler:RandomSampler.__iter__", "checkpoints.order:shuffle", TORCH),
-    Patch("checkpoints", "torch.utils.data.sampler:SubsetRandomSampler.__iter__", "checkpoints.order:shuffle", TORCH),
-    Patch("checkpoints", "torch.utils.data.sampler:WeightedRandomSampler.__iter__", "checkpoints.order:shuffle", TORCH),
     Patch("checkpoints.trainer", patch_targets.TRAINER_SAVES, "hooks.accelerate_guards:save", TRANSFORMERS, also="job"),
     Patch("checkpoints.peft", "peft.peft_model:PeftModel.save_pretrained", "hooks.accelerate_guards:save", PEFT),
     # Checks.
@@ -141,6 +140,12 @@ PATCHES: tuple[Patch, ...] = (
     Patch("data.shares", "accelerate.data_loader:BatchSamplerShard.__iter__", "checks.data.indices:share_out", ACCELERATE, is_minor=True),
     Patch("nonfinite", f"{ACCELERATOR}.clip_grad_norm_", "hooks.accelerate_guards:clip_grad_norm", ACCELERATE),
     Patch("straggler.fsdp", patch_targets.FSDP_WAIT, "timing.meter:wait_for_shards", ">=2.6,<3", is_minor=True),
+    # Resuming.
+    Patch("resume", "accelerate.data_loader:DataLoaderShard.set_epoch", "resume.guards:set_epoch", ACCELERATE),
+    Patch("resume", "accelerate.data_loader:DataLoaderDispatcher.set_epoch", "resume.guards:set_epoch", ACCELERATE),
+    Patch("resume.trainer", patch_targets.TRAINER_LOADS_RNG, "resume.guards:load_trainer_rng", TRANSFORMERS),
+    Patch("resume.schedulers", patch_targets.SCHEDULER_IS_MADE, "resume.schedulers:note_new", TORCH),
+    Patch("resume.torchdata", patch_targets.STATEFUL_LOADER_WORKER, "hooks.loader_guards:worker_loop", ">=0.8,<1", is_minor=True, also="job"),
     # Broken links.
     Patch("transport", patch_targets.DDP_SEND_WEIGHTS, "links.hooks:send_weights", TORCH),
     # Split models.
@@ -189,6 +194,20 @@ SUBSCRIPTIONS: tuple[Subscription, ...] = (
     # During a rescue's own save, that thread's calls to delete or replace a checkpoint are guarded.
     Subscription("job", "rescue_save", "checkpoints.rescued:on_rescue_save"),
     Subscription("job", "save", "checkpoints.guards:on_save_in_a_rescue", RESCUE_ON),
+    # Resuming. It comes before the checkpoints, whose handlers make the load and the write.
+    Subscription("resume", "prepared", "resume.guards:on_prepared"),
+    Subscription("resume", "skip", "resume.guards:on_skip"),
+    Subscription("resume", "epoch", "resume.guards:on_epoch"),
+    Subscription("resume", "epoch_end", "resume.guards:on_epoch_end"),
+    Subscription("resume", "shuffle", "resume.recorder:on_shuffle"),
+    Subscription("resume", "worker", "resume.workers:on_worker"),
+    Subscription("resume", "write", "resume.saving:on_write"),
+    Subscription("resume", "load", "resume.guards:on_before_load"),
+    Subscription("resume", "loaded", "resume.guards:on_state_loaded"),
+    Subscription("resume", "trainer_resume", "resume.guards:on_trainer_resume"),
+    Subscription("resume", "step", "resume.guards:on_first_step", NO_STEP_YET),
+    Subscription("resume", "before_backward", "resume.guards:on_before_backward", RESUMING),
+    Subscription("resume", "after_step", "resume.guards:on_after_step", RESUMING),
     # Checkpoints.
     Subscription("checkpoints", "accelerator", "checkpoints.resuming:on_accelerator"),
     Subscription("checkpoints", "prepared", "checkpoints.resuming:on_prepared"),
@@ -196,7 +215,7 @@ SUBSCRIPTIONS: tuple[Subscription, ...] = (
     Subscription("checkpoints", "load", "checkpoints.loading:on_load"),
     Subscription("checkpoints", "trainer_resume", "checkpoints.loading:on_trainer_resume"),
     Subscription("checkpoints", "before_backward", "checkpoints.loading:on_before_backward", RNG_LOST),
-    Subscription("checkpoints", "skip", "checkpoints.order:on_skip"),
+    Subscription("checkpoints", "write", "checkpoints.writers:on_write"),
     Subscription("checkpoints", "error", "checkpoints.loading:on_error"),
     Subscription("checkpoints", "nonfinite_weights", "checkpoints.finite:on_nonfinite_weights"),
     Subscription("checkpoints", "shut_down", "checkpoints.running:on_shut_down"),
@@ -265,6 +284,11 @@ OTHER_CHANGES: tuple[Change, ...] = (
     Change("compat/call_log.py", "Hooks on a process group record its calls", "on nccl2, or with several NCCL groups"),
     Change("hangs/nccl_hooks.py", "An abort hook holds NCCL's abort back until the report is made", "on nccl2"),
     Change("hooks/loader_guards.py", "An attribute on each of torch's loader iterators holds its indices", "from its first batch"),
+    Change("resume/saving.py", "One key is added to each RNG file", "in every checkpoint"),
+    Change("resume/workers.py", "torch's fetchers are wrapped, and a file in memory holds the latest RNG states", "in a loader's workers"),
+    Change("resume/replay.py", "The RNG states, a loader's generators and epoch, and the order of its batches are set", "in the first epoch after a load"),
+    Change("resume/buckets.py", "A forward hook on a DDP model makes one backward pass of zeros", "once after a load, on three or more ranks"),
+    Change("checkpoints/loading.py", "The `info` method of one of accelerate's loggers is wrapped", "during load_state"),
     Change("checks/nonfinite/check.py", "A hook on one early gradient", "under DDP"),
     Change("checks/data/indices.py", "A global forward hook", "for two forward passes, if a loader is not prepared"),
     Change("checks/drift/replicas.py", "A global forward hook", "for one forward pass, if gradients were not averaged"),

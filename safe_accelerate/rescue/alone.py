@@ -23,9 +23,10 @@ from ..store.job_store import JobStore
 from ..system import disk, gil_guard, processes
 from ..system.activity import Activity
 from ..system.clock import Deadline, wait_until
-from . import as_main, consistency, doubts, gpu, rng, script, stand_in
+from ..tensors import rng
+from ..tensors.rng import States
+from . import as_main, consistency, doubts, gpu, script, stand_in
 from .progress import Point, Progress
-from .rng import States
 from .script_state import Training
 
 _POINT_SECONDS = 1.5  # for this rank's training thread to get to its next fetch

@@ -17,13 +17,14 @@ import torch
 from ..compat import c10d, huggingface
 from ..runtime import state
 from ..runtime.between_features import MonitorMemory
+from ..runtime.epochs import Epoch
 from ..runtime.records import Batch
 from ..system.clock import TimeBudget
 from ..tensors import weights
 from ..tensors.readback import AsyncScalar
+from ..tensors.rng import SLOT_BYTES, States
 from . import script_state, stand_in
 from .gpu import Gpu
-from .rng import SLOT_BYTES, States
 from .script_state import Training
 from .swaps import Swaps
 
@@ -50,6 +51,7 @@ class Point:
     scheduler_steps: list[int] = field(default_factory=list)
     accumulation_step: int = 0
     loader_states: list[tuple[Any, Any]] = field(default_factory=list)
+    epochs: dict[Epoch, int] = field(default_factory=dict)  # the batches that each had given
 
 
 class Progress:
@@ -248,6 +250,7 @@ class Progress:
             is_after_forward,
             not self._has_stepped_all(),
             scheduler_steps=self._scheduler_steps(),
+            epochs={each: each.given for each in state.current.epochs},
         )
         if accelerator := self.accelerator:
             loaders = huggingface.prepared(accelerator, "dataloaders")

@@ -3,8 +3,8 @@
 import logging
 import os
 import socket
-from collections.abc import Callable, Mapping
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -17,14 +17,14 @@ from ..log import say
 from ..patching.temporary import replaced_here
 from ..report.text import name_ranks
 from ..runtime import events, stacks, state
-from ..runtime.between_features import WeightsStatus
+from ..runtime.between_features import RescueStatus, WeightsStatus
 from ..runtime.records import RescueSave
 from ..shutdown import rescues
 from ..shutdown.rescues import Outcome, SaveEnded
 from ..tensors import weights
+from ..tensors.rng import States
 from . import doubts
 from .progress import Point, Progress
-from .rng import States
 from .script_state import Training
 
 
@@ -76,6 +76,7 @@ def save(point: Point, rng_by_rank: Mapping[int, States], world_size: int, state
         is_proved = not state_doubts and doubts.is_resume_proved(world_size)
         with suppress(SaveEnded), ExitStack() as patches:
             events.RESCUE_SAVE.emit(this_save, patches)
+            patches.enter_context(_as_of(point))
             patches.enter_context(replaced_here(torch, "save", torch_save))
             for loader, then in point.loader_states:
                 patches.enter_context(replaced_here(loader, "state_dict", partial(lambda it, _: it, then)))
@@ -90,6 +91,16 @@ def save(point: Point, rng_by_rank: Mapping[int, States], world_size: int, state
     if not paths and this_save.spared and this_save.is_spared_ours and _has_just_saved():
         return Saved(step, [this_save.spared], [], [], is_regular=True)
     return Saved(step, paths, sorted(rng_ranks), state_doubts, is_proved, this_save.spared, error)
+
+
+@contextmanager
+def _as_of(point: Point) -> Iterator[None]:
+    """Has the record of the loaders describe that point, although the script may have fetched more batches since."""
+    try:
+        state.current[RescueStatus].epochs_at_save = point.epochs
+        yield
+    finally:
+        state.current[RescueStatus].epochs_at_save = None
 
 
 def _has_nan_that_no_check_has_seen() -> bool:

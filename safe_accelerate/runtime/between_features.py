@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from .epochs import Epoch
 from .records import Pace
 
 
@@ -28,6 +29,7 @@ class RescueStatus:
 
     is_on: bool = False
     saves_alone_on: int = 0  # the id of the thread on which this rank saves for a failed job, or 0
+    epochs_at_save: dict[Epoch, int] | None = None  # During a rescue's save: the batches given at its safe point.
 
     @property
     def is_saving_alone(self) -> bool:

@@ -12,17 +12,19 @@ from ..compat import dynamo
 from ..log import contain
 from ..patching.call import Call
 from ..patching.installer import import_function
-from ..patching.table import NO_BACKWARD_YET, SUBSCRIPTIONS
+from ..patching.table import NO_BACKWARD_YET, NO_STEP_YET, SUBSCRIPTIONS
 from ..report.schema import Report
 from ..store.client import StoreLost
 from ..store.job_store import JobStore
+from .epochs import Epoch
 from .groups import Channel
 from .job import Job
 from .records import Batch, RescueSave
 
 P = ParamSpec("P")
 _import = functools.cache(import_function)  # at the first event, so that a script pays only for what it reaches
-_conditions = {NO_BACKWARD_YET}  # the conditions that are true now
+_AT_FIRST = NO_BACKWARD_YET, NO_STEP_YET
+_conditions = set(_AT_FIRST)  # the conditions that are true now
 _events: list["Event[...]"] = []
 
 
@@ -35,8 +37,8 @@ def switch(condition: str, holds: bool) -> None:
 
 
 def _reset_after_fork() -> None:
-    for condition in [*_conditions, NO_BACKWARD_YET]:
-        switch(condition, condition == NO_BACKWARD_YET)
+    for condition in [*_conditions, *_AT_FIRST]:
+        switch(condition, condition in _AT_FIRST)
 
 
 os.register_at_fork(after_in_child=_reset_after_fork)
@@ -118,6 +120,9 @@ ACCELERATOR: Event[Any] = Event("accelerator")  # after `Accelerator.__init__`; 
 PREPARE: Event[Job] = Event("prepare")  # before `Accelerator.prepare`
 PREPARED: Event[Any] = Event("prepared")  # after `Accelerator.prepare`; takes the accelerator
 DDP: Event[Job, Any] = Event("ddp")  # a DistributedDataParallel is being made
+EPOCH: Event[Epoch, Any] = Event("epoch")  # before a loader begins an epoch; takes the loader too
+EPOCH_END: Event[Epoch, bool] = Event("epoch_end")  # takes whether the loader has run out, and was not left early
+SHUFFLE: Event[Any] = Event("shuffle")  # before torch's iterator first asks its sampler in an epoch; takes the iterator
 # Before a loader gives a batch; takes its dataset, and whether it is known to have none left.
 FETCH: Event[Any, bool] = Event("fetch")
 FETCHED: Event[Batch] = Event("fetched")  # after a loader has returned a batch
@@ -132,13 +137,14 @@ BARRIER: Event[Job, list[Callable[[], None]]] = Event("barrier")
 BEFORE_SAVE: Event[bool] = Event("before_save")  # before weights are saved; takes whether it is a checkpoint
 SAVE: Event[Call] = Event("save")  # in place of a call that saves, if the handler makes it
 LOAD: Event[Call] = Event("load")  # likewise for `load_state`
-LOADED: Event[[]] = Event("loaded")  # after `load_state`
+WRITE: Event[Call] = Event("write")  # likewise for `torch.save`
+LOADED: Event[Any, Path] = Event("loaded")  # after `load_state`; takes the accelerator and the folder
 TRAIN: Event[Call] = Event("train")  # in place of `Trainer.train`, if the handler makes it
 TRAINED: Event[[]] = Event("trained")  # after `Trainer.train` has returned
 # The weights hold a NaN. It takes the id of such a parameter, or None if the NaN dates from the start or a load.
 NONFINITE_WEIGHTS: Event[int | None] = Event("nonfinite_weights")
 TRAINER_RESUME: Event[Any, Path] = Event("trainer_resume")  # before Trainer loads its optimizer from that folder
-SKIP: Event[Any, int] = Event("skip")  # before `skip_first_batches`; takes the loader and the number
+SKIP: Event[Any, Any] = Event("skip")  # after `skip_first_batches`; takes the loader and its copy
 LEAVE: Event[Job, BaseException | None] = Event("leave")  # before the group is destroyed; takes the script's error
 ERROR: Event[Exception] = Event("error")  # the script has not caught this error, and no stop is under way
 SHUT_DOWN: Event[[]] = Event("shut_down")  # the process exits, or `uninstall` was called

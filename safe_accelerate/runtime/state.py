@@ -7,7 +7,6 @@ import os
 import sys
 import threading
 import time
-from collections import deque
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -17,6 +16,7 @@ from ..report.causes import Cause
 from ..report.schema import Report, Row
 from ..system import interpreter
 from .between_features import MonitorMemory
+from .epochs import Epoch
 from .records import STEP_BYTES, Membership, Raised, Wait
 
 T = TypeVar("T")
@@ -81,8 +81,8 @@ class RankState(dict[type, Any]):
     swallowed: Raised | None = None  # the latest error that has passed through a step
     errors_swallowed: int = 0
     # loader_guards.py
-    # By thread that is inside a loader: for one of accelerate's, the indices of the batches that it has taken.
-    fetching: dict[int, deque[Any] | None] = field(default_factory=dict)
+    fetching: dict[int, Epoch | None] = field(default_factory=dict)  # by thread that is inside a loader
+    epochs: list[Epoch] = field(default_factory=list)  # the latest, and the earlier ones that were live as it began
     # seeds.py
     wants_barrier_event: bool = False
     # c10d_guards.py
@@ -124,6 +124,11 @@ class RankState(dict[type, Any]):
     def step(self) -> int:
         """The step that reports show: the optimizer steps so far, or the finished backward passes if there are none."""
         return self.resumed_at + (self.steps or self.backwards - self.is_in_backward)
+
+    @property
+    def training_calls(self) -> int:
+        """A number that grows whenever the script trains, whether or not it calls `Accelerator.backward`."""
+        return self.backwards + self.steps
 
     def share_with_monitor(self, memory: memoryview) -> None:
         """Sets the shared memory from which the monitor reads this rank's step and RNG states after its death."""

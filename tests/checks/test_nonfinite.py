@@ -317,9 +317,9 @@ COUNTS_SCANS = """
     from safe_accelerate.checks.nonfinite import check, scan
     counts = {"scans": 0, "probes": 0}
     def counting(name, original):
-        def counted(*args):
+        def counted(*args, **kwargs):
             counts[name] += 1
-            return original(*args)
+            return original(*args, **kwargs)
         return counted
     check.Scan, scan.Probe.take = counting("scans", scan.Scan), counting("probes", scan.Probe.take)
 """

@@ -20,7 +20,7 @@ safe_accelerate.on_failure(lambda report: print("each on", rank))
 # For a job with `step()`. It ends once each rank's watchdog has skipped a few ticks.
 UNTIL_TICKS_ARE_SKIPPED = """
 def skipped(own=safe_accelerate.runtime.state.current):
-    return own.heartbeats - own.samples[0]
+    return own.heartbeats - own[safe_accelerate.runtime.between_features.StepTimes].samples[0]
 before = skipped()
 while not a.gather(torch.tensor([skipped() - before], device=a.device)).min() >= 3:
     step()

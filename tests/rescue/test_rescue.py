@@ -12,7 +12,7 @@ from harness.failures import ALERT, alerts
 from harness.rescues import CRASH, HANG, KILL, LONE_GATHER, Rescued
 
 import safe_accelerate
-from safe_accelerate.rescue import rng
+from safe_accelerate.tensors import rng
 
 pytestmark = needs_recorder
 

@@ -207,7 +207,7 @@ def on_before_save(_is_checkpoint: bool) -> None:
     _ask_all(job)
 
 
-def on_loaded() -> None:
+def on_loaded(_accelerator: Any, _folder: object) -> None:
     """Handles LOADED by scheduling a comparison, since only some ranks may have loaded."""
     if (job := state.current.job) and (replicas := state.current[_Replicas]):
         for replica in list(replicas.values()):

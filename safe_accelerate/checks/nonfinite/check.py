@@ -310,7 +310,7 @@ def on_before_save(_is_checkpoint: bool) -> None:
         inquiry.note_nonfinite_save()
 
 
-def on_loaded() -> None:
+def on_loaded(_accelerator: Any, _folder: object) -> None:
     """Handles LOADED by starting a new run, since the weights have been replaced."""
     run = state.current[_Run]
     if accelerators := run.accelerators:

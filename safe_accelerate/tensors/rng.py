@@ -5,7 +5,7 @@ import random
 import struct
 import zlib
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
@@ -19,6 +19,7 @@ _PYTHON = struct.Struct("=625I?d")  # its words, and whether a normal variate is
 _NUMPY = struct.Struct("=2496sIId")
 _MT_WORDS = ctypes.c_char * 2500  # 624, and a position
 _TORCH = struct.Struct("=iI")  # the GPU's index, and the length of the CPU's state
+_CPU = torch.device("cpu")
 _get_bit_generator = getattr(np.random, "get_bit_generator", lambda: None)  # since NumPy 1.24
 
 
@@ -50,6 +51,54 @@ class _Latest:
         return self._numpy[1]
 
 
+def take(device: torch.device = _CPU) -> bytes:
+    """Returns the states of Python's, NumPy's and torch's global generators, and that of `device` if it is a GPU."""
+    latest = state.current[_Latest]
+    cpu, is_on_gpu = torch.default_generator.get_state().numpy().tobytes(), device.type == "cuda"
+    index = (torch.cuda.current_device() if device.index is None else device.index) if is_on_gpu else -1
+    gpu = torch.cuda.get_rng_state(index).numpy().tobytes() if is_on_gpu else b""
+    return b"".join((latest.pythons(), latest.numpys(), _TORCH.pack(index, len(cpu)), cpu, gpu))
+
+
+def as_tensor(data: bytes) -> torch.Tensor:
+    return torch.frombuffer(bytearray(data), dtype=torch.uint8)
+
+
+def _unpack(data: bytes) -> tuple[dict[str, Any], int]:
+    """Returns each generator's state in the form that it takes, or None if it has none here, and the GPU's index."""
+    *words, has_variate, variate = _PYTHON.unpack_from(data)
+    keys, *rest = _NUMPY.unpack_from(data, _PYTHON.size)
+    index, length = _TORCH.unpack_from(data, at := _PYTHON.size + _NUMPY.size)
+    torchs = as_tensor(data[at + _TORCH.size :])
+    states = {
+        "python": (random.Random.VERSION, tuple(words), variate if has_variate else None),
+        "numpy": ("MT19937", np.frombuffer(keys, np.uint32).copy(), *rest) if any(keys) else None,
+        "cpu": torchs[:length].clone(),
+        "cuda": torchs[length:].clone() if index >= 0 else None,
+    }
+    return states, index
+
+
+def put(data: bytes) -> None:
+    """Sets the global generators to the states that `take` has returned."""
+    states, index = _unpack(data)
+    random.setstate(states["python"])
+    if states["numpy"] and type(_get_bit_generator() or np.random.MT19937(0)) is np.random.MT19937:
+        np.random.set_state(states["numpy"])
+    torch.default_generator.set_state(states["cpu"])
+    if index >= 0:
+        torch.cuda.set_rng_state(states["cuda"], index)
+
+
+def torchs_part(data: bytes) -> torch.Tensor:
+    """Returns the state of torch's CPU generator."""
+    return cast(torch.Tensor, _unpack(data)[0]["cpu"])
+
+
+def torchs_seed(data: bytes) -> int:
+    return torch.Generator().set_state(torchs_part(data)).initial_seed()
+
+
 class States(NamedTuple):
     """The RNG states of Python, NumPy, torch's CPU generator and this rank's GPU, packed into `data`."""
 
@@ -60,16 +109,7 @@ class States(NamedTuple):
     @classmethod
     def take(cls, steps: int, points: int, device: torch.device) -> "States":
         """Returns the current states, labelled with the position that `steps` and `points` give."""
-        latest = state.current[_Latest]
-        cpu, is_on_gpu = torch.default_generator.get_state().numpy().tobytes(), device.type == "cuda"
-        parts = (
-            latest.pythons(),
-            latest.numpys(),
-            _TORCH.pack(device.index if is_on_gpu else -1, len(cpu)),
-            cpu,
-            torch.cuda.get_rng_state(device).numpy().tobytes() if is_on_gpu else b"",
-        )
-        return cls(steps, points, b"".join(parts))
+        return cls(steps, points, take(device))
 
     def as_slot(self) -> bytes:
         """Returns the states behind a header with a checksum, in the form that `read_slots` parses."""
@@ -77,16 +117,7 @@ class States(NamedTuple):
 
     def put_into(self, saved: dict[str, Any]) -> dict[str, Any]:
         """Returns a copy of the RNG dictionary that accelerate or Trainer is about to save, with these states in it."""
-        *words, has_variate, variate = _PYTHON.unpack_from(self.data)
-        keys, *rest = _NUMPY.unpack_from(self.data, _PYTHON.size)
-        index, length = _TORCH.unpack_from(self.data, at := _PYTHON.size + _NUMPY.size)
-        torchs = torch.frombuffer(bytearray(self.data[at + _TORCH.size :]), dtype=torch.uint8)
-        ours: dict[str, Any] = {
-            "python": (random.Random.VERSION, tuple(words), variate if has_variate else None),
-            "numpy": ("MT19937", np.frombuffer(keys, np.uint32).copy(), *rest) if any(keys) else None,
-            "cpu": torchs[:length].clone(),
-            "cuda": torchs[length:].clone() if index >= 0 else None,
-        }
+        ours, index = _unpack(self.data)
         found = dict(saved)
         for key in saved.keys() & checkpoint_files.RNG_KEYS.keys():
             if (value := ours[name := checkpoint_files.RNG_KEYS[key]]) is not None:

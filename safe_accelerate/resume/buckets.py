@@ -1,0 +1,68 @@
+"""Gives DDP the layout of buckets that it had before the save.
+
+DDP lays its buckets out anew after its first backward pass, in the order in which the gradients became ready. On three
+or more ranks the layout decides the order of the sum, and so its last bits. One backward pass of zeros, in the saved
+order, makes DDP lay them out before the first real step. That pass is a collective, so all ranks must agree to it.
+"""
+
+import contextlib
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
+
+import torch
+
+from ..compat import ddp, huggingface
+from ..log import contained
+from ..runtime import state
+from ..runtime.job import Job
+from ..store.all_gather import AllGather, Cancelled
+from ..system import signals
+from ..watchdog.peers import PeerWait
+from .saving import SMALLEST_GROUP_WITH_AN_ORDER
+
+_SECONDS_FOR_OTHER_LOADS = 10.0
+
+
+class _Pending(NamedTuple):
+    order: list[int]
+    gather: AllGather
+    hook: Any
+
+
+class _PendingLayouts(WeakKeyDictionary[Any, _Pending]):
+    """Maps each DDP model to what its first forward pass in training has to do."""
+
+
+def offer(job: Job, accelerator: Any, orders: list[list[int] | None]) -> None:
+    """Tells the other ranks, without waiting for them, whether this rank has a layout to restore for each model."""
+    pending = state.current[_PendingLayouts]
+    for number, model in enumerate(huggingface.prepared(accelerator, "models")):
+        wrapper = ddp.wrapper_in(huggingface.unwrapped(model))
+        if wrapper is None or wrapper.process_group.size() < SMALLEST_GROUP_WITH_AN_ORDER or wrapper in pending:
+            continue
+        if wrapper.process_group.size() != job.world_size or not ddp.will_lay_out_buckets_anew(wrapper):
+            continue
+        order = orders[number] if number < len(orders) else None
+        has_order = order is not None and sorted(order) == list(range(ddp.parameter_count(wrapper)))
+        with job.tolerating_loss():
+            if store := job.store_once_joined():
+                gather = AllGather(store, f"buckets {number} {job.nth(f'buckets {number}')}", range(job.world_size))
+                if gathered := gather.put(job.rank, has_order):
+                    gather.post(all(gathered[0].values()))
+                if order and has_order:
+                    hook = wrapper.register_forward_pre_hook(torch.compiler.disable(_before_forward))
+                    pending[wrapper] = _Pending(order, gather, hook)
+
+
+def _before_forward(wrapper: Any, _inputs: Any) -> None:
+    """Waits for the other ranks' offers, and restores the layout if all have made one. A copy of a model has none."""
+    pending = state.current[_PendingLayouts].pop(wrapper, None) if torch.is_grad_enabled() else None
+    if not pending or not (job := state.current.job):
+        return
+    pending.hook.remove()
+    is_agreed, for_peers = False, PeerWait(_SECONDS_FOR_OTHER_LOADS)
+    with contained("DDP's buckets"), signals.deferred(), job.tolerating_loss(), contextlib.suppress(Cancelled):
+        pending.gather.wait(lambda _: for_peers.gives_up())
+        is_agreed = pending.gather.result()
+    if is_agreed and ddp.will_lay_out_buckets_anew(wrapper):
+        ddp.reduce_zeros(wrapper, pending.order)

@@ -1,0 +1,305 @@
+"""Follows each epoch of each loader, so that a save can say how to get back to the same batch.
+
+An epoch costs two snapshots of the RNG. Only a loader's first fetches are watched, unless they draw random numbers.
+A "fetch" is one batch of torch's loader, and a "batch" is what the script gets. They differ for a dispatching loader,
+whose main rank makes one fetch for each rank. Both are numbered from the epoch's start, including skipped ones.
+"""
+
+import threading
+from collections import deque
+from collections.abc import Sized
+from dataclasses import dataclass, field, replace
+from typing import Any
+from weakref import WeakKeyDictionary, ref
+
+import torch
+
+from ..compat import data_loader, huggingface
+from ..report.text import digest
+from ..runtime import state
+from ..runtime.epochs import Epoch, EpochWatcher
+from ..tensors import nested, rng
+from . import loaders, workers
+from .record import SavedLoader, Snapshot
+
+_FETCHES_PROBED = 32  # of each loader, to learn whether its fetches draw
+_LONGEST_LEAD = 256  # batches
+_FETCHES_KEPT = 256  # A rescue saves as of the start of a step, which may have fetched this many since.
+_VALUES_DIGESTED = 256  # of each tensor
+_LOADERS_KEPT, _EPOCHS_KEPT = 16, 3
+
+
+@dataclass
+class History:
+    """What has been learned about one loader over its epochs. The copies that skip batches count as that loader."""
+
+    loader: "ref[Any]"
+    begins_in_train_mode: bool
+    epochs: deque["Recorder"] = field(default_factory=lambda: deque(maxlen=_EPOCHS_KEPT))
+    count: int = 0  # of its epochs
+    lead: int = 0  # 0 until it is known
+    is_trained_on: bool = False
+    probes: int = 0
+    fetches_draw: bool = False
+    workers_draw: bool = False
+    first_seeds: dict[str, int | None] | None = None
+    entry: SavedLoader | None = None  # of a loaded record, if the loader is not prepared
+
+    def note_new_epoch(self) -> None:
+        """Counts an epoch that begins. A script may also train on one batch of each, with `next(iter(loader))`."""
+        self.count += 1
+        if self.epochs and (latest := self.epochs[-1]):
+            has_trained_since = state.current.training_calls != latest.epoch.calls_at_start
+            is_by_single_batches = latest.may_train and latest.epoch.given == 1 and has_trained_since and self.count > 2
+            self.is_trained_on |= latest.is_trained_on or is_by_single_batches
+
+    def inherit(self, saved: SavedLoader) -> None:
+        """Takes over what the interrupted job had learned."""
+        self.lead, self.count = saved.lead, max(self.count, 1 + saved.is_long_lived)
+        self.fetches_draw |= saved.fetches_draw
+        self.workers_draw |= saved.workers_draw
+        self.first_seeds = saved.first_seeds
+
+
+class Histories(dict[int, History]):
+    """Maps the id of each recently used loader to its history, in the order of their first epochs."""
+
+    def of(self, loader: Any) -> History | None:
+        return history if (history := self.get(id(loader))) and history.loader() is loader else None
+
+    def add(self, loader: Any, is_in_train_mode: bool) -> History:
+        for key, each in list(self.items()):
+            if key == id(loader) or not (each.loader() or any(it.epoch.is_live for it in each.epochs)):
+                del self[key]
+        if len(self) >= _LOADERS_KEPT:
+            del self[min(self, key=lambda key: self[key].is_trained_on)]
+        return self.setdefault(id(loader), History(ref(loader), is_in_train_mode))
+
+
+class Shuffles(WeakKeyDictionary[Any, Snapshot]):
+    """Maps each of torch's iterators to the random state in which it first asked its sampler in this epoch."""
+
+
+def on_shuffle(iterator: Any) -> None:
+    """Handles SHUFFLE. A stateful loader with workers gets here in `prepare`, before its first epoch has begun."""
+    state.current[Shuffles][iterator] = loaders.snapshot(loaders.sampler_generators(iterator))
+
+
+def digest_of_indices(indices: Any) -> str:
+    return digest(data_loader.plain_keys(indices)[:_VALUES_DIGESTED])
+
+
+def _digest_of_values(batch: Any) -> str | None:
+    """Returns a digest of the start of each tensor in a batch, or None if it has no plain tensor on the CPU."""
+    tensors = [each for each in nested.tensors_in(batch) if each.is_cpu and each.layout == torch.strided]
+    values = [each.flatten()[:_VALUES_DIGESTED].tolist() for each in tensors[:16] if not each.is_nested]
+    return digest(values) if values else None
+
+
+class Recorder(EpochWatcher):
+    """The record of one epoch. It holds no reference to the loader, whose workers would then outlive it."""
+
+    def __init__(self, epoch: Epoch, loader: Any, history: History) -> None:
+        self.epoch, self.history, self.thread = epoch, history, threading.get_ident()
+        self.setup, self.number = loaders.setup_of(loader), loaders.epoch_of(loader)
+        self.is_stream, self.may_train = loaders.is_stream(loader), torch.is_grad_enabled()
+        self.generators = loaders.generators_of(loader)
+        self.fetches_per_batch = huggingface.fetches_per_batch(loader)
+        self.reuses_workers = data_loader.has_live_workers(loader)
+        self.is_persistent = bool(loader.persistent_workers)
+        self.skipped_fetches = data_loader.fetches_skipped(loader)  # by the sampler
+        self.skipped_batches = huggingface.batches_dropped(loader)  # by fetching them, as from a stream
+        self.first_fetch = self.skipped_fetches + data_loader.position_to_restore(loader)
+        self.length = None if self.is_stream else _length_of(loaders.original_of(loader))
+        self.takes_each_sample_once = loaders.takes_each_sample_once(loader)
+        history.first_seeds = self.setup.seeds if history.first_seeds is None else history.first_seeds
+        self.start = loaders.snapshot(self.generators)
+        self.shuffle: Snapshot | None = None
+        self.is_shuffled_by_rng = False
+        self.sampler_seed: int | None = getattr(loaders.seedable_sampler(loader), "initial_seed", None)
+        self.digests: dict[int, str] = {}
+        self.fetched = 0  # only counted while this epoch is watched
+        self.worker_pids: list[int] = []
+        # the worker that makes the first fetch; a stateful loader goes on with the one whose turn it was
+        self.first_worker = self.first_fetch - self.skipped_fetches
+        self.restored: dict[int, bytes] = {}  # the states that a replay has given to workers
+        self.passed_over = 0  # the batches that a replay has moved to the end of the epoch
+        self._rng_at_fetch: deque[tuple[int, bytes]] = deque(maxlen=_FETCHES_KEPT)
+        self._rng_before_index = b""
+        self._rng_of_ended_workers: dict[int, bytes | None] = {}
+
+    @property
+    def first_batch(self) -> int:
+        return self.first_fetch // self.fetches_per_batch + self.skipped_batches
+
+    @property
+    def given(self) -> int:
+        """The batches of this epoch that the script has taken or skipped."""
+        return self.first_batch + self.epoch.given
+
+    @property
+    def is_trained_on(self) -> bool:
+        return self.may_train and self.epoch.is_trained_on(state.current.training_calls)
+
+    def next_fetch(self, iterator: Any) -> int:
+        """Returns the number of the fetch for which the iterator is about to draw indices."""
+        return self.skipped_fetches + data_loader.indices_drawn(iterator)
+
+    def _reads_rng(self) -> bool:
+        history = self.history
+        return not self.setup.workers and (history.fetches_draw or history.probes < _FETCHES_PROBED)
+
+    def before_index(self, iterator: Any) -> None:
+        if self._reads_rng() and self.shuffle:
+            self._rng_before_index = rng.take()
+
+    def after_index(self, iterator: Any, indices: Any, drawn_before: int) -> None:
+        number = self.skipped_fetches + drawn_before
+        if number == self.first_fetch and not self.is_stream:
+            self.digests[number] = digest_of_indices(indices)
+        if self.shuffle is None:
+            self._rng_before_index = rng.take()  # The shuffle's draws are no part of the fetch.
+            self._note_iterator(iterator)
+            self.is_shuffled_by_rng = bool(self.shuffle and self.shuffle.rng != self._rng_before_index)
+        if self._reads_rng():
+            self._rng_at_fetch.append((number, self._rng_before_index))
+
+    def _note_iterator(self, iterator: Any) -> None:
+        self.shuffle = self.shuffle or state.current[Shuffles].get(iterator) or self.start
+        self.worker_pids = data_loader.worker_pids(iterator)
+
+    def after_fetch(self, iterator: Any, batch: Any) -> None:
+        if not self.fetched:
+            self._note_iterator(iterator)
+            if self.is_stream and not self.first_fetch and (found := _digest_of_values(batch)):
+                self.digests[0] = found
+        self.fetched += 1
+        if self._reads_rng() and not self.history.fetches_draw:
+            self.history.probes += 1
+            self.history.fetches_draw = rng.take() != self._rng_before_index
+
+    def before_batch(self) -> None:
+        history, given = self.history, self.epoch.given
+        if given and self.is_trained_on:
+            history.is_trained_on, history.lead = True, history.lead or given
+        is_lead_settled = history.lead or not self.may_train or given >= _LONGEST_LEAD
+        if given and is_lead_settled and not self._reads_rng():
+            self.epoch.unwatch(self)
+
+    def keep_rng_of_workers(self) -> None:
+        """Reads the workers' states before they end, since a script that has left its loop may be about to save."""
+        self.history.workers_draw |= any(map(workers.has_drawn, self.worker_pids))
+        if self.history.workers_draw:
+            first = (self.given - 1) * self.fetches_per_batch
+            numbers = range(first, first + self.fetches_per_batch + len(self.worker_pids))
+            self._rng_of_ended_workers = {number: self._rng_in_worker(number) for number in numbers}
+
+    def as_saved(self, given_at_rescue: int | None) -> SavedLoader:
+        """Describes the loader as it is now, or for a rescue as it was when this epoch had given so many batches.
+
+        A rescue calls this on another thread, and the script may have taken more batches since.
+        """
+        history, epoch = self.history, self.epoch
+        history.is_trained_on |= self.is_trained_on
+        history.workers_draw |= any(map(workers.has_drawn, self.worker_pids))
+        given = epoch.given if given_at_rescue is None else given_at_rescue
+        position = self.first_batch + given
+        is_last_untrained = given_at_rescue is None and epoch.calls_at_last_batch == state.current.training_calls
+        is_last_untrained &= given > 0 and self.is_trained_on
+        between = SavedLoader(
+            self.setup,
+            place=None,
+            epoch=self._next_epoch(),
+            is_long_lived=history.count > 1,
+            is_trained_on=history.is_trained_on,
+            begins_in_train_mode=history.begins_in_train_mode,
+            lead=history.lead or max(given, 1),
+            sampler_seed=self.sampler_seed,
+            first_seeds=history.first_seeds or {},
+            generators=loaders.states_of(self.generators),
+            has_live_workers=self.is_persistent,
+            workers_draw=history.workers_draw,
+            fetches_draw=history.fetches_draw,
+        )
+        if not position and epoch.is_live:
+            start = self.start.generators
+            return replace(between, epoch=self.number, generators=start, has_live_workers=self.reuses_workers)
+        if not self.is_trained_on and not epoch.is_live:
+            return between
+        if given == epoch.given and not is_last_untrained:
+            if epoch.is_exhausted:
+                return between
+            if position == self.length:  # A plain loader has not yet noticed that it is at its end.
+                return replace(between, shuffle=self.shuffle, is_sampler_unfinished=not self.setup.workers)
+        inside = self._as_saved_inside(between, position, is_last_untrained)
+        return inside if given_at_rescue is not None else self._with_what_is_drawn(inside)
+
+    def _earlier(self) -> "Recorder | None":
+        """Returns the latest epoch before this one that the script has trained on."""
+        epochs = list(self.history.epochs)
+        return next((each for each in reversed(epochs[: epochs.index(self)]) if each.is_trained_on), None)
+
+    def _next_epoch(self) -> int:
+        """Returns the number that the loader's next epoch will have. It advances only for a loop that runs out."""
+        loader, earlier = self.history.loader(), self._earlier()
+        advances = self.epoch.is_exhausted and not (earlier and earlier.number == self.number)
+        return max(self.number + advances, loaders.epoch_of(loader) if loader is not None else 0)
+
+    def _as_saved_inside(self, saved: SavedLoader, position: int, is_last_untrained: bool) -> SavedLoader:
+        first = (position - is_last_untrained) * self.fetches_per_batch  # the first fetch that will be made again
+        states: dict[int, bytes | None] = {}
+        if self.history.fetches_draw:
+            # accelerate's loaders have fetched one batch more than they have given.
+            end = (position + self.epoch.is_prepared) * self.fetches_per_batch
+            states = {number: each for number, each in list(self._rng_at_fetch) if first <= number < end}
+        elif self.history.workers_draw and not self.is_stream and not self.reuses_workers:
+            states = {first + ahead: self._rng_in_worker(first + ahead) for ahead in range(len(self.worker_pids))}
+        reached, moved, earlier = (
+            position + self.passed_over,
+            self.passed_over * self.fetches_per_batch,
+            self._earlier(),
+        )
+        # A script may end each epoch after a fixed number of steps.
+        is_left_here_by_habit = bool(earlier and earlier.given == position and not earlier.epoch.is_exhausted)
+        is_all_seen = bool(self.passed_over) and reached >= (self.length or reached + 1) - 1
+        return replace(
+            saved,
+            epoch=self.number,
+            given=position,
+            reached=reached,
+            is_last_untrained=is_last_untrained,
+            is_finished=is_left_here_by_habit or is_all_seen,
+            next_epoch=self.number + is_all_seen,
+            start=self.start,
+            shuffle=self.shuffle,
+            is_shuffled_by_rng=self.is_shuffled_by_rng,
+            digests={number: text for number, text in self.digests.items() if number == 0},
+            rng_at_fetch={number + moved: each for number, each in states.items() if each},
+            has_lost_draws=None in states.values(),
+        )
+
+    def _with_what_is_drawn(self, saved: SavedLoader) -> SavedLoader:
+        """Adds how far the sampler has come, which can be read only while the script does not move on."""
+        epoch = self.epoch
+        if self.is_stream or self.passed_over or self.fetches_per_batch > 1:
+            return saved
+        if epoch.taken and epoch.taken[-1] is not None and not epoch.is_exhausted:
+            saved.digests[saved.given] = digest_of_indices(epoch.taken[-1])
+        iterator = epoch.iterator and epoch.iterator()
+        if iterator is not None and (number := self.next_fetch(iterator)) < (self.length or 0):
+            saved.next_fetch = number
+        return saved
+
+    def _rng_in_worker(self, number: int) -> bytes | None:
+        """Returns the RNG states with which a worker makes that fetch, as `workers.rng_after` does."""
+        if number in (known := self._rng_of_ended_workers | self.restored):
+            return known[number]
+        rounds, turn = divmod(number - self.first_fetch, len(self.worker_pids))
+        pid = self.worker_pids[(self.first_worker + turn) % len(self.worker_pids)]
+        return workers.rng_after(pid, rounds) if rounds > 0 else b""
+
+
+def _length_of(loader: Any) -> int | None:
+    """Returns the length of a loader whose samplers are torch's own. Asking another sampler may be slow."""
+    is_torchs = all(type(each).__module__.startswith(("torch.", "accelerate.")) for each in loaders.samplers_of(loader))
+    return len(loader) if is_torchs and isinstance(loader.dataset, Sized) else None

@@ -1,0 +1,103 @@
+"""Adds this rank's record to the RNG file that upstream is about to write."""
+
+from dataclasses import dataclass, field, replace
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+
+from ..compat import checkpoint_files, ddp, huggingface
+from ..patching.call import Call
+from ..runtime import state
+from ..runtime.between_features import RescueStatus
+from ..runtime.epochs import Epoch
+from . import loaders, record, schedulers
+from .record import Record, SavedLoader
+from .recorder import Histories, History
+
+SMALLEST_GROUP_WITH_AN_ORDER = 3  # The sum of two gradients is the same in either order.
+_MOST_WAITING = 8  # A loader that is never used again would stay in all later records.
+
+
+@dataclass
+class Run:
+    """What is known about one accelerator's training, beyond its loaders."""
+
+    seed: int | None
+    step_offset: int  # added to this process's steps to give the job's
+    waiting: list[SavedLoader] = field(default_factory=list)  # loaded, and not yet trained on since
+
+
+class Runs(WeakKeyDictionary[Any, Run]):
+    """Maps each accelerator to its run."""
+
+    def of(self, accelerator: Any) -> Run:
+        """Returns the run. It begins at the accelerator's first `prepare` or load, which is when the seed is read."""
+        if accelerator not in self:
+            self[accelerator] = Run(loaders.chosen_seed(torch.initial_seed()), -state.current.steps)
+        return self[accelerator]
+
+
+def accumulation_of(accelerator: Any, trainer: Any) -> int:
+    return int((trainer.args if trainer else accelerator).gradient_accumulation_steps)
+
+
+def on_write(call: Call) -> None:
+    """Handles WRITE: if upstream writes an RNG file, replaces the object with a copy that has our record.
+
+    It leaves the call for the event to make. A rescue that saves alone writes the other ranks' files too. Those get
+    this rank's record, whose rank tells a resumed job to take only the order from it.
+    """
+    if not checkpoint_files.is_rng_file(call.argument("f")) or not isinstance(given := call.argument("obj"), dict):
+        return
+    accelerator, trainer = huggingface.saver_of_rng(call.caller())
+    if accelerator is not None:
+        call.replace_argument("obj", given | {record.KEY: record.encode(_record_of(accelerator, trainer))})
+
+
+def _record_of(accelerator: Any, trainer: Any) -> Record:
+    rank, run, member = state.current, state.current[Runs].of(accelerator), state.current.membership
+    at_rescue = rank[RescueStatus].epochs_at_save
+    prepared = huggingface.prepared(accelerator, "dataloaders")
+    saved = run.waiting[-_MOST_WAITING:]
+    for history in list(rank[Histories].values()):
+        if found := _saved_loader(history, at_rescue):
+            loader = history.loader()
+            place = next((number for number, each in enumerate(prepared) if each is loader), None)
+            if not any((each.setup.kind, each.place) == (found.setup.kind, place) for each in run.waiting):
+                saved.append(replace(found, place=place))
+    is_accumulating = at_rescue is None and not accelerator.sync_gradients
+    return Record(
+        member.rank if member else 0,
+        member.world_size if member else 1,
+        run.seed,
+        step=trainer.state.global_step if trainer else run.step_offset + rank.steps,
+        accumulation=accumulation_of(accelerator, trainer),
+        lost_backwards=accelerator.step % accelerator.gradient_accumulation_steps if is_accumulating else 0,
+        loaders=saved,
+        gradient_orders=[_gradient_order(each) for each in huggingface.prepared(accelerator, "models")],
+        schedulers=[] if trainer else schedulers.describe_unsaved(accelerator),
+    )
+
+
+def _saved_loader(history: History, at_rescue: dict[Epoch, int] | None) -> SavedLoader | None:
+    """Describes a loader by the epoch that the script trains on, or by its latest. Returns None if it has no use."""
+    if not (epochs := list(history.epochs)):
+        return None
+    if at_rescue is not None:  # An epoch that is not there was over by then, or began later.
+        epochs = [each for each in epochs if each.epoch in at_rescue] or epochs[-1:]
+        at_rescue = {each.epoch: 0 if each.epoch.is_live else each.epoch.given for each in epochs} | at_rescue
+    current = next((each for each in reversed(epochs) if each.is_trained_on), epochs[-1])
+    if epochs[-1].epoch.is_live and not (at_rescue or {}).get(epochs[-1].epoch, epochs[-1].epoch.given):
+        current = epochs[-1]  # It is about to give its first batch.
+    if history.loader() is None and not current.epoch.is_live:
+        return None
+    found = current.as_saved(None if at_rescue is None else at_rescue.get(current.epoch, 0))
+    # A loader for evaluation matters only by the seed that new workers would draw.
+    return found if found.is_trained_on or (found.has_live_workers and not found.given) else None
+
+
+def _gradient_order(model: Any) -> list[int] | None:
+    wrapper = ddp.wrapper_in(huggingface.unwrapped(model))
+    is_needed = wrapper is not None and wrapper.process_group.size() >= SMALLEST_GROUP_WITH_AN_ORDER
+    return ddp.gradient_order(wrapper) if wrapper is not None and is_needed else None

@@ -1,0 +1,62 @@
+"""Stops a job whose ranks share a model but have resumed from different steps."""
+
+from typing import Any
+
+from ..compat import ddp, huggingface
+from ..report.schema import Report, Row, minority
+from ..report.text import name_ranks
+from ..runtime import stacks, state
+from ..runtime.between_features import RescueStatus
+from ..runtime.job import Job
+from ..runtime.records import StopRequest
+from ..shutdown import policy, rescues
+from ..watchdog import compare
+from ..watchdog.compare import About, Comparison
+
+_ADVICE = (
+    "The ranks would train on as different models, and only one of them would be saved.\n"
+    "Choose the checkpoint on one rank and broadcast its name, and see that every node has that checkpoint."
+)
+
+
+def counted_by(optimizer: Any) -> int | None:
+    """Returns how many steps the optimizer's state has counted, or None. It reads nothing from a GPU."""
+    counts = [each.get("step") for each in optimizer.state.values() if isinstance(each, dict)]
+    return max((int(it) for it in counts if it is not None and getattr(it, "is_cpu", True)), default=None)
+
+
+def compare_at_first_step(job: Job, optimizer: Any, accelerator: Any, loaded: tuple[str, int | None] | None) -> None:
+    """Compares, in the background, where each rank stands before its first optimizer step.
+
+    Every rank takes part, since one that has found no checkpoint begins at step 0. `loaded` is the name of this rank's
+    checkpoint, and the step that its record gives.
+    """
+    models = [huggingface.unwrapped(each) for each in huggingface.prepared(accelerator, "models")]
+    wrappers = [each for each in map(ddp.wrapper_in, models) if each is not None]
+    is_replica = any(each.process_group.size() == job.world_size for each in wrappers)
+    is_shard = any(huggingface.is_sharded(next(each[0].parameters(), None)) for each in models)
+    # A sharded optimizer may hold no state at all on some rank.
+    counted = (counted_by(optimizer) or 0) if is_replica and not huggingface.is_sharded(optimizer.optimizer) else 0
+    value = [counted, loaded[1] if loaded and (is_replica or is_shard) else None]
+    about = stacks.about_this_rank(stacks.call_site(), loaded=loaded and loaded[0])
+    compare.in_background(job, Comparison("first step", range(job.world_size), value, about, _stop_if_different))
+
+
+def _stop_if_different(values: dict[int, Any], about: About) -> Report | None:
+    """Asks for the job's stop. Under OBSERVE it returns the report instead, which is then a warning."""
+    steps = {rank: counted for rank, (counted, _) in values.items()}
+    if not any(steps.values()):  # The optimizer counts no steps, as with SGD.
+        steps = {rank: recorded for rank, (_, recorded) in values.items()}
+    if None in steps.values() or len(set(steps.values())) == 1 or not any(it["loaded"] for it in about.values()):
+        return None
+    by_step = {step: [rank for rank in steps if steps[rank] == step] for step in sorted(set(steps.values()))}
+    where = ", ".join(f"{name_ranks(ranks)} from step {step:,}" for step, ranks in list(by_step.items())[:4])
+    states = {rank: f"loaded {it['loaded']}" if it["loaded"] else "loaded no checkpoint" for rank, it in about.items()}
+    rows = [Row.of(rank, states[rank], each) for rank, each in about.items()]
+    report = Report.of("checkpoint_fault", f"the ranks resumed differently: {where}", _ADVICE, rows, minority(steps))
+    if not policy.may_act():
+        return report
+    if state.current[RescueStatus].is_on:
+        report["rescue"] = rescues.nothing_saved("the ranks hold different models")
+    policy.request_stop(StopRequest(report, len(values)))
+    return None
