@@ -150,18 +150,22 @@ def fetches_skipped(loader: Any) -> int:
     return count
 
 
+def set_fetches_skipped(loader: Any, count: int) -> None:
+    loader._index_sampler.skip_batches += count - fetches_skipped(loader)
+
+
 def _state_to_restore(loader: Any) -> dict[str, Any]:
     return getattr(loader, "next_iter_state", None) or {}
 
 
-def has_finished_state_to_restore(loader: Any) -> bool:
-    """Returns whether torchdata's stateful loader has been given the state of an epoch that was over."""
-    return bool(_state_to_restore(loader).get("_iterator_finished"))
+def has_state_to_restore(loader: Any) -> bool:
+    """Returns whether torchdata's stateful loader has been given a state, which its next epoch will use."""
+    return bool(_state_to_restore(loader))
 
 
 def position_to_restore(loader: Any) -> int:
     """Returns how many batches torchdata's stateful loader is about to skip because of a state that it was given."""
-    if has_finished_state_to_restore(loader) or not (found := _state_to_restore(loader)):
+    if (found := _state_to_restore(loader)).get("_iterator_finished"):
         return 0
     at_snapshot = found.get("_snapshot", {}).get("_snapshot_step", 0)
     return int(found.get("_num_yielded", at_snapshot + found.get("_steps_since_snapshot", 0)))

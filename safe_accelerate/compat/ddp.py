@@ -1,9 +1,9 @@
 """Access to the private state of DistributedDataParallel."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from types import FrameType
-from typing import Any, cast
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -43,17 +43,14 @@ def uses_join(wrapper: DistributedDataParallel) -> bool:
     return bool(wrapper._join_config.enable)
 
 
-def wrapper_in(layers: list[Any]) -> DistributedDataParallel | None:
-    return next((each for each in layers if isinstance(each, DistributedDataParallel)), None)
+def wrapper_of(layers: list[Any], wrappers: Iterable[DistributedDataParallel]) -> DistributedDataParallel | None:
+    """Returns the wrapper around a prepared model, given that model's layers. accelerate lists the model without it."""
+    return next((each for each in wrappers if any(each.module is it or each is it for it in layers)), None)
 
 
-def _reduced_parameters(wrapper: DistributedDataParallel) -> tuple[list[Any], list[bool]]:
-    """Returns the parameters in the order of the reducer's indices, and whether each has a sparse gradient."""
-    return cast("tuple[list[Any], list[bool]]", wrapper._build_parameters_for_reducer())
-
-
-def parameter_count(wrapper: DistributedDataParallel) -> int:
-    return len(_reduced_parameters(wrapper)[0])
+def reduced_parameters(wrapper: DistributedDataParallel) -> list[Any]:
+    """Returns the parameters in the order of the reducer's indices."""
+    return [each for each in wrapper._module_parameters if each.requires_grad]
 
 
 def gradient_order(wrapper: DistributedDataParallel) -> list[int] | None:
@@ -72,11 +69,12 @@ def will_lay_out_buckets_anew(wrapper: DistributedDataParallel) -> bool:
     is_special = wrapper.find_unused_parameters or wrapper.static_graph or wrapper.mixed_precision is not None
     is_special = is_special or wrapper._delay_all_reduce_params or wrapper._use_python_reducer or uses_join(wrapper)
     has_state = not all(getattr(hook, "__module__", "").endswith(".default_hooks") for hook, _ in wrapper._comm_hooks)
-    parameters, are_sparse = _reduced_parameters(wrapper)
+    parameters = reduced_parameters(wrapper)
+    is_sparse = any(getattr(each, "sparse", False) is True for each in wrapper.module.modules())
     times = wrapper.reducer.get_backward_stats()
     steps_in_backward = any(hasattr(each, "_in_backward_optimizers") for each in parameters)
     is_new = len(times) == len(parameters) and not any(times)
-    return is_new and not (is_special or has_state or any(are_sparse) or steps_in_backward)
+    return is_new and not (is_special or has_state or is_sparse or steps_in_backward)
 
 
 def reduce_zeros(wrapper: DistributedDataParallel, order: list[int]) -> None:
@@ -84,7 +82,7 @@ def reduce_zeros(wrapper: DistributedDataParallel, order: list[int]) -> None:
 
     The script's own hooks on the parameters do not see it, and the gradients are left as they were.
     """
-    parameters = _reduced_parameters(wrapper)[0]
+    parameters = reduced_parameters(wrapper)
     hooks = [it for each in parameters for it in (each._backward_hooks, each._post_accumulate_grad_hooks) if it]
     kept_hooks, kept_gradients = [dict(each) for each in hooks], [each.grad for each in parameters]
     try:

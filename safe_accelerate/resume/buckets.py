@@ -37,13 +37,13 @@ def offer(job: Job, accelerator: Any, orders: list[list[int] | None]) -> None:
     """Tells the other ranks, without waiting for them, whether this rank has a layout to restore for each model."""
     pending = state.current[_PendingLayouts]
     for number, model in enumerate(huggingface.prepared(accelerator, "models")):
-        wrapper = ddp.wrapper_in(huggingface.unwrapped(model))
+        wrapper = ddp.wrapper_of(huggingface.unwrapped(model), state.current.ddp_models)
         if wrapper is None or wrapper.process_group.size() < SMALLEST_GROUP_WITH_AN_ORDER or wrapper in pending:
             continue
         if wrapper.process_group.size() != job.world_size or not ddp.will_lay_out_buckets_anew(wrapper):
             continue
         order = orders[number] if number < len(orders) else None
-        has_order = order is not None and sorted(order) == list(range(ddp.parameter_count(wrapper)))
+        has_order = order is not None and sorted(order) == list(range(len(ddp.reduced_parameters(wrapper))))
         with job.tolerating_loss():
             if store := job.store_once_joined():
                 gather = AllGather(store, f"buckets {number} {job.nth(f'buckets {number}')}", range(job.world_size))

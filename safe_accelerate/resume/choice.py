@@ -31,6 +31,7 @@ class Load:
     is_trainers: bool
     accumulation: int
     loaders_prepared: int
+    is_same_job: bool  # The script has the seed that it had, and an optimizer. Otherwise nothing is repaired.
     thread: int
 
 
@@ -66,8 +67,10 @@ def choose(load: Load, loader: Any, history: History, is_in_train_mode: bool, se
     run, setup = state.current[Runs].of(accelerator), loaders.setup_of(loader)
     if (entry := _entry_for(load, accelerator, loader, history, setup)) is None:
         return Choice()
-    is_evaluating = not torch.is_grad_enabled() or (entry.begins_in_train_mode and not is_in_train_mode)
-    if (is_evaluating and entry.is_trained_on) or not (entry.is_trained_on or load.rng.has_trained):
+    if not entry.is_trained_on:
+        history.had_live_workers = entry.has_live_workers and load.rng.has_trained
+        return Choice()
+    if not torch.is_grad_enabled() or (entry.begins_in_train_mode and not is_in_train_mode):
         return Choice()
     if load.rng.has_trained:
         run.waiting = [each for each in run.waiting if each is not entry]
@@ -132,7 +135,7 @@ def _as_another_ranks(saved: SavedLoader, setup: Setup) -> SavedLoader:
     before, now = saved.setup.samples or 1, setup.samples or 1
     given, reached = saved.given * before // now, saved.reached * before // now
     lead = -(-saved.lead * before // now)
-    return replace(saved, given=given, reached=reached, lead=lead, digests={}, rng_at_fetch={}, next_fetch=None)
+    return replace(saved, given=given, reached=reached, lead=lead, digests={}, rng_at_fetch={}, has_moved_on=True)
 
 
 def _is_shuffle_lost(load: Load, accelerator: Any, loader: Any) -> bool:

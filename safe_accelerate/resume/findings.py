@@ -151,6 +151,9 @@ def _limits_of(first: FirstEpoch) -> list[str]:
         "Persistent workers draw other random numbers from here on; persistent_workers=False avoids that.": (
             saved.workers_draw and recorder.is_persistent
         ),
+        "A stream may have another order in later epochs, since its persistent workers have started anew.": (
+            recorder.is_stream and recorder.is_persistent and recorder.depends_on_the_epoch
+        ),
         "The random numbers that the loader draws for its next batches are new ones.": (
             draws and is_inside and (saved.has_lost_draws or not replay.is_own)
         ),

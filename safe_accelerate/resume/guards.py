@@ -21,7 +21,7 @@ from ..runtime.job import Job
 from ..shutdown import explained, policy
 from ..system import signals
 from ..tensors import rng
-from . import buckets, choice, findings, loaders, record, schedulers, steps
+from . import buckets, choice, extra_seeds, findings, loaders, record, schedulers, steps
 from .choice import Choice, Load
 from .findings import Finding, FirstEpoch
 from .recorder import Histories, Recorder
@@ -109,6 +109,8 @@ def _begin(accelerator: Any, trainer: Any, folder: Path, states: bytes) -> _Resu
     rank, run, member = state.current, state.current[Runs].of(accelerator), state.current.membership
     number, size = (member.rank, member.world_size) if member else (0, 1)
     own, lowest = record.read_for(number, folder)
+    will_train = bool(huggingface.prepared(accelerator, "optimizers")) and policy.may_act()
+    is_same_job = own is not None and will_train and choice.is_same_seed(run.seed, number, own)
     load = Load(
         ref(accelerator),
         folder,
@@ -119,13 +121,12 @@ def _begin(accelerator: Any, trainer: Any, folder: Path, states: bytes) -> _Resu
         is_trainers=trainer is not None,
         accumulation=accumulation_of(accelerator, trainer),
         loaders_prepared=len(huggingface.prepared(accelerator, "dataloaders")),
+        is_same_job=is_same_job,
         thread=threading.get_ident(),
     )
-    is_same_job = own is not None and choice.is_same_seed(run.seed, number, own) and policy.may_act()
-    will_train = bool(huggingface.prepared(accelerator, "optimizers"))
-    run.waiting = list(own.loaders) if own and is_same_job and will_train else []
+    run.waiting = list(own.loaders) if own and is_same_job else []
     run.step_offset = (own.step if own else 0) - rank.steps
-    if will_train and policy.may_act() and (job := lifecycle.current_job()):
+    if will_train and (job := lifecycle.current_job()):
         buckets.offer(job, accelerator, own.gradient_orders if own and is_same_job and own.world_size == size else [])
     resume = rank[_State].resume = _Resume(load, stacks.own_row("resumes", stacks.here()))
     rank[_State].accelerator = ref(accelerator)
@@ -147,12 +148,18 @@ def on_epoch(epoch: Epoch, loader: Any) -> None:
     history.note_new_epoch()
     sets_own_epoch, resume = original in own.with_own_epoch, own.resume
     chosen = choice.choose(resume.load, loader, history, is_in_train_mode, sets_own_epoch) if resume else Choice()
-    if replay := chosen.replay:
+    replay = chosen.replay
+    is_repaired = resume and resume.load.is_same_job and (replay or resume.load.rng.has_trained)
+    if is_repaired and threading.get_ident() == (resume and resume.load.thread):
+        extra_seeds.make_iterator_for_loaded_state(loader)
+    if replay:
         replay.prepare(loader, may_set_epoch=not sets_own_epoch)
     history.epochs.append(recorder := Recorder(epoch, loader, history))
+    epoch.watchers = (recorder,)
     if replay:
-        replay.recorder = recorder
-    epoch.watchers = (replay, recorder) if replay else (recorder,)
+        replay.recorder, epoch.watchers = recorder, (replay, recorder)
+    if is_repaired and history.had_live_workers and not recorder.reuses_workers and not (replay and replay.saved.given):
+        epoch.watchers = (extra_seeds.ExtraSeed(loader), *epoch.watchers)
     if resume and not resume.has_trained:
         resume.first_epochs[id(history)] = FirstEpoch(recorder, chosen)
 

@@ -65,7 +65,7 @@ class SavedLoader:
     is_last_untrained: bool = False  # The script saved before it trained on its latest batch.
     is_finished: bool = False  # Unless the script skips, it means to begin the next epoch, which is `next_epoch`.
     next_epoch: int = 0
-    next_fetch: int | None = None  # the one for which the sampler was to be asked next, unless that was near its end
+    has_moved_on: bool = False  # A rescue has saved an earlier batch, so `generators` may be too far ahead.
     start: Snapshot | None = None
     shuffle: Snapshot | None = None  # as the sampler was first asked for indices
     is_shuffled_by_rng: bool = False  # The sampler drew from the global generators.

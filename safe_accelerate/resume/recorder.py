@@ -23,6 +23,7 @@ from . import loaders, workers
 from .record import SavedLoader, Snapshot
 
 _FETCHES_PROBED = 32  # of each loader, to learn whether its fetches draw
+_WORKER_FETCHES_PROBED = 2
 _LONGEST_LEAD = 256  # batches
 _FETCHES_KEPT = 256  # A rescue saves as of the start of a step, which may have fetched this many since.
 _VALUES_DIGESTED = 256  # of each tensor
@@ -42,6 +43,8 @@ class History:
     probes: int = 0
     fetches_draw: bool = False
     workers_draw: bool = False
+    epoch_of_workers: int = 0  # in which its latest workers were started
+    had_live_workers: bool = False  # in the job that was interrupted
     first_seeds: dict[str, int | None] | None = None
     entry: SavedLoader | None = None  # of a loaded record, if the loader is not prepared
 
@@ -58,7 +61,7 @@ class History:
         self.lead, self.count = saved.lead, max(self.count, 1 + saved.is_long_lived)
         self.fetches_draw |= saved.fetches_draw
         self.workers_draw |= saved.workers_draw
-        self.first_seeds = saved.first_seeds
+        self.first_seeds, self.had_live_workers = saved.first_seeds, saved.has_live_workers
 
 
 class Histories(dict[int, History]):
@@ -106,6 +109,8 @@ class Recorder(EpochWatcher):
         self.generators = loaders.generators_of(loader)
         self.fetches_per_batch = huggingface.fetches_per_batch(loader)
         self.reuses_workers = data_loader.has_live_workers(loader)
+        history.epoch_of_workers = history.epoch_of_workers if self.reuses_workers else self.number
+        self.depends_on_the_epoch = loaders.depends_on_the_epoch(loader)
         self.is_persistent = bool(loader.persistent_workers)
         self.skipped_fetches = data_loader.fetches_skipped(loader)  # by the sampler
         self.skipped_batches = huggingface.batches_dropped(loader)  # by fetching them, as from a stream
@@ -174,6 +179,9 @@ class Recorder(EpochWatcher):
             if self.is_stream and not self.first_fetch and (found := _digest_of_values(batch)):
                 self.digests[0] = found
         self.fetched += 1
+        if self.worker_pids and self.history.probes < _WORKER_FETCHES_PROBED and not self.history.workers_draw:
+            self.history.probes += 1  # By the time of a save, the workers may have ended.
+            self.history.workers_draw = workers.has_drawn(self.worker_pids[self.first_worker % len(self.worker_pids)])
         if self._reads_rng() and not self.history.fetches_draw:
             self.history.probes += 1
             self.history.fetches_draw = rng.take() != self._rng_before_index
@@ -205,7 +213,7 @@ class Recorder(EpochWatcher):
         given = epoch.given if given_at_rescue is None else given_at_rescue
         position = self.first_batch + given
         is_last_untrained = given_at_rescue is None and epoch.calls_at_last_batch == state.current.training_calls
-        is_last_untrained &= given > 0 and self.is_trained_on
+        is_last_untrained &= given > 0 and self.may_train and history.is_trained_on
         between = SavedLoader(
             self.setup,
             place=None,
@@ -222,8 +230,8 @@ class Recorder(EpochWatcher):
             fetches_draw=history.fetches_draw,
         )
         if not position and epoch.is_live:
-            start = self.start.generators
-            return replace(between, epoch=self.number, generators=start, has_live_workers=self.reuses_workers)
+            start, had_workers = self.start.generators, self.reuses_workers or history.had_live_workers
+            return replace(between, epoch=self.number, generators=start, has_live_workers=had_workers)
         if not self.is_trained_on and not epoch.is_live:
             return between
         if given == epoch.given and not is_last_untrained:
@@ -232,12 +240,23 @@ class Recorder(EpochWatcher):
             if position == self.length:  # A plain loader has not yet noticed that it is at its end.
                 return replace(between, shuffle=self.shuffle, is_sampler_unfinished=not self.setup.workers)
         inside = self._as_saved_inside(between, position, is_last_untrained)
-        return inside if given_at_rescue is not None else self._with_what_is_drawn(inside)
+        if given_at_rescue is not None:
+            return replace(inside, has_moved_on=True)
+        is_next_known = not (self.is_stream or self.passed_over or epoch.is_exhausted) and self.fetches_per_batch == 1
+        if is_next_known and epoch.taken and epoch.taken[-1] is not None:
+            inside.digests[position] = digest_of_indices(epoch.taken[-1])
+        return inside
 
     def _earlier(self) -> "Recorder | None":
         """Returns the latest epoch before this one that the script has trained on."""
         epochs = list(self.history.epochs)
         return next((each for each in reversed(epochs[: epochs.index(self)]) if each.is_trained_on), None)
+
+    def _epoch_of_the_order(self) -> int:
+        """Returns the epoch that has this epoch's order. A stream in persistent workers may not see a new epoch."""
+        earlier = self._earlier()
+        is_repeated = self.is_stream and earlier and 0 in self.digests and earlier.digests.get(0) == self.digests[0]
+        return self.history.epoch_of_workers if is_repeated and self.reuses_workers else self.number
 
     def _next_epoch(self) -> int:
         """Returns the number that the loader's next epoch will have. It advances only for a loop that runs out."""
@@ -264,7 +283,7 @@ class Recorder(EpochWatcher):
         is_all_seen = bool(self.passed_over) and reached >= (self.length or reached + 1) - 1
         return replace(
             saved,
-            epoch=self.number,
+            epoch=self._epoch_of_the_order(),
             given=position,
             reached=reached,
             is_last_untrained=is_last_untrained,
@@ -277,18 +296,6 @@ class Recorder(EpochWatcher):
             rng_at_fetch={number + moved: each for number, each in states.items() if each},
             has_lost_draws=None in states.values(),
         )
-
-    def _with_what_is_drawn(self, saved: SavedLoader) -> SavedLoader:
-        """Adds how far the sampler has come, which can be read only while the script does not move on."""
-        epoch = self.epoch
-        if self.is_stream or self.passed_over or self.fetches_per_batch > 1:
-            return saved
-        if epoch.taken and epoch.taken[-1] is not None and not epoch.is_exhausted:
-            saved.digests[saved.given] = digest_of_indices(epoch.taken[-1])
-        iterator = epoch.iterator and epoch.iterator()
-        if iterator is not None and (number := self.next_fetch(iterator)) < (self.length or 0):
-            saved.next_fetch = number
-        return saved
 
     def _rng_in_worker(self, number: int) -> bytes | None:
         """Returns the RNG states with which a worker makes that fetch, as `workers.rng_after` does."""

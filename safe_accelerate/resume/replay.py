@@ -5,7 +5,7 @@ before it sees a batch. All of this runs on the thread that reads the loader.
 """
 
 import itertools
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -17,7 +17,7 @@ from ..runtime.epochs import EpochWatcher
 from ..tensors import rng
 from . import loaders, workers
 from .record import SavedLoader, Snapshot
-from .recorder import Recorder
+from .recorder import Histories, Recorder
 
 
 @dataclass
@@ -64,13 +64,16 @@ class Replay(EpochWatcher):
         """Puts the loader in the state in which the recorded epoch began. The epoch's recorder is made after this."""
         saved, generators = self.saved, loaders.generators_of(loader)
         self._rng_at_start = rng.take()
-        if not saved.given and data_loader.has_finished_state_to_restore(loader):
-            # torchdata would make one iterator for that state and another for the epoch, and each draws a seed.
-            data_loader.restore_pending_state(loader)
-            rng.put(self._rng_at_start)
+        if self.loaded.has_trained:  # By now, another loader may have drawn from a generator that they share.
+            generators = {role: each for role, each in generators.items() if not _is_shared(each, loader)}
+        per_batch, next_batch = huggingface.fetches_per_batch(loader), saved.given - saved.is_last_untrained
+        if per_batch > 1 and data_loader.fetches_skipped(loader) == next_batch > 0:
+            # For a dispatching loader, upstream skips that many batches of one rank, and not of all.
+            data_loader.set_fetches_skipped(loader, next_batch * per_batch)
+            self.has_changed_order = True
         before = loaders.states_of(generators)
         if may_set_epoch and huggingface.is_prepared_loader(loader) and loaders.epoch_of(loader) != saved.epoch:
-            self.has_changed_order = loaders.depends_on_the_epoch(loader)
+            self.has_changed_order |= loaders.depends_on_the_epoch(loader)
             loaders.set_epoch(loader, saved.epoch)
         seedable = loaders.seedable_sampler(loader)
         if seedable and saved.sampler_seed is not None and loaders.chosen_seed(saved.sampler_seed) is None:
@@ -119,9 +122,6 @@ class Replay(EpochWatcher):
     def before_index(self, iterator: Any) -> None:
         saved, recorder = self.saved, self.recorder
         number = recorder.next_fetch(iterator)
-        if number == saved.next_fetch and self._has_shuffled and saved.setup.workers == recorder.setup.workers:
-            # An evaluation's loader may have the same generator, and may have drawn from it during the epoch.
-            loaders.set_states(recorder.generators, saved.generators)
         if not self._has_shuffled:
             self._shuffle(iterator)
         elif self._unseen_from is not None:
@@ -131,15 +131,7 @@ class Replay(EpochWatcher):
 
     def _shuffle(self, iterator: Any) -> None:
         saved, recorder = self.saved, self.recorder
-        if not saved.given:
-            if saved.has_live_workers and not recorder.reuses_workers:
-                # The uninterrupted job kept its workers, and so drew no seed for them.
-                loaders.set_states(recorder.generators, saved.generators)
-                self.has_changed_rng = self.sets_rng and rng.take() != self._rng_at_start
-                if self.sets_rng:
-                    rng.put(self._rng_at_start)
-            return
-        if not saved.shuffle or self._is_stream_begun_blindly:
+        if not (saved.given and saved.shuffle) or self._is_stream_begun_blindly:
             return
         loaders.set_states(generators := loaders.sampler_generators(iterator), saved.shuffle.generators)
         if saved.is_shuffled_by_rng and (self.is_own or recorder.epoch.is_prepared):
@@ -164,8 +156,8 @@ class Replay(EpochWatcher):
 
     def _before_fetch(self, number: int) -> None:
         """Sets the RNG for a fetch in this process, if it is one that the interrupted job had made ahead or not yet."""
-        saved, recorder = self.saved, self.recorder
-        if number >= (saved.given + recorder.epoch.is_prepared) * recorder.fetches_per_batch:
+        saved = self.saved
+        if number >= self._fetches_at_save():
             self._catch_up()
         elif not saved.setup.workers and (states := saved.rng_at_fetch.get(number)):
             self._lend(states)
@@ -205,13 +197,34 @@ class Replay(EpochWatcher):
             self._catch_up()
 
     def _is_done(self) -> bool:
-        last = max([*self.saved.rng_at_fetch, self.saved.next_fetch or 0])
+        last = max(self.saved.rng_at_fetch, default=0)
         return (
             self._unseen_from is None and self._in_shuffle(self.recorder.given * self.recorder.fetches_per_batch) > last
         )
 
+    def after_fetch(self, iterator: Any, batch: Any) -> None:
+        fetched = self.recorder.skipped_fetches + data_loader.batches_given(iterator)
+        if fetched == self._fetches_at_save():
+            self._restore_generators()
+
+    def _fetches_at_save(self) -> int:
+        """accelerate's loaders have fetched one batch more than they have given."""
+        return (self.saved.given + self.recorder.epoch.is_prepared) * self.recorder.fetches_per_batch
+
+    def _restore_generators(self) -> None:
+        """Puts the loader's generators as they were at the save, since an evaluation may have drawn from them too.
+
+        With the same number of workers, the sampler has by now been asked as often as it had been then.
+        """
+        saved, recorder = self.saved, self.recorder
+        is_as_far = not saved.has_moved_on and saved.setup.workers == recorder.setup.workers
+        if saved.given and is_as_far and not (self.loaded.has_trained or self._is_stream_begun_blindly):
+            loaders.set_states(recorder.generators, saved.generators)
+
     def after_batch(self) -> None:
         saved, recorder = self.saved, self.recorder
+        if recorder.epoch.is_exhausted and recorder.given == saved.given:
+            self._restore_generators()
         if (
             saved.given
             and not self.loaded.has_trained
@@ -232,7 +245,6 @@ class Replay(EpochWatcher):
     def move_unseen_forward(self, reached: int) -> None:
         """Has the epoch go on with batch `reached` of its shuffle, once the batches that are on their way have come."""
         self._unseen_from, self.has_reordered = reached * self.recorder.fetches_per_batch, True
-        self.saved = replace(self.saved, next_fetch=None)
 
     def _put_unseen_first(self, iterator: Any, number: int, unseen_from: int) -> None:
         self._unseen_from, per_batch = None, self.recorder.fetches_per_batch
@@ -241,6 +253,12 @@ class Replay(EpochWatcher):
             rest = data_loader.sampler_iterator(iterator)
             data_loader.set_sampler_iterator(iterator, _rotated(rest, count, per_batch * self._is_last_batch_short))
             self.recorder.passed_over = count // per_batch
+
+
+def _is_shared(generator: torch.Generator, loader: Any) -> bool:
+    own = state.current[Histories].of(loaders.original_of(loader))
+    others = (each for each in state.current[Histories].values() if each is not own)
+    return any(generator is it for each in others for epoch in each.epochs for it in epoch.generators.values())
 
 
 def _rotated(indices: Any, count: int, kept_last: int) -> Any:

@@ -88,8 +88,8 @@ def _saved_loader(history: History, at_rescue: dict[Epoch, int] | None) -> Saved
         epochs = [each for each in epochs if each.epoch in at_rescue] or epochs[-1:]
         at_rescue = {each.epoch: 0 if each.epoch.is_live else each.epoch.given for each in epochs} | at_rescue
     current = next((each for each in reversed(epochs) if each.is_trained_on), epochs[-1])
-    if epochs[-1].epoch.is_live and not (at_rescue or {}).get(epochs[-1].epoch, epochs[-1].epoch.given):
-        current = epochs[-1]  # It is about to give its first batch.
+    if epochs[-1].epoch.is_live and epochs[-1].may_train:
+        current = epochs[-1]  # The script may have yet to train on its first batch.
     if history.loader() is None and not current.epoch.is_live:
         return None
     found = current.as_saved(None if at_rescue is None else at_rescue.get(current.epoch, 0))
@@ -98,6 +98,6 @@ def _saved_loader(history: History, at_rescue: dict[Epoch, int] | None) -> Saved
 
 
 def _gradient_order(model: Any) -> list[int] | None:
-    wrapper = ddp.wrapper_in(huggingface.unwrapped(model))
+    wrapper = ddp.wrapper_of(huggingface.unwrapped(model), state.current.ddp_models)
     is_needed = wrapper is not None and wrapper.process_group.size() >= SMALLEST_GROUP_WITH_AN_ORDER
     return ddp.gradient_order(wrapper) if wrapper is not None and is_needed else None

@@ -32,8 +32,8 @@ def compare_at_first_step(job: Job, optimizer: Any, accelerator: Any, loaded: tu
     checkpoint, and the step that its record gives.
     """
     models = [huggingface.unwrapped(each) for each in huggingface.prepared(accelerator, "models")]
-    wrappers = [each for each in map(ddp.wrapper_in, models) if each is not None]
-    is_replica = any(each.process_group.size() == job.world_size for each in wrappers)
+    wrappers = [ddp.wrapper_of(each, state.current.ddp_models) for each in models]
+    is_replica = any(each is not None and each.process_group.size() == job.world_size for each in wrappers)
     is_shard = any(huggingface.is_sharded(next(each[0].parameters(), None)) for each in models)
     # A sharded optimizer may hold no state at all on some rank.
     counted = (counted_by(optimizer) or 0) if is_replica and not huggingface.is_sharded(optimizer.optimizer) else 0

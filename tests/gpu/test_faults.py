@@ -163,7 +163,7 @@ def test_a_group_that_one_rank_splits_off_alone(job):
 
 AT_THE_TIMEOUT = {
     "idle": ("if rank == 1: threading.Event().wait()  # culprit", "rank_late", [1], "asleep"),
-    "frozen": ("if rank == 1: ctypes.PyDLL(None).sleep(14)", "rank_frozen", [1], "no Python"),
+    "frozen": ("if rank == 1: ctypes.PyDLL(None).sleep(14)", "rank_frozen", [1], "No Python runs"),
     "a kernel hangs": (
         "value = ones(4)\nif rank == 1: torch.cuda._sleep(10**13)\nvalue.sum().item()  # culprit",
         "rank_late",

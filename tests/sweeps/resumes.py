@@ -16,7 +16,7 @@ from harness import Forker
 from harness.resumes import STEPS, resume
 
 # The words with which a resume says why it will differ.
-REASONS = ("draw other random numbers", "draws other random numbers", "are new ones", "skips only")
+REASONS = ("draw other random numbers", "draws other random numbers", "are new ones", "have started anew")
 
 
 def draw(seed):
@@ -36,7 +36,9 @@ def draw(seed):
         job |= {"has_extra_sample": job["loader"] == "prepared" and choose([False, False, True])}
         # A stateful loader's own state counts the batch in hand as trained on.
         job |= {"saves": "after"} if goes_on == "stateful" else {}
-        job |= {"seed": choose([0, 1, None if job["saves"] != "break" and job["loader"] != "plain" else 2])}
+        # With no seed, ranks with a seedable sampler shuffle differently, and a second first attempt is another job.
+        may_lack_a_seed = job["saves"] != "break" and (job["ranks"] == 1 or not job["is_seedable"])
+        job |= {"seed": choose([0, 1, None if may_lack_a_seed else 2])}
     return job
 
 
@@ -62,7 +64,8 @@ def main():
                     counts[arm, "failed"] += 1
                     print(seed, arm, "failed", job, str(error)[-1500:], flush=True)
                     continue
-            is_explained = arm == "ours" and result.has_same_samples and any(it in result.said for it in REASONS)
+            is_in_order = result.has_same_samples or (job["loader"] == "stream" and job["is_persistent"])
+            is_explained = arm == "ours" and is_in_order and any(it in result.said for it in REASONS)
             verdict = "same bits" if result.has_same_bits else "said why not" if is_explained else "other bits"
             verdict = "warned" if arm == "ours" and result.reports else verdict
             counts[arm, verdict] += 1
