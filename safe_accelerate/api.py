@@ -17,6 +17,7 @@ from .patching.table import PATCHES
 from .report.schema import Report
 from .runtime import state
 from .runtime.state import OnceCallback
+from .system import supervisor_link
 
 Duration = float | str | timedelta
 Callback = TypeVar("Callback", bound=Callable[..., object])
@@ -32,8 +33,16 @@ def install() -> None:
         _installer.install(settings.current.disable)
         with contained("the recovery of checkpoints"):
             startup.recover_after_last_run()
+        _watch_early_errors()
     else:
         _installer.uninstall("SAFE_ACCELERATE=0")
+
+
+def _watch_early_errors() -> None:
+    if (settings.current.commands or supervisor_link.is_supervised()) and "failures" not in settings.current.disable:
+        from .failures import early
+
+        early.watch()
 
 
 def uninstall() -> None:
@@ -53,6 +62,7 @@ def configure(**changes: Duration | bool | Iterable[str] | PathLike[str] | None)
     settings.load(**changes)
     if _installer.is_installed:
         _installer.install(settings.current.disable)
+        _watch_early_errors()
     if job := state.current.job:
         from .watchdog import timeouts
 

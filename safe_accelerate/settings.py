@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from .log import say
+from .system import supervisor_link
 
 PREFIX = "SAFE_ACCELERATE_"
 FEATURES: tuple[str, ...] = (
@@ -59,10 +60,21 @@ class Settings:
     disable: frozenset[str] = frozenset()
     report_dir: Path = Path("safe_accelerate_reports")
     on_failure: str | None = None
+    on_report: str | None = None
     rescue: bool = False
+    resume: bool = False
+
+    @property
+    def commands(self) -> dict[str, str]:
+        """The commands that run for a failure, by their setting's name. One that is given twice runs once."""
+        given = {
+            "ON_FAILURE": self.on_failure,
+            "ON_REPORT": self.on_report if self.on_report != self.on_failure else None,
+        }
+        return {name: command for name, command in given.items() if command}
 
     def in_words(self) -> dict[str, str]:
-        """Returns each setting's value as text. ON_FAILURE may contain a secret, so only its first word is given."""
+        """Returns each setting's value as text. A command may contain a secret, so only its first word is given."""
         durations = {
             "TIMEOUT": "each group's own",
             "MAX_WAIT": "2 h, or TIMEOUT if longer",
@@ -72,9 +84,13 @@ class Settings:
             name: f"{given:g} s" if (given := getattr(self, name.lower())) else it for name, it in durations.items()
         }
         found |= {"TRANSPORT": self.transport, "DISABLE": ",".join(sorted(self.disable)) or "none"}
-        found |= {name: "on" if getattr(self, name.lower()) else "off" for name in ("STRICT", "OBSERVE", "RESCUE")}
-        program, *arguments = (self.on_failure or "none").split()
-        return found | {"REPORT_DIR": str(self.report_dir), "ON_FAILURE": program + " ..." * bool(arguments)}
+        switches = ("STRICT", "OBSERVE", "RESCUE", "RESUME")
+        found |= {name: "on" if getattr(self, name.lower()) else "off" for name in switches}
+        found["REPORT_DIR"] = str(self.report_dir)
+        for name in ("ON_FAILURE", "ON_REPORT"):
+            program, *arguments = (getattr(self, name.lower()) or "none").split()
+            found[name] = program + " ..." * bool(arguments)
+        return found
 
     @property
     def connect_limit(self) -> float:
@@ -170,9 +186,14 @@ def _working_directory() -> Path:
     return Path()
 
 
+_COMMANDS = ("on_failure", "on_report")
 _PARSERS: dict[str, Callable[[str, object], Any]] = dict.fromkeys(["timeout", "max_wait", "probe_timeout"], duration)
-_PARSERS |= {"transport": _transport, "disable": _features, "report_dir": _folder, "on_failure": _command}
-_PARSERS |= {"strict": _switch, "observe": _switch, "rescue": _switch}
+_PARSERS |= {
+    "transport": _transport,
+    "disable": _features,
+    "report_dir": _folder,
+}
+_PARSERS |= dict.fromkeys(_COMMANDS, _command) | dict.fromkeys(["strict", "observe", "rescue", "resume"], _switch)
 
 current = Settings()
 _folder_at_import = _working_directory()  # so that a later chdir does not move the reports
@@ -207,7 +228,8 @@ def load(**overrides: object) -> None:
     """
     global current
     ours = {name: value for name, value in os.environ.items() if name.startswith(PREFIX)}
-    variables = {name: value if name.upper().endswith("ON_FAILURE") else _clean(value) for name, value in ours.items()}
+    ours.pop(supervisor_link.VARIABLE, None)
+    variables = {name: value if name.lower().endswith(_COMMANDS) else _clean(value) for name, value in ours.items()}
     from_environment = _parse(variables if switched_on() else {}, lambda name: PREFIX + name.upper())
     if folder := (given := _parse(overrides, str)).get("report_dir"):
         given["report_dir"] = _working_directory() / folder

@@ -55,7 +55,8 @@ def test_private_upstream_names_lie_in_compat():
         ),
         (
             r"\b(signal\.(signal|alarm|raise_signal|pthread_sigmask)|faulthandler\.\w+)\(",
-            {"system/signals.py", "system/signal_log.py", "system/sigterm.py", "system/sigterm_in_workers.py"},
+            {f"system/{it}.py" for it in ("signals", "signal_log", "sigterm", "sigterm_in_workers")}
+            | {"supervise/inbox.py"},
         ),
         (r"(signal\.signal|set_native_action|log_without_acting)\((signal\.)?SIGTERM", {"system/sigterm.py"}),
         (r"keys\.ONCE\b", {"store/once.py"}),
@@ -113,14 +114,32 @@ CHANGES_THE_PROCESS = re.compile(
 
 def test_the_table_lists_each_file_that_changes_the_process():
     # These are programs of their own, but for the one with the helpers that the listed files call.
-    others = ("cli/", "run.py", "links/probe_child.py", "failures/post_mortem.py", "patching/temporary.py")
+    others = (
+        "cli/",
+        "supervise/",
+        "run.py",
+        "links/probe_child.py",
+        "failures/post_mortem.py",
+        "patching/temporary.py",
+    )
     found = {name for name, source in SOURCES.items() if CHANGES_THE_PROCESS.search(source)}
     listed = {row.file for row in OTHER_CHANGES}
     assert {name for name in found - listed if not name.startswith(others)} == set() and listed <= SOURCES.keys()
 
 
 def test_no_feature_reads_a_field_of_the_ranks_state_that_another_writes():
-    features = ("hangs", "failures", "checks", "checkpoints", "resume", "rescue", "timing", "links", "device_map")
+    features = (
+        "hangs",
+        "failures",
+        "checks",
+        "checkpoints",
+        "resume",
+        "rescue",
+        "timing",
+        "links",
+        "device_map",
+        "supervise",
+    )
     for field in state.RankState.__dataclass_fields__:
         use = rf"(state\.current|\brank)\.{field}\b"
         users = {name.partition("/")[0] for name, source in SOURCES.items() if re.search(use, source)}

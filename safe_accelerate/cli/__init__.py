@@ -6,16 +6,19 @@ import sys
 from collections.abc import Sequence
 
 from .. import __version__
+from ..supervise import command as supervise
 from ..system import signals
 from . import doctor, reports, status
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Runs the command with these arguments, or with the process's own, and returns its exit code."""
-    signals.die_of_a_closed_pipe()  # Exit quietly when the output is piped into `head`.
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # The locale may lack a character that a report holds.
     options = _parser().parse_args(arguments)
+    if options.command == "supervise":
+        return supervise.main(options)
+    signals.die_of_a_closed_pipe()  # Exit quietly when the output is piped into `head`.
     try:
         if options.command == "doctor":
             return doctor.main(options.json)
@@ -30,6 +33,9 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="safe-accelerate")
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(dest="command", required=True)
+    supervise.add_arguments(
+        commands.add_parser("supervise", help="run a job, and start it again until it has finished")
+    )
     doctor_parser = commands.add_parser("doctor", help="check this machine's driver, GPUs and links")
     status_parser = commands.add_parser("status", help="show what each rank of a running job is doing")
     status_parser.add_argument(

@@ -9,7 +9,7 @@ from pathlib import Path
 from .. import settings
 from ..errors import exit_code
 from ..failures import pending_command
-from ..report import files
+from ..report import files, history
 from ..report.schema import Report
 from ..report.text import WIDTH, columns, printable, shorten
 from ..system.clock import wait_until
@@ -48,7 +48,9 @@ def main(options: argparse.Namespace) -> int:
     """
     paths = [path.expanduser() for path in options.paths]
     places = paths or [settings.current.report_dir]
-    if options.exit_code:
+    runs = _supervised_runs(places, options.job)
+    is_finished = bool(runs) and runs[-1][-1].is_finished
+    if options.exit_code and not is_finished:
         wait_until(lambda: _failures(_read(places, options.job)[0]), _LATE_REPORT_SECONDS)
         # A container may end when this command does, so wait for a killed rank's ON_FAILURE command to finish.
         for _, report in _failures(_read(places, options.job)[0])[:1]:
@@ -56,16 +58,28 @@ def main(options: argparse.Namespace) -> int:
     is_optional = options.exit_code or options.last or options.job  # a job with no finding has made no folder
     places = [path for path in places if path.exists() or path.suffix == ".json" or not is_optional]
     found, problems = _read(places, options.job)
-    failures = _failures(found)
+    # A failure after which the job has finished no longer answers for that job.
+    overcome = {entry.report_id for run in runs if run[-1].is_finished for entry in run}
+    failures = [each for each in _failures(found) if each[1].id not in overcome]
+    if options.last or options.hosts:
+        found = [each for each in found if each[1].id not in overcome]
+    if runs and not (options.json or options.hosts or options.list):
+        print(history.table(runs[-1]), end="\n\n" if found else "\n")
     found = (failures or found)[:1] if options.last else found
     for problem in problems:
         print(printable(f"safe-accelerate: {problem}"), file=sys.stderr)
     if found or options.json or options.hosts:
         print(_render(found, options))
-    elif not problems:
+    elif not problems and not runs:
         of_job = f" of job {options.job}" if options.job else ""
         print(printable(f"No reports{of_job} in {', '.join(map(str, paths or [settings.current.report_dir]))}."))
     return exit_code(failures[0][1]) if options.exit_code and failures else int(bool(problems))
+
+
+def _supervised_runs(places: list[Path], job: str | None) -> list[list[history.Entry]]:
+    """Returns the attempts of each run under `supervise`, with the run that has ended last at the end."""
+    runs = [run for place in places if place.is_dir() for file in history.files_in(place) for run in history.runs(file)]
+    return sorted((each for each in runs if job in (None, each[-1].job_id)), key=lambda each: each[-1].ended_at)
 
 
 def _read(paths: list[Path], job: str | None) -> tuple[Found, list[str]]:

@@ -25,12 +25,13 @@ from ..store.client import Address, StoreLost, TcpStore
 from ..store.job_store import JobStore
 from ..system import background, processes
 from ..system.clock import Deadline
+from . import single
 
 _DEFAULT_PORT = 29500
 _ANSWER_SECONDS = 1.0
 _DEADLINE_SECONDS = 1.4
 _WATCH_SECONDS = 1.0
-_NO_JOB = "found no guarded job of yours with several ranks on this host; for one elsewhere, give HOST:PORT"
+_NO_JOB = "found no guarded job of yours on this host; for one elsewhere, give HOST:PORT"
 _SLOW_LOADER = (
     "The data loader is the limit on all ranks. Give it more workers, faster storage or lighter preprocessing."
 )
@@ -60,6 +61,7 @@ def main(address: Address | None, watch: bool, with_stacks: bool, as_json: bool)
     while True:
         addresses = [address] if address else [Address(*each) for each in processes.find_jobs()]
         jobs, problems = _ask_all(addresses, with_stacks)
+        jobs += [] if address else single.find_all(with_stacks)
         if watch and jobs and not as_json and sys.stdout.isatty():
             print("\x1b[H\x1b[J", end="")
         if as_json:
@@ -181,12 +183,19 @@ def _render(job: dict[str, Any]) -> str:
         seconds = [entry["seconds"] for entry in entries if "seconds" in entry]
         duration = f"for {name_seconds(max(seconds))}" if seconds else ""
         rows.append((name_ranks(entry["rank"] for entry in entries), step, state, duration, *where))
-    lines = [printable(f"Job at {job['address']}, {job['world_size']:,} ranks"), "", *columns(rows[:_MOST_ROWS_SHOWN])]
+    is_single = job["world_size"] == 1
+    title = (
+        f"Job of one process, {job['address']}"
+        if is_single
+        else f"Job at {job['address']}, {job['world_size']:,} ranks"
+    )
+    lines = [printable(title), "", *columns(rows[:_MOST_ROWS_SHOWN])]
     if len(rows) > _MOST_ROWS_SHOWN:
         lines.append(f"  and {len(rows) - _MOST_ROWS_SHOWN:,} more rows; see --json")
     lines += _paces(job["ranks"])
     late = job["waited_for"]
-    lines += ["", f"The others mostly wait for {name_ranks(late)}." if late else "No single rank holds the others up."]
+    verdict = f"The others mostly wait for {name_ranks(late)}." if late else "No single rank holds the others up."
+    lines += [] if is_single else ["", verdict]
     if job["loader_is_the_limit"]:
         lines += wrapped(_SLOW_LOADER)
     usual = settings.Settings().in_words()

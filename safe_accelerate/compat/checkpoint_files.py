@@ -128,6 +128,10 @@ def is_rng_file(destination: Any) -> bool:
     return isinstance(destination, str | os.PathLike) and is_rng_state(os.fsdecode(os.path.basename(destination)))
 
 
+def is_shards_folder(name: str) -> bool:
+    return bool(re.fullmatch(r"(pytorch_model_fsdp|optimizer|pytorch_model)(_\d+)?", name))
+
+
 def is_optimizer(name: str) -> bool:
     return name.startswith("optimizer")
 

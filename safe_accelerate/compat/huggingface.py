@@ -198,3 +198,9 @@ def saver_of_rng(caller: FrameType) -> tuple[Any, Any]:
     is_save_state = where == ("accelerate.checkpointing", "save_accelerator_state") and caller.f_back is not None
     owner = caller.f_back.f_locals.get("self") if is_save_state and caller.f_back else None
     return (owner if hasattr(owner, "_dataloaders") else None), None
+
+
+def steps_counted_by(optimizer: Any) -> int | None:
+    """Returns how many steps the optimizer's state has counted, or None. It reads nothing from a GPU."""
+    counts = [each.get("step") for each in optimizer.state.values() if isinstance(each, dict)]
+    return max((int(it) for it in counts if it is not None and getattr(it, "is_cpu", True)), default=None)

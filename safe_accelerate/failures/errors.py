@@ -13,11 +13,10 @@ from ..runtime.records import Exit
 from ..shutdown import explained, policy, reporting
 from ..system import signals, sigterm
 from ..watchdog import backend_errors, watchdog_thread
-from . import exits, monitor
+from . import early, exits, monitor
 from .exits import Peers
 
 _STEPS_TO_WIND_UP = 3  # An error that comes more steps than this after a signal is taken to be unrelated to the signal.
-_LAUNCHERS_ERRORS = ("ProcessRaisedException", "ProcessExitedException", "ChildFailedError")
 
 
 @dataclass
@@ -34,6 +33,7 @@ def on_error(error: Exception) -> None:
     ended or timed out, because this rank's exit would make the launcher end the other ranks.
     """
     own, member = state.current[_Reported], state.current.membership
+    state.current[early.Handled].is_so |= member is not None
     if own.is_done or member is None or _is_interrupted(error) or _is_from_ranks(error):
         return None
     own.is_done = True
@@ -87,7 +87,7 @@ def _is_interrupted(error: Exception) -> bool:
 
 def _is_from_ranks(error: Exception) -> bool:
     """Returns whether the error is a launcher's notice that its ranks have failed. The ranks report for themselves."""
-    return any(type(each).__name__ in _LAUNCHERS_ERRORS for each in _with_causes(error))
+    return any(type(each).__name__ in early.LAUNCHERS_ERRORS for each in _with_causes(error))
 
 
 def _describe(error: Exception) -> Exit:

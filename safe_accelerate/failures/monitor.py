@@ -23,7 +23,7 @@ from ..report.schema import Report
 from ..runtime import stacks, state, user_code
 from ..runtime.between_features import RescueStatus
 from ..runtime.job import Job
-from ..runtime.records import RNG_BYTES, STEP_BYTES, Exit
+from ..runtime.records import RNG_BYTES, STATE_FILE, STEP_BYTES, STEP_FILE, Exit
 from ..runtime.user_code import Folders
 from ..shutdown import alerts, failure, policy, sequence
 from ..shutdown.sequence import Phase
@@ -93,7 +93,7 @@ class Monitor:
 
     def _start(self) -> None:
         with contextlib.ExitStack() as passed:
-            self._file, step = MemoryFile("safe_accelerate_rank"), MemoryFile("safe_accelerate_step")
+            self._file, step = MemoryFile(STATE_FILE), MemoryFile(STEP_FILE)
             passed.callback(step.close)
             os.ftruncate(step.descriptor, STEP_BYTES + RNG_BYTES)
             state.current.share_with_monitor(memoryview(mmap.mmap(step.descriptor, 0)))
@@ -141,9 +141,11 @@ class Monitor:
             row = stacks.own_row("", user_code.place(stack), stacks.phase_of(stack))
             ours = {name: value for name, value in os.environ.items() if name.startswith(settings.PREFIX)}
             self._known = {"row": row, "folders": Folders.here(), "oom_kills": self.oom_kills[0], "env": ours}
+            if not rank.job:  # `status` has no store through which to ask such a process.
+                self._known |= {"stack": user_code.format_stack(stack), "settings": settings.current.in_words()}
         if not (file and self._socket):
             return
-        has_alerts = rank.callbacks or settings.current.on_failure
+        has_alerts = rank.callbacks or settings.current.commands
         if has_alerts and rank.job and policy.may_act() and not self._is_listening:
             self._is_listening = True
             if background.Task(self._listen, is_loop=True).is_running:
@@ -153,6 +155,7 @@ class Monitor:
             "member": rank.membership,
             "report_dir": str(settings.current.report_dir),
             "on_failure": settings.current.on_failure,
+            "on_report": settings.current.on_report,
             "backends": sorted(kinds),
             "signal": stacks.signal_received(),
             "is_sigterm_logged": signal_log.is_logged(signal.SIGTERM),
@@ -221,7 +224,7 @@ class Monitor:
 
 def _wait_for_the_command() -> None:
     """Keeps this rank, and so its launcher, alive while a dead peer's monitor runs the ON_FAILURE command."""
-    if settings.current.on_failure and (member := state.current.membership):
+    if settings.current.commands and (member := state.current.membership):
         pending_command.wait(member.launch)
 
 

@@ -18,7 +18,7 @@ from ..system.clock import wait_until
 def marked(launch: str) -> Iterator[None]:
     """Makes `wait` block in the other processes on this host while the block runs, if ON_FAILURE is set."""
     with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as mark:
-        if settings.current.on_failure:
+        if settings.current.commands:
             once.claim_on_host(f"command {launch}", mark)
         yield
 

@@ -54,7 +54,9 @@ def main(descriptors: str, first_line: str, stat: str) -> None:
     if not (text := MemoryFile.read(state_file)) or (known := json.loads(text))["is_reported"]:
         return _end_if_held(state_file)
     os.environ.update(known["env"])
-    settings.current = settings.Settings(report_dir=Path(known["report_dir"]), on_failure=known["on_failure"])
+    settings.current = settings.Settings(
+        report_dir=Path(known["report_dir"]), on_failure=known["on_failure"], on_report=known["on_report"]
+    )
     row, member = Row.decode(known["row"]), Membership(*known["member"])
     if (step := int.from_bytes(os.pread(step_file, STEP_BYTES, 0), sys.byteorder)) != row.step:
         row = row._replace(step=step, place=None, phase="")  # The sampled line is from an earlier step.

@@ -183,7 +183,10 @@ def save_state(call: Call) -> Any:
         and not state.current[RescueStatus].is_saving_alone
     ):
         policy.raise_if_peers_are_lost(needs_no_peer=accelerator.num_processes == 1)
-    return save(call)
+    result = save(call)
+    if isinstance(result, str | os.PathLike) and os.path.isdir(result):
+        events.SAVED.emit(call, Path(result))
+    return result
 
 
 class _CheckIns(TimeBudget):

@@ -56,7 +56,9 @@ SEVERAL_RANKS = "this process is one of several ranks"
 RESCUE_ON = "rescue is on"
 RNG_LOST = "a load has lost the RNG state, and no backward pass has followed"
 NO_BACKWARD_YET = "rescue has not seen a backward pass yet"
-NO_STEP_YET = "no optimizer of this job has stepped yet"
+NO_STEP_YET = "no optimizer has stepped since the start, or since the latest load"
+SUPERVISED = "`supervise` has started this process"
+NO_STEP_TOLD = "the supervisor has yet to hear of this rank's first step"
 RESUMING = "a checkpoint has been loaded, and the second step has not begun"
 
 TORCH = ">=2.5,<3"
@@ -171,6 +173,7 @@ SUBSCRIPTIONS: tuple[Subscription, ...] = (
     Subscription("data", "leave", "checks.data.indices:on_leave"),
     Subscription("drift", "leave", "checks.drift.replicas:on_leave"),
     Subscription("checkpoints", "leave", "checkpoints.running:on_leave"),
+    Subscription("checkpoints", "train", "checkpoints.auto_resume:on_train"),
     Subscription("checkpoints", "train", "checkpoints.resuming:on_train"),
     Subscription("nonfinite", "error", "checks.nonfinite.check:on_error"),
     # The watchdog also times `set_seed` and answers `status`, so it runs with hangs disabled.
@@ -186,6 +189,8 @@ SUBSCRIPTIONS: tuple[Subscription, ...] = (
     Subscription("job", "fetched", "rescue.guards:on_fetched", RESCUE_ON),
     Subscription("job", "before_backward", "rescue.guards:on_before_backward", RESCUE_ON),
     Subscription("job", "after_step", "rescue.guards:on_after_step", RESCUE_ON),
+    Subscription("job", "accelerator", "rescue.guards:on_accelerator"),
+    Subscription("job", "saved", "rescue.guards:on_saved", RESCUE_ON),
     Subscription("job", "worker", "rescue.guards:on_worker"),
     Subscription("job", "tick", "rescue.guards:on_tick"),
     Subscription("job", "shut_down", "rescue.guards:on_shut_down"),
@@ -208,6 +213,7 @@ SUBSCRIPTIONS: tuple[Subscription, ...] = (
     Subscription("resume", "step", "resume.guards:on_first_step", NO_STEP_YET),
     Subscription("resume", "before_backward", "resume.guards:on_before_backward", RESUMING),
     Subscription("resume", "after_step", "resume.guards:on_after_step", RESUMING),
+    Subscription("job", "loaded", "rescue.guards:on_loaded", RESCUE_ON),  # It needs the step that the record gives.
     # Checkpoints.
     Subscription("checkpoints", "accelerator", "checkpoints.resuming:on_accelerator"),
     Subscription("checkpoints", "prepared", "checkpoints.resuming:on_prepared"),
@@ -215,6 +221,8 @@ SUBSCRIPTIONS: tuple[Subscription, ...] = (
     Subscription("checkpoints", "load", "checkpoints.loading:on_load"),
     Subscription("checkpoints", "trainer_resume", "checkpoints.loading:on_trainer_resume"),
     Subscription("checkpoints", "before_backward", "checkpoints.loading:on_before_backward", RNG_LOST),
+    Subscription("checkpoints", "trained", "checkpoints.auto_resume:on_trained"),
+    Subscription("checkpoints", "write", "checkpoints.auto_resume:on_write"),
     Subscription("checkpoints", "write", "checkpoints.writers:on_write"),
     Subscription("checkpoints", "error", "checkpoints.loading:on_error"),
     Subscription("checkpoints", "nonfinite_weights", "checkpoints.finite:on_nonfinite_weights"),
@@ -226,6 +234,12 @@ SUBSCRIPTIONS: tuple[Subscription, ...] = (
     Subscription("job", "tick", "failures.monitor:on_tick"),
     Subscription("job", "check_in", "failures.monitor:on_tick"),
     Subscription("job", "shut_down", "failures.monitor:on_shut_down"),
+    # Messages to `supervise`.
+    Subscription("job", "launch", "supervise.rank:on_launch", SUPERVISED),
+    Subscription("job", "groups_changed", "supervise.rank:on_launch", SUPERVISED),
+    Subscription("job", "after_step", "supervise.rank:on_first_step", NO_STEP_TOLD),
+    Subscription("job", "tick", "supervise.rank:on_tick", SUPERVISED),
+    Subscription("job", "shut_down", "supervise.rank:on_shut_down", SUPERVISED),
     # Checks.
     Subscription("job", "launch", "checks.launch:on_launch"),
     Subscription("seed", "prepare", "checks.seeds:on_prepare"),
@@ -274,7 +288,7 @@ OTHER_CHANGES: tuple[Change, ...] = (
     Change("system/interpreter.py", "os._exit is wrapped, so that it does not look like a kill", "while the rank has a monitor"),
     Change("failures/monitor.py", "One `sh` process, the monitor, which is not the rank's child", "from Accelerator() or the process group's start"),
     Change("system/signal_log.py", "faulthandler logs crashes, SIGTERM and SIGHUP, and the signal wakeup descriptor is set, where nobody else has taken them", "while the rank has a monitor"),
-    Change("system/sigterm.py", "SIGTERM is held, deferred or caught", "as that file's table says"),
+    Change("system/sigterm.py", "SIGTERM is held, deferred or caught. SIGUSR1 and SIGINT are caught with it", "as that file's table says"),
     Change("system/signals.py", "Python's signal handlers are deferred", "during a wait of ours for other ranks"),
     Change("system/signals.py", "A kernel timer, and faulthandler on SIGALRM", "during set_seed, and with TIMEOUT during backward"),
     Change("compat/flight_recorder.py", "The variable that turns torch's flight recorder on is set", "before the process group starts"),
@@ -295,6 +309,9 @@ OTHER_CHANGES: tuple[Change, ...] = (
     Change("timing/meter.py", "A hook on the loss's node, and CUDA events", "in the steps that are timed, on several GPUs"),
     Change("timing/buckets.py", "Hooks on the gradients that complete DDP's buckets", "on nccl2"),
     Change("log.py", "An exit handler waits for our last message", "if a log handler has blocked"),
+    Change("failures/early.py", "An exit handler reports an error from before Accelerator()", "with ON_FAILURE, ON_REPORT or `supervise`"),
+    Change("failures/early.py", "ArgumentParser.error is wrapped", "under `supervise`"),
+    Change("checkpoints/auto_resume.py", "One more key is added to Trainer's RNG files, and train() is given a checkpoint", "with RESUME or RESCUE"),
     # For broken links.
     Change("links/probe.py", "Child processes test the links between GPUs", "before NCCL starts, unless the result is cached"),
     Change("links/startup.py", "NCCL's variables are set", "if the probe has found a workaround"),
@@ -322,7 +339,7 @@ OTHER_CHANGES: tuple[Change, ...] = (
     Change("rescue/gpu.py", "torch.cuda.synchronize and torch.cuda.empty_cache are replaced", "while a rank saves alone"),
     Change("system/gil_guard.py", "A child process kills the rank if it freezes", "during a rescue"),
     Change("shutdown/alerts.py", "A global hook on optimizers holds their steps", "from the first on_failure callback"),
-    Change("shutdown/reporting.py", "A child process runs the ON_FAILURE command", "after the report"),
+    Change("shutdown/reporting.py", "A child process runs the ON_FAILURE or ON_REPORT command", "after a report"),
     Change("shutdown/cleanup.py", "Callbacks and exit handlers run on a side thread. Open files are flushed, and children terminated", "as the job is stopped"),
     Change("system/interpreter.py", "sys.excepthook is wrapped, so that our error prints no misleading traceback", "if another rank has failed"),
 )

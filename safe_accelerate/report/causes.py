@@ -71,6 +71,12 @@ _ERRORS = {
         "The disk or the network file system has failed. A retry may well succeed.",
         True,
     ),
+    r"^[\w.]*(HTTP\w*|Connection)Error\b.*\b(429|50[0234])\b"
+    r"|^(requests|urllib3|httpx|aiohttp|botocore)\.[\w.]*(Connect|Timeout|MaxRetry|Protocol|ChunkedEncoding)": (
+        "could not reach a server",
+        "The server or the network has failed, or is turning requests away. A retry may well succeed.",
+        True,
+    ),
 }
 _SAY_ENOUGH = ("ran out of GPU memory", "ran out of host memory")
 

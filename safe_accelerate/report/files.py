@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from datetime import datetime
 from pathlib import Path
 
-from ..system import signals
+from ..system import signals, supervisor_link
 from ..system.atomic import write_atomically
 from .schema import SCHEMA, Report
 
@@ -28,12 +28,12 @@ def save(report: Report, folder: Path) -> None:
     It never overwrites a file. Raises OSError if the folder cannot be written.
     """
     moment = datetime.now().astimezone()
-    job_id = next(filter(None, map(os.environ.get, _JOB_ID_VARIABLES)), None)
-    report.update(time=moment.isoformat(timespec="milliseconds"), job_id=job_id)
+    report.update(time=moment.isoformat(timespec="milliseconds"), job_id=(job := job_id()))
+    report.update({"supervisor": name} if (name := os.environ.get(supervisor_link.VARIABLE)) else {})
     report.update({"requeues": requeues()} if requeues() else {})
     name = f"{report.kind}-{moment:%Y%m%d-%H%M%S}"
-    if job_id:
-        name += "-job" + re.sub(r"[^\w.-]", "_", job_id, flags=re.ASCII)[:64]
+    if job:
+        name += "-job" + re.sub(r"[^\w.-]", "_", job, flags=re.ASCII)[:64]
     folder.mkdir(parents=True, exist_ok=True)
     for number in itertools.count(1):
         path = folder / (f"{name}-{number}.json" if number > 1 else f"{name}.json")
@@ -41,6 +41,11 @@ def save(report: Report, folder: Path) -> None:
             write_atomically(path, json.dumps(report, indent=1), overwrite=False)
             report["path"] = str(path)
             return
+
+
+def job_id() -> str | None:
+    """Returns the id that the scheduler has given this job, or None."""
+    return next(filter(None, map(os.environ.get, _JOB_ID_VARIABLES)), None)
 
 
 def requeues() -> int:

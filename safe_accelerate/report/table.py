@@ -9,7 +9,7 @@ from .text import WIDTH, columns, name_hosts, name_ranks, printable, shorten
 
 _MOST_ROWS_SHOWN = 10
 _MOST_PIDS_SHOWN = 4
-_WIDEST_STATE, _WIDEST_PLACE = 50, 44
+_WIDEST_STATE, _WIDEST_PLACE = 50, 64
 _LEAST_SOURCE = 12
 
 Entry = dict[str, Any]  # of a report's `ranks`

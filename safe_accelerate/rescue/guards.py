@@ -8,6 +8,7 @@ import functools
 import threading
 import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 from weakref import ref
 
@@ -17,7 +18,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 from .. import settings
 from ..compat import dynamo
 from ..hooks import lifecycle
-from ..log import contain, say
+from ..log import contain
 from ..patching.call import Call
 from ..patching.table import NO_BACKWARD_YET, RESCUE_ON
 from ..report.schema import Report
@@ -27,9 +28,9 @@ from ..runtime.job import Job
 from ..runtime.records import Batch
 from ..shutdown import policy, sequence
 from ..store.job_store import JobStore
-from ..system import signal_log, sigterm_in_workers
+from ..system import signal_log, sigterm, sigterm_in_workers
 from ..watchdog import watchdog_thread
-from . import alone, preemption, stand_in
+from . import alone, own_saves, preemption, stand_in
 from .alone import Rescue
 from .preemption import Preemption
 from .progress import Point, Progress
@@ -44,7 +45,7 @@ def turn_on() -> None:
         state.current.setdefault(Progress, Progress())  # until a step says otherwise, this thread trains
         _hook_optimizers()
         signal_log.note_handled_signals()
-        state.current[Preemption].catcher.catch()
+        state.current[Preemption].catch()
         sigterm_in_workers.shield_unforked_workers()
         lifecycle.start_thread()
         watchdog_thread.current().check_in()
@@ -163,34 +164,47 @@ def on_fetched(batch: Batch) -> None:
 
 
 def on_first_backward(_accelerator: Any, _loss: Any) -> None:
-    """Turns rescue on for saves that were registered earlier, or warns if RESCUE is set but has no save to call."""
-    rank = state.current
+    """Turns rescue on for saves that were registered before a fork, or before `install`."""
     events.switch(NO_BACKWARD_YET, False)
-    if rank.savers and not rank[RescueStatus].is_on:  # They were registered before a fork, or before `install`.
+    if state.current.savers and not state.current[RescueStatus].is_on:
         turn_on()
-    is_unheeded = settings.current.rescue and policy.may_act() and not (rank[RescueStatus].is_on or rank.backwards)
-    if is_unheeded and _is_first_rank():
-        say("RESCUE is on, but this script does not use Trainer. Register its save with on_rescue(save).")
+
+
+def on_accelerator(_accelerator: Any) -> None:
+    if settings.current.rescue and not state.current[RescueStatus].is_on:
+        turn_on()
+
+
+def _learns_from_the_script() -> bool:
+    rank = state.current
+    return _is_followed() and not (rank.savers or rank[Training].trainer or rank[Preemption].is_saving)
+
+
+def on_saved(call: Call, folder: Path) -> None:
+    if _learns_from_the_script():
+        own_saves.note_save(call, folder)
+
+
+def on_loaded(accelerator: Any, folder: Path) -> None:
+    if _learns_from_the_script():
+        own_saves.note_load(accelerator, folder)
 
 
 def on_before_backward(accelerator: Any, _loss: Any) -> None:
     """Records the backward pass, which is the safe point in a loop with no loader. May block or exit, as `on_fetch`."""
     rank = state.current
     if _is_followed():
+        own_saves.look_for_additions()
         _pass(rank[Progress].begin_backward(accelerator, rank[Preemption].is_late()))
         steps_inside = accelerator.distributed_type == "DEEPSPEED" or getattr(accelerator, "has_lomo_optimizer", False)
         if steps_inside and accelerator.sync_gradients:
             _begin_step()
 
 
-def _is_first_rank() -> bool:
-    return not ((member := state.current.membership) and member.rank)
-
-
 def _pass(point: Point | None) -> None:
     """Blocks while a rescue or a callback runs. Then, at a safe point, acts on a pending SIGTERM."""
     own = state.current[Preemption]
-    own.catcher.catch()
+    own.catch()
     _wait_while_held()
     if point and not own.is_saving:  # the script's save may fetch batches too
         if own.is_pending():
@@ -205,6 +219,7 @@ def on_worker() -> None:
     """
     if sigterm_in_workers.was_parent_catching() or (settings.current.rescue and policy.may_act()):
         sigterm_in_workers.leave_to_parent()
+        sigterm.leave_notices_to_parent()
 
 
 def on_before_save(is_checkpoint: bool) -> None:

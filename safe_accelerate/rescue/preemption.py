@@ -1,4 +1,6 @@
-"""After SIGTERM to any rank: all agree on a safe point through the store, save there together, and stop.
+"""After SIGTERM or SIGUSR1 to any rank: all agree on a safe point through the store, save there together, and stop.
+
+After a first Ctrl-C they save in the same way, and then raise the KeyboardInterrupt. That is no failure.
 
 A rank waits at a safe point until all have come, or until some rank is known to be past it. The watchdog thread keeps
 the store told how far its rank is, so nobody waits for a rank that is blocked in a collective.
@@ -8,10 +10,12 @@ import contextlib
 import json
 import logging
 import os
+import signal
 import sys
 import threading
 import time
 from dataclasses import dataclass, field
+from typing import NoReturn
 
 from .. import settings
 from ..compat import data_loader
@@ -41,13 +45,14 @@ _EVALUATION_SECONDS = 2.0  # a short evaluation may end, which keeps the resume 
 # How long the ranks may take to get to a safe point, before one saves the step before alone. A launcher's grace is
 # 30 s, and 5 s for `accelerate launch` with one process.
 _POINT_SECONDS, _ONE_PROCESS_SECONDS = 10.0, 2.5
+_SECONDS_FOR_CTRL_C = 10.0
 _STALL_SECONDS = 20.0  # without progress on any rank, where no rank can save alone
 _CUT_SHORT_SECONDS = 3.0  # likewise, once a rank has left the joint save
 _LONGEST_DISK_WAIT = 600.0  # A launcher's grace usually ends sooner.
 _LONGEST_SECONDS = 120.0  # even with it
 _DEATH_SECONDS = 3.0  # for a dead peer's monitor to say why the launcher has sent the signal
 _ADVICE = "A scheduler sends that when it preempts or cancels a job. Run the job again, and let it resume."
-_CAUSE = Cause("got SIGTERM", "got SIGTERM", _ADVICE, True, kind="preempted")
+_CTRL_C = "got SIGINT"
 
 
 def _is_forking_a_worker() -> bool:
@@ -68,12 +73,39 @@ class Preemption:
     activity: Activity = field(default_factory=lambda: Activity(os.getpid(), _LONGEST_DISK_WAIT))
     lock: threading.Lock = field(default_factory=threading.Lock)
 
+    ctrl_cs: int = 0  # that this rank has dealt with
+
+    def catch(self) -> None:
+        self.catcher.defers_ctrl_c = _has_something_to_save
+        self.catcher.catch(script.can_save())
+
+    @property
+    def is_ctrl_c(self) -> bool:
+        return bool(self.first and self.first.state == _CTRL_C and self.catcher.number in (None, signal.SIGINT))
+
+    def forget_ctrl_c(self) -> None:
+        with self.lock:
+            self.catcher.forget_ctrl_c()
+            self.since = self.first = self.stall = None
+            self.is_saving, self.is_stalled, self.ctrl_cs = False, False, self.ctrl_cs + 1
+        state.current[Progress].is_preempted = False
+
     def is_pending(self) -> bool:
         return self.since is not None or self.catcher.has_come
 
     def is_late(self) -> bool:
         """Whether any safe point will do by now."""
         return self.since is not None and time.monotonic() - self.since >= _EVALUATION_SECONDS
+
+
+def _has_something_to_save() -> bool:
+    rank = state.current
+    is_told_by_main = bool(rank.job and rank.job.rank)  # That rank may be the only one to know how the script saves.
+    return bool(rank[Progress].steps and rank.stop.report is None and (script.can_save() or is_told_by_main))
+
+
+def _round() -> int:
+    return state.current[Preemption].ctrl_cs
 
 
 def _store() -> JobStore | None:
@@ -95,19 +127,21 @@ def _learn() -> bool:
     own, store = state.current[Preemption], _store()
     with own.lock, contextlib.suppress(StoreLost):
         if own.since is None and own.catcher.has_come:
-            own.since, own.first = time.monotonic(), _own_row(_CAUSE.state)
+            own.since, own.first = time.monotonic(), _own_row(f"got {(own.catcher.number or signal.SIGTERM).name}")
             if store:
-                own.first = Row.decode(json.loads(store.swap(keys.PREEMPTED, None, json.dumps(own.first))))
-        elif own.since is None and store and (text := store.get(keys.PREEMPTED)):
+                own.first = Row.decode(
+                    json.loads(store.swap(keys.PREEMPTED.format(_round()), None, json.dumps(own.first)))
+                )
+        elif own.since is None and store and (text := store.get(keys.PREEMPTED.format(_round()))):
             own.since, own.first = time.monotonic(), Row.decode(json.loads(text))
     return own.since is not None
 
 
 def _raise_earliest(store: JobStore, position: Position) -> Position:
     """Returns the position before which some rank can no longer stop."""
-    text = store.get(keys.EARLIEST_POINT)
+    text = store.get(keys.EARLIEST_POINT.format(_round()))
     while text is None or tuple(json.loads(text)) < position:
-        text = store.swap(keys.EARLIEST_POINT, text, json.dumps(position))
+        text = store.swap(keys.EARLIEST_POINT.format(_round()), text, json.dumps(position))
     return tuple(json.loads(text))
 
 
@@ -123,6 +157,13 @@ def on_tick() -> None:
             known = failure.shared(store)
             if own.is_saving and not own.cut_short and (text := store.get(keys.RESCUE_CUT_SHORT)):
                 own.cut_short, own.stall = json.loads(text), Deadline(_CUT_SHORT_SECONDS)
+    if own.is_ctrl_c:
+        if own.catcher.has_interrupted:
+            own.forget_ctrl_c()
+        elif not own.is_saving and time.monotonic() - (own.since or 0) > _SECONDS_FOR_CTRL_C:
+            own.forget_ctrl_c()  # No safe point has come, so the script is interrupted wherever it is.
+            own.catcher.interrupt_now()
+        return
     progress.is_preempted = True
     if known or rank.stop.report:  # the launcher has sent it, since the job has failed
         policy.request_stop(StopRequest(known or rank.stop.report or Report()))
@@ -141,9 +182,9 @@ def _have_all_stalled() -> bool:
     with contextlib.suppress(StoreLost):
         if (store := _store()) and time.monotonic() - (own.since or 0) < settings.current.longest_wait(0):
             if is_stalled != own.is_stalled:
-                store.add(keys.RESCUE_STALLED, 1 if is_stalled else -1)
+                store.add(keys.RESCUE_STALLED.format(_round()), 1 if is_stalled else -1)
                 own.is_stalled = is_stalled
-            return is_stalled and store.count(keys.RESCUE_STALLED) >= store.world_size
+            return is_stalled and store.count(keys.RESCUE_STALLED.format(_round())) >= store.world_size
     return is_stalled
 
 
@@ -174,7 +215,8 @@ def _give_up() -> None:
 def _report(rows: list[Row]) -> Report:
     first = state.current[Preemption].first
     assert first
-    return Report.of(_CAUSE.kind, causes.summary([first], _CAUSE), _ADVICE, rows, retryable=True, step=first.step)
+    cause = Cause(first.state, first.state, _ADVICE, True, kind="preempted")
+    return Report.of(cause.kind, causes.summary([first], cause), _ADVICE, rows, retryable=True, step=first.step)
 
 
 def stop_at(point: Point | None, is_last: bool = False) -> None:
@@ -184,6 +226,14 @@ def stop_at(point: Point | None, is_last: bool = False) -> None:
     is_due = point and ((point.is_training and not point.is_between_optimizers) or own.is_late() or is_last)
     is_fit = point and is_due and not progress.have_weights_changed(point)
     own_doubts = doubts.about_the_state(point, is_alone=False) if point and is_fit else []
+    if own.is_ctrl_c:
+        if own.catcher.has_interrupted:
+            own.forget_ctrl_c()
+        elif point and is_fit:
+            _save_and_interrupt(point, own_doubts)
+        elif is_last:
+            _interrupt()
+        return
     if point and is_fit and _all_come_to(point, own_doubts, _DEATH_SECONDS if is_last else None):
         own.is_saving, own.stall = True, None
         _save_together(point, own_doubts or _others_doubts(point))
@@ -193,6 +243,35 @@ def stop_at(point: Point | None, is_last: bool = False) -> None:
         return
     watchdog_thread.current().wake()
     policy.exit_for_stop()
+
+
+def _interrupt() -> NoReturn:
+    state.current[Preemption].forget_ctrl_c()
+    raise KeyboardInterrupt
+
+
+def _save_and_interrupt(point: Point, own_doubts: list[str]) -> None:
+    """Saves if all ranks come to this point, and raises KeyboardInterrupt. Otherwise it returns."""
+    own, store, size = state.current[Preemption], _store(), _world_size()
+    try:
+        if not _all_come_to(point, own_doubts, None):
+            return
+        own.is_saving, rank = True, member.rank if (member := state.current.membership) else 0
+        by_rank = {rank: script.save(point, {rank: point.rng}, size, own_doubts or _others_doubts(point))}
+        with contextlib.suppress(StoreLost):
+            if store:
+                gather, for_peers = AllGather(store, f"rescue {_round()}", range(size)), PeerWait(_LONGEST_DISK_WAIT)
+                found = gather.put(rank, by_rank[rank])
+                by_rank = {each: script.Saved(*saved) for each, saved in found[0].items()} if found else {}
+                # A launcher ends all ranks once one has exited, so each waits for the others' files.
+                gather.post(True) if found else gather.wait(lambda _: for_peers.gives_up())
+    except KeyboardInterrupt:
+        own.forget_ctrl_c()
+        raise
+    if by_rank:
+        outcome = script.outcome(by_rank, size)
+        say("\n".join([outcome["summary"], *outcome["caveats"]]), on_a_new_line=True)
+    _interrupt()
 
 
 def _others_doubts(point: Point) -> list[str]:
@@ -206,11 +285,11 @@ def _others_doubts(point: Point) -> list[str]:
 def _all_come_to(point: Point, own_doubts: list[str], seconds: float | None) -> bool:
     if (store := _store()) is None:
         return _world_size() == 1 and state.current.stop.report is None
-    key, have_come = keys.AT_POINT.format(point.position), False
+    key, have_come = keys.AT_POINT.format((_round(), *point.position)), False
 
     def is_decided(store: JobStore) -> bool:
         nonlocal have_come
-        earliest, count = store.get_many([keys.EARLIEST_POINT, key])
+        earliest, count = store.get_many([keys.EARLIEST_POINT.format(_round()), key])
         have_come = int(count or 0) == store.world_size
         is_past = tuple(json.loads(earliest or "[]")) > point.position
         return have_come or is_past
@@ -247,7 +326,7 @@ def _save_together(point: Point, state_doubts: list[str]) -> None:
         if store:
             if saved.error or saved.spared:  # The others may wait for this rank in a collective of the script's save.
                 store.set(keys.RESCUE_CUT_SHORT, json.dumps(script.outcome({row.rank: saved}, size)))
-            gather = AllGather(store, "rescue", range(size))
+            gather = AllGather(store, f"rescue {_round()}", range(size))
             if found := gather.put(row.rank, saved, row):
                 by_rank = {rank: script.Saved(*each) for rank, each in found[0].items()}
                 if made := fail(by_rank, list(map(Row.decode, found[1].values()))):

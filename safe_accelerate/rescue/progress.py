@@ -51,6 +51,7 @@ class Point:
     scheduler_steps: list[int] = field(default_factory=list)
     accumulation_step: int = 0
     loader_states: list[tuple[Any, Any]] = field(default_factory=list)
+    optimizer_steps: int = 0  # of this process, as the guards count them
     epochs: dict[Epoch, int] = field(default_factory=dict)  # the batches that each had given
 
 
@@ -250,6 +251,7 @@ class Progress:
             is_after_forward,
             not self._has_stepped_all(),
             scheduler_steps=self._scheduler_steps(),
+            optimizer_steps=state.current.steps,
             epochs={each: each.given for each in state.current.epochs},
         )
         if accelerator := self.accelerator:

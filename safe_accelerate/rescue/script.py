@@ -23,7 +23,7 @@ from ..shutdown import rescues
 from ..shutdown.rescues import Outcome, SaveEnded
 from ..tensors import weights
 from ..tensors.rng import States
-from . import doubts
+from . import doubts, own_saves
 from .progress import Point, Progress
 from .script_state import Training
 
@@ -39,7 +39,14 @@ class Saved(NamedTuple):
     spared: str | None = None  # the checkpoint that it was kept from replacing
     error: str | None = None
     is_nonfinite: bool = False
+    is_unknown: bool = False  # The script has registered no save, and its own have not shown how to make one.
     is_regular: bool = False  # the script had just saved that step, so the rescue has written nothing
+
+
+def can_save() -> bool:
+    """Returns whether this rank knows of a way to save, without asking the others."""
+    rank = state.current
+    return bool(rank.savers or rank[Training].trainer or rank[own_saves.OwnSaves].naming)
 
 
 def step_at(point: Point | None) -> int:
@@ -55,6 +62,9 @@ def save(point: Point, rng_by_rank: Mapping[int, States], world_size: int, state
     rank, trainer, step = state.current, state.current[Training].trainer, step_at(point)
     rng_ranks, error = set[int](), None
     this_save, is_proved = RescueSave(state_doubts), False
+    naming = None if trainer or rank.savers else own_saves.naming()
+    if not (trainer or rank.savers or naming):
+        return Saved(step, [], [], [], is_unknown=True)
 
     def torch_save(original: Callable[..., None], obj: Any, f: Any, *args: Any, **kwargs: Any) -> None:
         path = Path(f) if isinstance(f, str | os.PathLike) else None
@@ -84,6 +94,8 @@ def save(point: Point, rng_by_rank: Mapping[int, States], world_size: int, state
                 huggingface.save_checkpoint_of(trainer)
             for function in list(rank.savers.values()):
                 function()
+            if naming:
+                own_saves.save(rank[Progress].accelerator, naming, point.optimizer_steps)
     except BaseException as raised:
         error = stacks.text_and_lines(raised)[0]
         say("the rescue's save raised", logging.ERROR, raised)
@@ -121,6 +133,8 @@ def outcome(by_rank: Mapping[int, Saved], world_size: int) -> Outcome:
     """Words the result for the report. Either all ranks have saved, or this one has."""
     if any(each.is_nonfinite for each in by_rank.values()):
         return rescues.nothing_saved("the weights hold a NaN or an infinity")
+    if all(each.is_unknown for each in by_rank.values()):
+        return rescues.nothing_saved(own_saves.why_not())
     if failed := [rank for rank, each in by_rank.items() if each.error]:
         error = by_rank[failed[0]].error
         return rescues.nothing_saved(f"the save raised on {name_ranks(failed)}: {error}", "The rescue failed")

@@ -11,7 +11,7 @@ import torch
 from ..compat import data_loader, huggingface
 from ..runtime import state
 from ..tensors import rng
-from . import loaders, steps
+from . import loaders
 from .record import Record, SavedLoader, Setup
 from .recorder import Histories, History
 from .replay import LoadedRng, Replay
@@ -90,7 +90,9 @@ def choose(load: Load, loader: Any, history: History, is_in_train_mode: bool, se
         return Choice(entry, saved)
     history.inherit(saved)
     load.rng.is_back &= not history.epochs or load.rng.has_trained
-    return Choice(entry, saved, Replay(saved, load.rng, is_own, sets_rng=threading.get_ident() == load.thread))
+    replay = Replay(saved, load.rng, is_own, sets_rng=threading.get_ident() == load.thread)
+    # Trainer skips by itself, and a skip that runs past a stream's end is judged as that stream ends.
+    return Choice(entry, saved, replay, is_judged_elsewhere=load.is_trainers and loaders.is_stream(loader))
 
 
 def _entry_for(load: Load, accelerator: Any, loader: Any, history: History, setup: Setup) -> SavedLoader | None:
@@ -145,7 +147,7 @@ def _is_shuffle_lost(load: Load, accelerator: Any, loader: Any) -> bool:
         return False
     if not huggingface.is_prepared_loader(loader):
         return False
-    is_past_first_epoch = (steps.counted_by(optimizers[0]) or 0) * load.accumulation > len(original)
+    is_past_first_epoch = (huggingface.steps_counted_by(optimizers[0]) or 0) * load.accumulation > len(original)
     if loaders.seedable_sampler(loader):
         return is_past_first_epoch and not loaders.epoch_of(loader)
     if generator := data_loader.shuffling_sampler(loader).generator:

@@ -16,6 +16,7 @@ from ..patching.call import Call
 from ..patching.table import NO_STEP_YET, RESUMING
 from ..report.schema import Row
 from ..runtime import events, stacks, state
+from ..runtime.between_features import LoadedStep
 from ..runtime.epochs import Epoch
 from ..runtime.job import Job
 from ..shutdown import explained, policy
@@ -125,12 +126,14 @@ def _begin(accelerator: Any, trainer: Any, folder: Path, states: bytes) -> _Resu
         thread=threading.get_ident(),
     )
     run.waiting = list(own.loaders) if own and is_same_job else []
+    rank[LoadedStep] = LoadedStep(load.recorded_step, own is not None and own.command == record.command())
     run.step_offset = (own.step if own else 0) - rank.steps
     if will_train and (job := lifecycle.current_job()):
         buckets.offer(job, accelerator, own.gradient_orders if own and is_same_job and own.world_size == size else [])
     resume = rank[_State].resume = _Resume(load, stacks.own_row("resumes", stacks.here()))
     rank[_State].accelerator = ref(accelerator)
     events.switch(RESUMING, True)
+    events.switch(NO_STEP_YET, True)
     return resume
 
 
@@ -225,12 +228,12 @@ def _begin_training(resume: _Resume) -> None:
 
 
 def on_first_step(job: Job, optimizer: Any, _number: int) -> None:
-    """Handles the process's first STEP by having the ranks compare where they begin."""
+    """Handles the process's first STEP, and the first after each load, by having the ranks compare their steps."""
     own = state.current[_State]
     events.switch(NO_STEP_YET, False)
     if own.accelerator and (accelerator := own.accelerator()):
         loaded = (own.resume.load.folder.name, own.resume.load.recorded_step) if own.resume else None
-        steps.compare_at_first_step(job, optimizer, accelerator, loaded)
+        steps.compare_before_step(job, optimizer, accelerator, loaded)
 
 
 def on_after_step(optimizer: Any) -> None:
@@ -246,7 +249,7 @@ def on_after_step(optimizer: Any) -> None:
     skips = any(first.earliest for first in resume.first_epochs.values())
     # A script may load only the weights, and then make a new optimizer on purpose. One that skips batches does not.
     is_too_early = resume.was_too_early_for == "model" or (resume.was_too_early_for and skips)
-    if is_too_early and (steps.counted_by(optimizer) or 0) <= 1:
+    if is_too_early and (huggingface.steps_counted_by(optimizer) or 0) <= 1:
         what = "the model and the optimizer were" if resume.was_too_early_for == "model" else "the optimizer was"
         summary = f"{resume.load.folder} was loaded before {what} prepared, so training begins without that state"
         resume.findings.insert(0, Finding(summary, findings.LOADED_TOO_EARLY))

@@ -3,16 +3,22 @@
 import base64
 import dataclasses
 import json
+import sys
 import zlib
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from ..compat import checkpoint_files
+from ..report.text import digest
 from ..system import pickles, signals
 
 KEY = "safe_accelerate"
 VERSION = 1
+
+
+def command() -> str:
+    return digest(sys.argv[1:])
 
 
 def as_text(data: bytes) -> str:
@@ -81,6 +87,7 @@ class Record:
 
     rank: int
     world_size: int
+    command: str  # a digest of the script's arguments
     seed: int | None  # torch's, as the script first called `prepare`; None if the script had not chosen it
     step: int
     accumulation: int

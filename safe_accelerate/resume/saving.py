@@ -70,6 +70,7 @@ def _record_of(accelerator: Any, trainer: Any) -> Record:
     return Record(
         member.rank if member else 0,
         member.world_size if member else 1,
+        record.command(),
         run.seed,
         step=trainer.state.global_step if trainer else run.step_offset + rank.steps,
         accumulation=accumulation_of(accelerator, trainer),

@@ -3,47 +3,56 @@
 from typing import Any
 
 from ..compat import ddp, huggingface
+from ..errors import SafeAccelerateError
 from ..report.schema import Report, Row, minority
 from ..report.text import name_ranks
 from ..runtime import stacks, state
 from ..runtime.between_features import RescueStatus
 from ..runtime.job import Job
-from ..runtime.records import StopRequest
 from ..shutdown import policy, rescues
 from ..watchdog import compare
 from ..watchdog.compare import About, Comparison
 
+_SECONDS = 2.0  # A rank that comes later still stops the job if it differs.
+_NOT_LOADED = "loaded no checkpoint"
 _ADVICE = (
     "The ranks would train on as different models, and only one of them would be saved.\n"
     "Choose the checkpoint on one rank and broadcast its name, and see that every node has that checkpoint."
 )
 
 
-def counted_by(optimizer: Any) -> int | None:
-    """Returns how many steps the optimizer's state has counted, or None. It reads nothing from a GPU."""
-    counts = [each.get("step") for each in optimizer.state.values() if isinstance(each, dict)]
-    return max((int(it) for it in counts if it is not None and getattr(it, "is_cpu", True)), default=None)
+def compare_before_step(job: Job, optimizer: Any, accelerator: Any, loaded: tuple[str, int | None] | None) -> None:
+    """Compares where the ranks stand, and raises SafeAccelerateError if they differ.
 
-
-def compare_at_first_step(job: Job, optimizer: Any, accelerator: Any, loaded: tuple[str, int | None] | None) -> None:
-    """Compares, in the background, where each rank stands before its first optimizer step.
-
-    Every rank takes part, since one that has found no checkpoint begins at step 0. `loaded` is the name of this rank's
-    checkpoint, and the step that its record gives.
+    It is called before the first optimizer step after a load, and before the process's very first, since a rank that
+    has found no checkpoint begins at step 0. `loaded` is the name of this rank's checkpoint, and the step in its
+    record. Only a rank that has loaded one waits for the others, and for two seconds at most.
     """
     models = [huggingface.unwrapped(each) for each in huggingface.prepared(accelerator, "models")]
     wrappers = [ddp.wrapper_of(each, state.current.ddp_models) for each in models]
     is_replica = any(each is not None and each.process_group.size() == job.world_size for each in wrappers)
     is_shard = any(huggingface.is_sharded(next(each[0].parameters(), None)) for each in models)
     # A sharded optimizer may hold no state at all on some rank.
-    counted = (counted_by(optimizer) or 0) if is_replica and not huggingface.is_sharded(optimizer.optimizer) else 0
+    counted = (
+        (huggingface.steps_counted_by(optimizer) or 0)
+        if is_replica and not huggingface.is_sharded(optimizer.optimizer)
+        else 0
+    )
     value = [counted, loaded[1] if loaded and (is_replica or is_shard) else None]
     about = stacks.about_this_rank(stacks.call_site(), loaded=loaded and loaded[0])
-    compare.in_background(job, Comparison("first step", range(job.world_size), value, about, _stop_if_different))
+    comparison = Comparison(f"resume {state.current.steps}", range(job.world_size), value, about, _explain)
+    if loaded and (is_replica or is_shard):
+        try:
+            compare.raise_if_different(job, comparison, "the comparison of resumed steps", _SECONDS, optional=True)
+        except SafeAccelerateError as error:
+            if any(row["state"] == _NOT_LOADED for row in error.report.ranks):  # That rank has not waited to hear.
+                policy.stop_ranks_that_moved_on(job, error.report)
+            raise
+    else:
+        compare.answer_in_background(job, comparison)
 
 
-def _stop_if_different(values: dict[int, Any], about: About) -> Report | None:
-    """Asks for the job's stop. Under OBSERVE it returns the report instead, which is then a warning."""
+def _explain(values: dict[int, Any], about: About) -> Report | None:
     steps = {rank: counted for rank, (counted, _) in values.items()}
     if not any(steps.values()):  # The optimizer counts no steps, as with SGD.
         steps = {rank: recorded for rank, (_, recorded) in values.items()}
@@ -51,12 +60,9 @@ def _stop_if_different(values: dict[int, Any], about: About) -> Report | None:
         return None
     by_step = {step: [rank for rank in steps if steps[rank] == step] for step in sorted(set(steps.values()))}
     where = ", ".join(f"{name_ranks(ranks)} from step {step:,}" for step, ranks in list(by_step.items())[:4])
-    states = {rank: f"loaded {it['loaded']}" if it["loaded"] else "loaded no checkpoint" for rank, it in about.items()}
+    states = {rank: f"loaded {it['loaded']}" if it["loaded"] else _NOT_LOADED for rank, it in about.items()}
     rows = [Row.of(rank, states[rank], each) for rank, each in about.items()]
     report = Report.of("checkpoint_fault", f"the ranks resumed differently: {where}", _ADVICE, rows, minority(steps))
-    if not policy.may_act():
-        return report
     if state.current[RescueStatus].is_on:
         report["rescue"] = rescues.nothing_saved("the ranks hold different models")
-    policy.request_stop(StopRequest(report, len(values)))
-    return None
+    return report

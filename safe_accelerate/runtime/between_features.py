@@ -58,3 +58,11 @@ class MonitorMemory:
 
     step: memoryview | None = None  # The guards keep this up to date.
     rng: memoryview | None = None  # Rescue keeps its latest RNG states here.
+
+
+@dataclass(slots=True)
+class LoadedStep:
+    """What the latest checkpoint that was loaded says of itself. The resume feature writes this."""
+
+    step: int | None = None  # None if there has been no load, or the checkpoint has no record
+    is_same_command: bool = False  # A process with this one's arguments has saved it.

@@ -12,10 +12,11 @@ from ..compat import dynamo
 from ..log import contain
 from ..patching.call import Call
 from ..patching.installer import import_function
-from ..patching.table import NO_BACKWARD_YET, NO_STEP_YET, SUBSCRIPTIONS
+from ..patching.table import NO_BACKWARD_YET, NO_STEP_YET, SUBSCRIPTIONS, SUPERVISED
 from ..report.schema import Report
 from ..store.client import StoreLost
 from ..store.job_store import JobStore
+from ..system import supervisor_link
 from .epochs import Epoch
 from .groups import Channel
 from .job import Job
@@ -23,7 +24,8 @@ from .records import Batch, RescueSave
 
 P = ParamSpec("P")
 _import = functools.cache(import_function)  # at the first event, so that a script pays only for what it reaches
-_AT_FIRST = NO_BACKWARD_YET, NO_STEP_YET
+_AT_FIRST: tuple[str, ...] = NO_BACKWARD_YET, NO_STEP_YET
+_AT_FIRST += (SUPERVISED,) * supervisor_link.is_supervised()
 _conditions = set(_AT_FIRST)  # the conditions that are true now
 _events: list["Event[...]"] = []
 
@@ -136,6 +138,7 @@ AFTER_STEP: Event[Any] = Event("after_step")  # takes accelerate's optimizer; al
 BARRIER: Event[Job, list[Callable[[], None]]] = Event("barrier")
 BEFORE_SAVE: Event[bool] = Event("before_save")  # before weights are saved; takes whether it is a checkpoint
 SAVE: Event[Call] = Event("save")  # in place of a call that saves, if the handler makes it
+SAVED: Event[Call, Path] = Event("saved")  # after `save_state`; takes the folder too
 LOAD: Event[Call] = Event("load")  # likewise for `load_state`
 WRITE: Event[Call] = Event("write")  # likewise for `torch.save`
 LOADED: Event[Any, Path] = Event("loaded")  # after `load_state`; takes the accelerator and the folder

@@ -2,21 +2,19 @@
 
 import contextlib
 import math
-import os
 import threading
 import time
 from collections import Counter, deque
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from ..report.text import digest
 from ..store import keys
 from ..store.client import Store, StoreLost, TcpStore
 from ..store.job_store import Handshake, JobStore
 from ..store.rendezvous import Rendezvous
 from ..system import processes
 from .groups import Groups
-from .records import Membership, Wait
+from .records import Membership, Wait, launch_from_environment
 
 _RETRY_SECONDS = 5.0
 _CLOSING_SECONDS = 2.0
@@ -160,10 +158,3 @@ class Job:
         self._disconnect()
         if self._listing:
             self._listing.close()
-
-
-def launch_from_environment() -> str:
-    """Returns an id of this launch that needs no store, from the launcher's variables and Slurm step or pid."""
-    names = ("MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RUN_ID", "TORCHELASTIC_RESTART_COUNT", "SLURM_JOB_ID")
-    step = os.environ.get("SLURM_STEP_ID") or os.getppid()
-    return digest([step, *map(os.environ.get, names)])

@@ -1,6 +1,7 @@
 """Plain data that ranks send to each other: waits, errors and requests to stop. It needs no torch."""
 
 import json
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from enum import IntEnum
@@ -9,10 +10,11 @@ from typing import Any, NamedTuple
 from .. import settings
 from ..report.causes import Cause
 from ..report.schema import Place, Report, Row
-from ..report.text import runs
+from ..report.text import digest, runs
 
 JOIN = "join"  # the channel on which ranks wait for each other to start
 STEP_BYTES, RNG_BYTES = 8, 2**16  # of the memory that a rank shares with its monitor, in that order
+STATE_FILE, STEP_FILE = "safe_accelerate_rank", "safe_accelerate_step"  # the files in memory that the monitor reads
 Runs = list[tuple[int, int]]  # of consecutive ranks, first and last
 
 
@@ -188,3 +190,10 @@ class RescueSave:
     paths: list[str] = field(default_factory=list)  # to which it has begun to save
     spared: str | None = None  # the checkpoint that it was kept from replacing
     is_spared_ours: bool = False  # whether this process has recently saved `spared`
+
+
+def launch_from_environment() -> str:
+    """Returns an id of this launch that needs no store, from the launcher's variables and Slurm step or pid."""
+    names = ("MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RUN_ID", "TORCHELASTIC_RESTART_COUNT", "SLURM_JOB_ID")
+    step = os.environ.get("SLURM_STEP_ID") or os.getppid()
+    return digest([step, *map(os.environ.get, names)])

@@ -42,6 +42,7 @@ def start(report: Report, store: JobStore | None, with_callbacks: bool = True, w
     own, rank = sequence.current().alerts, state.current
     if report.get("interrupted"):
         return lambda: False
+    reporting.tell_supervisor(report)  # Another node may have announced it.
     if with_callbacks and with_rescue and rank[RescueStatus].is_on and "rescue" not in report:
         _start_unless_started(own.rescues, report, lambda: _start(lambda: _rescue(report, store), store, math.inf))
 

@@ -11,7 +11,7 @@ from ..report import causes
 from ..report.causes import Cause
 from ..report.schema import Report, Row
 from ..runtime import stacks, state, user_code
-from ..runtime.job import launch_from_environment
+from ..runtime.records import launch_from_environment
 from ..store import once
 from . import policy, reporting
 

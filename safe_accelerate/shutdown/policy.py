@@ -21,8 +21,8 @@ from ..log import say
 from ..report.schema import Report
 from ..runtime import events, mode, state
 from ..runtime.between_features import RescueStatus
-from ..runtime.job import Job, launch_from_environment
-from ..runtime.records import Membership, StopRequest
+from ..runtime.job import Job
+from ..runtime.records import Membership, StopRequest, launch_from_environment
 from ..store import keys, once
 from ..store.job_store import JobStore
 from ..system import background, interpreter
@@ -58,10 +58,15 @@ def may_stop_hangs() -> bool:
 
 def warn_or_raise_alone(report: Report) -> None:
     """Warns of a fault that each rank finds without communicating. Under STRICT it raises instead."""
-    level = logging.ERROR if raises_on_warnings() else logging.WARNING
-    reporting.announce_unless_saved(report, f"alone {launch_from_environment()}", level)
     if raises_on_warnings():
-        raise_on_all_ranks(report, 1)
+        raise_alone(report)
+    reporting.announce_unless_saved(report, f"alone {launch_from_environment()}", logging.WARNING)
+
+
+def raise_alone(report: Report) -> NoReturn:
+    """Raises SafeAccelerateError for a fault that each rank finds by itself. Only the first one announces it."""
+    reporting.announce_unless_saved(report, f"alone {launch_from_environment()}", logging.ERROR)
+    raise_on_all_ranks(report, 1)
 
 
 def raise_in_call(report: Report, is_new: bool) -> None:
@@ -71,6 +76,7 @@ def raise_in_call(report: Report, is_new: bool) -> None:
     """
     if is_new:
         announce(report, logging.ERROR)
+        reporting.start_on_report(report)
     if may_act():
         error = SafeAccelerateError(report)
         error.args = (f"{error} {report.advice}",)

@@ -1,5 +1,6 @@
-"""Saves and prints reports, and runs the ON_FAILURE command. It does not import torch."""
+"""Saves and prints reports, and runs the ON_FAILURE and ON_REPORT commands. It does not import torch."""
 
+import atexit
 import contextlib
 import json
 import logging
@@ -9,6 +10,7 @@ import socket
 import subprocess
 import tempfile
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -22,10 +24,11 @@ from ..report.text import printable, shorten
 from ..runtime import state
 from ..runtime.records import Exit
 from ..store import once
-from ..system import signals
+from ..system import background, signals, supervisor_link
 from ..system.atomic import write_atomically
 
 PRINT_SECONDS = 10.0  # a disk or a pipe may block
+_FOR_THE_SUPERVISOR = ("kind", "summary", "advice", "retryable", "step", "time", "launch", "interrupted")
 
 
 @dataclass
@@ -46,6 +49,29 @@ def announce(report: Report, level: int = logging.WARNING) -> None:
         ending = f"The report could not be saved: {error}"
     state.current[_Announced].reports.add(report.id)
     say(f"{report}\n{ending}", level, on_a_new_line=True)
+    if report["fatal"]:
+        tell_supervisor(report)
+    else:
+        start_on_report(report)
+
+
+def tell_supervisor(report: Report) -> None:
+    """Passes the verdict on a failure to this host's `supervise` command, if there is one."""
+    if supervisor_link.is_supervised():
+        brief = {name: report[name] for name in _FOR_THE_SUPERVISOR if name in report}
+        supervisor_link.send("report", report=brief | {"suspects": [], "ranks": [], "fatal": True})
+
+
+def start_on_report(report: Report) -> None:
+    """Runs ON_REPORT for a report that the job goes on after. It does not wait, but the process does as it exits."""
+    if command := settings.current.on_report:
+        state.current[_Announced].reports.discard(report.id)
+        wait = _start_command("ON_REPORT", command, report)
+        task = background.Task(wait)
+        if state.current.is_exiting:
+            task.wait(settings.CALLBACK_SECONDS)
+        else:
+            atexit.register(task.wait, settings.CALLBACK_SECONDS)
 
 
 def announce_unless_saved(report: Report, launch: str, level: int) -> None:
@@ -76,32 +102,48 @@ def has_command_for(report: Report) -> bool:
     """
     is_ours = report.id in (announced := state.current[_Announced].reports)
     announced.discard(report.id)
-    return is_ours and bool(settings.current.on_failure)
+    return is_ours and bool(settings.current.commands)
 
 
 def run_command(report: Report) -> None:
-    """Runs ON_FAILURE with the report as JSON on its stdin, and waits for it. A failure of the command is logged.
+    """Runs ON_FAILURE and ON_REPORT for a failure, at the same time, and waits for them."""
+    for wait in [_start_command(name, command, report) for name, command in settings.current.commands.items()]:
+        wait()
 
-    Shortly before CALLBACK_SECONDS have passed, the command's whole process group is killed.
+
+def _start_command(name: str, text: str, report: Report) -> Callable[[], None]:
+    """Starts a command with the report as JSON on its stdin, and returns a function that waits for it.
+
+    That function logs a failure of the command. Shortly before CALLBACK_SECONDS have passed, it kills the command's
+    whole process group.
     """
-    command = ["/bin/sh", "-c", str(settings.current.on_failure)]
+    command, deadline = ["/bin/sh", "-c", text], time.monotonic() + settings.CALLBACK_SECONDS - 1
+
+    def complain(problem: str) -> None:  # Only the first word is printed, since the command may contain a secret.
+        say(f"the {name} command {shorten(text.split()[0], 60)} {problem}", logging.ERROR)
+
+    def wait() -> None:
+        try:
+            if code := child.wait(max(deadline - time.monotonic(), 0)):
+                complain(f"exited with {code}")
+        except subprocess.TimeoutExpired:
+            os.killpg(child.pid, signal.SIGKILL)
+            complain(f"did not end within {settings.CALLBACK_SECONDS:g} s, and was killed")
+
     with contextlib.suppress(psutil.Error):
         if any(parent.cmdline() == command for parent in psutil.Process().parents()):
-            return  # This process was started by the command, which would otherwise recurse forever.
+            return lambda: None  # This process was started by the command, which would otherwise recurse forever.
     try:
         # Writing to a pipe could block. /dev/shm is preferred because a full disk may be the cause of the failure.
-        with tempfile.TemporaryFile(dir="/dev/shm" if os.access("/dev/shm", os.W_OK) else None) as text:
-            text.write(json.dumps(report).encode() + b"\n")
-            text.seek(0)
-            child = subprocess.Popen(command, stdin=text, start_new_session=True)
-        problem = (code := child.wait(settings.CALLBACK_SECONDS - 1)) and f"exited with {code}"
-    except subprocess.TimeoutExpired:
-        os.killpg(child.pid, signal.SIGKILL)
-        problem = f"did not end within {settings.CALLBACK_SECONDS:g} s, and was killed"
+        with tempfile.TemporaryFile(dir="/dev/shm" if os.access("/dev/shm", os.W_OK) else None) as file:
+            file.write(json.dumps(report).encode() + b"\n")
+            file.seek(0)
+            env = {name: value for name, value in os.environ.items() if name != supervisor_link.VARIABLE}
+            child = subprocess.Popen(command, stdin=file, start_new_session=True, env=env)
     except OSError as error:
-        problem = f"could not be started ({error})"
-    if problem:  # Only the first word is printed, since the command may contain a secret.
-        say(f"the ON_FAILURE command {shorten(command[2].split()[0], 60)} {problem}", logging.ERROR)
+        complain(f"could not be started ({error})")
+        return lambda: None
+    return wait
 
 
 def tell_launcher(report: Report, is_cause: bool = True) -> None:

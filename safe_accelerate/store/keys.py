@@ -39,14 +39,16 @@ SAVED = "saved/{}"  # by rank
 STILL_BUSY = "still_busy"  # grows while a rank saves or cleans up
 
 # For a rescue.
-PREEMPTED = "preempted"  # the row of the first rank to get SIGTERM
-EARLIEST_POINT = "earliest_point"  # the safe point before which some rank can no longer stop
+NAMING = "naming"  # how the main rank's own saves name their checkpoints
+# These three and RESCUE_STALLED also hold how many Ctrl-Cs the job has gone on after.
+PREEMPTED = "preempted/{}"  # the row of the first rank to get the signal
+EARLIEST_POINT = "earliest_point/{}"  # the safe point before which some rank can no longer stop
 AT_POINT = "at_point/{}"  # by safe point; counts the ranks that wait there
 OFFER = "offer/{}"  # by rank
 RESCUER = "rescuer"  # the rank that saves alone, its pid namespace and its pid
 RESCUE_SIGNS = "rescue_signs"  # grows while it saves
 RESCUE_OUTCOME = "rescue_outcome"
-RESCUE_STALLED = "rescue_stalled"  # counts the ranks that have long made no progress since a SIGTERM
+RESCUE_STALLED = "rescue_stalled/{}"  # counts the ranks that have long made no progress since a SIGTERM
 RESCUE_CUT_SHORT = "rescue_cut_short"  # the outcome of a rank that has left the joint save before its end
 RESCUE_DOUBTS = "rescue_doubts/{}"  # by safe point; some rank's doubts about its state there
 IS_OCCUPIED = "is_occupied/{}"  # by path; whether it held a checkpoint before the rescue

@@ -147,12 +147,16 @@ def list_job(host: str, port: int) -> MemoryFile | None:
     return None
 
 
-def find_jobs() -> list[tuple[str, int]]:
-    """Returns the store addresses of this user's jobs on this host."""
-    names: set[str] = set()
+def of_this_user() -> list[int]:
+    found = []
     for process in glob.glob("/proc/[0-9]*"):
         with contextlib.suppress(OSError):
-            if os.stat(process).st_uid == os.getuid():
-                names.update(name for _, name in held_by(os.path.basename(process)))
+            found += [int(os.path.basename(process))] * (os.stat(process).st_uid == os.getuid())
+    return found
+
+
+def find_jobs() -> list[tuple[str, int]]:
+    """Returns the store addresses of this user's jobs on this host."""
+    names = {name for pid in of_this_user() for _, name in held_by(pid)}
     matches = (re.fullmatch(r"safe_accelerate (\S+) (\d+)", name) for name in names)
     return sorted((match[1], int(match[2])) for match in matches if match)

@@ -9,6 +9,8 @@
 
 The first three leave a signal alone that the script handles or ignores. The last runs the script's handler after the
 save. `signal_log.py` does the logging, for this signal as for others.
+
+While SIGTERM is caught, so are SIGUSR1 and a first Ctrl-C, unless the script has handlers of its own for them.
 """
 
 import contextlib
@@ -17,6 +19,8 @@ import multiprocessing.util
 import os
 import signal
 import sys
+import threading
+import time
 from collections.abc import Callable, Iterator
 from signal import SIGTERM
 from typing import Any
@@ -24,6 +28,8 @@ from typing import Any
 from . import signal_log, signals
 
 _SA_RESETHAND = 0x80000000  # With this flag, Linux puts the default action back as it delivers the signal.
+_UNHANDLED: dict[int, Any] = {signal.SIGUSR1: signal.SIG_DFL, signal.SIGINT: signal.default_int_handler}
+_SAME_CTRL_C_SECONDS = 0.5  # A launcher may pass on a Ctrl-C that the terminal has also sent.
 CAN_SHIELD = hasattr(signal, "sigwaitinfo")
 
 
@@ -123,12 +129,36 @@ class SigtermCatcher:
         self.is_forking_a_worker = is_forking_a_worker
         # Whether the signal has come, and whether the process exits. The workers share both.
         self.flags: Any = multiprocessing.sharedctypes.RawArray("b", 2)
+        self.number: signal.Signals | None = None  # the signal that has come
+        self.defers_ctrl_c: Callable[[], bool] = bool  # whether there is anything to save
+        self.has_interrupted = False  # A second Ctrl-C has raised KeyboardInterrupt before the save.
+        self._ctrl_c_at, self._raises_next = 0.0, False
         self._scripts: Any = signal.SIG_DFL
         # It runs just before multiprocessing terminates the workers that are left, and waits for them.
         multiprocessing.util.Finalize(None, self.flags.__setitem__, (1, 1), exitpriority=0)
 
-    def __call__(self, *_: object) -> None:
+    def __call__(self, number: int = SIGTERM, frame: Any = None) -> None:
+        if number == signal.SIGINT and self._raises_next:
+            self._raises_next = False
+            signal.default_int_handler(number, frame)
+        if number == signal.SIGINT and self.number is None and self.defers_ctrl_c():
+            self._ctrl_c_at = time.monotonic()
+        elif number == signal.SIGINT and time.monotonic() - self._ctrl_c_at > _SAME_CTRL_C_SECONDS:
+            self.has_interrupted = self.number == signal.SIGINT
+            signal.default_int_handler(number, frame)
+        if self.number in (None, signal.SIGINT):
+            self.number = signal.Signals(number)
         self.flags[0] = 1
+
+    def interrupt_now(self) -> None:
+        """Raises KeyboardInterrupt on the main thread, as a second Ctrl-C would. Any thread may call this."""
+        self._raises_next = True
+        signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGINT)
+
+    def forget_ctrl_c(self) -> None:
+        """Makes the catcher ready for another signal, since the script may catch its KeyboardInterrupt and go on."""
+        if self.number in (None, signal.SIGINT):
+            self.number, self.flags[0], self.has_interrupted = None, 0, False
 
     @property
     def has_come(self) -> bool:
@@ -136,22 +166,28 @@ class SigtermCatcher:
 
     def poll(self) -> None:
         """Sets the flag if SIGTERM has arrived but its handler cannot run, as during a collective."""
-        if Catchers.own is self and signal_log.came_at(SIGTERM) is not None:
-            self()
+        for number in (SIGTERM, signal.SIGUSR1):
+            if signals.handler_of(number) is self and signal_log.came_at(number) is not None:
+                self(number)
 
-    def catch(self) -> None:
+    def catch(self, can_save: bool) -> None:
         """Installs this catcher as the SIGTERM handler, unless the script ignores the signal.
+
+        A handler of the script's is left in place too unless `can_save`, because it may be how the script saves.
 
         It works only on the main thread. Call it often, since the script may set its own handler at any time.
         """
         if (handler := signals.handler_of(SIGTERM)) is not self and signals.is_main_thread():
-            Catchers.own = None if handler == signal.SIG_IGN else self
+            Catchers.own = None if handler == signal.SIG_IGN or (callable(handler) and not can_save) else self
             if Catchers.own:
                 self._scripts, self._was_logged = handler, signal_log.is_logged(SIGTERM)
                 self._action = signals.native_action(SIGTERM)
                 signal.signal(SIGTERM, self)
                 signal.siginterrupt(SIGTERM, False)
                 signal_log.reset_in_children(_release_in_child)
+                for number in (each for each, unhandled in _UNHANDLED.items() if signal.getsignal(each) == unhandled):
+                    signal.signal(number, self)
+                    signal.siginterrupt(number, number == signal.SIGINT)
 
     def release(self) -> None:
         """Restores the script's SIGTERM handler. Call this on the main thread."""
@@ -159,13 +195,23 @@ class SigtermCatcher:
             signal.signal(SIGTERM, signal.SIG_DFL if self._scripts is None else self._scripts)
             if not self._was_logged or signal_log.is_registered(SIGTERM):  # else that handler would drop the signal
                 signals.set_native_action(SIGTERM, self._action)
+        for number, unhandled in _UNHANDLED.items():
+            if signals.handler_of(number) is self and signals.is_main_thread():
+                signal.signal(number, unhandled)
         Catchers.own = None
 
     def run_scripts_handler(self) -> None:
         """Calls the script's own handler, at most once, if SIGTERM has arrived."""
-        if self.has_come and callable(handler := self._scripts):
+        if self.number == SIGTERM and callable(handler := self._scripts):
             self._scripts = signal.SIG_DFL
             handler(SIGTERM, sys._getframe())
+
+
+def leave_notices_to_parent() -> None:
+    """Has a loader's worker ignore SIGUSR1 and Ctrl-C, which reach it too, since its rank still needs it."""
+    for number, unhandled in _UNHANDLED.items():
+        if signal.getsignal(number) == unhandled:
+            signal.signal(number, lambda *_: None)  # A program that the worker runs would inherit SIG_IGN.
 
 
 def _release_in_child() -> bool:

@@ -94,6 +94,22 @@ def in_background(job: Job, comparison: Comparison) -> None:
     watchdog_thread.current().submit(job.run_pending)
 
 
+def answer_in_background(job: Job, comparison: Comparison) -> None:
+    """Takes part, without waiting, in a comparison for which other ranks may be in `raise_if_different`.
+
+    Those raise if the values differ, which ends the job.
+    """
+
+    def put(store: JobStore) -> bool:
+        _put_and_post(job, AllGather(store, comparison.topic, comparison.ranks), comparison)
+        return True
+
+    if not policy.may_act():
+        return in_background(job, comparison)
+    job.pending.append(put)
+    return watchdog_thread.current().submit(job.run_pending)
+
+
 def withdraw(job: Job, topic: str) -> None:
     """Queues the removal of this rank's value from the store, for a comparison that the other ranks never joined."""
 

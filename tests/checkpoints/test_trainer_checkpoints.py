@@ -100,7 +100,7 @@ def test_a_resume_on_fewer_ranks_warns_only_of_another_global_batch(forker, scri
     forker.start(path, path.parent, 2).finish().assert_healthy()
     path.write_text(f"{TRAINER}make({change}).train(resume_from_checkpoint=True)")
     (outcome := forker.start(path, path.parent, 1).finish()).assert_finished()
-    words = "a step took 8 samples when out/checkpoint-2 was saved, and now takes 4"
+    words = "a step took 8 samples when out/checkpoint-2 was saved, and now takes 4, so the job repeats 8 samples"
     assert [report["summary"] for report in outcome.reports] == [words] * warns
 
 

@@ -1,0 +1,204 @@
+"""Has a plain `Trainer.train()` go on from the newest checkpoint of its own run.
+
+With RESUME that is the newest one that is complete and finite, and that all ranks see. With RESCUE alone it has to be
+one that a rescue wrote. A checkpoint of a run with other settings is refused.
+"""
+
+import contextlib
+import json
+import math
+import os
+import re
+from collections import Counter
+from collections.abc import Sized
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from .. import settings
+from ..compat import checkpoint_files, huggingface
+from ..hooks import lifecycle
+from ..log import say
+from ..patching.call import Call
+from ..report.schema import Report
+from ..report.text import runs
+from ..runtime import stacks, state
+from ..runtime.between_features import RescueStatus
+from ..runtime.job import Job
+from ..runtime.records import Wait
+from ..shutdown import explained, policy
+from ..store.all_gather import AllGather, Cancelled
+from ..system import pickles, signals
+from ..watchdog.peers import PeerWait
+from . import judging, listing, record, recovery, torn
+
+KEY = "safe_accelerate_run"  # in each RNG file, beside upstream's keys
+_NAME = re.compile(r"checkpoint-\d+")
+_SETTINGS = ("learning_rate", "seed", "max_steps", "num_train_epochs", "warmup_steps", "weight_decay", "max_grad_norm")
+_NEWEST = 8  # checkpoints that the ranks compare
+_ELSEWHERE = "To start a new run, give it another output_dir. To go on from that one, pass resume_from_checkpoint."
+
+
+@dataclass
+class _Runs:
+    """The calls of `train` in this process."""
+
+    calls: Counter[str] = field(default_factory=Counter)  # by output folder, which the folds of one script may share
+    identity: dict[str, Any] | None = None  # of the latest
+    finished: Any = None  # a Trainer that is being kept from training
+
+
+def _identity(trainer: Any, call_number: int) -> dict[str, Any]:
+    """Describes a run by what its checkpoints do not show. It is taken before the model is wrapped or sharded."""
+    model, args = trainer.model, trainer.args
+    rows = len(trainer.train_dataset) if isinstance(trainer.train_dataset, Sized) else None
+    sizes = (getattr(each, "ds_numel", each.numel()) for each in model.parameters() if each.requires_grad)
+    return {name: getattr(args, name, None) for name in _SETTINGS} | {
+        "call": call_number,
+        "lr_scheduler_type": str(getattr(args.lr_scheduler_type, "value", args.lr_scheduler_type)),
+        "the model": os.path.basename(str(getattr(model, "name_or_path", "")).rstrip("/")) or type(model).__name__,
+        "the number of trained weights": sum(sizes),
+        "the dataset's length": rows,
+    }
+
+
+def on_write(call: Call) -> None:
+    """Handles WRITE by adding the run's identity to Trainer's RNG file. It leaves the call for others to make."""
+    identity = state.current[_Runs].identity
+    if identity and checkpoint_files.is_rng_file(call.argument("f")) and huggingface.saver_of_rng(call.caller())[1]:
+        is_rescued = state.current[RescueStatus].epochs_at_save is not None
+        text = json.dumps(identity | {"is_rescued": is_rescued}, default=str)
+        call.replace_argument("obj", call.argument("obj") | {KEY: text})
+
+
+def _identity_in(folder: Path) -> dict[str, Any]:
+    """Returns the identity of the run that wrote a checkpoint, or else as much of it as Trainer's own files show."""
+    for name in sorted(filter(checkpoint_files.is_rng_state, listing.names_in(folder)))[:1]:
+        with signals.suppress(TypeError, ValueError):
+            return dict(json.loads(pickles.value_after(folder / name, KEY)))
+    found = {name: pickles.value_after(folder / checkpoint_files.TRAINER_ARGUMENTS, name) for name in _SETTINGS}
+    numbers = {name: value for name, value in found.items() if isinstance(value, int | float)}
+    return numbers | {"call": 0, "is_rescued": record.is_rescued(folder)}
+
+
+def on_train(call: Call) -> None:
+    """Handles TRAIN by choosing a checkpoint, if the script has given none. It leaves the call for others to make.
+
+    A rank that has checkpoints waits for the other ranks. It raises SafeAccelerateError if starting anew would
+    overwrite a run that cannot be resumed.
+    """
+    own, trainer, now = state.current[_Runs], call.args[0], settings.current
+    on_trained()
+    own.identity = None
+    if not (now.resume or now.rescue) or not policy.may_act() or call.argument("trial") is not None:
+        return
+    output = Path(os.path.realpath(trainer.args.output_dir))
+    own.identity = _identity(trainer, own.calls[str(output)])
+    own.calls[str(output)] += 1
+    if call.argument("resume_from_checkpoint") is not None:
+        return
+    recovery.in_output_folder(output, is_training=True)
+    chosen, problem = _choose(trainer, output, own.identity)
+    if problem:
+        _refuse(*problem)
+    elif chosen:
+        folder = os.path.join(trainer.args.output_dir, chosen)
+        call.replace_argument("resume_from_checkpoint", folder)
+        saved = json.loads(Path(folder, checkpoint_files.TRAINER_STATE).read_bytes())
+        if is_finished := saved["global_step"] >= saved["max_steps"] > 0:
+            # Trainer would take one more step before it looks at its count.
+            trainer.get_batch_samples, own.finished = lambda *_: ([], None), trainer
+        if trainer.args.process_index == 0:
+            say(
+                f"the run has finished in {folder}, and is not trained again." if is_finished else f"resuming {folder}."
+            )
+
+
+def on_trained() -> None:
+    own = state.current[_Runs]
+    if own.finished is not None:
+        del own.finished.get_batch_samples
+        own.finished = None
+
+
+def _refuse(summary: str, advice: str) -> None:
+    row = stacks.own_row("is about to train", stacks.here())
+    if settings.current.resume:
+        policy.raise_alone(Report.of("checkpoint_fault", summary, advice, [row]))
+    explained.warn("checkpoint_fault", summary, advice, row, suspects=[])
+
+
+def _choose(trainer: Any, output: Path, identity: dict[str, Any]) -> tuple[str | None, tuple[str, str] | None]:
+    """Returns the name of the checkpoint to resume from, or a summary and advice on why there can be none."""
+    folders = [output / name for name in listing.names_in(output) if _NAME.fullmatch(name)]
+    folders.sort(key=lambda each: listing.number_of(each.name), reverse=True)
+    usable = (each for each in folders if _can_be_resumed(each, trainer.is_deepspeed_enabled))
+    found = {each: saved for each in usable if (saved := _identity_in(each))["call"] == identity["call"]}
+    if not settings.current.resume and found and not next(iter(found.values()))["is_rescued"]:
+        found = {}
+    names, problem = list[str](), None
+    for folder, saved in list(found.items())[:_NEWEST]:
+        differing = [name for name in identity if name in saved and identity[name] != saved[name]]
+        if differing and not names:
+            name = differing[0]
+            problem = f"{folder} is of another run: {name} was {saved[name]}, and is now {identity[name]}", _ELSEWHERE
+            break
+        # Only a rank that writes checkpoints reads one through, and no further back than the newest finite one.
+        if not differing and (names or not trainer.args.should_save or not _holds_nan(folder)):
+            names.append(folder.name)
+    if found and not names and not problem:
+        problem = f"the weights of each checkpoint in {output} hold a NaN", "Move them away to start the run anew."
+    job = lifecycle.current_job() if trainer.args.world_size > 1 else None
+    return _agree(job, names, problem, output) if job else (next(iter(names), None), problem)
+
+
+def _can_be_resumed(folder: Path, is_deepspeed: bool) -> bool:
+    has_optimizer = is_deepspeed or all(any(folder.glob(each)) for each in checkpoint_files.TRAINER_OPTIMIZER)
+    is_whole = (folder / checkpoint_files.TRAINER_STATE).exists() and torn.is_complete(folder)
+    return has_optimizer and is_whole and not judging.damage_of(folder)
+
+
+def _holds_nan(folder: Path) -> bool:
+    """Reads the weights one tensor at a time. For other formats than safetensors, the latest logged step decides."""
+    from safetensors import safe_open
+
+    for file in (files := sorted(folder.glob("*.safetensors"))):
+        with state.current.patient(600), safe_open(file, "pt") as tensors:
+            each_tensor = (tensors.get_tensor(name) for name in tensors.keys())  # noqa: SIM118  (It is no mapping.)
+            if any(
+                it.is_floating_point() and it.itemsize > 1 and it.numel() and it.max().isnan() for it in each_tensor
+            ):
+                return True
+    logged = [] if files else json.loads((folder / checkpoint_files.TRAINER_STATE).read_bytes())["log_history"]
+    norms = [each["grad_norm"] for each in logged if isinstance(each.get("grad_norm"), float)]
+    return len(norms) >= 2 and all(map(math.isnan, norms[-2:]))
+
+
+def _agree(job: Job, names: list[str], problem: tuple[str, str] | None, output: Path) -> tuple[str | None, Any]:
+    """Returns the newest checkpoint that all ranks can use, or the first problem that any rank has found."""
+    topic, everyone = f"auto resume {job.nth('auto resume')}", range(job.world_size)
+    timeout = max((each.timeout for each in job.groups.default), default=settings.DEFAULT_MAX_WAIT)
+    wait = Wait.of(f"compare {topic}", 1, "Trainer.train", runs(everyone), timeout, place=stacks.here())
+    wait.all_gather, for_peers = topic, PeerWait(wait.longest)
+    with signals.deferred(), job.tolerating_loss(), contextlib.suppress(Cancelled):
+        if store := job.store_once_joined():
+            gather = AllGather(store, topic, everyone)
+            if gathered := gather.put(job.rank, [names, problem]):
+                gather.post(_common(gathered[0], output))
+            if not (names or problem):  # Whatever the others have, this rank cannot resume.
+                return None, None
+            with state.current.waiting(wait):
+                gather.wait(lambda _: for_peers.gives_up())
+            chosen, found = gather.result()
+            return chosen, found
+    return None, (f"the ranks could not agree on a checkpoint in {output}", _ELSEWHERE) if names else problem
+
+
+def _common(by_rank: dict[int, Any], output: Path) -> tuple[str | None, Any]:
+    if problem := next((found for _, found in by_rank.values() if found), None):
+        return None, problem
+    lists = [names for names, _ in by_rank.values()]
+    if (chosen := next((name for name in lists[0] if all(name in each for each in lists)), None)) or not any(lists):
+        return chosen, None
+    advice = "Put output_dir on a disk that all nodes share, or pass save_on_each_node=True from the run's start."
+    return None, (f"no checkpoint in {output} is complete on all ranks", advice)

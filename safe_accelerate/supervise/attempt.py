@@ -1,0 +1,180 @@
+"""Runs the command once: follows its ranks, passes signals on, and ends whatever it leaves behind."""
+
+import contextlib
+import os
+import signal
+import time
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import psutil
+
+from .. import settings
+from ..report import files
+from ..report.schema import Report
+from ..runtime.records import Membership
+from ..store import keys
+from ..store.client import Address, StoreLost, TcpStore
+from ..store.job_store import JobStore
+from . import children
+from .inbox import Inbox
+
+_ENDS_THE_JOB = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
+_SECONDS_FOR_ORPHANED_RANKS = 600.0  # to save, after their launcher has died
+_SECONDS_FOR_MONITORS = 2 * settings.CALLBACK_SECONDS
+_SECONDS_FOR_HELPERS = 2.0  # after a job has finished; a tracker's process may have yet to notice that
+_SECONDS_BEFORE_KILL = 5.0
+_SECONDS_TO_DIE = 60.0  # A process that holds a GPU is slow to go, and the next attempt needs that memory.
+_SECONDS_FOR_OLD_STORE = 120.0
+_RECENT_SECONDS = 60.0  # An error from before the launch counts only if the command has ended this soon after it.
+
+
+class Attempt:
+    """One run of the command. Its times are on the wall clock."""
+
+    def __init__(self, inbox: Inbox) -> None:
+        self._inbox, self._pid = inbox, 0
+        self.started_at = time.time()
+        self.code: int | None = None  # the command's; negative for a signal
+        self.told_to_end: int | None = None  # by which signal
+        self.has_had_a_notice = False  # SIGUSR1, which ends the job unless the script handles it
+        self.began: int | None = None  # the job's step before this attempt's first, if that can be told
+        self.ended: int | None = None  # None if it has taken no step
+        self.first_step_at = self.last_step_at = 0.0
+        self.members: list[Membership] = []
+        self._offset = 0
+        self._ranks: dict[int, psutil.Process] = {}
+        self._reports: list[Report] = []
+        self._early_error: tuple[float, Report] | None = None
+        self._for_the_launcher: int | None = None  # a signal that it gets once its ranks have ended
+
+    def run(self, command: Sequence[str], env: Mapping[str, str]) -> None:
+        """Blocks until the command and all that it has started have ended. Raises OSError if it cannot be run."""
+        process = children.start(command, env)
+        self._pid = process.pid
+        while self.code is None:
+            self._listen(0.1 if self._for_the_launcher else 1.0)
+            if self._for_the_launcher and not self._live_ranks():
+                self._signal_the_command(self._for_the_launcher)
+        process.returncode, self._for_the_launcher = self.code, None
+        self._clear_up()
+
+    def _listen(self, seconds: float) -> None:
+        numbers, messages = self._inbox.wait(seconds)
+        for message in messages:
+            with contextlib.suppress(KeyError, TypeError, ValueError, psutil.Error):
+                self._note(message)
+        for number in numbers:
+            self._pass_on(number)
+        if (code := children.reap().get(self._pid)) is not None:
+            self.code = code
+
+    def _wait_until(self, condition: Callable[[], object], seconds: float) -> None:
+        deadline = time.monotonic() + seconds
+        self._listen(0)
+        while not condition() and time.monotonic() < deadline:
+            self._listen(0.05)
+
+    def _note(self, message: dict[str, Any]) -> None:
+        event, now = message["event"], time.time()
+        if event == "rank":
+            self.members.append(Membership(*message["member"]))
+            self._ranks[message["sender"]] = psutil.Process(message["sender"])
+        elif event == "first step":
+            self._offset, self._early_error = message["offset"], None
+            if not self.first_step_at:
+                self.began, self.first_step_at = message["began"], now
+        elif event == "step" and message["step"] != self.ended:
+            self.ended, self.last_step_at = message["step"], now
+            # A job that trains on has survived whatever it has reported.
+            self._reports = [each for each in self._reports if self._step_of(each) + 1 >= message["step"]]
+        elif event == "report":
+            self._reports.append(Report(message["report"]))
+        elif event == "early error" and not self._is_recent(self._early_error):
+            self._early_error = now, Report(message["report"])
+
+    def _is_recent(self, error: tuple[float, Report] | None) -> bool:
+        return error is not None and time.time() - error[0] < _RECENT_SECONDS
+
+    def _step_of(self, report: Report) -> int:
+        return (report.step or 0) + self._offset
+
+    # Signals.
+
+    def _live_ranks(self) -> list[psutil.Process]:
+        return children.alive(self._ranks.values())
+
+    def _pass_on(self, number: int) -> None:
+        """Sends the signal to the ranks themselves, since a launcher would kill them after a few seconds.
+
+        The command gets it if there is no rank, and a signal that ends the job also once the ranks are gone.
+        """
+        is_the_end = number in _ENDS_THE_JOB
+        self.told_to_end = self.told_to_end or (number if is_the_end else None)
+        self.has_had_a_notice |= number == signal.SIGUSR1
+        if ranks := self._live_ranks():
+            children.send(number, ranks)
+            self._for_the_launcher = number if is_the_end else self._for_the_launcher
+        else:
+            self._signal_the_command(number)
+
+    def _signal_the_command(self, number: int) -> None:
+        self._for_the_launcher = None
+        with contextlib.suppress(OSError):
+            if self.code is None:
+                os.killpg(self._pid, number)
+
+    # The end.
+
+    def _clear_up(self) -> None:
+        self._listen(0)
+        children.send(signal.SIGTERM, self._live_ranks())
+        self._wait_until(lambda: not self._live_ranks(), _SECONDS_FOR_ORPHANED_RANKS)
+        children.send(signal.SIGKILL, self._live_ranks())
+        self._wait_until(lambda: not any(map(children.is_monitor, children.descendants())), _SECONDS_FOR_MONITORS)
+        self._wait_until(lambda: not children.descendants(), _SECONDS_FOR_HELPERS * (not self.code))
+        children.send(signal.SIGTERM, children.descendants())
+        self._wait_until(lambda: not children.descendants(), _SECONDS_BEFORE_KILL)
+
+        def kill_the_rest() -> bool:
+            children.send(signal.SIGKILL, left := children.descendants())
+            return not left
+
+        self._wait_until(kill_the_rest, _SECONDS_TO_DIE)
+
+    def wait_for_other_nodes(self) -> None:
+        """Waits until this attempt's store has gone. A node that starts again before then would join that store."""
+        member = next((each for each in reversed(self.members) if each.address and each.attempt), None)
+        if member and member.address and member.attempt:
+            address, attempt = Address(*member.address), member.attempt
+
+            def is_gone() -> bool:
+                with contextlib.suppress(StoreLost), contextlib.closing(TcpStore(address, 1.0)) as client:
+                    return not JobStore(client, attempt, member.world_size).get(keys.JOINED.format(member.rank))
+                return True
+
+            self._wait_until(lambda: self.told_to_end or is_gone(), _SECONDS_FOR_OLD_STORE)
+
+    def failure(self) -> Report | None:
+        """Returns the report of the failure that has ended this attempt, or None if there is none."""
+        if self._early_error and self._is_recent(self._early_error) and not self.told_to_end:
+            return self._early_error[1]
+        reports = self._reports or self._saved_reports()
+        # A launcher may have restarted the ranks by itself. A rank that has lost the store may report a second time.
+        latest = [each for each in reports if each.get("launch") == reports[-1].get("launch")]
+        found = next((each for each in reversed(latest) if not each.retryable), latest[-1] if latest else None)
+        if found and self.ended is not None and found.step is not None:
+            self.ended = max(self.ended, self._step_of(found))
+        return found
+
+    def _saved_reports(self) -> list[Report]:
+        """Returns the failures that this job has saved meanwhile. The ranks of a command such as srun are elsewhere."""
+        found = []
+        for path in settings.current.report_dir.glob("*.json"):
+            with contextlib.suppress(OSError, ValueError):
+                report = files.load(path) if path.stat().st_mtime >= self.started_at - _RECENT_SECONDS else None
+                if report and report.is_fatal and files.made_at(report, path) >= self.started_at:
+                    found.append(report)
+        launches = {each.launch for each in self.members}
+        ours = [each for each in found if each.get("launch") in launches or each.get("supervisor") == self._inbox.name]
+        return sorted(ours, key=lambda each: str(each.get("time")))

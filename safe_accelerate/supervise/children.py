@@ -1,0 +1,68 @@
+"""Starts the job's command, and sees that no process of it is left behind, whatever it does to detach."""
+
+import contextlib
+import ctypes
+import os
+import signal
+import subprocess
+from collections.abc import Iterable, Mapping, Sequence
+
+import psutil
+
+from ..system import processes
+
+_SET_PARENT_DEATH_SIGNAL, _SET_CHILD_SUBREAPER = 1, 36  # options of prctl
+
+
+def adopt_orphans() -> None:
+    """Makes this process the parent of each descendant whose own parent ends, as a container's first process is."""
+    ctypes.CDLL(None).prctl(_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+
+
+def start(command: Sequence[str], env: Mapping[str, str]) -> "subprocess.Popen[bytes]":
+    """Starts the command in a session of its own, so that a signal from the terminal reaches it once, through us.
+
+    It gets SIGTERM if the supervisor is killed. Raises OSError if it cannot be run.
+    """
+    libc = ctypes.CDLL(None)
+
+    def in_child() -> None:
+        libc.prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGTERM, 0, 0, 0)
+
+    return subprocess.Popen(command, env=env, start_new_session=True, preexec_fn=in_child, close_fds=False)
+
+
+def reap() -> dict[int, int]:
+    """Collects the children that have ended, and returns their exit codes by pid. A signal gives a negative code."""
+    ended = {}
+    with contextlib.suppress(ChildProcessError):
+        while (found := os.waitpid(-1, os.WNOHANG))[0]:
+            ended[found[0]] = os.waitstatus_to_exitcode(found[1])
+    return ended
+
+
+def descendants() -> list[psutil.Process]:
+    return alive(psutil.Process().children(recursive=True))
+
+
+def alive(found: Iterable[psutil.Process]) -> list[psutil.Process]:
+    return [each for each in found if _is_alive(each)]
+
+
+def _is_alive(process: psutil.Process) -> bool:
+    with contextlib.suppress(psutil.Error):
+        return not processes.has_ended(process)
+    return False
+
+
+def is_monitor(process: psutil.Process) -> bool:
+    """Returns whether this is a rank's monitor, which may have yet to report the rank's death and to run the alerts."""
+    with contextlib.suppress(psutil.Error):
+        return any("safe_accelerate.failures.post_mortem" in each for each in process.cmdline())
+    return False
+
+
+def send(number: int, found: Iterable[psutil.Process]) -> None:
+    for process in found:
+        with contextlib.suppress(psutil.Error):
+            process.send_signal(number)

@@ -1,0 +1,60 @@
+"""Tells the supervisor which processes are ranks, and how far they have come. The handlers run only under one."""
+
+import time
+from dataclasses import dataclass
+from typing import Any
+
+from ..compat import huggingface
+from ..patching.table import NO_STEP_TOLD
+from ..runtime import events, state
+from ..runtime.between_features import LoadedStep
+from ..system import supervisor_link
+
+_SECONDS_BETWEEN_MESSAGES = 1.0
+
+
+@dataclass
+class _Told:
+    member: object = None
+    offset: int | None = None  # from the step in this process's reports to the job's; None before the first step
+    step: int = -1
+    at: float = 0.0
+
+
+def on_launch(*_event: object) -> None:
+    """Handles LAUNCH and GROUPS_CHANGED, after which this process is known to be a rank."""
+    told, member = state.current[_Told], state.current.membership
+    if member and member != told.member:
+        told.member = member
+        supervisor_link.send("rank", member=member)
+        events.switch(NO_STEP_TOLD, told.offset is None)
+
+
+def on_first_step(optimizer: Any) -> None:
+    """Handles the first AFTER_STEP, which shows at which step of the job this attempt has begun."""
+    rank, loaded = state.current, state.current[LoadedStep].step
+    events.switch(NO_STEP_TOLD, False)
+    if rank.resumed_at or loaded is not None:
+        began: int | None = rank.step - 1 if rank.resumed_at else loaded
+    else:  # The script may have restored its state by itself.
+        began = (counted := huggingface.steps_counted_by(optimizer)) and counted - 1
+    rank[_Told].offset = (began or 0) + 1 - rank.step
+    supervisor_link.send("first step", began=began, offset=rank[_Told].offset)
+    _tell_step()
+
+
+def on_tick(_job: object) -> None:
+    on_launch()  # The store's address is known only once the watchdog has connected.
+    if time.monotonic() - state.current[_Told].at >= _SECONDS_BETWEEN_MESSAGES:
+        _tell_step()
+
+
+def _tell_step() -> None:
+    told, step = state.current[_Told], state.current.step
+    if told.offset is not None and step != told.step:
+        told.step, told.at = step, time.monotonic()
+        supervisor_link.send("step", step=step + told.offset)
+
+
+def on_shut_down() -> None:
+    _tell_step()

@@ -1,0 +1,192 @@
+"""What a resume leaves alone, and what it cannot repair and says."""
+
+import re
+import textwrap
+
+import accelerate
+import pytest
+from harness.programs import PRELUDE
+
+pytestmark = pytest.mark.skipif(accelerate.__version__ < "1", reason="its checkpoints and loaders differ")
+HEAD = """
+from torch.utils.data import *
+from torch.optim.lr_scheduler import *
+IS_RESUMED = os.path.exists("checkpoint")
+a = start()
+set_seed({seed})
+model = torch.nn.Sequential(torch.nn.Linear(1, 4), torch.nn.Dropout(), torch.nn.Linear(4, 1))
+optimizer, seen = torch.optim.{optimizer}(model.parameters(), 0.1), []
+class Stream(IterableDataset):
+    def __iter__(self):
+        return iter(torch.arange(64))
+class Own(Sampler):
+    def __init__(self, start=0):
+        self.start, self.shuffler = start, __import__("random").Random(0)
+    def __iter__(self):
+        return iter(self.shuffler.sample(range(64), 64)[self.start:])
+    def __len__(self):
+        return 64 - self.start
+{early}
+model, optimizer = a.prepare(model, optimizer)
+loader = a.prepare(DataLoader({loader}))
+def train(batches, steps=None):
+    for _, batch in zip(range(steps or 999), batches):
+        a.backward(model(batch[:, None] / 64).square().mean())
+        optimizer.step()
+        optimizer.zero_grad()
+        seen.extend(a.gather(batch).tolist())
+        {after_step}
+if not IS_RESUMED:
+    train(loader)
+    train(batches := iter(loader), 3)
+    a.save_state("checkpoint")
+else:
+{second}
+    print("result", rank, seen, sum(each.sum().item() for each in model.parameters()), torch.rand(1).item(), "end")
+a.wait_for_everyone()
+a.end_training()
+"""
+SHUFFLED = "torch.arange(64), 4, shuffle=True"
+LOAD = 'a.load_state("checkpoint", map_location="cpu")'
+GO_ON = f"{LOAD}\ntrain(a.skip_first_batches(loader, 3))"
+
+
+@pytest.fixture
+def resume(forker, script):
+    """Saves in the second epoch, after three batches. Returns a function that runs `second` on that checkpoint."""
+
+    def resume(second, ranks=2, saved_by_upstream=False, **parts):
+        parts = {"seed": 0, "optimizer": "AdamW", "loader": SHUFFLED, "early": "", "after_step": ""} | parts
+        path = script(HEAD.format(second=textwrap.indent(textwrap.dedent(second), "    "), **parts), PRELUDE)
+        forker.start(path, path.parent, ranks, upstream=saved_by_upstream).finish().assert_healthy()
+
+        def again(upstream=False, ranks=ranks, **settings):
+            env = {f"SAFE_ACCELERATE_{name}": value for name, value in settings.items()}
+            outcome = forker.start(path, path.parent, ranks, env, upstream=upstream).finish()
+            if not upstream:
+                outcome.assert_names_culprits(path)
+            return outcome
+
+        return again
+
+    return resume
+
+
+def results(outcome):
+    outcome.assert_finished()
+    return sorted(re.findall(r"result .*? end", outcome.output)) or pytest.fail(outcome.output)
+
+
+LEFT_ALONE = {
+    "another seed": (GO_ON, {"seed": "int(IS_RESUMED)"}),
+    "a seed after the load": (f"{LOAD}\nset_seed(7)\ntrain(loader)", {}),
+    "other data": (GO_ON, {"loader": "torch.arange(64 + 8 * IS_RESUMED), 4, shuffle=True"}),
+    "another batch size, from the start": (f"{LOAD}\ntrain(loader)", {"loader": "torch.arange(64), 4 + 4 * IS_RESUMED"}),
+    "another generator": (GO_ON, {"loader": f"{SHUFFLED}, generator=torch.Generator().manual_seed(int(IS_RESUMED))"}),
+    "another epoch": (f"{LOAD}\nloader.set_epoch(0)\ntrain(loader)", {}),
+    "a sampler that goes on by itself": (f"{LOAD}\ntrain(loader)", {"loader": "torch.arange(64), 4, sampler=Own(24 * IS_RESUMED)"}),
+    "inference": (f"{LOAD}\nmodel.eval()\nseen += [each.tolist() for each in loader]", {}),
+    "inference without gradients": (f"{LOAD}\nwith torch.no_grad():\n    seen += [each.tolist() for each in loader]", {}),
+    "going back during a run": (f"train(loader)\n{LOAD}\ntrain(loader)", {}),
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("name", LEFT_ALONE)
+def test_a_job_is_left_as_upstream_has_it(resume, name):
+    again = resume(LEFT_ALONE[name][0], **LEFT_ALONE[name][1])
+    (ours := again()).assert_healthy()
+    assert results(ours) == results(again(upstream=True))
+
+
+def test_the_settings_that_turn_the_repair_off(resume):
+    again = resume(GO_ON, ranks=1)
+    upstreams = results(again(upstream=True))
+    assert results(again(DISABLE="resume")) == results(again(OBSERVE=1)) == upstreams != results(again())
+
+
+def test_a_look_at_one_batch_does_not_use_the_repair_up(resume):
+    looking = resume(GO_ON.replace("\n", "\nnext(iter(loader))\n"))()
+    assert results(looking) == results(resume(GO_ON)())
+
+
+CULPRIT = GO_ON.replace("\n", "  # culprit\n")
+FINDINGS = {
+    "a smaller batch": (CULPRIT, {"loader": "torch.arange(64), 4 - 2 * IS_RESUMED"}, "now takes 4, so the job repeats 12 samples"),
+    "a larger batch": (CULPRIT, {"loader": "torch.arange(64), 4 + 4 * IS_RESUMED"}, "passes over 24 samples"),
+    "a converted count on a shuffled loader": (CULPRIT.replace("3)", "6)"), {"loader": "torch.arange(64), 4 - 2 * IS_RESUMED, shuffle=True"}, "shuffle was not restored"),
+    "too long a skip": (CULPRIT.replace("3)", "5)"), {}, "passes over 16 samples"),
+    "a sampler with state of its own": (CULPRIT, {"loader": "torch.arange(64), 4, sampler=Own()"}, "shuffled differently"),
+    "no record": (CULPRIT, {"saved_by_upstream": True}, "shuffled differently"),
+    "a stream that begins again": (f"{LOAD}  # culprit\ntrain(loader)", {"loader": "Stream(), 4"}, "repeats the 24 samples"),
+    "a load before prepare": ("train(loader)", {"early": f"IS_RESUMED and {LOAD}  # culprit"}, "before the model and the optimizer were prepared"),
+    "a warm-up that is not saved": (CULPRIT, {"early": "schedule = LambdaLR(optimizer, lambda step: min(step / 20, 1))", "after_step": "schedule.step()"}, "LambdaLR was at step 11"),
+    "a step schedule that is not saved": (CULPRIT, {"early": "schedule = StepLR(optimizer, 8)", "after_step": "schedule.step()"}, "StepLR was at step 11"),
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("name", FINDINGS)
+def test_what_cannot_be_repaired_is_said_once(resume, name):
+    second, parts, words = FINDINGS[name]
+    (outcome := resume(second, **parts)()).assert_finished()
+    assert outcome.report["kind"] == "checkpoint_fault" and words in outcome.report["summary"], outcome.output
+
+
+STEPS = {"after_step": "schedule.step()"}
+WARM_UP = "schedule = LambdaLR(optimizer, lambda step: min(step / 20, 1))"
+HARMLESS = {
+    "a converted count": (GO_ON.replace("3)", "6)"), {"loader": "torch.arange(64), 4 - 2 * IS_RESUMED"}),
+    "no record, and no shuffle": (GO_ON, {"loader": "torch.arange(64), 4", "saved_by_upstream": True}),
+    "a stream that is skipped": (GO_ON, {"loader": "Stream(), 4"}),
+    "a second load after prepare": (GO_ON, {"early": f"IS_RESUMED and {LOAD}"}),
+    "only the weights, for a new optimizer": ("train(loader)", {"early": f"IS_RESUMED and (a.prepare_model(model, evaluation_mode=True), {LOAD}, a.free_memory())"}),
+    "a constant schedule": (GO_ON, {"early": "schedule = LambdaLR(optimizer, lambda step: 1.0)", **STEPS}),
+    "an exponential schedule": (GO_ON, {"early": "schedule = ExponentialLR(optimizer, 0.9)", **STEPS}),
+    "a schedule that is registered": (GO_ON, {"early": f"{WARM_UP}\na.register_for_checkpointing(schedule)", **STEPS}),
+    "a schedule that is wound on": (GO_ON.replace("\n", "\nfor _ in range(11): schedule.step()\n"), {"early": WARM_UP, **STEPS}),
+    "the schedule of another stage": (GO_ON, {"early": "schedule = StepLR(optimizer, 8 + IS_RESUMED)", **STEPS}),
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("name", HARMLESS)
+def test_a_change_that_loses_nothing_draws_no_warning(resume, name):
+    (outcome := resume(HARMLESS[name][0], ranks=1, **HARMLESS[name][1])()).assert_finished()
+    assert not outcome.reports, outcome.output
+
+
+def test_an_rng_file_that_upstream_refuses(resume):
+    spoil = """
+        file = f"checkpoint/random_states_{rank}.pkl"
+        torch.save(torch.load(file, weights_only=False) | {"when": timedelta(1)}, file)
+        a.wait_for_everyone()
+    """
+    (outcome := resume(textwrap.dedent(spoil) + CULPRIT)()).assert_finished()
+    assert "could not be loaded (it holds a datetime.timedelta" in outcome.report["summary"], outcome.output
+
+
+@pytest.mark.parametrize(
+    ("optimizer", "load", "words"),
+    [
+        ("AdamW", 'a.load_state(("checkpoint", "later")[rank == 2], map_location="cpu")', "rank 2 from step 8"),
+        ("SGD", 'a.load_state(("checkpoint", "later")[rank == 2], map_location="cpu")', "rank 2 from step 8"),
+        ("AdamW", f"rank == 2 or {LOAD}", "rank 2 from step 0"),
+    ],
+    ids=["another checkpoint", "an optimizer that counts no steps", "no checkpoint"],
+)
+def test_ranks_that_resume_from_different_steps_are_stopped(resume, optimizer, load, words):
+    second = f"""
+    if not os.path.exists("later"):
+        {LOAD}
+        train(loader, 2)
+        a.wait_for_everyone()
+        a.save_state("later")
+    else:
+        {load}
+        for _ in range(600):
+            a.backward(model(torch.ones(1, 1)).sum())
+            optimizer.step()
+            time.sleep(0.05)
+    """
+    again = resume(second, ranks=3, optimizer=optimizer, loader="torch.arange(36), 4")
+    again().assert_finished()
+    (outcome := again()).assert_stopped("checkpoint_fault", [2])
+    assert words in outcome.report["summary"] and "result" not in outcome.output and not outcome.report["retryable"]
