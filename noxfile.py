@@ -116,6 +116,13 @@ def preemptions(session):
 
 
 @nox.session
+def resumes(session):
+    """Interrupt 300 random jobs up to three times, and compare each with its uninterrupted twin."""
+    install(session, "test")
+    sweep(session, "resumes")
+
+
+@nox.session
 def differential(session):
     """Run 1,000 random healthy jobs with and without the import, and compare all that a user could see."""
     install(session, "test")
@@ -124,7 +131,7 @@ def differential(session):
 
 @nox.session
 def real_scripts(session):
-    """Run TRL's SFTTrainer and diffusers' train_unconditional.py unedited, kill them in a save, and restart them."""
+    """Run TRL's SFTTrainer and diffusers' train_unconditional.py unedited, through kills, hangs and preemptions."""
     install(session, "test", "datasets", "tensorboard", "trl", torch=("torch==2.14.1", "torchvision==0.29.1"))
     sweep(session, "real_scripts")
 

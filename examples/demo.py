@@ -17,13 +17,13 @@ SCRIPT = Path(__file__).with_name("train_unet.py")
 HANG_SECONDS = 15
 
 
-def train(folder, *arguments, guarded=True, restarts=0):
+def train(folder, *arguments, guarded=True, supervised=False):
     """Shows the job's output less the launcher's. Returns its exit code, or None if it hung, and its checksums."""
     folder.mkdir()
     env = os.environ | {"SAFE_ACCELERATE": str(int(guarded)), "OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
     launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--local-addr=127.0.0.1"]
-    command = [*launcher, "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", f"--max-restarts={restarts}"]
-    command += [SCRIPT, *arguments]
+    command = [*launcher, "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", SCRIPT, *arguments]
+    command = [sys.executable, "-m", "safe_accelerate", "supervise", "--"] * supervised + command
     job = subprocess.Popen(command, cwd=folder, env=env, text=True, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
     lines, checksums = queue.Queue(), set()
 
@@ -59,7 +59,7 @@ def follow(lines):
         if line is None:
             return True
         validating_since = time.monotonic() if "validating" in line else None
-        showing = showing or line.startswith("resuming")
+        showing = showing or line.startswith(("resuming", "safe_accelerate: starting attempt"))
         if showing or "Rescued:" in line:
             print(f"    {line}", end="", flush=True)
         showing = showing and not line.startswith("Full report")  # the launcher's own traceback follows
@@ -79,8 +79,11 @@ def main():
         print("\n3/4  The same bug, with safe_accelerate")
         if not train(folder := Path(scratch, "bug"), *bug)[0] or not list(folder.glob("*/collective_mismatch-*.json")):
             sys.exit("The bug was not diagnosed.")
-        print("\n4/4  The healthy job again. Its main rank is killed at step 19, and torchrun restarts it")
-        if train(folder := Path(scratch, "killed"), "--kill=19", restarts=1) != (0, uninterrupted):
+        print("\n4/4  The healthy job under `safe-accelerate supervise`. It saves every 10 steps, and is killed at 19")
+        if train(folder := Path(scratch, "killed"), "--save-every=10", "--kill=19", supervised=True) != (
+            0,
+            uninterrupted,
+        ):
             sys.exit("The restarted job did not end with the bits of the first.")
         if not (folder / "checkpoint.19").exists():
             sys.exit("The job was not rescued at that step.")

@@ -1,6 +1,6 @@
-"""Trains a small diffusion model on scikit-learn's handwritten digits. Ours are the first import and `on_rescue`."""
+"""Trains a small diffusion model on scikit-learn's handwritten digits. Only the first import is ours."""
 
-import safe_accelerate
+import safe_accelerate  # noqa: F401
 
 import argparse
 import hashlib
@@ -19,6 +19,7 @@ from torch.utils.data import DataLoader
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--epochs", type=int, default=2)
 parser.add_argument("--images", type=int, default=1536, help="how many to train on")
+parser.add_argument("--save-every", type=int, help="the steps between two checkpoints")
 parser.add_argument("--bug", action="store_true", help="look at the validation data on the main rank alone")
 parser.add_argument("--kill", type=int, help="the step at which the main rank is killed, in the first attempt")
 options = parser.parse_args()
@@ -27,8 +28,7 @@ accelerator = Accelerator(cpu=not torch.cuda.is_available())
 set_seed(0, device_specific=True)
 
 images = torch.tensor(load_digits().images, dtype=torch.float32)[:, None] / 8 - 1
-# With one order and a generator of its own, it goes on after a resume as it would have.
-train_loader = DataLoader(images[: options.images], batch_size=32, generator=torch.Generator())
+train_loader = DataLoader(images[: options.images], batch_size=32, shuffle=True)
 valid_loader = DataLoader(images[-256:], batch_size=128, shuffle=True)
 model = UNet2DModel(
     sample_size=8,
@@ -55,7 +55,6 @@ done = resumed_at = max((int(each.suffix[1:]) for each in Path().glob("checkpoin
 if done:
     accelerator.load_state(f"checkpoint.{done}", map_location="cpu")
     accelerator.print(f"resuming after step {done}", flush=True)
-safe_accelerate.on_rescue(lambda: accelerator.save_state(f"checkpoint.{done}"))
 
 for epoch in range(done // len(train_loader) + 1, options.epochs + 1):
     skipped = done % len(train_loader)
@@ -67,6 +66,8 @@ for epoch in range(done // len(train_loader) + 1, options.epochs + 1):
         optimizer.step()
         optimizer.zero_grad()
         done += 1
+        if options.save_every and done % options.save_every == 0:
+            accelerator.save_state(f"checkpoint.{done}")
         if step % 8 == 0:
             mean = accelerator.gather(loss.detach()).mean()
             accelerator.print(f"epoch {epoch}  step {step:2}/{len(train_loader)}  loss {mean:.3f}", flush=True)

@@ -8,7 +8,6 @@ import signal
 import subprocess
 import sys
 import textwrap
-import uuid
 from pathlib import Path
 
 import pytest
@@ -172,32 +171,6 @@ def test_a_spawned_rank_is_watched_in_its_exit_handlers_and_runs_them_all(script
     outcome = finish(path, [sys.executable, path])
     outcome.assert_stopped("collective_mismatch")
     assert outcome.output.count("cleaned up") == 2
-
-
-@pytest.fixture
-def two_hosts():
-    """Two network namespaces where the machine allows it, else two agents on loopback."""
-    names = [f"sa{uuid.uuid4().hex[:8]}" for _ in range(2)]
-    steps = [f"netns add {name}" for name in names]
-    steps.append(f"link add link0 netns {names[0]} type veth peer name link0 netns {names[1]}")
-    for number, name in enumerate(names, 1):
-        steps += [
-            f"-n {name} addr add 10.213.0.{number}/24 dev link0",
-            *(f"-n {name} link set {d} up" for d in ("link0", "lo")),
-        ]
-
-    def ip(step):
-        return subprocess.run(["ip", *step.split()], capture_output=True, timeout=30).returncode == 0
-
-    if not shutil.which("ip") or os.geteuid() != 0:
-        yield [[], []], "127.0.0.1", "lo"
-        return
-    if all(map(ip, steps)):
-        yield [["ip", "netns", "exec", name] for name in names], "10.213.0.1", "link0"
-    else:
-        yield [[], []], "127.0.0.1", "lo"
-    for name in names:
-        ip(f"netns delete {name}")
 
 
 def test_two_hosts(script, two_hosts):

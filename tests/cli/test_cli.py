@@ -188,3 +188,17 @@ def test_a_short_list_and_the_suspect_hosts(tmp_path):
     assert cli("report", tmp_path, "--last", "--hosts").stdout == "node1,node2\n"
     assert cli("report", STORED, "--hosts").stdout.strip() == json.loads(STORED.read_text())["ranks"][0]["host"]
     assert "empty" in cli("report", "--job", "").stderr
+
+
+def test_status_finds_a_job_of_one_process(start):
+    job = start("""
+        a = start()
+        for _ in range(3):
+            a.backward(torch.ones(1, requires_grad=True).sum())
+        time.sleep(2.5), print("running"), time.sleep(60)
+    """, ranks=1)  # fmt: skip
+    job.wait_for("running")
+    command = [sys.executable, "-m", "safe_accelerate", "status", "--stacks"]
+    shown = subprocess.run(command, capture_output=True, text=True, timeout=60).stdout
+    own = shown.partition(f"Job of one process, pid {job.pids[0]}\n")[2].partition("Job ")[0]
+    assert "step 3" in own and 'print("running")' in own and "the training thread" in own, shown

@@ -1,11 +1,8 @@
 """As in a pod or a Slurm step: once the first process has ended, everything else is killed."""
 
-import os
-import re
 import signal
 import subprocess
 import sys
-from pathlib import Path
 
 import psutil
 import pytest
@@ -42,11 +39,12 @@ def needs_namespaces():
 
 
 def launch_entry_point(path, env):
-    """Runs the entry point that the docs give, as they give it."""
-    page = (Path(__file__).parents[2] / "docs" / "clusters.md").read_text()
-    (entry := path.with_name("entry.sh")).write_text(re.search(r"## Containers.*?```bash\n(.*?)```", page, re.S)[1])
-    env = env | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
-    return launch([[*CONTAINER, "bash", entry, *LOCAL, path]], path.parent, env)
+    """Runs the script under `supervise`, as the container's first process."""
+    return launch(
+        [[*CONTAINER, sys.executable, "-m", "safe_accelerate", "supervise", "--max-restarts=0", sys.executable, path]],
+        path.parent,
+        env,
+    )
 
 
 def terminate_first_process(job):

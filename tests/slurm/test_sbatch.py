@@ -46,7 +46,7 @@ from accelerate import Accelerator
 a, run = Accelerator(cpu=True), int(os.environ.get("SLURM_RESTART_COUNT", 0))
 model = a.prepare(torch.nn.Linear(2, 2))
 for step in range(9):
-    if step == 5 and a.process_index == 1 and str(run) in os.environ.get("FAULTY_RUNS", "0"):
+    if step == 5 and a.process_index == 1 and str(run) in os.environ.get("FAULTY_RUNS", "0"):  # in each attempt
         {}
     if step == 7 and {}:
         raise KeyError("a bug")
@@ -127,33 +127,33 @@ class Submitted:
         return [json.loads(line)["summary"] for line in file.read_text().splitlines()] if file.exists() else []
 
 
-@pytest.mark.parametrize(
-    ("fault", "says"),
-    [
-        ("raise RuntimeError('CUDA error: uncorrectable ECC error')", "hardware error"),
-        ("os.kill(os.getpid(), signal.SIGKILL)", "was killed"),
-    ],
-    ids=["ECC", "killed"],
-)
-def test_a_fault_of_the_host_is_requeued_without_that_host(slurm, tmp_path, fault, says):
+def test_a_fault_of_the_host_is_requeued_without_that_host(slurm, tmp_path):
+    fault, says = "raise RuntimeError('CUDA error: uncorrectable ECC error')", "hardware error"
     (job := Submitted(slurm, tmp_path, fault)).wait_for_the_requeue_and_let_it_run()
     assert job.wait_for_its_end() == ("COMPLETED", "0:0", 1), job.output
-    assert job.output.count("finished") == 2 and [says in alert for alert in job.alerts] == [True]
+    assert job.output.count("finished\n") == 3 and [says in alert for alert in job.alerts] == [True] * 3
+
+
+def test_a_rank_that_is_killed_once_is_started_again_in_the_same_allocation(slurm, tmp_path):
+    job = Submitted(
+        slurm, tmp_path, "os.path.exists('met') or (open('met', 'w'), os.kill(os.getpid(), signal.SIGKILL))"
+    )
+    assert job.wait_for_its_end() == ("COMPLETED", "0:0", 0) and len(job.alerts) == 1, job.output
 
 
 def test_a_bug_is_not_requeued_though_an_earlier_run_of_the_job_was(slurm, tmp_path):
     job = Submitted(slurm, tmp_path, "raise RuntimeError('CUDA error: uncorrectable ECC error')", has_a_bug=True)
     job.wait_for_the_requeue_and_let_it_run()
     assert job.wait_for_its_end() == ("FAILED", "70:0", 1), job.output
-    assert len(job.alerts) == 2 and "a bug" in job.alerts[1]
+    assert len(job.alerts) == 4 and "a bug" in job.alerts[-1]
 
 
-def test_a_cancelled_job_alerts_nobody(slurm, tmp_path):
+def test_a_cancelled_job_is_not_requeued(slurm, tmp_path):
     job = Submitted(slurm, tmp_path, "open('running', 'w').close(); time.sleep(600)")
     wait_until((tmp_path / "running").exists)
     slurm("scancel", job.id)
     assert job.wait_for_its_end()[::2] == ("CANCELLED", 0)
-    assert not job.alerts and not (tmp_path / "reports").exists(), job.output
+    assert all("got SIGTERM" in alert for alert in job.alerts) and "starting attempt" not in job.output, job.output
 
 
 @pytest.mark.parametrize("preemption", [["scontrol", "requeue"], ["scancel", "--signal=TERM"]], ids=" ".join)
@@ -178,23 +178,16 @@ def test_a_job_at_its_time_limit_saves_for_longer_than_torchruns_default_grace_a
     assert job.wait_for_its_end() == ("COMPLETED", "0:0", 1), job.output
     (step,) = set(re.findall(r"Rescued: all ranks saved step (\d+)", job.output))
     assert f"began at step {step}" in job.output and job.output.count("checksum") == 2
-    assert (tmp_path / "reports" / f"requeues-{job.id}").read_text() == "preempted\n"
+    assert "the job has finished, after 2 attempts" in job.output
 
 
-def test_rescue_is_on(slurm, tmp_path):
-    job = Submitted(slurm, tmp_path, "import safe_accelerate; print(safe_accelerate.settings.current.rescue, 'it is')")
-    assert job.wait_for_its_end() == ("COMPLETED", "0:0", 0) and "True it is" in job.output, job.output
-
-
-def test_preemptions_leave_the_three_requeues_for_failures(slurm, tmp_path):
-    fault = "open(f'running{run}', 'w'); time.sleep(600 * (run < 3)); os.kill(os.getpid(), signal.SIGKILL)"
-    job = Submitted(slurm, tmp_path, fault, options=["--export=ALL,FAULTY_RUNS=0123456"])
-    for run in range(3):
+def test_the_requeues_have_a_limit_that_slurms_own_do_not_count_against(slurm, tmp_path):
+    fault = "open(f'running{run}', 'w'); time.sleep(600)"
+    job = Submitted(slurm, tmp_path, fault, options=["--export=ALL,FAULTY_RUNS=012,MOST_REQUEUES=1"])
+    for run, ending in enumerate([["scontrol", "requeue"], *[["scancel", "--signal=TERM"]] * 2]):
         wait_until((tmp_path / f"running{run}").exists)
-        slurm("scontrol", "requeue", job.id)
-    for restarts in (4, 5, 6):
-        job.wait_for_the_requeue_and_let_it_run(restarts)
-    assert job.wait_for_its_end() == ("FAILED", "75:0", 6), job.output
+        slurm(*ending, job.id)
+    assert job.wait_for_its_end() == ("FAILED", "75:0", 2), job.output
 
 
 def test_a_task_that_does_not_end_does_not_keep_the_job_from_being_requeued(slurm, tmp_path):
@@ -217,7 +210,3 @@ def test_a_node_that_works_on_after_another_has_succeeded_is_left_alone(slurm, t
     options = ["--ntasks-per-node=2", f"--export=ALL,NODE_WAIT=1,PATH={tmp_path}:{os.environ['PATH']}"]
     job = Submitted(slurm, tmp_path, "pass", options=options)
     assert job.wait_for_its_end() == ("COMPLETED", "0:0", 0) and "uploaded" in job.output, job.output
-
-
-def test_the_docs_show_the_script_as_it_is():
-    assert SBATCH.read_text() in (SBATCH.parents[1] / "docs" / "clusters.md").read_text()
