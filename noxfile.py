@@ -75,7 +75,7 @@ def gpu(session):
 @nox.session
 def bench(session):
     """Measure against upstream and its debug switches."""
-    install(session, "test", "matplotlib", "ravex==0.10.1; python_version >= '3.11'")
+    install(session, "test", "matplotlib", "ravex==0.10.1", "nvidia-resiliency-ext==0.4.1")
     session.run("python", "benchmarks/run.py", *session.posargs)
 
 

@@ -1,6 +1,5 @@
-"""One Trainer job: useful steps over wall time if it is started again after each seeded fault, and a healthy step."""
+"""One Trainer job under seeded faults, as a share of its uninterrupted run, for each way to keep it going."""
 
-import collections
 import importlib.util
 import json
 import random
@@ -13,58 +12,87 @@ from pathlib import Path
 
 from common import HERE, free_port, launch, progress, with_interval
 
-PLAN = {"steps": 500, "save_steps": 100, "step_seconds": 0.1, "timeout": 10}
+PLAN = {"steps": 150, "save_steps": 50, "step_seconds": 0.15, "timeout": 10}
 FAULTS = ("preemption", "kill", "hang")
-NAMES = {"upstream": "upstream", "jit": "enable_jit_checkpoint", "ravex": "ravex", "ours": "rescue"}
+LONGEST_RUN = 200  # seconds
+RANKS, RESTARTS = ["--nproc-per-node=2"], ["--max-restarts=5"]
+# By arm: its name, and the package that it needs.
+ARMS = {
+    "upstream": ("torchrun --max-restarts", "torch"),
+    "jit": ("enable_jit_checkpoint", "transformers"),
+    "ravex": ("ravex", "ravex"),
+    "nvrx": ("ft_launcher", "nvidia_resiliency_ext"),
+    "ours": ("safe-accelerate supervise", "safe_accelerate"),
+}
 
 
-def seeded_faults():
-    """Two of each kind, on either rank. They lie far enough apart for one to be over before the next."""
-    draw = random.Random(0)
-    kinds = draw.sample(FAULTS * 2, 6)
-    return [[20 + 75 * at + draw.randrange(40), kind, draw.randrange(2)] for at, kind in enumerate(kinds)]
+def launcher(arm):
+    python, torchrun = [sys.executable, "-m"], ["torch.distributed.run", f"--master-port={free_port()}", *RANKS]
+    if arm == "ours":
+        return [*python, "safe_accelerate", "supervise", "--", *python, *torchrun]
+    if arm == "nvrx":
+        options = ["--standalone", "--local-addr=127.0.0.1", "--ft-enable-nic-monitor=False", "--monitor-interval=0.1"]
+        return [*python, "nvidia_resiliency_ext.fault_tolerance.launcher", *options, *RANKS, *RESTARTS]
+    return [*python, *torchrun, *RESTARTS]
 
 
-def attempt(arm, plan, folder):
-    """Its output, and when each of its steps finished."""
-    torchrun = [sys.executable, "-m", "torch.distributed.run", f"--master-port={free_port()}", "--nproc-per-node=2"]
-    script = ["-m", "safe_accelerate.run"] * (arm == "ours") + [HERE / "jobs/goodput.py", arm, json.dumps(plan)]
-    outcome = launch([[*torchrun, *script]], folder, {"SAFE_ACCELERATE_RESCUE": "1"}).finish(seconds=120)
-    steps = [(int(step), float(at)) for step, at in re.findall(r"finished step (\d+) at ([\d.]+)", outcome.output)]
-    if not steps or outcome.hung:
-        raise RuntimeError(f"{arm} took no step, or did not end\n{outcome.output}")
-    return outcome.output, steps
+def seeded_faults(seed):
+    """One of each kind, on either rank, at any moment of any step of its third of the job."""
+    draw, third = random.Random(seed), PLAN["steps"] // 3
+    kinds = enumerate(draw.sample(FAULTS, 3))
+    return [[third * at + draw.randrange(3, third - 3), draw.random(), kind, draw.randrange(2)] for at, kind in kinds]
+
+
+def attempt(arm, plan, folder, seconds=LONGEST_RUN):
+    """Runs the arm's command once. Returns each step that it has finished, and when."""
+    job = launch([[*launcher(arm), HERE / "jobs/goodput.py", arm, json.dumps(plan)]], folder)
+    (folder / "command.pid").write_text(str(job.pids[0]))
+    found = re.findall(r"finished step (\d+) at ([\d.]+)", job.finish(seconds).output)
+    return [(int(step), float(at)) for step, at in found]
 
 
 def run(arm, plan):
-    """The seconds to the last step, those of them in start-ups, and by fault the steps that had to be taken again."""
-    lost, fault, finished, starting, began = collections.defaultdict(list), None, 0, 0.0, time.monotonic()
+    """Runs the command again whenever it ends early, as a scheduler would. Returns the start, and the steps."""
+    steps, began = [], time.monotonic()
     with tempfile.TemporaryDirectory() as scratch:
         (folder := Path(scratch, "job")).mkdir()
-        for _ in range(2 * len(plan["faults"]) + 1):
-            launched = time.monotonic()
-            output, steps = attempt(arm, plan, folder)
-            starting += steps[0][1] - launched
-            if fault:
-                lost[fault].append(max(finished + 1 - steps[0][0], 0))
-            # The last one ended this attempt. ravex trains on after SIGTERM, and so meets the next fault too.
-            fault, finished = [None, *re.findall(r"^fault (\w+)", output, re.MULTILINE)][-1], steps[-1][0]
-            if finished >= plan["steps"]:
-                return time.monotonic() - began, starting, dict(lost)
-    raise RuntimeError(f"{arm} did not finish")
+        while (left := began + LONGEST_RUN - time.monotonic()) > 0 and not (steps and steps[-1][0] >= plan["steps"]):
+            steps += attempt(arm, plan, folder, left)
+            if not steps:
+                raise RuntimeError(
+                    f"{arm} took no step\n" + "".join(it.read_text() for it in Path(scratch).glob("*.log"))
+                )
+        killed_at = [float(each.read_text()) for each in folder.glob("fault-kill")]
+    return began, steps, killed_at
 
 
-def goodput():
-    results, plan = {}, PLAN | {"faults": seeded_faults()}
-    for arm in (each for each in NAMES if each != "ravex" or importlib.util.find_spec("ravex")):
-        progress(f"goodput, {NAMES[arm]}")
-        seconds, starting, lost = run(arm, plan)
-        progress(f"{seconds:.0f} s, {starting:.0f} s of them in start-ups, steps lost: {lost}")
-        steps_lost = {fault: statistics.mean(lost[fault]) for fault in FAULTS if fault in lost}
-        for name, took in [("goodput", seconds), ("goodput less start-ups", seconds - starting)]:
-            upstream = results.get(f"{name}, upstream", {}).get("seconds", took)
-            details = {"seconds": took, "steps_a_second": plan["steps"] / took, "steps_lost": steps_lost}
-            results[f"{name}, {NAMES[arm]}"] = {"value": upstream / took, "unit": "x"} | details
+def measure(arm, plan):
+    """Returns the steps a second, those taken twice, and the time from the kill to a new step over the start's."""
+    began, steps, killed_at = run(arm, plan)
+    furthest = max(step for step, _ in steps)
+    seconds = steps[-1][1] - began if furthest >= plan["steps"] else LONGEST_RUN
+    restart = None
+    for moment in killed_at:
+        before = max(step for step, at in steps if at <= moment)
+        if back_at := next((at for step, at in steps if step > before and at > moment + 1), None):
+            restart = (back_at - moment) / (steps[0][1] - began)
+    return furthest / seconds, len(steps) - len({step for step, _ in steps}), restart
+
+
+def goodput(runs=5, arms=tuple(ARMS)):
+    measured = {arm: [] for arm in arms if importlib.util.find_spec(ARMS[arm][1])}
+    for seed in range(runs):
+        uninterrupted = measure("upstream", PLAN | {"faults": []})[0]
+        for arm in random.Random(seed).sample(list(measured), len(measured)):
+            speed, repeated, restart = measure(arm, PLAN | {"faults": seeded_faults(seed)})
+            measured[arm].append((speed / uninterrupted, repeated, restart))
+            progress(f"run {seed}, {ARMS[arm][0]}: {measured[arm][-1]}")
+    results = {}
+    for arm, found in measured.items():
+        shares, repeated, restarts = zip(*found, strict=True)
+        details = {"low": min(shares), "high": max(shares), "steps_taken_twice": statistics.median(repeated)}
+        details |= {"kill_to_new_step_over_start": statistics.median([it for it in restarts if it] or [0])}
+        results[ARMS[arm][0]] = {"value": statistics.median(shares), "unit": "of an uninterrupted run"} | details
     return results
 
 
@@ -72,7 +100,7 @@ def seconds_per_step(arm, steps):
     """The mean after the first step, so it holds the checks of the early steps and the watchdog's work."""
     with tempfile.TemporaryDirectory() as scratch:
         (folder := Path(scratch, "job")).mkdir()
-        _, ended = attempt(arm, PLAN | {"steps": steps, "save_steps": steps, "faults": []}, folder)
+        ended = attempt(arm, PLAN | {"steps": steps, "save_steps": steps, "faults": []}, folder)
     (first, began), (last, end) = ended[0], ended[-1]
     return (end - began) / (last - first)
 

@@ -49,22 +49,19 @@ def spell(result):
     return f"{result['value']:.3f}{interval}"
 
 
-def draw_chart(speed, path):
+def draw_chart(results, path):
     from matplotlib import pyplot
 
-    arms = {"upstream, against itself": "control", "upstream with debug switches": "debug", "safe_accelerate": None}
-    figure, axes = pyplot.subplots(figsize=(8, 3.4), layout="constrained")
-    for offset, ((label, key), colour) in enumerate(zip(arms.items(), ("#b0b0b0", "#e69f00", "#0072b2"), strict=True)):
-        results = [result[key] if key else result for result in speed.values()]
-        errors = [[r["value"] - r["low"] for r in results], [r["high"] - r["value"] for r in results]]
-        rows = [row + (offset - 1) * 0.28 for row in range(len(speed))]
-        bars = axes.barh(rows, [r["value"] for r in results], 0.26, xerr=errors, label=label, color=colour)
-        axes.bar_label(bars, fmt="%.2fx", padding=3, fontsize=8)
-    axes.set(yticks=range(len(speed)), yticklabels=list(speed), xlabel="time relative to upstream (lower is better)")
+    ranked = sorted(results.items(), key=lambda each: each[1]["value"])
+    shares, low, high = ([100 * result[key] for _, result in ranked] for key in ("value", "low", "high"))
+    errors = [[a - b for a, b in zip(*pair, strict=True)] for pair in ((shares, low), (high, shares))]
+    colours = ["#0072b2" if name.startswith("safe-") else "#b0b0b0" for name, _ in ranked]
+    figure, axes = pyplot.subplots(figsize=(8, 2.8), layout="constrained")
+    bars = axes.barh([name for name, _ in ranked], shares, xerr=errors, color=colours)
+    axes.bar_label(bars, fmt="%.0f%%", padding=3, fontsize=9)
+    axes.set(xlabel="goodput through a kill, a hang and a preemption, in % of an uninterrupted run")
     axes.margins(x=0.1)
-    axes.invert_yaxis()
     axes.spines[["top", "right"]].set_visible(False)
-    figure.legend(loc="outside upper center", ncols=3, frameon=False)
     figure.savefig(path, dpi=110)
 
 
@@ -93,8 +90,8 @@ def main():
             json.dumps(json.loads(json.dumps(results), parse_float=lambda s: float(f"{float(s):.4g}")), indent=1) + "\n"
         )
     forker.close()
-    if "speed" in options.only:
-        draw_chart(results["speed"], options.out / "chart.png")
+    if "goodput" in options.only:
+        draw_chart(results["goodput"], options.out / "chart.png")
 
 
 if __name__ == "__main__":

@@ -1,9 +1,10 @@
-"""An ordinary Trainer script. It meets the first fault of its plan that has not come yet."""
+"""An ordinary Trainer script. It meets each fault of its plan once, at that moment of that step."""
 
 import json
 import os
 import signal
 import sys
+import threading
 import time
 from datetime import timedelta
 from pathlib import Path
@@ -13,24 +14,31 @@ from transformers import Trainer, TrainerCallback, TrainingArguments
 from transformers.trainer_utils import get_last_checkpoint
 
 arm, plan = sys.argv[1], json.loads(sys.argv[2])
-rank, launcher = int(os.environ["RANK"]), os.getppid()
+rank, hangs = int(os.environ["RANK"]), threading.Event()
 
 
 class Model(torch.nn.Linear):
     def forward(self, features):
         time.sleep(plan["step_seconds"])  # in place of a GPU's work
+        time.sleep(3600 * hangs.is_set())
         return {"loss": torch.dropout(super().forward(features), 0.1, True).square().mean()}
+
+
+def strike(fault):
+    Path(f"fault-{fault}").write_text(str(time.monotonic()))
+    if fault == "hang":
+        hangs.set()
+    elif fault == "kill":
+        os.kill(os.getpid(), signal.SIGKILL)
+    else:
+        os.kill(int(Path("command.pid").read_text()), signal.SIGTERM)
 
 
 class Faults(TrainerCallback):
     def on_step_begin(self, args, state, control, **_):
-        for step, fault, victim in plan["faults"]:
-            if step == state.global_step and victim == rank and not (mark := Path(f"fault-{step}")).exists():
-                mark.touch()
-                print(f"fault {fault}", flush=True)
-                if fault == "hang":
-                    time.sleep(3600)
-                os.kill(*(launcher, signal.SIGTERM) if fault == "preemption" else (os.getpid(), signal.SIGKILL))
+        for step, share, fault, victim in plan["faults"]:
+            if step == state.global_step and victim == rank and not Path(f"fault-{fault}").exists():
+                threading.Timer(share * plan["step_seconds"], strike, [fault]).start()
 
     def on_step_end(self, args, state, control, **_):
         if rank == 0:

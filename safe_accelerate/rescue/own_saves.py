@@ -46,7 +46,7 @@ class OwnSaves:
     has_called: bool = False
     is_ruled_out: bool = False
     has_said: bool = False
-    to_look_at: tuple[Path, set[str]] | None = None  # a checkpoint, and what `save_state` had left in it
+    to_look_at: tuple[Path, set[str]] | None = None  # a checkpoint, and what save hooks may have put in it
 
 
 def _split(path: Any) -> tuple[str, str, str] | None:
@@ -62,7 +62,8 @@ def note_save(call: Call, folder: Path) -> None:
     """Learns from a `save_state` that the script has just made."""
     own, accelerator = state.current[OwnSaves], call.args[0]
     options = {name: value for name, value in call.kwargs.items() if name != "output_dir"}
-    own.has_called, own.to_look_at = True, (folder, set(os.listdir(folder)))
+    of_hooks = set(os.listdir(folder) if huggingface.save_hooks(accelerator) else ())
+    own.has_called, own.to_look_at = True, (folder, of_hooks)
     if not state.current.steps or not all(isinstance(each, bool | int | str | None) for each in options.values()):
         return None
     if accelerator.project_configuration.automatic_checkpoint_naming:
@@ -100,7 +101,7 @@ def _is_upstreams(path: Path) -> bool:
 def look_for_additions() -> None:
     """Gives up if the script has added files to its latest checkpoint, since it may need them to resume.
 
-    It is called at the first backward pass after a save.
+    It looks once, at the first backward pass after a save or else at a rescue.
     """
     own = state.current[OwnSaves]
     if own.to_look_at:
@@ -132,6 +133,7 @@ def _say_once(why: str) -> None:
 def naming() -> Naming | None:
     """Returns how the main rank names its checkpoints, or None if that is not known."""
     job = state.current.job
+    look_for_additions()
     with contextlib.suppress(StoreLost):
         if job and job.rank and job.store and (text := job.store.get(keys.NAMING)):
             return (found := json.loads(text)) and Naming(*found)

@@ -1,11 +1,14 @@
 """Runs other people's training scripts, unedited and tiny, on two CPU ranks.
 
-Each must leave upstream's files, and must go on from its last complete checkpoint after a kill in mid-save.
+Each must leave upstream's files, and must go on from its last complete checkpoint after a kill in mid-save. Under
+`supervise`, each must finish through ten seeded faults, and train on the samples of its uninterrupted run.
 """
 
 import argparse
+import itertools
 import json
 import os
+import random
 import sys
 import tempfile
 from pathlib import Path
@@ -21,6 +24,30 @@ def audit(name, arguments):
         os.kill(os.getpid(), 9)
 if "KILL_AT" in os.environ:
     sys.addaudithook(audit)
+
+# Logs each batch that is trained on, and meets each fault once, in that step's forward pass.
+def watch(original, _instance, args, kwargs):
+    import hashlib, json, time, torch
+    rank, batch = os.environ["RANK"], kwargs["input_ids"] if "input_ids" in kwargs else args[0]
+    if torch.is_grad_enabled():
+        seen = ",".join(hashlib.sha1(each.numpy().tobytes()).hexdigest()[:6] for each in batch)
+        with open(f"seen-{rank}", "a+") as log:
+            number = log.tell() // 14
+            print(seen, file=log)
+        for at, fault, victim in json.loads(os.environ["FAULTS"]):
+            if (at, str(victim)) == (number, rank):
+                time.sleep(0.7)
+                if fault != "hang":
+                    os.kill(*(os.getpid(), 9) if fault == "kill" else (int(open("pid").read()), 15))
+                time.sleep({"hang": 3600}.get(fault, 0.5))
+    return original(*args, **kwargs)
+if "FAULTS" in os.environ:
+    import wrapt
+    for module, name in [
+        ("diffusers.schedulers.scheduling_ddpm", "DDPMScheduler.add_noise"),
+        ("transformers.models.llama.modeling_llama", "LlamaModel.forward"),
+    ]:
+        wrapt.register_post_import_hook(lambda it, name=name: wrapt.wrap_function_wrapper(it, name, watch), module)
 """
 # As in TRL's own quick start, with the usual line to resume.
 SFT = """
@@ -70,6 +97,11 @@ def trl_script(_script, data):
     return [data / "sft.py", data], "checkpoint-4/trainer_state.json", "The newest complete checkpoint is"
 
 
+def environment(folder):
+    env = {"ACCELERATE_USE_CPU": "1", "CUDA_VISIBLE_DEVICES": "", "PYTHONPATH": str(folder.parent)}
+    return env | {"HF_DATASETS_CACHE": str(folder.parent / "datasets"), "HF_HUB_OFFLINE": "1"}
+
+
 def run(command, folder, is_guarded=True, **env):
     folder.mkdir(exist_ok=True)
     torchrun = [
@@ -78,10 +110,8 @@ def run(command, folder, is_guarded=True, **env):
         "--master-addr=127.0.0.1",
         f"--master-port={free_port()}",
     ]
-    env |= {"ACCELERATE_USE_CPU": "1", "CUDA_VISIBLE_DEVICES": "", "PYTHONPATH": str(folder.parent)}
-    env |= {"HF_DATASETS_CACHE": str(folder.parent / "datasets"), "HF_HUB_OFFLINE": "1"}
     guard = ["-m", "safe_accelerate.run"] * is_guarded
-    return launch([[sys.executable, "-m", *torchrun, *guard, *command]], folder, env).finish(seconds=400)
+    return launch([[sys.executable, "-m", *torchrun, *guard, *command]], folder, environment(folder) | env).finish(400)
 
 
 def files_in(folder):
@@ -108,14 +138,72 @@ def check(prepare, script):
         assert words in again.output and files_in(folder) == files_in(scratch / "upstream"), again.output
 
 
+def supervised_command(name, script, data):
+    python, port = [sys.executable, "-m"], str(free_port())
+    if name == "diffusers":
+        options = ["--num_epochs=8", "--checkpointing_steps=4", "--save_images_epochs=99", "--save_model_epochs=99"]
+        torchrun = [*python, "torch.distributed.run", "--nproc-per-node=2", f"--master-port={port}"]
+        return [*torchrun, *diffusers_script(script, data)[0], *options]
+    trl_script(script, data)
+    arguments = f"""
+        --model_name_or_path {data}/model --dataset_name {data}/text --output_dir out --use_cpu --bf16 False
+        --max_steps 48 --save_steps 10 --save_total_limit 2 --per_device_train_batch_size 2 --report_to none
+        --multi_gpu --num_processes 2 --main_process_port {port}"""
+    return [Path(sys.executable).with_name("trl"), "sft", *arguments.split()]
+
+
+def supervise(command, folder, faults):
+    """Runs the command again after each preemption, as a scheduler would. Returns what each rank has trained on."""
+    folder.mkdir()
+    env = environment(folder) | {"FAULTS": json.dumps(faults), "SAFE_ACCELERATE_TIMEOUT": "30"}
+    for _ in range(1 + sum(fault == "preemption" for _, fault, _ in faults)):
+        job = launch([[sys.executable, "-m", "safe_accelerate", "supervise", "--", *command]], folder, env)
+        (folder / "pid").write_text(str(job.pids[0]))
+        outcome = job.finish(1800)
+        assert outcome.codes[0] in (0, 75) and not outcome.leftovers, outcome.output
+    outcome.assert_finished()
+    print(outcome.output[outcome.output.rindex("safe_accelerate:") :])
+    return outcome, [(folder / f"seen-{rank}").read_text().split() for rank in range(2)]
+
+
+def check_supervised(name, script):
+    draw = random.Random(0)
+    kinds = draw.sample(["kill"] * 4 + ["hang"] * 3 + ["preemption"] * 3, 10)
+    faults = [[6 + 4 * number + draw.randrange(2), kind, draw.randrange(2)] for number, kind in enumerate(kinds)]
+    with tempfile.TemporaryDirectory() as folder:
+        (data := (scratch := Path(folder)) / "data").mkdir()
+        (scratch / "sitecustomize.py").write_text(KILLER)
+        command = supervised_command(name, script, data)
+        outcome, seen = supervise(command, scratch / "faulty", faults)
+        rescues = [each["rescue"] for each in outcome.reports if "rescue" in each]
+        print("rescues:", [(each["step"], each["saved"], each["exact"], each["caveats"]) for each in rescues])
+        print("warnings:", {each["summary"].partition("/")[2] for each in outcome.reports if not each["fatal"]})
+        # A batch comes twice in a row if a fault has cut its step short.
+        trained = [[batch for batch, _ in itertools.groupby(each)] for each in seen]
+        if name == "trl":
+            assert trained == supervise(command, scratch / "twin", [])[1], trained
+            weights = [(scratch / each / "out/model.safetensors").read_bytes() for each in ("faulty", "twin")]
+            print("the same bits:", weights[0] == weights[1])
+            assert weights[0] == weights[1] or not all(each["exact"] for each in rescues)
+        else:  # The script has no seed, so it has no twin. Each epoch has to hold each image.
+            epochs = [
+                {it for each in trained for batch in each[at : at + 6] for it in batch.split(",")}
+                for at in range(0, 48, 6)
+            ]
+            assert list(map(len, trained)) == [48, 48] and [len(each) for each in epochs] == [24] * 8, epochs
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("script", type=Path, help="examples/unconditional_image_generation/train_unconditional.py")
     parser.add_argument("--only", choices=["diffusers", "trl"])
+    parser.add_argument("--supervised", action="store_true", help="leave out the kill in a save")
     options = parser.parse_args()
     for name, prepare in {"diffusers": diffusers_script, "trl": trl_script}.items():
         if options.only in (None, name):
-            check(prepare, options.script.resolve())
+            if not options.supervised:
+                check(prepare, options.script.resolve())
+            check_supervised(name, options.script.resolve())
             print(name, "passes", flush=True)
 
 
