@@ -1,7 +1,8 @@
 #!/bin/bash
 #SBATCH --nodes=1 --ntasks-per-node=1 --requeue --open-mode=append --signal=TERM@300
 # sbatch train.sbatch train.py --lr 1e-4
-# SIGTERM comes 300 s before the time limit, and the ranks then save.
+# SIGTERM comes to every process 300 s before the time limit. The ranks then save, and torchrun gives them 240 s.
+export TORCH_ELASTIC_SHUTDOWN_TIMEOUT=${TORCH_ELASTIC_SHUTDOWN_TIMEOUT:-240}
 export SAFE_ACCELERATE_REPORT_DIR=${SAFE_ACCELERATE_REPORT_DIR:-$PWD/reports}  # where every node can write
 failed=$SAFE_ACCELERATE_REPORT_DIR/failed-$SLURM_JOB_ID requeues=$SAFE_ACCELERATE_REPORT_DIR/requeues-$SLURM_JOB_ID
 mkdir -p "$SAFE_ACCELERATE_REPORT_DIR" && rm -f "$failed"

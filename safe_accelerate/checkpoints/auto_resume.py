@@ -9,6 +9,7 @@ import json
 import math
 import os
 import re
+import sys
 from collections import Counter
 from collections.abc import Sized
 from dataclasses import dataclass, field
@@ -21,7 +22,7 @@ from ..hooks import lifecycle
 from ..log import say
 from ..patching.call import Call
 from ..report.schema import Report
-from ..report.text import runs
+from ..report.text import digest, runs
 from ..runtime import stacks, state
 from ..runtime.between_features import RescueStatus
 from ..runtime.job import Job
@@ -34,7 +35,23 @@ from . import judging, listing, record, recovery, torn
 
 KEY = "safe_accelerate_run"  # in each RNG file, beside upstream's keys
 _NAME = re.compile(r"checkpoint-\d+")
-_SETTINGS = ("learning_rate", "seed", "max_steps", "num_train_epochs", "warmup_steps", "weight_decay", "max_grad_norm")
+_SETTINGS = (
+    "learning_rate",
+    "seed",
+    "max_steps",
+    "num_train_epochs",
+    "warmup_steps",
+    "weight_decay",
+    "max_grad_norm",
+    "adam_beta1",
+    "adam_beta2",
+    "adam_epsilon",
+)
+# Options of the command line that may differ between two attempts of one run.
+_MAY_DIFFER = re.compile(
+    r"run.?name|log|report|tqdm|worker|proc|prefetch|pin.?mem|save|eval|port|rank|node|gpu|ddp|resume|batch|accum"
+    r"|timeout|hub|token$|output|cache|checkpoint|wandb|job|attempt|restart"
+)
 _NEWEST = 8  # checkpoints that the ranks compare
 _ELSEWHERE = "To start a new run, give it another output_dir. To go on from that one, pass resume_from_checkpoint."
 
@@ -48,18 +65,56 @@ class _Runs:
     finished: Any = None  # a Trainer that is being kept from training
 
 
+def _options() -> dict[str, str]:
+    """Returns a digest of the value of each `--option` of the script. Of a path, only the last part counts."""
+    found: dict[str, list[str]] = {}
+    values: list[str] = []
+    for word in sys.argv[1:]:
+        if word.startswith("--"):
+            name, _, word = word.partition("=")
+            values = found.setdefault(name.replace("_", "-"), [])
+        values += [os.path.basename(word.rstrip("/"))] if word else []
+    return {name: digest(each) for name, each in found.items() if not _MAY_DIFFER.search(name)}
+
+
 def _identity(trainer: Any, call_number: int) -> dict[str, Any]:
     """Describes a run by what its checkpoints do not show. It is taken before the model is wrapped or sharded."""
     model, args = trainer.model, trainer.args
     rows = len(trainer.train_dataset) if isinstance(trainer.train_dataset, Sized) else None
     sizes = (getattr(each, "ds_numel", each.numel()) for each in model.parameters() if each.requires_grad)
-    return {name: getattr(args, name, None) for name in _SETTINGS} | {
-        "call": call_number,
-        "lr_scheduler_type": str(getattr(args.lr_scheduler_type, "value", args.lr_scheduler_type)),
-        "the model": os.path.basename(str(getattr(model, "name_or_path", "")).rstrip("/")) or type(model).__name__,
-        "the number of trained weights": sum(sizes),
-        "the dataset's length": rows,
-    }
+    ranks = 1 if getattr(args.accelerator_config, "split_batches", False) else args.world_size
+    kinds = {name: getattr(args, name) for name in ("lr_scheduler_type", "optim")}
+    return (
+        {name: getattr(args, name, None) for name in _SETTINGS}
+        | {name: str(getattr(kind, "value", kind)) for name, kind in kinds.items()}
+        | {
+            "call": call_number,
+            "the model": os.path.basename(str(getattr(model, "name_or_path", "")).rstrip("/")) or type(model).__name__,
+            "the number of trained weights": sum(sizes),
+            "the dataset's length": rows,
+            "the number of samples in a step": args.train_batch_size * args.gradient_accumulation_steps * ranks,
+            "options": _options(),
+        }
+    )
+
+
+def _difference(now: dict[str, Any], saved: dict[str, Any]) -> str | None:
+    """Says how a checkpoint's run differs from this one, or returns None if it is not known to."""
+    for name in (each for each in now if each in saved and now[each] != saved[each] and each != "origin"):
+        if name != "options":
+            return f"{name} was {saved[name]}, and is now {now[name]}"
+        return f"the option {min(option for option, _ in now[name].items() ^ saved[name].items())} has changed"
+    return None
+
+
+def _is_finished(folder: str) -> bool:
+    """Returns whether the checkpoint is of the run's last step, or of the one at which it was stopped early."""
+    saved = json.loads(Path(folder, checkpoint_files.TRAINER_STATE).read_bytes())
+    stopping = (saved.get("stateful_callbacks") or {}).get("EarlyStoppingCallback")
+    is_out_of_patience = isinstance(stopping, dict) and (
+        stopping["attributes"]["early_stopping_patience_counter"] >= max(stopping["args"]["early_stopping_patience"], 1)
+    )
+    return bool(is_out_of_patience or saved["global_step"] >= saved["max_steps"] > 0)
 
 
 def on_write(call: Call) -> None:
@@ -82,7 +137,7 @@ def _identity_in(folder: Path) -> dict[str, Any]:
 
 
 def on_train(call: Call) -> None:
-    """Handles TRAIN by choosing a checkpoint, if the script has given none. It leaves the call for others to make.
+    """Handles TRAIN by choosing a checkpoint, if the run has one. It leaves the call for others to make.
 
     A rank that has checkpoints waits for the other ranks. It raises SafeAccelerateError if starting anew would
     overwrite a run that cannot be resumed.
@@ -95,8 +150,11 @@ def on_train(call: Call) -> None:
     output = Path(os.path.realpath(trainer.args.output_dir))
     own.identity = _identity(trainer, own.calls[str(output)])
     own.calls[str(output)] += 1
-    if call.argument("resume_from_checkpoint") is not None:
+    given = call.argument("resume_from_checkpoint")
+    if given is False or (given is True and not now.resume):
         return
+    # A run that was started from a named checkpoint goes on from its own later ones.
+    own.identity["origin"] = os.path.realpath(given) if isinstance(given, str | os.PathLike) else None
     recovery.in_output_folder(output, is_training=True)
     chosen, problem = _choose(trainer, output, own.identity)
     if problem:
@@ -104,8 +162,7 @@ def on_train(call: Call) -> None:
     elif chosen:
         folder = os.path.join(trainer.args.output_dir, chosen)
         call.replace_argument("resume_from_checkpoint", folder)
-        saved = json.loads(Path(folder, checkpoint_files.TRAINER_STATE).read_bytes())
-        if is_finished := saved["global_step"] >= saved["max_steps"] > 0:
+        if is_finished := _is_finished(folder):
             # Trainer would take one more step before it looks at its count.
             trainer.get_batch_samples, own.finished = lambda *_: ([], None), trainer
         if trainer.args.process_index == 0:
@@ -134,26 +191,31 @@ def _choose(trainer: Any, output: Path, identity: dict[str, Any]) -> tuple[str |
     folders.sort(key=lambda each: listing.number_of(each.name), reverse=True)
     usable = (each for each in folders if _can_be_resumed(each, trainer.is_deepspeed_enabled))
     found = {each: saved for each in usable if (saved := _identity_in(each))["call"] == identity["call"]}
+    if identity["origin"]:
+        found = {
+            each: saved
+            for each, saved in found.items()
+            if saved.get("origin") == identity["origin"] and not _difference(identity, saved)
+        }
     if not settings.current.resume and found and not next(iter(found.values()))["is_rescued"]:
         found = {}
     names, problem = list[str](), None
     for folder, saved in list(found.items())[:_NEWEST]:
-        differing = [name for name in identity if name in saved and identity[name] != saved[name]]
-        if differing and not names:
-            name = differing[0]
-            problem = f"{folder} is of another run: {name} was {saved[name]}, and is now {identity[name]}", _ELSEWHERE
+        if (differing := _difference(identity, saved)) and not names:
+            problem = f"{folder} is of another run: {differing}", _ELSEWHERE
             break
         # Only a rank that writes checkpoints reads one through, and no further back than the newest finite one.
         if not differing and (names or not trainer.args.should_save or not _holds_nan(folder)):
             names.append(folder.name)
-    if found and not names and not problem:
+    if found and not names and not problem and not identity["origin"]:
         problem = f"the weights of each checkpoint in {output} hold a NaN", "Move them away to start the run anew."
     job = lifecycle.current_job() if trainer.args.world_size > 1 else None
     return _agree(job, names, problem, output) if job else (next(iter(names), None), problem)
 
 
 def _can_be_resumed(folder: Path, is_deepspeed: bool) -> bool:
-    has_optimizer = is_deepspeed or all(any(folder.glob(each)) for each in checkpoint_files.TRAINER_OPTIMIZER)
+    needed = ["global_step*"] if is_deepspeed else checkpoint_files.TRAINER_OPTIMIZER
+    has_optimizer = all(any(folder.glob(each)) for each in needed)
     is_whole = (folder / checkpoint_files.TRAINER_STATE).exists() and torn.is_complete(folder)
     return has_optimizer and is_whole and not judging.damage_of(folder)
 

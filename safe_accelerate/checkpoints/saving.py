@@ -70,8 +70,8 @@ class Save:
     def run(self, call: Call) -> None:
         """Makes upstream's call on the calling thread, leaving its result in `call` or re-raising its error.
 
-        If an old copy is held, this then blocks to flush the new files, and the main rank waits a limited time for the
-        other ranks. If they take longer, a background thread deletes the old copy later.
+        If this rank has an old checkpoint to delete, it first blocks until the new files are flushed. The main rank
+        then waits a limited time for the others. If they take longer, a background thread deletes the old one later.
         """
         plan, old_copy, began = self._plan, self.old_copy, time.monotonic()
         signs_of_life = self._entry.paths() if self._is_journaled else []

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 from torch.utils.data import IterableDataset, RandomSampler, SubsetRandomSampler, WeightedRandomSampler
 from torch.utils.data._utils import fetch
 
+from ..system import signals
 from ..system.interpreter import locals_of, outwards
 
 _FILE = "torch/utils/data/dataloader.py"
@@ -75,8 +76,10 @@ def plain_keys(indices: Any) -> list[int | str]:
 
 
 def length_of(dataset: Any) -> int | None:
-    """Returns the dataset's length, or None. Asking is safe, because torch's samplers have already done so."""
-    return len(dataset) if isinstance(dataset, Sized) else None
+    """Returns the dataset's length, or None. A dataset with a sampler of its own may have none, and raise."""
+    with signals.suppress(Exception):
+        return len(dataset) if isinstance(dataset, Sized) else None
+    return None
 
 
 def is_starting_workers(frame: FrameType) -> bool:

@@ -173,7 +173,8 @@ def batches_dropped(loader: Any) -> int:
 
 def fetches_per_batch(loader: Any) -> int:
     """Returns how many batches of torch's loader go into one of this loader's. A dispatcher takes one for each rank."""
-    return world_size() if _is_a(loader, "DataLoaderDispatcher") and not loader.split_batches else 1
+    is_shared = getattr(loader, "split_batches", False) or vars(loader).get("submesh_tp") is not None
+    return world_size() if _is_a(loader, "DataLoaderDispatcher") and not is_shared else 1
 
 
 def batches_per_global_batch(loader: Any) -> int:

@@ -18,7 +18,7 @@ from typing import Any
 import wrapt
 
 from .. import settings
-from ..errors import SafeAccelerateError
+from ..errors import EXIT_WORTH_A_RETRY, SafeAccelerateError
 from ..log import contained
 from ..report import causes
 from ..report.causes import Cause
@@ -70,7 +70,10 @@ def _report(error: Exception) -> None:
     described.__notes__ = None
     text = shorten(list(described.format_exception_only())[-1].strip().partition("\n")[0], 200)
     cause = causes.of_error(text)
-    report = _report_of(cause._replace(retryable=cause.retryable or bool(_OF_A_RENDEZVOUS.search(text))), stack)
+    code = getattr(error, "returncode", None)  # of a program that this one has run
+    was_child_ended = isinstance(code, int) and (code < 0 or code == EXIT_WORTH_A_RETRY)
+    is_retryable = cause.retryable or was_child_ended or bool(_OF_A_RENDEZVOUS.search(text))
+    report = _report_of(cause._replace(retryable=is_retryable), stack)
     # A program that the job runs may fail without ending it, so a supervisor first sees whether the command fails.
     if not supervisor_link.send("early error", report=report) and settings.current.commands:
         _announce_and_alert(report)

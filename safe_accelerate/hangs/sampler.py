@@ -185,7 +185,10 @@ class RankSampler:
         return self.dumps.histories(self.clock.now, self._stalled, self._age(self._progress) >= STALL_SECONDS, force)
 
     def _find_waits(self, still: dict[int, ThreadSample], seconds_so_far: float, leaving: bool = False) -> RankWaits:
-        """Works out this rank's waits, with their durations and lines. A new wait starts at `seconds_so_far`."""
+        """Returns this rank's waits, each with its duration and source line.
+
+        A wait that is seen for the first time counts as `seconds_so_far` old, or as new if the backend has failed.
+        """
         failed, now = state.current.failed_wait, self.clock.now
         histories = self._histories(force=bool(leaving or self._errors or failed))
         found = RankWaits(self.groups, self.job.rank if self.job else 0, histories, still, self.busy)
@@ -198,7 +201,6 @@ class RankSampler:
         since, began = {}, now - (0 if self._errors else seconds_so_far)
         for name, wait in found.waits.items():
             # A wait that NCCL has given up on is timed from the error, which leaves time to notice a dead peer.
-            # died.
             key: Hashable = name, wait.number or found.identities.get(name, self._progress), bool(self._errors)
             since[key] = self._waits_since.get(key, began)
             wait.seconds = now - since[key]

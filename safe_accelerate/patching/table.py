@@ -59,7 +59,7 @@ NO_BACKWARD_YET = "rescue has not seen a backward pass yet"
 NO_STEP_YET = "no optimizer has stepped since the start, or since the latest load"
 SUPERVISED = "`supervise` has started this process"
 NO_STEP_TOLD = "the supervisor has yet to hear of this rank's first step"
-RESUMING = "a checkpoint has been loaded, and the second step has not begun"
+RESUMING = "a checkpoint has been loaded, and the checks of its first steps are not over"
 
 TORCH = ">=2.5,<3"
 ACCELERATE = ">=0.32.1,<2"
@@ -168,6 +168,8 @@ PATCHES: tuple[Patch, ...] = (
 )
 
 SUBSCRIPTIONS: tuple[Subscription, ...] = (
+    Subscription("job", "init", "supervise.rank:read_settings_again", SUPERVISED),
+    Subscription("job", "launch", "supervise.rank:read_settings_again", SUPERVISED),
     # The final checks come first, before the other ranks learn that this rank has left.
     Subscription("nonfinite", "leave", "checks.nonfinite.check:on_leave"),
     Subscription("data", "leave", "checks.data.indices:on_leave"),

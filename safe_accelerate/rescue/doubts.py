@@ -40,7 +40,9 @@ def _about_saving_alone(point: Point) -> list[str]:
     buffers = progress.swaps.moving_buffers(progress.accelerator)
     is_behind = point is progress.point and not progress.has_device_reached_point()
     found = {
-        f"The buffer `{''.join(buffers[:1])}` is one rank's, and may hold a batch of the lost step.": buffers,
+        f"The model's buffer `{''.join(buffers[:1])}` is from one rank only, and the lost step may have updated it.": (
+            buffers
+        ),
         "The scheduler may have counted the batches of the lost step.": progress.backwards > 1 and not trainer,
         "The GPU had not done all that the script queued after the step.": is_behind,
         "Each node keeps its own checkpoints, and only this rank's node has this one.": _saves_on_each_node(),

@@ -164,7 +164,7 @@ def on_fetched(batch: Batch) -> None:
 
 
 def on_first_backward(_accelerator: Any, _loss: Any) -> None:
-    """Turns rescue on for saves that were registered before a fork, or before `install`."""
+    """Turns rescue on if the script registered an `on_rescue` function before a fork, or before `install`."""
     events.switch(NO_BACKWARD_YET, False)
     if state.current.savers and not state.current[RescueStatus].is_on:
         turn_on()

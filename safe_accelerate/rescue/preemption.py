@@ -38,7 +38,7 @@ from ..system.clock import Deadline
 from ..system.sigterm import SigtermCatcher
 from ..watchdog import watchdog_thread
 from ..watchdog.peers import PeerWait
-from . import consistency, doubts, script
+from . import consistency, doubts, own_saves, script
 from .progress import Point, Position, Progress
 
 _EVALUATION_SECONDS = 2.0  # a short evaluation may end, which keeps the resume exact
@@ -160,8 +160,8 @@ def on_tick() -> None:
     if own.is_ctrl_c:
         if own.catcher.has_interrupted:
             own.forget_ctrl_c()
-        elif not own.is_saving and time.monotonic() - (own.since or 0) > _SECONDS_FOR_CTRL_C:
-            own.forget_ctrl_c()  # No safe point has come, so the script is interrupted wherever it is.
+        elif not own.is_saving and (_is_ctrl_c_overdue() or not (script.can_save() or own_saves.naming())):
+            own.forget_ctrl_c()  # There will be no save, so the script is interrupted wherever it is.
             own.catcher.interrupt_now()
         return
     progress.is_preempted = True
@@ -172,6 +172,10 @@ def on_tick() -> None:
         policy.request_stop(StopRequest(Report(rank.hang_so_far, summary=summary), _world_size()))
     elif _have_all_stalled() or (not own.is_saving and _should_save_alone()):
         _give_up()
+
+
+def _is_ctrl_c_overdue() -> bool:
+    return time.monotonic() - (state.current[Preemption].since or 0) > _SECONDS_FOR_CTRL_C
 
 
 def _have_all_stalled() -> bool:

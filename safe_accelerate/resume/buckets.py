@@ -20,7 +20,7 @@ from ..system import signals
 from ..watchdog.peers import PeerWait
 from .saving import SMALLEST_GROUP_WITH_AN_ORDER
 
-_SECONDS_FOR_OTHER_LOADS = 10.0
+_SECONDS_FOR_OTHER_RANKS = 10.0
 
 
 class _Pending(NamedTuple):
@@ -34,7 +34,7 @@ class _PendingLayouts(WeakKeyDictionary[Any, _Pending]):
 
 
 def offer(job: Job, accelerator: Any, orders: list[list[int] | None]) -> None:
-    """Tells the other ranks, without waiting for them, whether this rank has a layout to restore for each model."""
+    """Prepares to restore each model's layout at its first forward pass, or tells the other ranks that it has none."""
     pending = state.current[_PendingLayouts]
     for number, model in enumerate(huggingface.prepared(accelerator, "models")):
         wrapper = ddp.wrapper_of(huggingface.unwrapped(model), state.current.ddp_models)
@@ -47,21 +47,27 @@ def offer(job: Job, accelerator: Any, orders: list[list[int] | None]) -> None:
         with job.tolerating_loss():
             if store := job.store_once_joined():
                 gather = AllGather(store, f"buckets {number} {job.nth(f'buckets {number}')}", range(job.world_size))
-                if gathered := gather.put(job.rank, has_order):
-                    gather.post(all(gathered[0].values()))
-                if order and has_order:
+                if not (order and has_order):
+                    _vote(gather, job, False)
+                else:
                     hook = wrapper.register_forward_pre_hook(torch.compiler.disable(_before_forward))
                     pending[wrapper] = _Pending(order, gather, hook)
 
 
+def _vote(gather: AllGather, job: Job, has_order: bool) -> None:
+    if gathered := gather.put(job.rank, has_order):
+        gather.post(all(gathered[0].values()))
+
+
 def _before_forward(wrapper: Any, _inputs: Any) -> None:
-    """Waits for the other ranks' offers, and restores the layout if all have made one. A copy of a model has none."""
+    """Waits for the other ranks, and restores the layout if all come here with one. A copy of a model has none."""
     pending = state.current[_PendingLayouts].pop(wrapper, None) if torch.is_grad_enabled() else None
     if not pending or not (job := state.current.job):
         return
     pending.hook.remove()
-    is_agreed, for_peers = False, PeerWait(_SECONDS_FOR_OTHER_LOADS)
+    is_agreed, for_peers = False, PeerWait(_SECONDS_FOR_OTHER_RANKS)
     with contained("DDP's buckets"), signals.deferred(), job.tolerating_loss(), contextlib.suppress(Cancelled):
+        _vote(pending.gather, job, True)
         pending.gather.wait(lambda _: for_peers.gives_up())
         is_agreed = pending.gather.result()
     if is_agreed and ddp.will_lay_out_buckets_anew(wrapper):

@@ -10,12 +10,16 @@ import torch
 
 from ..compat import data_loader, huggingface
 from ..runtime import state
+from ..store import keys
 from ..tensors import rng
+from ..watchdog.peers import PeerWait
 from . import loaders
 from .record import Record, SavedLoader, Setup
 from .recorder import Histories, History
 from .replay import LoadedRng, Replay
 from .saving import Runs
+
+_SECONDS_FOR_THE_AUTHOR = 10.0
 
 
 @dataclass
@@ -48,10 +52,19 @@ class Choice:
 
 
 def is_same_seed(seed: int | None, rank: int, record: Record) -> bool:
-    """Returns whether the script has the seed that it had. Another rank's record may differ by the rank."""
-    if seed is None or record.seed is None:
-        return seed is None and record.seed is None
-    return seed == record.seed or seed - rank == record.seed - record.rank
+    """Returns whether the script has the seed that it had.
+
+    A rank with another rank's record cannot tell if seeds differ by rank, so it waits for that rank's answer.
+    """
+    is_same, job = seed == record.seed, state.current.job
+    if job and (store := job.store_once_joined()) and record.rank < job.world_size:
+        key = keys.HAS_SAME_SEED.format(record.step, record.rank)
+        with job.tolerating_loss():
+            if rank == record.rank:
+                store.set(key, str(is_same))
+            elif not is_same and PeerWait(_SECONDS_FOR_THE_AUTHOR).until(lambda: store.get(key)):
+                return store.get(key) == str(True)
+    return is_same
 
 
 def choose(load: Load, loader: Any, history: History, is_in_train_mode: bool, sets_own_epoch: bool) -> Choice:
@@ -72,7 +85,8 @@ def choose(load: Load, loader: Any, history: History, is_in_train_mode: bool, se
         return Choice()
     if not torch.is_grad_enabled() or (entry.begins_in_train_mode and not is_in_train_mode):
         return Choice()
-    if load.rng.has_trained:
+    # A script that reads whole epochs without training, as for statistics, goes on with such a one.
+    if load.rng.has_trained or (entry.has_idle_epochs and not entry.given):
         run.waiting = [each for each in run.waiting if each is not entry]
     # A job that goes back to a checkpoint by itself, as after a spike of its loss, may count on a new shuffle.
     is_going_back = history.is_trained_on and not loaders.is_skip_known(loader)
@@ -113,20 +127,24 @@ def _entry_for(load: Load, accelerator: Any, loader: Any, history: History, setu
 
 
 def _has_same_seeds(load: Load, saved: SavedLoader, setup: Setup) -> bool:
-    """Returns False if the script has given the loader another seed, or has seeded torch anew since the load."""
+    """Returns False if the script has given the loader another seed, or has seeded an RNG anew since the load."""
     seeds = [
         {role: seed for role, seed in each.items() if seed is not None}
         for each in (setup.seeds, saved.setup.seeds, saved.first_seeds)
     ]
-    if seeds[0] not in seeds[1:]:
+    if seeds[0] not in seeds[1:] and load.record and load.record.rank == _own_rank():
         return False
     if not saved.start or load.is_trainers or load.rng.has_trained:
         return True
-    return torch.initial_seed() in (rng.torchs_seed(load.rng.states), rng.torchs_seed(saved.start.rng))
+    return not rng.is_seeded_anew(load.rng.states, saved.start.rng)
+
+
+def _own_rank() -> int:
+    return member.rank if (member := state.current.membership) else 0
 
 
 def _as_script_goes_on(saved: SavedLoader, loader: Any) -> SavedLoader:
-    """Returns the record as one of the next epoch, if the script is not going to go on with the recorded one."""
+    """Returns the record, moved to the start of the next epoch if this one is finished and the loader skips nothing."""
     if saved.given and saved.is_finished and not loaders.is_skip_known(loader):
         return replace(saved, given=0, reached=0, epoch=saved.next_epoch, start=None, shuffle=None, digests={})
     return saved

@@ -9,7 +9,7 @@ import torch
 from ..tensors import rng
 from .choice import Choice, Load
 from .record import SavedLoader
-from .recorder import Recorder
+from .recorder import FIRST_VALUES, Recorder
 
 _KEEP_THE_BATCH = "Keep the product of the ranks, the batch size and the gradient accumulation at {:,}."
 _OTHER_SAMPLES = "The skipped batches are not those that were trained on, so this epoch repeats some and misses others."
@@ -61,7 +61,20 @@ class FirstEpoch:
     def has_other_indices(self) -> bool:
         """Whether the sampler is known to have given other indices than before the save."""
         now, before = self.recorder.digests, self.saved.digests if self.saved else {}
-        return not self.recorder.is_stream and any(now[number] != before[number] for number in now.keys() & before)
+        return any(now[number] != before[number] for number in now.keys() & before if number != FIRST_VALUES)
+
+    @property
+    def has_same_first_batch(self) -> bool | None:
+        """Whether the epoch's first batch holds the values that it did, or None if that is not known."""
+        now, before = self.recorder.digests.get(FIRST_VALUES), self.saved and self.saved.digests.get(FIRST_VALUES)
+        return now == before if now and before else None
+
+    @property
+    def can_be_reordered(self) -> bool:
+        """Whether this is the recorded epoch, and has indices. A dataset may have restored its own position."""
+        if not (saved := self.saved) or self.recorder.is_stream or self.has_other_indices or saved.sampler_draws:
+            return False
+        return self.has_same_first_batch is not False or saved.fetches_draw or saved.workers_draw
 
 
 def _count(batches: int, samples_per_batch: int | None) -> str:
@@ -88,7 +101,8 @@ def about(first: FirstEpoch, folder: Path) -> Finding | None:
             f"saved, so it passes over {_count(skipped - saved.reached, size)}"
         )
         return Finding(summary, f"This epoch misses those samples.\nSkip {saved.reached:,} batches.")
-    if first.has_begun_again and first.choice.replay.is_same_stream and saved.reached >= _SHORTEST_STREAM:
+    is_same_stream = recorder.is_stream and first.has_same_first_batch
+    if first.has_begun_again and is_same_stream and saved.reached >= _SHORTEST_STREAM:
         summary = (
             f"the stream begins again, and repeats the {_count(saved.reached, size)} from before {folder} was saved"
         )

@@ -117,7 +117,7 @@ def _begin(accelerator: Any, trainer: Any, folder: Path, states: bytes) -> _Resu
         folder,
         own,
         recorded_step=lowest.step if lowest else None,
-        rng=LoadedRng(states, rank.training_calls),
+        rng=LoadedRng(states, rank.training_calls, None if trainer else accelerator.device),
         is_own=own is not None and (own.rank, own.world_size) == (number, size),
         is_trainers=trainer is not None,
         accumulation=accumulation_of(accelerator, trainer),
@@ -157,14 +157,15 @@ def on_epoch(epoch: Epoch, loader: Any) -> None:
         extra_seeds.make_iterator_for_loaded_state(loader)
     if replay:
         replay.prepare(loader, may_set_epoch=not sets_own_epoch)
-    history.epochs.append(recorder := Recorder(epoch, loader, history))
+    history.add(recorder := Recorder(epoch, loader, history))
     epoch.watchers = (recorder,)
     if replay:
         replay.recorder, epoch.watchers = recorder, (replay, recorder)
-    if is_repaired and history.had_live_workers and not recorder.reuses_workers and not (replay and replay.saved.given):
+    starts_workers_again = history.had_live_workers and recorder.is_persistent and not recorder.reuses_workers
+    if is_repaired and starts_workers_again and not (replay and replay.saved.given):
         epoch.watchers = (extra_seeds.ExtraSeed(loader), *epoch.watchers)
     if resume and not resume.has_trained:
-        resume.first_epochs[id(history)] = FirstEpoch(recorder, chosen)
+        resume.first_epochs[id(history)], recorder.is_after_a_load = FirstEpoch(recorder, chosen), True
 
 
 def on_epoch_end(epoch: Epoch, is_complete: bool) -> None:
@@ -213,14 +214,19 @@ def _begin_training(resume: _Resume) -> None:
     if resume.has_trained or (accelerator := resume.load.accelerator()) is None:
         return
     resume.has_trained, run = True, state.current[Runs].of(accelerator)
+    # After a load in the middle of an epoch, the script may simply read on.
+    epochs = [it for each in state.current[Histories].values() for it in each.epochs if it.epoch.is_live]
+    read_on = {each.setup.kind for each in epochs if each.epoch.calls_at_start < resume.load.rng.calls}
+    run.waiting = [each for each in run.waiting if each.setup.kind not in read_on]
     for first in resume.first_epochs.values():
         recorder, saved, replay = first.recorder, first.choice.saved, first.choice.replay
+        # The batches of one step may reach the epoch's end.
         is_current = recorder.epoch.given and (recorder.epoch.is_live or recorder.epoch.given == 1)
-        if is_current and recorder.may_train:
+        if recorder.may_train and (is_current or (saved and recorder.given > saved.given > 0)):
             run.waiting = [each for each in run.waiting if each is not first.choice.entry]
         if not (is_current and recorder.epoch.is_live):
             continue
-        if saved and replay and first.has_begun_again and not (first.has_other_indices or recorder.is_stream):
+        if saved and replay and first.has_begun_again and first.can_be_reordered:
             replay.move_unseen_forward(saved.reached - saved.is_last_untrained)
         is_judged = _is_main() and recorder.thread == threading.get_ident() and not first.choice.is_judged_elsewhere
         if is_judged and (found := findings.about(first, resume.load.folder)):
@@ -261,9 +267,11 @@ def on_after_step(optimizer: Any) -> None:
 
 
 def _finish(resume: _Resume) -> None:
-    """Judges the schedulers, which have taken their first step by now, and ends the watch over each step."""
-    events.switch(RESUMING, False)
+    """Warns if a scheduler has restarted from step 0 after the load, and turns the per-step handlers off."""
     load, accelerator = resume.load, resume.load.accelerator()
     saved = load.record.schedulers if load.record and _is_main() and not resume.was_too_early_for else []
+    if accelerator and schedulers.has_yet_to_step(accelerator, saved):
+        return  # Its first step may be given the epoch, which puts it right.
+    events.switch(RESUMING, False)
     if accelerator and (summary := schedulers.begun_again(accelerator, saved)):
         _warn(resume, Finding(f"{summary} after the load of {load.folder}", schedulers.ADVICE))

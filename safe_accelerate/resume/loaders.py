@@ -121,7 +121,7 @@ def takes_each_sample_once(loader: Any) -> bool:
 
 
 def set_epoch(loader: Any, epoch: int) -> None:
-    """Sets the epoch of a prepared loader that is about to begin one, and which then passes it on by itself."""
+    """Sets the epoch on a prepared loader, its original and its seedable sampler. Call this before it is read."""
     loader.iteration = original_of(loader).iteration = epoch
     if seedable := seedable_sampler(loader):  # A copy that skips batches does not always reach its sampler.
         seedable.set_epoch(epoch)

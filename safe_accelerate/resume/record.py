@@ -65,6 +65,8 @@ class SavedLoader:
     has_live_workers: bool  # They are persistent, so the next epoch draws no seed for them.
     workers_draw: bool
     fetches_draw: bool  # in the rank's own process
+    sampler_draws: bool  # from the global generators, for each batch anew
+    has_idle_epochs: bool  # The script also reads whole epochs without training on them.
     # The rest describes the epoch that was under way. Between epochs, `given` is 0.
     given: int = 0  # the batches that the script had taken, including those that it skipped
     reached: int = 0  # the first batch of the shuffle that it had not taken; more than `given` after a reordering

@@ -7,7 +7,6 @@ whose main rank makes one fetch for each rank. Both are numbered from the epoch'
 
 import threading
 from collections import deque
-from collections.abc import Sized
 from dataclasses import dataclass, field, replace
 from typing import Any
 from weakref import WeakKeyDictionary, ref
@@ -22,6 +21,7 @@ from ..tensors import nested, rng
 from . import loaders, workers
 from .record import SavedLoader, Snapshot
 
+FIRST_VALUES = -1  # Among the digests, this is that of the first fetch's tensors, if the loader does not shuffle.
 _FETCHES_PROBED = 32  # of each loader, to learn whether its fetches draw
 _WORKER_FETCHES_PROBED = 2
 _LONGEST_LEAD = 256  # batches
@@ -36,17 +36,28 @@ class History:
 
     loader: "ref[Any]"
     begins_in_train_mode: bool
-    epochs: deque["Recorder"] = field(default_factory=lambda: deque(maxlen=_EPOCHS_KEPT))
+    epochs: list["Recorder"] = field(default_factory=list)
     count: int = 0  # of its epochs
     lead: int = 0  # 0 until it is known
     is_trained_on: bool = False
     probes: int = 0
     fetches_draw: bool = False
     workers_draw: bool = False
+    sampler_draws: bool = False
+    has_idle_epochs: bool = False
     epoch_of_workers: int = 0  # in which its latest workers were started
     had_live_workers: bool = False  # in the job that was interrupted
     first_seeds: dict[str, int | None] | None = None
     entry: SavedLoader | None = None  # of a loaded record, if the loader is not prepared
+
+    def add(self, recorder: "Recorder") -> None:
+        """Adds an epoch. To make room, it first forgets one that has ended, and that was not trained on."""
+        epochs = list(self.epochs)
+        if len(epochs) >= _EPOCHS_KEPT:
+            epochs.remove(
+                min(epochs, key=lambda each: (each.epoch.is_live and each.epoch.given > 1, each.is_trained_on))
+            )
+        self.epochs = [*epochs, recorder]
 
     def note_new_epoch(self) -> None:
         """Counts an epoch that begins. A script may also train on one batch of each, with `next(iter(loader))`."""
@@ -55,11 +66,15 @@ class History:
             has_trained_since = state.current.training_calls != latest.epoch.calls_at_start
             is_by_single_batches = latest.may_train and latest.epoch.given == 1 and has_trained_since and self.count > 2
             self.is_trained_on |= latest.is_trained_on or is_by_single_batches
+            is_idle = latest.may_train and latest.epoch.is_exhausted and not latest.is_trained_on
+            self.has_idle_epochs |= is_idle and not latest.is_after_a_load
 
     def inherit(self, saved: SavedLoader) -> None:
         """Takes over what the interrupted job had learned."""
         self.lead, self.count = saved.lead, max(self.count, 1 + saved.is_long_lived)
         self.fetches_draw |= saved.fetches_draw
+        self.sampler_draws |= saved.sampler_draws
+        self.has_idle_epochs |= saved.has_idle_epochs
         self.workers_draw |= saved.workers_draw
         self.first_seeds, self.had_live_workers = saved.first_seeds, saved.has_live_workers
 
@@ -93,10 +108,10 @@ def digest_of_indices(indices: Any) -> str:
 
 
 def _digest_of_values(batch: Any) -> str | None:
-    """Returns a digest of the start of each tensor in a batch, or None if it has no plain tensor on the CPU."""
+    """Returns a digest of values from all over each tensor in a batch, or None if it has no plain one on the CPU."""
     tensors = [each for each in nested.tensors_in(batch) if each.is_cpu and each.layout == torch.strided]
-    values = [each.flatten()[:_VALUES_DIGESTED].tolist() for each in tensors[:16] if not each.is_nested]
-    return digest(values) if values else None
+    flat = [each.flatten() for each in tensors[:16] if not each.is_nested]
+    return digest([each[:: len(each) // _VALUES_DIGESTED | 1].tolist() for each in flat]) if flat else None
 
 
 class Recorder(EpochWatcher):
@@ -116,6 +131,7 @@ class Recorder(EpochWatcher):
         self.skipped_batches = huggingface.batches_dropped(loader)  # by fetching them, as from a stream
         self.first_fetch = self.skipped_fetches + data_loader.position_to_restore(loader)
         self.length = None if self.is_stream else _length_of(loaders.original_of(loader))
+        self.is_shuffled = data_loader.shuffling_sampler(loader) is not None
         self.takes_each_sample_once = loaders.takes_each_sample_once(loader)
         history.first_seeds = self.setup.seeds if history.first_seeds is None else history.first_seeds
         self.start = loaders.snapshot(self.generators)
@@ -128,6 +144,7 @@ class Recorder(EpochWatcher):
         # the worker that makes the first fetch; a stateful loader goes on with the one whose turn it was
         self.first_worker = self.first_fetch - self.skipped_fetches
         self.restored: dict[int, bytes] = {}  # the states that a replay has given to workers
+        self.is_after_a_load = False  # It has begun between a load and the first step, so it may be one to skip.
         self.passed_over = 0  # the batches that a replay has moved to the end of the epoch
         self._rng_at_fetch: deque[tuple[int, bytes]] = deque(maxlen=_FETCHES_KEPT)
         self._rng_before_index = b""
@@ -162,6 +179,8 @@ class Recorder(EpochWatcher):
         number = self.skipped_fetches + drawn_before
         if number == self.first_fetch and not self.is_stream:
             self.digests[number] = digest_of_indices(indices)
+        if self.shuffle and self._reads_rng() and self.history.probes < _FETCHES_PROBED and self.fetched < 4:
+            self.history.sampler_draws |= rng.take() != self._rng_before_index
         if self.shuffle is None:
             self._rng_before_index = rng.take()  # The shuffle's draws are no part of the fetch.
             self._note_iterator(iterator)
@@ -176,8 +195,8 @@ class Recorder(EpochWatcher):
     def after_fetch(self, iterator: Any, batch: Any) -> None:
         if not self.fetched:
             self._note_iterator(iterator)
-            if self.is_stream and not self.first_fetch and (found := _digest_of_values(batch)):
-                self.digests[0] = found
+            if not (self.is_shuffled or self.first_fetch) and (found := _digest_of_values(batch)):
+                self.digests[FIRST_VALUES] = found
         self.fetched += 1
         if self.worker_pids and self.history.probes < _WORKER_FETCHES_PROBED and not self.history.workers_draw:
             self.history.probes += 1  # By the time of a save, the workers may have ended.
@@ -197,7 +216,7 @@ class Recorder(EpochWatcher):
     def keep_rng_of_workers(self) -> None:
         """Reads the workers' states before they end, since a script that has left its loop may be about to save."""
         self.history.workers_draw |= any(map(workers.has_drawn, self.worker_pids))
-        if self.history.workers_draw:
+        if self.history.workers_draw and self.worker_pids:
             first = (self.given - 1) * self.fetches_per_batch
             numbers = range(first, first + self.fetches_per_batch + len(self.worker_pids))
             self._rng_of_ended_workers = {number: self._rng_in_worker(number) for number in numbers}
@@ -228,6 +247,8 @@ class Recorder(EpochWatcher):
             has_live_workers=self.is_persistent,
             workers_draw=history.workers_draw,
             fetches_draw=history.fetches_draw,
+            sampler_draws=history.sampler_draws,
+            has_idle_epochs=history.has_idle_epochs,
         )
         if not position and epoch.is_live:
             start, had_workers = self.start.generators, self.reuses_workers or history.had_live_workers
@@ -253,9 +274,14 @@ class Recorder(EpochWatcher):
         return next((each for each in reversed(epochs[: epochs.index(self)]) if each.is_trained_on), None)
 
     def _epoch_of_the_order(self) -> int:
-        """Returns the epoch that has this epoch's order. A stream in persistent workers may not see a new epoch."""
+        """Returns the epoch number that reproduces this epoch's order of samples, which is normally its own number.
+
+        If a stream in persistent workers repeats the previous order, it is the epoch in which those workers started.
+        """
         earlier = self._earlier()
-        is_repeated = self.is_stream and earlier and 0 in self.digests and earlier.digests.get(0) == self.digests[0]
+        is_repeated = (
+            self.is_stream and earlier and earlier.digests.get(FIRST_VALUES, "") == self.digests.get(FIRST_VALUES)
+        )
         return self.history.epoch_of_workers if is_repeated and self.reuses_workers else self.number
 
     def _next_epoch(self) -> int:
@@ -292,7 +318,7 @@ class Recorder(EpochWatcher):
             start=self.start,
             shuffle=self.shuffle,
             is_shuffled_by_rng=self.is_shuffled_by_rng,
-            digests={number: text for number, text in self.digests.items() if number == 0},
+            digests={number: text for number, text in self.digests.items() if number <= 0},
             rng_at_fetch={number + moved: each for number, each in states.items() if each},
             has_lost_draws=None in states.values(),
         )
@@ -309,4 +335,4 @@ class Recorder(EpochWatcher):
 def _length_of(loader: Any) -> int | None:
     """Returns the length of a loader whose samplers are torch's own. Asking another sampler may be slow."""
     is_torchs = all(type(each).__module__.startswith(("torch.", "accelerate.")) for each in loaders.samplers_of(loader))
-    return len(loader) if is_torchs and isinstance(loader.dataset, Sized) else None
+    return data_loader.length_of(loader) if is_torchs else None

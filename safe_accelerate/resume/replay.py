@@ -26,11 +26,16 @@ class LoadedRng:
 
     states: bytes
     calls: int  # the script's backward passes and steps at the load
+    device: torch.device | None  # None under Trainer, which loads them only later
     is_back: bool = False  # A replay has come to the batch at which they were saved, and has put them back.
 
     @property
     def has_trained(self) -> bool:
         return state.current.training_calls != self.calls
+
+    def adopt_current(self) -> None:
+        if self.device and not (self.is_back or self.has_trained):
+            self.states = rng.take(self.device)
 
     def put(self, is_final: bool) -> None:
         if not (self.is_back or self.has_trained):
@@ -52,10 +57,9 @@ class Replay(EpochWatcher):
         self.has_changed_order = self.has_changed_rng = False  # from what upstream would have done
         self.has_reordered = False
         self.script_draws = False  # between batches that it does not train on
-        self.is_same_stream = False  # A stream's first batch is what it was.
         self._scripts_rng: bytes | None = None  # while the loader has been given another state
         self._rng_at_start = self._rng_at_first_batch = b""
-        self._has_shuffled = self._is_stream_begun_blindly = False
+        self._has_shuffled = self._may_repeat_draws = False
         self._lent_to: Any = None  # a sampler that has a generator of ours for its shuffle
         self._unseen_from: int | None = None  # the fetch that is to come next, once the script has begun again
         self._is_last_batch_short = False
@@ -90,14 +94,18 @@ class Replay(EpochWatcher):
             self._prepare_inside(loader, saved.start)
 
     def _prepare_inside(self, loader: Any, start: Snapshot) -> None:
-        # A stream may make its samples from the RNG, and would repeat them if the script turned out not to skip.
-        self._is_stream_begun_blindly = loaders.is_stream(loader) and not loaders.is_skip_known(loader)
+        # A stream or a sampler may take its samples from the RNG, and would repeat them if the script did not skip.
+        is_made_up = loaders.is_stream(loader) or self.saved.sampler_draws
+        self._may_repeat_draws = is_made_up and not loaders.is_skip_known(loader)
         length = 0 if loaders.is_stream(loader) else data_loader.length_of(loader.dataset) or 0
         self._is_last_batch_short = bool(length % (self.saved.setup.samples or 1))
         self.has_changed_rng = loader.generator is None
+        # If upstream gets this epoch right, the script's own draws since the load are part of what it gets right.
+        if loader.generator is not None and not self.has_changed_order and self._rng_at_start != start.rng:
+            self.loaded.adopt_current()
         if self.sets_rng:
             self.loaded.put(is_final=False)
-        if self.is_own and not self._is_stream_begun_blindly:
+        if self.is_own and not self._may_repeat_draws:
             self._lend(start.rng)
 
     def _lend(self, states: bytes) -> None:
@@ -131,7 +139,7 @@ class Replay(EpochWatcher):
 
     def _shuffle(self, iterator: Any) -> None:
         saved, recorder = self.saved, self.recorder
-        if not (saved.given and saved.shuffle) or self._is_stream_begun_blindly:
+        if not (saved.given and saved.shuffle) or self._may_repeat_draws:
             return
         loaders.set_states(generators := loaders.sampler_generators(iterator), saved.shuffle.generators)
         if saved.is_shuffled_by_rng and (self.is_own or recorder.epoch.is_prepared):
@@ -169,8 +177,8 @@ class Replay(EpochWatcher):
             self._lent_to.generator = self._lent_to = None
         if is_first and not self.is_own:
             self._take_back()
-        if is_first and number and 0 in saved.digests:
-            recorder.digests[0] = saved.digests[0]  # for the next resume
+        if is_first and number:  # The next resume needs those of the epoch's first fetch.
+            recorder.digests |= {key: text for key, text in saved.digests.items() if key <= 0}
         if saved.given and not recorder.setup.workers and is_first and not self.loaded.has_trained:
             self._before_fetch(number)
         if (
@@ -218,7 +226,7 @@ class Replay(EpochWatcher):
         """
         saved, recorder = self.saved, self.recorder
         is_as_far = not saved.has_moved_on and saved.setup.workers == recorder.setup.workers
-        if saved.given and is_as_far and not (self.loaded.has_trained or self._is_stream_begun_blindly):
+        if saved.given and is_as_far and not (self.loaded.has_trained or self._may_repeat_draws):
             loaders.set_states(recorder.generators, saved.generators)
 
     def after_batch(self) -> None:
@@ -234,12 +242,12 @@ class Replay(EpochWatcher):
         self._take_back()
         if recorder.epoch.given == 1:
             self._rng_at_first_batch = rng.take()
-            self.is_same_stream = recorder.is_stream and recorder.digests.get(0, "") == saved.digests.get(0)
 
     def on_end(self, is_complete: bool) -> None:
         """Undoes the draws of an epoch that the script has only skipped."""
         self._take_back()
-        if self.sets_rng and is_complete and not (self.loaded.has_trained or self.script_draws):
+        is_between_epochs = not self.saved.given and not self.saved.has_idle_epochs
+        if self.sets_rng and is_complete and is_between_epochs and not (self.loaded.has_trained or self.script_draws):
             rng.put(self._rng_at_start)
 
     def move_unseen_forward(self, reached: int) -> None:

@@ -88,6 +88,10 @@ def _saved_loader(history: History, at_rescue: dict[Epoch, int] | None) -> Saved
     if at_rescue is not None:  # An epoch that is not there was over by then, or began later.
         epochs = [each for each in epochs if each.epoch in at_rescue] or epochs[-1:]
         at_rescue = {each.epoch: 0 if each.epoch.is_live else each.epoch.given for each in epochs} | at_rescue
+    if sum(each.epoch.is_live and each.is_trained_on and each.given == epochs[-1].given for each in epochs) > 1:
+        return (
+            None  # The script reads it twice at once, as with `zip(loader, loader)`, and one record cannot serve both.
+        )
     current = next((each for each in reversed(epochs) if each.is_trained_on), epochs[-1])
     if epochs[-1].epoch.is_live and epochs[-1].may_train:
         current = epochs[-1]  # The script may have yet to train on its first batch.

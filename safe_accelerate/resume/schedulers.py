@@ -67,14 +67,23 @@ def describe_unsaved(accelerator: Any) -> list[dict[str, Any]]:
     ]
 
 
+def _alike(accelerator: Any, entry: dict[str, Any]) -> list[Any]:
+    return [each for number, each in _unsaved(accelerator) if _identity(number, each) == entry["identity"]]
+
+
+def has_yet_to_step(accelerator: Any, saved: list[dict[str, Any]]) -> bool:
+    """Returns whether the recorded schedulers are all still at step 0, as those that step once an epoch are."""
+    alike = [each for entry in saved for each in _alike(accelerator, entry)]
+    return bool(alike) and not any(each.last_epoch for each in alike)
+
+
 def begun_again(accelerator: Any, saved: list[dict[str, Any]]) -> str | None:
     """Returns a sentence on a scheduler that has lost its position, if that changes a learning rate to come.
 
-    It is called after the first step, by when a script that winds its scheduler on by itself has done so.
+    It is called after the scheduler's first step, by when a script that winds it on by itself has done so.
     """
     for entry in saved:
-        steps = entry["steps"]
-        alike = [it for number, it in _unsaved(accelerator) if _identity(number, it) == entry["identity"]]
+        steps, alike = entry["steps"], _alike(accelerator, entry)
         if alike and all(each.last_epoch < steps and each.last_epoch <= 1 for each in alike):
             with signals.suppress(Exception), warnings.catch_warnings():  # It runs the script's own functions.
                 warnings.simplefilter("ignore")

@@ -36,6 +36,7 @@ class _Announced:
     """The reports that this process has saved, and whose command it has yet to run."""
 
     reports: set[str] = field(default_factory=set)
+    given_to_on_report: set[str] = field(default_factory=set)
 
 
 def announce(report: Report, level: int = logging.WARNING) -> None:
@@ -65,7 +66,7 @@ def tell_supervisor(report: Report) -> None:
 def start_on_report(report: Report) -> None:
     """Runs ON_REPORT for a report that the job goes on after. It does not wait, but the process does as it exits."""
     if command := settings.current.on_report:
-        state.current[_Announced].reports.discard(report.id)
+        state.current[_Announced].given_to_on_report.add(report.id)
         wait = _start_command("ON_REPORT", command, report)
         task = background.Task(wait)
         if state.current.is_exiting:
@@ -107,7 +108,10 @@ def has_command_for(report: Report) -> bool:
 
 def run_command(report: Report) -> None:
     """Runs ON_FAILURE and ON_REPORT for a failure, at the same time, and waits for them."""
-    for wait in [_start_command(name, command, report) for name, command in settings.current.commands.items()]:
+    commands = settings.current.commands
+    if report.id in state.current[_Announced].given_to_on_report:
+        commands = {name: text for name, text in commands.items() if text != settings.current.on_report}
+    for wait in [_start_command(name, command, report) for name, command in commands.items()]:
         wait()
 
 

@@ -26,25 +26,30 @@ _SECONDS_FOR_HELPERS = 2.0  # after a job has finished; a tracker's process may 
 _SECONDS_BEFORE_KILL = 5.0
 _SECONDS_TO_DIE = 60.0  # A process that holds a GPU is slow to go, and the next attempt needs that memory.
 _SECONDS_FOR_OLD_STORE = 120.0
-_RECENT_SECONDS = 60.0  # An error from before the launch counts only if the command has ended this soon after it.
+_RECENT_SECONDS = 45.0  # An error from before the launch counts only if the command has ended this soon after it.
 
 
 class Attempt:
     """One run of the command. Its times are on the wall clock."""
 
-    def __init__(self, inbox: Inbox) -> None:
+    def __init__(self, inbox: Inbox, bystanders: list[psutil.Process]) -> None:
+        """`bystanders` are children that the supervisor had from the start, such as a `tee` of its output."""
+        self._bystanders = bystanders
         self._inbox, self._pid = inbox, 0
         self.started_at = time.time()
         self.code: int | None = None  # the command's; negative for a signal
         self.told_to_end: int | None = None  # by which signal
+        self.was_cut_short = False  # That signal came while the command ran.
         self.has_had_a_notice = False  # SIGUSR1, which ends the job unless the script handles it
         self.began: int | None = None  # the job's step before this attempt's first, if that can be told
         self.ended: int | None = None  # None if it has taken no step
         self.first_step_at = self.last_step_at = 0.0
+        self.has_a_rank_left_well = False  # Since the latest report, some rank's script has come to its end.
         self.members: list[Membership] = []
         self._offset = 0
         self._ranks: dict[int, psutil.Process] = {}
         self._reports: list[Report] = []
+        self._survived: set[str] = set()  # the ids of reports after which the job has trained on
         self._early_error: tuple[float, Report] | None = None
         self._for_the_launcher: int | None = None  # a signal that it gets once its ranks have ended
 
@@ -82,14 +87,20 @@ class Attempt:
             self._ranks[message["sender"]] = psutil.Process(message["sender"])
         elif event == "first step":
             self._offset, self._early_error = message["offset"], None
+            if self.members:  # These may be new ranks, which a launcher or a wrapper has started after a failure.
+                self._survived |= {each.id for each in self._reports if each.get("launch") != self.members[-1].launch}
             if not self.first_step_at:
                 self.began, self.first_step_at = message["began"], now
         elif event == "step" and message["step"] != self.ended:
             self.ended, self.last_step_at = message["step"], now
             # A job that trains on has survived whatever it has reported.
-            self._reports = [each for each in self._reports if self._step_of(each) + 1 >= message["step"]]
+            self._survived |= {each.id for each in self._reports if self._step_of(each) + 1 < message["step"]}
+            self._reports = [each for each in self._reports if each.id not in self._survived]
+        elif event == "left":
+            self.has_a_rank_left_well = True
         elif event == "report":
             self._reports.append(Report(message["report"]))
+            self.has_a_rank_left_well = False
         elif event == "early error" and not self._is_recent(self._early_error):
             self._early_error = now, Report(message["report"])
 
@@ -111,6 +122,7 @@ class Attempt:
         """
         is_the_end = number in _ENDS_THE_JOB
         self.told_to_end = self.told_to_end or (number if is_the_end else None)
+        self.was_cut_short |= is_the_end and self.code is None
         self.has_had_a_notice |= number == signal.SIGUSR1
         if ranks := self._live_ranks():
             children.send(number, ranks)
@@ -126,24 +138,30 @@ class Attempt:
 
     # The end.
 
+    def _left(self) -> list[psutil.Process]:
+        return children.descendants(leaving_out=self._bystanders)
+
     def _clear_up(self) -> None:
         self._listen(0)
         children.send(signal.SIGTERM, self._live_ranks())
         self._wait_until(lambda: not self._live_ranks(), _SECONDS_FOR_ORPHANED_RANKS)
         children.send(signal.SIGKILL, self._live_ranks())
-        self._wait_until(lambda: not any(map(children.is_monitor, children.descendants())), _SECONDS_FOR_MONITORS)
-        self._wait_until(lambda: not children.descendants(), _SECONDS_FOR_HELPERS * (not self.code))
-        children.send(signal.SIGTERM, children.descendants())
-        self._wait_until(lambda: not children.descendants(), _SECONDS_BEFORE_KILL)
+        self._wait_until(lambda: not any(map(children.is_monitor, self._left())), _SECONDS_FOR_MONITORS)
+        self._wait_until(lambda: not self._left(), _SECONDS_FOR_HELPERS * (not self.code))
+        children.send(signal.SIGTERM, self._left())
+        self._wait_until(lambda: not self._left(), _SECONDS_BEFORE_KILL)
 
         def kill_the_rest() -> bool:
-            children.send(signal.SIGKILL, left := children.descendants())
+            children.send(signal.SIGKILL, left := self._left())
             return not left
 
         self._wait_until(kill_the_rest, _SECONDS_TO_DIE)
 
     def wait_for_other_nodes(self) -> None:
-        """Waits until this attempt's store has gone. A node that starts again before then would join that store."""
+        """Waits up to two minutes for this attempt's store to close, so that the next attempt does not join it.
+
+        It returns early if the supervisor is told to end.
+        """
         member = next((each for each in reversed(self.members) if each.address and each.attempt), None)
         if member and member.address and member.attempt:
             address, attempt = Address(*member.address), member.attempt
@@ -157,9 +175,12 @@ class Attempt:
 
     def failure(self) -> Report | None:
         """Returns the report of the failure that has ended this attempt, or None if there is none."""
-        if self._early_error and self._is_recent(self._early_error) and not self.told_to_end:
+        reports = self._reports or [each for each in self._saved_reports() if each.id not in self._survived]
+        # If one rank fails before the launch, the launcher ends the others, and they may report only that.
+        are_reports_secondary = all(each.kind in ("preempted", "rank_late") and not each.step for each in reports)
+        is_early = self.code and not self.told_to_end and are_reports_secondary
+        if self._early_error and self._is_recent(self._early_error) and is_early:
             return self._early_error[1]
-        reports = self._reports or self._saved_reports()
         # A launcher may have restarted the ranks by itself. A rank that has lost the store may report a second time.
         latest = [each for each in reports if each.get("launch") == reports[-1].get("launch")]
         found = next((each for each in reversed(latest) if not each.retryable), latest[-1] if latest else None)

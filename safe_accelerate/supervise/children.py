@@ -41,8 +41,13 @@ def reap() -> dict[int, int]:
     return ended
 
 
-def descendants() -> list[psutil.Process]:
-    return alive(psutil.Process().children(recursive=True))
+def descendants(leaving_out: Sequence[psutil.Process] = ()) -> list[psutil.Process]:
+    """Returns the live descendants of this process, without those in `leaving_out` and their own."""
+    found, others = psutil.Process().children(recursive=True), set(leaving_out)
+    for each in leaving_out:
+        with contextlib.suppress(psutil.Error):
+            others.update(each.children(recursive=True))
+    return alive(each for each in found if each not in others)
 
 
 def alive(found: Iterable[psutil.Process]) -> list[psutil.Process]:

@@ -15,6 +15,7 @@ from ..log import say
 from ..report import files, history
 from ..report.schema import Report, Row
 from ..report.text import digest, printable
+from ..runtime import mode
 from ..shutdown import reporting
 from ..system import signals, supervisor_link
 from . import children
@@ -63,11 +64,12 @@ def main(options: argparse.Namespace) -> int:
         say("name the command to run: safe-accelerate supervise -- accelerate launch train.py", logging.ERROR)
         return EXIT_SCRIPT_BUG
     children.adopt_orphans()
+    bystanders = children.descendants()
     inbox, entries = Inbox(), list[history.Entry]()
     file = history.file_of(settings.current.report_dir, digest(files.job_id() or [os.getcwd(), command]))
     earlier = next((each for each in history.runs(file)[-1:] if not each[-1].is_finished), [])
     while True:
-        attempt = Attempt(inbox)
+        attempt = Attempt(inbox, bystanders)
         try:
             attempt.run(command, _environment(inbox))
         except OSError as error:
@@ -87,9 +89,12 @@ def main(options: argparse.Namespace) -> int:
 
 def _report_of(attempt: Attempt) -> Report | None:
     """Returns the attempt's failure, or None. If no process of the job has announced it, it is announced here."""
+    report = attempt.failure()
     if not attempt.code:
-        return None
-    report = attempt.failure() or _without_a_report(attempt)
+        # A wrapper can hide a rank's death, as `train.py | tee log` does. A script may catch any other failure.
+        is_dead = report and report.retryable and report.kind in ("rank_exited", "preempted")
+        return report if is_dead and not attempt.has_a_rank_left_well and mode.may_act() else None
+    report = report or _without_a_report(attempt)
     if report and not report.is_announced and not report.get("interrupted"):
         reporting.announce(report, logging.ERROR)
         if reporting.has_command_for(report):
@@ -108,12 +113,12 @@ def _without_a_report(attempt: Attempt) -> Report | None:
 
 
 def _entry(attempt: Attempt, report: Report | None) -> history.Entry:
-    why = report.summary if report else "finished"
-    if attempt.code and not report:
+    why, is_finished = report.summary if report else "finished", not (attempt.code or report or attempt.was_cut_short)
+    if not (is_finished or report):
         why = f"ended by {signals.name_of(attempt.told_to_end) if attempt.told_to_end else 'SIGUSR1'}"
     steps = attempt.first_step_at or None, attempt.last_step_at or None, attempt.began, attempt.ended
     report_id = report.id if report else None
-    return history.Entry(files.job_id(), attempt.started_at, time.time(), *steps, why, report_id, not attempt.code)
+    return history.Entry(files.job_id(), attempt.started_at, time.time(), *steps, why, report_id, is_finished)
 
 
 def _keep(file: Path, entry: history.Entry, attempt: Attempt) -> None:
@@ -129,7 +134,7 @@ def _verdict(
     attempt: Attempt, report: Report | None, entries: list[history.Entry], options: argparse.Namespace
 ) -> tuple[int | None, str]:
     """Returns the exit code and a sentence that gives the reason. The code is None if the job is to start again."""
-    if not attempt.code:
+    if entries[-1].is_finished:
         return 0, "" if attempt.members else "No process of the job made an Accelerator in a Python with this package."
     if (
         report
@@ -148,14 +153,18 @@ def _verdict(
 
 
 def _attempts_without_progress(entries: list[history.Entry]) -> int:
-    """Returns how many of the latest attempts in a row have neither begun nor ended beyond all before them."""
+    """Returns how many of the latest attempts in a row got no further.
+
+    An attempt gets further if it ends beyond all before it, or begins beyond the one before. A job of several stages
+    counts its steps anew in each.
+    """
     count, furthest, latest_start, previous = 0, 0, 0, None
     for each in entries:
         ended, began = each.ended or 0, each.began or 0
         # If the step at which it began cannot be told, only a failure after the same number of steps shows a loop.
         is_further = ended > furthest or began > latest_start or (ended and each.began is None and ended != previous)
         count, previous = 0 if is_further else count + 1, ended
-        furthest, latest_start = max(furthest, ended), max(latest_start, began)
+        furthest, latest_start = max(furthest, ended), latest_start if each.ended is None else began
     return count
 
 

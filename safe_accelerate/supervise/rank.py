@@ -1,10 +1,15 @@
 """Tells the supervisor which processes are ranks, and how far they have come. The handlers run only under one."""
 
+import os
+import signal
+import sys
 import time
 from dataclasses import dataclass
 from typing import Any
 
+from .. import settings
 from ..compat import huggingface
+from ..log import say
 from ..patching.table import NO_STEP_TOLD
 from ..runtime import events, state
 from ..runtime.between_features import LoadedStep
@@ -17,8 +22,18 @@ _SECONDS_BETWEEN_MESSAGES = 1.0
 class _Told:
     member: object = None
     offset: int | None = None  # from the step in this process's reports to the job's; None before the first step
+    is_heard: bool = False  # The supervisor is on this host, and was alive at the latest look.
+    looked_at: float = 0.0
     step: int = -1
     at: float = 0.0
+
+
+def read_settings_again(*_event: object) -> None:
+    """Handles INIT and LAUNCH. The import came before the script's first line, which may have set our variables."""
+    try:
+        settings.load()
+    except ValueError as error:
+        say(f"{error}. The settings stay as they were.")
 
 
 def on_launch(*_event: object) -> None:
@@ -26,7 +41,7 @@ def on_launch(*_event: object) -> None:
     told, member = state.current[_Told], state.current.membership
     if member and member != told.member:
         told.member = member
-        supervisor_link.send("rank", member=member)
+        told.is_heard = supervisor_link.send("rank", member=member)
         events.switch(NO_STEP_TOLD, told.offset is None)
 
 
@@ -45,8 +60,13 @@ def on_first_step(optimizer: Any) -> None:
 
 def on_tick(_job: object) -> None:
     on_launch()  # The store's address is known only once the watchdog has connected.
-    if time.monotonic() - state.current[_Told].at >= _SECONDS_BETWEEN_MESSAGES:
+    told, now = state.current[_Told], time.monotonic()
+    if now - told.at >= _SECONDS_BETWEEN_MESSAGES:
         _tell_step()
+    if told.is_heard and now - told.looked_at >= _SECONDS_BETWEEN_MESSAGES:
+        told.looked_at, told.is_heard = now, not supervisor_link.has_gone()
+        if not told.is_heard:  # It was killed. A new one would find this rank writing to its checkpoints.
+            os.kill(os.getpid(), signal.SIGTERM)
 
 
 def _tell_step() -> None:
@@ -58,3 +78,5 @@ def _tell_step() -> None:
 
 def on_shut_down() -> None:
     _tell_step()
+    if getattr(sys, "last_value", None) is None and state.current.stop.report is None:
+        supervisor_link.send("left")

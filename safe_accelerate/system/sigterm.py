@@ -7,8 +7,8 @@
 | Deferred | It reports an error, or awaits a report   | It acts when that is over                              |
 | Caught   | Rescue is on                              | It sets a flag, and the job saves at a safe point      |
 
-The first three leave a signal alone that the script handles or ignores. The last runs the script's handler after the
-save. `signal_log.py` does the logging, for this signal as for others.
+The first three leave a signal alone that the script handles or ignores. The last takes precedence, and runs the
+script's handler after the save. `signal_log.py` does the logging, for this signal as for others.
 
 While SIGTERM is caught, so are SIGUSR1 and a first Ctrl-C, unless the script has handlers of its own for them.
 """
@@ -131,7 +131,7 @@ class SigtermCatcher:
         self.flags: Any = multiprocessing.sharedctypes.RawArray("b", 2)
         self.number: signal.Signals | None = None  # the signal that has come
         self.defers_ctrl_c: Callable[[], bool] = bool  # whether there is anything to save
-        self.has_interrupted = False  # A second Ctrl-C has raised KeyboardInterrupt before the save.
+        self.has_interrupted = False  # The latest Ctrl-C has raised KeyboardInterrupt without a save.
         self._ctrl_c_at, self._raises_next = 0.0, False
         self._scripts: Any = signal.SIG_DFL
         # It runs just before multiprocessing terminates the workers that are left, and waits for them.
@@ -142,9 +142,9 @@ class SigtermCatcher:
             self._raises_next = False
             signal.default_int_handler(number, frame)
         if number == signal.SIGINT and self.number is None and self.defers_ctrl_c():
-            self._ctrl_c_at = time.monotonic()
+            self._ctrl_c_at, self.has_interrupted = time.monotonic(), False
         elif number == signal.SIGINT and time.monotonic() - self._ctrl_c_at > _SAME_CTRL_C_SECONDS:
-            self.has_interrupted = self.number == signal.SIGINT
+            self.has_interrupted = True
             signal.default_int_handler(number, frame)
         if self.number in (None, signal.SIGINT):
             self.number = signal.Signals(number)
@@ -185,7 +185,7 @@ class SigtermCatcher:
                 signal.signal(SIGTERM, self)
                 signal.siginterrupt(SIGTERM, False)
                 signal_log.reset_in_children(_release_in_child)
-                for number in (each for each, unhandled in _UNHANDLED.items() if signal.getsignal(each) == unhandled):
+                for number in _unhandled():
                     signal.signal(number, self)
                     signal.siginterrupt(number, number == signal.SIGINT)
 
@@ -209,9 +209,14 @@ class SigtermCatcher:
 
 def leave_notices_to_parent() -> None:
     """Has a loader's worker ignore SIGUSR1 and Ctrl-C, which reach it too, since its rank still needs it."""
-    for number, unhandled in _UNHANDLED.items():
-        if signal.getsignal(number) == unhandled:
-            signal.signal(number, lambda *_: None)  # A program that the worker runs would inherit SIG_IGN.
+    for number in _unhandled():
+        signal.signal(number, lambda *_: None)  # A program that the worker runs would inherit SIG_IGN.
+
+
+def _unhandled() -> list[int]:
+    """Returns those of SIGUSR1 and SIGINT that have no handler of the script's. Python does not see a native one."""
+    found = [number for number, unhandled in _UNHANDLED.items() if signal.getsignal(number) == unhandled]
+    return [number for number in found if number == signal.SIGINT or not signals.native_handler(number)]
 
 
 def _release_in_child() -> bool:

@@ -1,5 +1,6 @@
 """Sends short messages to the `supervise` command that has started this job on this host, if there is one."""
 
+import errno
 import json
 import os
 import socket
@@ -26,4 +27,11 @@ def send(event: str, **fields: Any) -> bool:
         with signals.suppress(OSError), socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as sender:
             sender.settimeout(_SECONDS_TO_SEND)
             return bool(sender.sendto(json.dumps({"event": event, **fields}).encode(), address_of(name)))
+    return False
+
+
+def has_gone() -> bool:
+    """Returns whether nothing listens at the supervisor's address."""
+    with signals.suppress(OSError), socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as probe:
+        return probe.connect_ex(address_of(os.environ.get(VARIABLE, ""))) == errno.ECONNREFUSED and is_supervised()
     return False

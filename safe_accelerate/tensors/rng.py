@@ -19,6 +19,7 @@ _PYTHON = struct.Struct("=625I?d")  # its words, and whether a normal variate is
 _NUMPY = struct.Struct("=2496sIId")
 _MT_WORDS = ctypes.c_char * 2500  # 624, and a position
 _TORCH = struct.Struct("=iI")  # the GPU's index, and the length of the CPU's state
+_WORDS = 624  # of a Mersenne Twister
 _CPU = torch.device("cpu")
 _get_bit_generator = getattr(np.random, "get_bit_generator", lambda: None)  # since NumPy 1.24
 
@@ -95,8 +96,16 @@ def torchs_part(data: bytes) -> torch.Tensor:
     return cast(torch.Tensor, _unpack(data)[0]["cpu"])
 
 
-def torchs_seed(data: bytes) -> int:
-    return torch.Generator().set_state(torchs_part(data)).initial_seed()
+def is_seeded_anew(*known: bytes) -> bool:
+    """Returns whether Python's, NumPy's or torch's generator has been given a seed that none of these states has."""
+    now, others = _unpack(take())[0], [_unpack(each)[0] for each in known]
+    if torch.initial_seed() not in [torch.Generator().set_state(each["cpu"]).initial_seed() for each in others]:
+        return True
+    # The first two do not keep their seed, but have used none of their words after one.
+    if now["python"][1][-1] == _WORDS and all(now["python"] != each["python"] for each in others):
+        return True
+    is_unused = now["numpy"] and now["numpy"][2] == _WORDS
+    return bool(is_unused) and not any(it["numpy"] and np.array_equal(now["numpy"][1], it["numpy"][1]) for it in others)
 
 
 class States(NamedTuple):

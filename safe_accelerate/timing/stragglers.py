@@ -20,7 +20,7 @@ _WAITING_IN_EACH = 0.2  # lower than _WAITING, because one window's share is sam
 _MOST_WARNINGS = 3
 _ADVICE = {
     "data": "The time goes into its data loader. Look at that host's disk, its CPU load and its loader's workers.",
-    "compute": "The time does not go into its loader. Look at its GPU's clocks and temperature, at other processes on "
+    "compute": "Its data loader is not the cause. Look at its GPU's clocks and temperature, at other processes on "
     "that host, and at work that only this rank does, such as logging or longer samples.",
 }
 

@@ -26,12 +26,14 @@ def train(forker, tmp_path):
     (folder := tmp_path / "job").mkdir()
     (script := tmp_path / "train.py").write_text(f"import safe_accelerate\n{JOB.read_text()}")
 
-    def train(faults=None, ranks=1, setting="RESUME", edit=("", ""), **arguments):
+    def train(faults=None, ranks=1, setting="RESUME", edit=("", ""), options=(), **arguments):
         script.write_text(f"import safe_accelerate\n{JOB.read_text().replace(*edit)}")
         (folder / "steps.log").write_text("")
         shutil.rmtree(folder / "safe_accelerate_reports", ignore_errors=True)
         env = {f"SAFE_ACCELERATE_{setting}": 1, "ARGUMENTS": json.dumps(arguments)}
-        outcome = forker.start(script, folder, ranks, env, unedited("trainer", faults)[1:], store="torchrun").finish()
+        outcome = forker.start(
+            script, folder, ranks, env, [*unedited("trainer", faults)[1:], *options], store="torchrun"
+        ).finish()
         outcome.steps = steps_taken(folder)
         return outcome
 
@@ -69,10 +71,18 @@ def test_another_runs_checkpoint_is_refused_and_kept(train):
     for change, words in [
         ({"learning_rate": 0.5}, "learning_rate was 5e-05, and is now 0.5"),
         ({"edit": ("randn(100", "randn(90")}, "the dataset's length was 100, and is now 90"),
+        ({"options": ["--fold", "1", "--run_name", "b"]}, "the option --fold has changed"),
     ]:
         (refused := train(**change)).assert_stopped("checkpoint_fault")
         assert words in refused.report["summary"] and refused.codes == [70] and not refused.steps
     assert sorted(os.listdir(train.out)) == ["checkpoint-10", "checkpoint-5"]
+
+
+def test_a_run_that_was_started_from_a_named_checkpoint_goes_on_from_its_own(train):
+    train({7: "os._exit(0)"})
+    named = {"edit": ("trainer.train()", "trainer.train('out/checkpoint-5')"), "learning_rate": 0.5}
+    assert train({17: "os._exit(0)"}, **named).steps[0] == 6 and not (train.out / "checkpoint-5").exists()
+    assert train(**named).steps == [16, 17, 18, 19, 20]
 
 
 def test_two_folds_that_share_a_folder_are_both_trained(train):

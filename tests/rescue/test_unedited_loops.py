@@ -88,6 +88,18 @@ def test_a_script_that_saves_by_its_own_handler_keeps_it(run):
     assert "own save" in outcome.output
 
 
+def test_a_stack_dump_on_sigusr1_is_no_preemption(run):
+    first, fault = "__import__('faulthandler').register(signal.SIGUSR1)", "os.kill(os.getpid(), signal.SIGUSR1); break"
+    (outcome := run(first + loop(fault=fault), ranks=1, RESCUE=1)).assert_finished()
+    assert "most recent call first" in outcome.output and not outcome.reports
+
+
+def test_ctrl_c_is_raised_once_and_at_once_if_there_is_no_way_to_save(run):
+    source = loop("pass", fault="os.kill(os.getpid(), 2); time.sleep(30)", who="rank", after="time.sleep(2)")
+    (outcome := run(source, RESCUE=1, after_fault=9)).assert_healthy()
+    assert outcome.output.count("interrupted at 7") == 2
+
+
 def test_a_script_that_handles_sigusr1_keeps_it(run):
     first = "signal.signal(signal.SIGUSR1, lambda *_: sys.exit(print('own handler')))"
     (

@@ -80,6 +80,7 @@ def results(outcome):
 LEFT_ALONE = {
     "another seed": (GO_ON, {"seed": "int(IS_RESUMED)"}),
     "a seed after the load": (f"{LOAD}\nset_seed(7)\ntrain(loader)", {}),
+    "a seed for NumPy after the load": (f"{LOAD}\n__import__('numpy').random.seed(7)\ntrain(loader)", {}),
     "other data": (GO_ON, {"loader": "torch.arange(64 + 8 * IS_RESUMED), 4, shuffle=True"}),
     "another batch size, from the start": (f"{LOAD}\ntrain(loader)", {"loader": "torch.arange(64), 4 + 4 * IS_RESUMED"}),
     "another generator": (GO_ON, {"loader": f"{SHUFFLED}, generator=torch.Generator().manual_seed(int(IS_RESUMED))"}),
@@ -141,6 +142,7 @@ HARMLESS = {
     "only the weights, for a new optimizer": ("train(loader)", {"early": f"IS_RESUMED and (a.prepare_model(model, evaluation_mode=True), {LOAD}, a.free_memory())"}),
     "a constant schedule": (GO_ON, {"early": "schedule = LambdaLR(optimizer, lambda step: 1.0)", **STEPS}),
     "an exponential schedule": (GO_ON, {"early": "schedule = ExponentialLR(optimizer, 0.9)", **STEPS}),
+    "a schedule that is given its step": (GO_ON, {"early": WARM_UP, "after_step": "len(seen) % 8 or schedule.step(len(seen) // 4 + 50 * IS_RESUMED)"}),
     "a schedule that is registered": (GO_ON, {"early": f"{WARM_UP}\na.register_for_checkpointing(schedule)", **STEPS}),
     "a schedule that is wound on": (GO_ON.replace("\n", "\nfor _ in range(11): schedule.step()\n"), {"early": WARM_UP, **STEPS}),
     "the schedule of another stage": (GO_ON, {"early": "schedule = StepLR(optimizer, 8 + IS_RESUMED)", **STEPS}),
@@ -190,3 +192,54 @@ def test_ranks_that_resume_from_different_steps_are_stopped(resume, optimizer, l
     again().assert_finished()
     (outcome := again()).assert_stopped("checkpoint_fault", [2])
     assert words in outcome.report["summary"] and "result" not in outcome.output and not outcome.report["retryable"]
+
+
+def test_a_dataset_that_restores_its_own_position_keeps_its_order(resume):
+    outcome = resume(f"{LOAD}\ntrain(loader)", ranks=1, loader="torch.arange(64).roll(-12 * IS_RESUMED), 4")()
+    assert str([*range(12, 64), *range(12)]) in outcome.output
+
+
+BY_ITSELF = """
+import shutil
+a = start()
+set_seed(0)
+model = torch.nn.Sequential(torch.nn.Linear(1, 4), torch.nn.Dropout(), torch.nn.Linear(4, 1))
+loader = torch.utils.data.DataLoader(torch.arange(80), 4, shuffle=True)
+model, optimizer, loader = a.prepare(model, torch.optim.AdamW(model.parameters()), loader)
+done, seen = int(os.environ.get("FROM", 0)), []
+if done:
+    a.load_state("checkpoint")
+def step(*batches):
+    global done
+    for batch in batches:
+        a.backward(model(batch[:, None] / 80).square().mean())
+        seen.append(batch.tolist())
+    optimizer.step()
+    done += 1
+    if done == {stop}:
+        a.save_state("checkpoint")
+{loop}
+print("result", seen[-9:], model[0].weight.sum().item(), "end")
+"""
+LOOPS = {
+    "looks at a batch now and then": (14, "for batch in a.skip_first_batches(loader, done):\n    done % 3 == 1 and next(iter(loader))\n    step(batch)"),
+    "goes back in the middle of its epoch": (9, "for batch in a.skip_first_batches(loader, done):\n    done == 3 and (a.save_state('early'), a.load_state('early'))\n    step(batch)"),
+    "reads an epoch before it trains on one": (20, "for _ in range(done // 20, 2):\n    list(loader)\n    for batch in loader: step(batch)"),
+    "takes several batches up to the epoch's end": (2, "for _ in range(2):\n    batches = iter(a.skip_first_batches(loader, done % 3 * 8))\n    while some := [*__import__('itertools').islice(batches, 8)]: step(*some)"),
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("name", LOOPS)
+def test_unusual_loops_go_on_as_they_would_have(forker, script, name):
+    stop, loop = LOOPS[name]
+    path = script(BY_ITSELF.format(stop=stop, loop=loop))
+    twin, resumed = (forker.start(path, path.parent, 1, {"FROM": first}).finish() for first in (0, stop))
+    ends = [each[0].rpartition("], [")[2] for each in (results(twin), results(resumed))]
+    assert ends[0] == ends[1] and not resumed.reports, resumed.output
+
+
+def test_a_loader_that_is_read_twice_at_once_keeps_two_shuffles(forker, script):
+    loop = "for first, second in zip(loader, loader):\n    assert not first.equal(second)\n    step(first)"
+    path = script(BY_ITSELF.format(stop=5, loop=loop))
+    for first in (0, 5):
+        forker.start(path, path.parent, 1, {"FROM": first}).finish().assert_healthy()

@@ -98,6 +98,13 @@ def test_the_same_global_batch_on_other_ranks_takes_the_same_samples(forker, tmp
     assert samples_by_step(result.seen[1]) == samples_by_step(result.seen[0])[6:] and not result.reports
 
 
+def test_workers_that_are_no_longer_persistent_or_are_gone(forker, tmp_path):
+    job = {"workers": 1, "is_persistent": True, "noise": "t", "has_generator": True, "ranks": 1}
+    for name, changed in {"plain": {"is_persistent": False}, "none": {"is_persistent": False, "workers": 0}}.items():
+        result = resume(forker, tmp_path / name, [6], changed=changed, **job)
+        assert result.seen[1][0][:2] == result.seen[0][0][6:8] and not result.reports
+
+
 def test_a_save_on_the_main_rank_alone_restores_the_order_on_all(forker, tmp_path):
     result = resume(forker, tmp_path / "job", [6], saves="main", dropout=0.0, is_seedable=True)
     assert result.has_same_bits, result.said

@@ -57,6 +57,8 @@ def report(folder, *options):
         ("train(None, [0, 9, 4, 6, 2, 5][attempt]); os._exit(attempt < 5)", (), 0, 5),
         ("train(None, 9); os._exit(1)", (), 75, 4),
         ("train(attempt, attempt + 1); os._exit(1)", ("--max-restarts", "2"), 75, 3),
+        ("train(*[0, 900, 1, 2, 3, 4, 5][attempt - 1 :][:2]); os._exit(attempt < 6)", (), 0, 6),
+        ("subprocess.run(['sh', '-c', 'kill -9 $$' * (attempt == 1)], check=True)", (), 0, 2),
         ("import not_installed", (), 70, 1),
         ("import argparse; argparse.ArgumentParser().parse_args(['--typo'])", (), 70, 1),
         ("assert attempt > 1", ("--retry-exit-code", "1"), 0, 2),
@@ -71,6 +73,8 @@ def report(folder, *options):
         "an unknown first step",
         "the same number of steps",
         "max-restarts",
+        "a later stage",
+        "a driver whose child is killed",
         "a failed import",
         "wrong arguments",
         "retry-exit-code",
@@ -108,6 +112,39 @@ def test_the_job_gets_the_import_the_settings_and_its_own_sitecustomize(start, t
         "seen theirs True False False"
         in start(f"subprocess.run([sys.executable, '-c', {show!r}])", env=env).finish().output
     )
+
+
+KILLED = """
+report = {"kind": "rank_exited", "summary": "was killed", "advice": "", "retryable": True, "step": 5, "fatal": True}
+train(0, 5)
+if attempt == 1:
+    send("report", report=report)
+    {}
+"""
+
+
+@pytest.mark.parametrize(
+    ("then", "count"),
+    [("import optional_thing", 2), ("pass", 2), ("send('left')", 1), ("send('step', step=9)", 1)],
+    ids=["a later error", "a wrapper hides the exit code", "the script has caught it", "the job trains on"],
+)
+def test_a_ranks_report_decides(start, then, count):
+    outcome = start(KILLED.replace("{}", then)).finish()
+    assert (outcome.codes, attempts(outcome)) == ([0], count), outcome.output
+
+
+def test_a_script_that_exits_with_0_after_sigterm_has_not_finished(start):
+    job = start("signal.signal(15, lambda *_: sys.exit()); print('running'); time.sleep(60)")
+    job.wait_for("running")
+    os.kill(job.pids[0], signal.SIGTERM)
+    assert job.finish().codes == [75]
+
+
+def test_a_tee_of_the_output_outlives_each_attempt(tmp_path):
+    (folder := tmp_path / "job").mkdir()
+    command = [*COMMAND, "supervise", "sh", "-c", "echo line; [ -e met ] || { touch met; exit 1; }"]
+    assert launch([["bash", "-c", 'exec "$@" > >(cat > log)', "bash", *command]], folder).finish().codes == [0]
+    assert (folder / "log").read_text() == "line\nline\n"
 
 
 def test_no_process_is_left_behind(start):

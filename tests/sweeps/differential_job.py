@@ -168,7 +168,8 @@ def use_a_pool():
 
 
 def run_a_command():
-    command = "grep -E 'Sig(Blk|Ign)' /proc/self/status; ls /proc/self/fd | wc -l"
+    command = "grep -E 'Sig(Blk|Ign)' /proc/self/status; ls /proc/self/fd | wc -l; "
+    command += "readlink /proc/self/fd/* | tr -d 0-9 | grep -v '^/' | sort | uniq -c"
     return subprocess.check_output(command, shell=True, close_fds=False)
 
 

@@ -42,7 +42,7 @@ def test_no_straggler(waiting):
 
 
 @needs_recorder
-@pytest.mark.parametrize(("part", "advice"), [("compute", "does not go into its loader"), ("data", "its data loader")])
+@pytest.mark.parametrize(("part", "advice"), [("compute", "loader is not the cause"), ("data", "its data loader")])
 def test_a_slow_rank_is_warned_of_and_never_raises(start, part, advice):
     job = start(timing.job(window=2, **{part: "0.3 if rank == 2 else 0.02"}), ranks=3, STRICT=1)
     job.wait_for("Full report")
