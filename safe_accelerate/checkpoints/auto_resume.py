@@ -1,7 +1,8 @@
-"""Has a plain `Trainer.train()` go on from the newest checkpoint of its own run.
+"""Makes a plain `Trainer.train()` resume from the newest checkpoint of the same run.
 
-With RESUME that is the newest one that is complete and finite, and that all ranks see. With RESCUE alone it has to be
-one that a rescue wrote. A checkpoint of a run with other settings is refused.
+With RESUME, it picks the newest checkpoint that is complete, has no NaN weights, and is visible to all ranks. With
+RESCUE alone, it resumes only if a rescue wrote the newest checkpoint. It refuses a checkpoint from a run with other
+settings.
 """
 
 import contextlib
@@ -52,7 +53,7 @@ _MAY_DIFFER = re.compile(
     r"run.?name|log|report|tqdm|worker|proc|prefetch|pin.?mem|save|eval|port|rank|node|gpu|ddp|resume|batch|accum"
     r"|timeout|hub|token$|output|cache|checkpoint|wandb|job|attempt|restart"
 )
-_NEWEST = 8  # checkpoints that the ranks compare
+_NEWEST = 8  # The ranks compare at most this many of the newest checkpoints.
 _ELSEWHERE = "To start a new run, give it another output_dir. To go on from that one, pass resume_from_checkpoint."
 
 
@@ -61,8 +62,8 @@ class _Runs:
     """The calls of `train` in this process."""
 
     calls: Counter[str] = field(default_factory=Counter)  # by output folder, which the folds of one script may share
-    identity: dict[str, Any] | None = None  # of the latest
-    finished: Any = None  # a Trainer that is being kept from training
+    identity: dict[str, Any] | None = None  # of the latest call
+    finished: Any = None  # a Trainer whose run has already finished, and which is patched to get no batches
 
 
 def _options() -> dict[str, str]:
@@ -78,7 +79,7 @@ def _options() -> dict[str, str]:
 
 
 def _identity(trainer: Any, call_number: int) -> dict[str, Any]:
-    """Describes a run by what its checkpoints do not show. It is taken before the model is wrapped or sharded."""
+    """Returns the settings that identify a run. Call this before the model is wrapped or sharded."""
     model, args = trainer.model, trainer.args
     rows = len(trainer.train_dataset) if isinstance(trainer.train_dataset, Sized) else None
     sizes = (getattr(each, "ds_numel", each.numel()) for each in model.parameters() if each.requires_grad)
@@ -99,7 +100,7 @@ def _identity(trainer: Any, call_number: int) -> dict[str, Any]:
 
 
 def _difference(now: dict[str, Any], saved: dict[str, Any]) -> str | None:
-    """Says how a checkpoint's run differs from this one, or returns None if it is not known to."""
+    """Describes the first setting that differs between this run and a checkpoint's run, or returns None."""
     for name in (each for each in now if each in saved and now[each] != saved[each] and each != "origin"):
         if name != "options":
             return f"{name} was {saved[name]}, and is now {now[name]}"
@@ -118,7 +119,7 @@ def _is_finished(folder: str) -> bool:
 
 
 def on_write(call: Call) -> None:
-    """Handles WRITE by adding the run's identity to Trainer's RNG file. It leaves the call for others to make."""
+    """Handles WRITE by adding the run's identity to Trainer's RNG file. It does not make the call itself."""
     identity = state.current[_Runs].identity
     if identity and checkpoint_files.is_rng_file(call.argument("f")) and huggingface.saver_of_rng(call.caller())[1]:
         is_rescued = state.current[RescueStatus].epochs_at_save is not None
@@ -137,10 +138,10 @@ def _identity_in(folder: Path) -> dict[str, Any]:
 
 
 def on_train(call: Call) -> None:
-    """Handles TRAIN by choosing a checkpoint, if the run has one. It leaves the call for others to make.
+    """Handles TRAIN by setting `resume_from_checkpoint`, if the run has a checkpoint. It does not make the call itself.
 
-    A rank that has checkpoints waits for the other ranks. It raises SafeAccelerateError if starting anew would
-    overwrite a run that cannot be resumed.
+    A rank that has checkpoints waits for the other ranks, up to `settings.current.longest_wait`. If the output folder
+    holds a run that cannot be resumed, it raises SafeAccelerateError with RESUME, and warns with RESCUE alone.
     """
     own, trainer, now = state.current[_Runs], call.args[0], settings.current
     on_trained()
@@ -153,7 +154,7 @@ def on_train(call: Call) -> None:
     given = call.argument("resume_from_checkpoint")
     if given is False or (given is True and not now.resume):
         return
-    # A run that was started from a named checkpoint goes on from its own later ones.
+    # A run started from an explicit checkpoint path resumes from the later checkpoints that it wrote itself.
     own.identity["origin"] = os.path.realpath(given) if isinstance(given, str | os.PathLike) else None
     recovery.in_output_folder(output, is_training=True)
     chosen, problem = _choose(trainer, output, own.identity)
@@ -163,7 +164,7 @@ def on_train(call: Call) -> None:
         folder = os.path.join(trainer.args.output_dir, chosen)
         call.replace_argument("resume_from_checkpoint", folder)
         if is_finished := _is_finished(folder):
-            # Trainer would take one more step before it looks at its count.
+            # Give Trainer no batches, or it would take one more step before checking its step count.
             trainer.get_batch_samples, own.finished = lambda *_: ([], None), trainer
         if trainer.args.process_index == 0:
             say(
@@ -172,6 +173,7 @@ def on_train(call: Call) -> None:
 
 
 def on_trained() -> None:
+    """Handles TRAINED by removing the patch that kept a finished run from training."""
     own = state.current[_Runs]
     if own.finished is not None:
         del own.finished.get_batch_samples
@@ -186,7 +188,10 @@ def _refuse(summary: str, advice: str) -> None:
 
 
 def _choose(trainer: Any, output: Path, identity: dict[str, Any]) -> tuple[str | None, tuple[str, str] | None]:
-    """Returns the name of the checkpoint to resume from, or a summary and advice on why there can be none."""
+    """Returns `(name, problem)`: the checkpoint to resume from, or a summary and advice on why resuming is refused.
+
+    Both are None if training is to start without a chosen checkpoint.
+    """
     folders = [output / name for name in listing.names_in(output) if _NAME.fullmatch(name)]
     folders.sort(key=lambda each: listing.number_of(each.name), reverse=True)
     usable = (each for each in folders if _can_be_resumed(each, trainer.is_deepspeed_enabled))
@@ -204,7 +209,7 @@ def _choose(trainer: Any, output: Path, identity: dict[str, Any]) -> tuple[str |
         if (differing := _difference(identity, saved)) and not names:
             problem = f"{folder} is of another run: {differing}", _ELSEWHERE
             break
-        # Only a rank that writes checkpoints reads one through, and no further back than the newest finite one.
+        # The NaN check reads all weights, so only ranks that save run it, and only until a checkpoint passes.
         if not differing and (names or not trainer.args.should_save or not _holds_nan(folder)):
             names.append(folder.name)
     if found and not names and not problem and not identity["origin"]:
@@ -221,7 +226,10 @@ def _can_be_resumed(folder: Path, is_deepspeed: bool) -> bool:
 
 
 def _holds_nan(folder: Path) -> bool:
-    """Reads the weights one tensor at a time. For other formats than safetensors, the latest logged step decides."""
+    """Returns whether the checkpoint's weights contain a NaN, reading one tensor at a time.
+
+    For formats other than safetensors, it returns whether the last two logged gradient norms are both NaN.
+    """
     from safetensors import safe_open
 
     for file in (files := sorted(folder.glob("*.safetensors"))):

@@ -1,4 +1,7 @@
-"""Finds this user's jobs of one process. They have no store, so `status` reads what they keep for their monitors."""
+"""Finds this user's single-process jobs for `status`.
+
+Such a job has no store, so its state is read from the in-memory files that it keeps for its monitor process.
+"""
 
 import contextlib
 import json
@@ -12,7 +15,7 @@ from ..system import memory_file, processes
 
 
 def find_all(with_stacks: bool) -> list[dict[str, Any]]:
-    """Returns a summary of each such job, in the form that `status` gives a larger one."""
+    """Returns a summary of each single-process job, in the format that `status` uses for jobs with several ranks."""
     found = []
     for pid in processes.of_this_user():
         with contextlib.suppress(OSError, ValueError, KeyError, TypeError):

@@ -1,7 +1,6 @@
 """Reports an uncaught error from before the process has become a rank, such as a failed download or import.
 
-It is on only if somebody is to hear of a failure: through a command in the settings, or through `supervise`. It does
-not import torch.
+It is active only if ON_FAILURE or ON_REPORT is set, or under `supervise`. It does not import torch.
 """
 
 import atexit
@@ -37,14 +36,17 @@ _OF_A_RENDEZVOUS = re.compile(r"\b(Rendezvous\w*Error|Dist(Network|Store)Error)\
 
 @dataclass
 class Handled:
-    """Whether this process has become a rank, so that `errors.py` sees to its error."""
+    """Whether `errors.py` reports this process's errors (`is_so`), and whether our exit handler is registered."""
 
     is_so: bool = False
     is_watched: bool = False
 
 
 def watch() -> None:
-    """Has the process's uncaught error looked at as it exits. Calling it again does nothing."""
+    """Registers an exit handler that reports an uncaught error. Calling it again does nothing.
+
+    Under `supervise`, it also wraps `ArgumentParser.error` to report a wrong command line.
+    """
     if not state.current[Handled].is_watched:
         state.current[Handled].is_watched = True
         atexit.register(_at_exit)
@@ -65,16 +67,16 @@ def _report(error: Exception) -> None:
     stack = [Line(code.co_filename, line, code.co_name) for code, line in reversed(frames)]
     is_in_a_launcher = any("accelerate/commands/" in each.file for each in stack)
     if type(error).__name__ in LAUNCHERS_ERRORS or (is_in_a_launcher and hasattr(error, "returncode")):
-        return  # Its ranks report for themselves.
+        return  # This process is a launcher, and its ranks report their own errors.
     described = traceback.TracebackException(type(error), error, None)
     described.__notes__ = None
     text = shorten(list(described.format_exception_only())[-1].strip().partition("\n")[0], 200)
     cause = causes.of_error(text)
-    code = getattr(error, "returncode", None)  # of a program that this one has run
+    code = getattr(error, "returncode", None)  # the exit code of a failed subprocess
     was_child_ended = isinstance(code, int) and (code < 0 or code == EXIT_WORTH_A_RETRY)
     is_retryable = cause.retryable or was_child_ended or bool(_OF_A_RENDEZVOUS.search(text))
     report = _report_of(cause._replace(retryable=is_retryable), stack)
-    # A program that the job runs may fail without ending it, so a supervisor first sees whether the command fails.
+    # A helper program may fail without ending the job, so a supervisor announces this only if the command fails.
     if not supervisor_link.send("early error", report=report) and settings.current.commands:
         _announce_and_alert(report)
 
@@ -87,7 +89,11 @@ def _report_of(cause: Cause, stack: list[Line]) -> Report:
 
 
 def _announce_and_alert(report: Report) -> None:
-    """Announces the report once for all ranks. The others stay until the command has run, or the launcher would end."""
+    """Announces the report once for all ranks, and runs the alert command.
+
+    Other ranks on this host wait here for up to a minute while the command runs. If they exited, the launcher would
+    kill the rank that runs it.
+    """
     launch = launch_from_environment() if "RANK" in os.environ else os.urandom(6).hex()
     with pending_command.marked(launch):
         reporting.announce_unless_saved(report, launch, logging.ERROR)
@@ -97,7 +103,7 @@ def _announce_and_alert(report: Report) -> None:
 
 
 def _wrong_arguments(original: Any, _parser: Any, args: Any, kwargs: Any) -> Any:
-    """Wraps `ArgumentParser.error`, which exits without an exception. A retry cannot mend the command line."""
+    """Wraps `ArgumentParser.error`, whose SystemExit `_at_exit` does not see. A retry cannot fix the command line."""
     with contained("the report of wrong arguments"):
         advice, detail = "The program has printed its usage in the job's log.", shorten(str(args[:1] and args[0]), 200)
         frames = interpreter.outwards(sys._getframe(1))

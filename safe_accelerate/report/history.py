@@ -1,4 +1,4 @@
-"""The attempts of a supervised job: a file beside its reports with one line of JSON for each, and their table."""
+"""Stores a supervised job's attempts beside its reports, as one line of JSON each, and formats them as a table."""
 
 import contextlib
 import dataclasses
@@ -13,15 +13,15 @@ _PATTERN = "attempts-{}.jsonl"
 
 @dataclass
 class Entry:
-    """One attempt. Its times are in seconds since the epoch."""
+    """One attempt. Its times are Unix timestamps."""
 
     job_id: str | None
     started_at: float
     ended_at: float
     first_step_at: float | None
     last_step_at: float | None
-    began: int | None  # the job's step before this attempt's first
-    ended: int | None  # None if it took no step
+    began: int | None  # the step from which the attempt started; None if unknown
+    ended: int | None  # the attempt's last step; None if it took no step
     why: str
     report_id: str | None  # of its failure
     is_finished: bool
@@ -41,7 +41,7 @@ def append(file: Path, entry: Entry) -> None:
 
 
 def _read(file: Path) -> list[Entry]:
-    """Returns the entries. A line that was cut short is left out, and so is a key that a later version has added."""
+    """Returns the file's entries. It skips truncated lines and ignores unknown keys."""
     entries, names = [], [each.name for each in dataclasses.fields(Entry)]
     with contextlib.suppress(OSError):
         for line in file.read_bytes().splitlines():
@@ -52,7 +52,7 @@ def _read(file: Path) -> list[Entry]:
 
 
 def runs(file: Path) -> list[list[Entry]]:
-    """Returns the file's attempts, in groups that each end where the job has finished. The last one may not have."""
+    """Returns the file's attempts, grouped into runs. Each run ends with a finished attempt, but the last may not."""
     found: list[list[Entry]] = []
     for entry in _read(file):
         if not found or found[-1][-1].is_finished:
@@ -62,7 +62,7 @@ def runs(file: Path) -> list[list[Entry]]:
 
 
 def _cost(entry: Entry, later: list[Entry]) -> str:
-    """Says what the attempt's failure has cost: the steps taken again, and the time until the job was as far."""
+    """Describes the cost of an attempt's failure: the steps repeated, and the time taken to return to the same step."""
     following = next((each for each in later if each.first_step_at), None)
     if entry.ended is None or not (entry.last_step_at and following and following.first_step_at):
         return ""

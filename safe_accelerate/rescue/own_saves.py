@@ -1,6 +1,6 @@
-"""Learns from a loop's own calls of `save_state` how it names its checkpoints, so that a rescue can add one.
+"""Learns how a script names its checkpoints from its calls of `save_state`, so that a rescue can use the same names.
 
-That works if naming is automatic, or if the last number in each name has been the optimizer's step.
+That works with automatic checkpoint naming, or if the last number in each name has been the optimizer's step count.
 """
 
 import contextlib
@@ -29,7 +29,7 @@ class Naming(NamedTuple):
 
     before: str | None  # the path up to its number; None if naming is automatic
     after: str = ""
-    digits: int = 0  # to which the number is padded with zeros
+    digits: int = 0  # the width to which the number is padded with zeros
     options: dict[str, Any] = {}  # noqa: RUF012  (It is never changed.)
 
     def path_at(self, step: int) -> str | None:
@@ -42,11 +42,11 @@ class OwnSaves:
 
     naming: Naming | None = None
     refused: set[tuple[str, str]] = field(default_factory=set)  # the patterns whose number was not the step
-    steps_before: int | None = 0  # that the job had taken as this process began to count; None if unknown
+    steps_before: int | None = 0  # the job's steps before this process's first; None if unknown
     has_called: bool = False
     is_ruled_out: bool = False
     has_said: bool = False
-    to_look_at: tuple[Path, set[str]] | None = None  # a checkpoint, and what save hooks may have put in it
+    to_look_at: tuple[Path, set[str]] | None = None  # a checkpoint to inspect, and the names that save hooks may own
 
 
 def _split(path: Any) -> tuple[str, str, str] | None:
@@ -59,7 +59,7 @@ def _naming(before: str, number: str, after: str, options: dict[str, Any]) -> Na
 
 
 def note_save(call: Call, folder: Path) -> None:
-    """Learns from a `save_state` that the script has just made."""
+    """Learns the naming from a call of `save_state` that the script has just made."""
     own, accelerator = state.current[OwnSaves], call.args[0]
     options = {name: value for name, value in call.kwargs.items() if name != "output_dir"}
     of_hooks = set(os.listdir(folder) if huggingface.save_hooks(accelerator) else ())
@@ -79,18 +79,18 @@ def note_save(call: Call, folder: Path) -> None:
 
 
 def note_load(accelerator: Any, folder: Path) -> None:
-    """Learns from the checkpoint that the job resumes from, since it may fail again before it has saved."""
+    """Learns the naming from the checkpoint being resumed, since the job may fail again before its first save."""
     own, parts, loaded = state.current[OwnSaves], _split(folder), state.current[LoadedStep]
     if state.current.steps:
         return
     own.steps_before = loaded.step if loaded.step is not None else int(parts[1]) if parts else None
-    # A save hook writes folders of its own. Any other stranger may be something that the script adds after the save.
+    # Save hooks write their own folders. The script may have added any other unknown entry after `save_state`.
     has_hooks = bool(huggingface.save_hooks(accelerator))
     if not all(_is_upstreams(each) or (has_hooks and each.is_dir()) for each in folder.iterdir()):
         return
     if accelerator.project_configuration.automatic_checkpoint_naming:
         own.naming = Naming(None)
-    elif parts and int(parts[1]) == loaded.step and loaded.is_same_command:  # Otherwise it may be another run's.
+    elif parts and int(parts[1]) == loaded.step and loaded.is_same_command:  # Other arguments may mean another run.
         own.naming = _naming(*parts, {})
 
 
@@ -99,9 +99,10 @@ def _is_upstreams(path: Path) -> bool:
 
 
 def look_for_additions() -> None:
-    """Gives up if the script has added files to its latest checkpoint, since it may need them to resume.
+    """Discards the naming for good if the script has added files to its latest checkpoint after `save_state`.
 
-    It looks once, at the first backward pass after a save or else at a rescue.
+    The script may need those files to resume, and a rescue would not write them. Each checkpoint is inspected once, at
+    the next backward pass or when a rescue asks for the naming. Only the main rank acts on the result.
     """
     own = state.current[OwnSaves]
     if own.to_look_at:
@@ -115,7 +116,7 @@ def look_for_additions() -> None:
 
 
 def _learn(naming: Naming | None) -> None:
-    """Keeps the naming. The main rank shares it, because many scripts save on that rank alone."""
+    """Stores the naming. The main rank also puts it in the job's store, since many scripts save only on that rank."""
     own, job = state.current[OwnSaves], state.current.job
     own.naming = None if own.is_ruled_out else naming
     if job and not job.rank and job.store:
@@ -145,8 +146,8 @@ def why_not() -> str:
 
 
 def save(accelerator: Any, found: Naming, steps: int) -> None:
-    """Calls `save_state` as the script would have after that many steps of this process."""
-    # A save hook may have been written for the main rank alone, if no other rank has ever run it.
+    """Calls `save_state` with the path and options that the script would use after `steps` steps in this process."""
+    # A save hook that this rank has never run may work only on the main rank.
     is_safe = state.current[OwnSaves].has_called or not huggingface.save_hooks(accelerator)
     needs_all = found.before is None or accelerator.distributed_type in ("FSDP", "DEEPSPEED")
     if accelerator.is_main_process or is_safe or needs_all:

@@ -1,6 +1,6 @@
-"""Makes a resumed job go on as one that never stopped, and says what it cannot repair.
+"""Makes a resumed job continue as if it had never stopped, and warns about what it cannot restore.
 
-Upstream saves the RNG states, but not how far each loader has come or how its epoch was shuffled. `recorder.py` follows
-each epoch, `saving.py` adds that record to the rank's RNG file, and `replay.py` begins the epoch again from it.
-`guards.py` ties these to the events.
+accelerate and Trainer save the RNG states, but not each loader's position or shuffle. `recorder.py` records those in
+each epoch, `saving.py` adds the record to the rank's RNG file, and `replay.py` restores the interrupted epoch from the
+record. `guards.py` has the event handlers for loads, epochs and the first steps.
 """

@@ -1,8 +1,8 @@
-"""Gives DDP the layout of buckets that it had before the save.
+"""Restores the layout that DDP's gradient buckets had before the save.
 
-DDP lays its buckets out anew after its first backward pass, in the order in which the gradients became ready. On three
-or more ranks the layout decides the order of the sum, and so its last bits. One backward pass of zeros, in the saved
-order, makes DDP lay them out before the first real step. That pass is a collective, so all ranks must agree to it.
+DDP rebuilds its buckets after its first backward pass, in the order in which the gradients became ready. On three or
+more ranks the layout decides the order of summation, and so the rounding. One backward pass of zeros, in the saved
+order, makes DDP rebuild them before the first real step. That pass is a collective, so all ranks must agree to run it.
 """
 
 import contextlib
@@ -30,11 +30,14 @@ class _Pending(NamedTuple):
 
 
 class _PendingLayouts(WeakKeyDictionary[Any, _Pending]):
-    """Maps each DDP model to what its first forward pass in training has to do."""
+    """Maps each DDP model to the layout to restore at its first forward pass with gradients enabled."""
 
 
 def offer(job: Job, accelerator: Any, orders: list[list[int] | None]) -> None:
-    """Prepares to restore each model's layout at its first forward pass, or tells the other ranks that it has none."""
+    """Hooks each DDP model's first forward pass to restore its bucket layout. It is called at a load.
+
+    If this rank has no saved order for a model, it tells the other ranks instead, so that no rank restores the layout.
+    """
     pending = state.current[_PendingLayouts]
     for number, model in enumerate(huggingface.prepared(accelerator, "models")):
         wrapper = ddp.wrapper_of(huggingface.unwrapped(model), state.current.ddp_models)
@@ -60,7 +63,10 @@ def _vote(gather: AllGather, job: Job, has_order: bool) -> None:
 
 
 def _before_forward(wrapper: Any, _inputs: Any) -> None:
-    """Waits for the other ranks, and restores the layout if all come here with one. A copy of a model has none."""
+    """Waits up to 10 seconds for the other ranks, and restores the layout if all arrive with a saved order.
+
+    A copy of the model inherits this hook but has no pending layout, so the hook does nothing there.
+    """
     pending = state.current[_PendingLayouts].pop(wrapper, None) if torch.is_grad_enabled() else None
     if not pending or not (job := state.current.job):
         return

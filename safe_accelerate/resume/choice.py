@@ -24,37 +24,38 @@ _SECONDS_FOR_THE_AUTHOR = 10.0
 
 @dataclass
 class Load:
-    """What is known as a checkpoint has been loaded."""
+    """The facts about one load of a checkpoint."""
 
     accelerator: "ref[Any]"
     folder: Path
     record: Record | None
-    recorded_step: int | None  # by the lowest rank in the folder, so that it is the same for all who load that folder
+    recorded_step: int | None  # from the lowest rank's record, so all ranks that load this folder agree
     rng: LoadedRng
-    is_own: bool  # The record is this very rank's, from a job of this size.
+    is_own: bool  # This rank wrote the record, in a job with the same number of ranks.
     is_trainers: bool
     accumulation: int
     loaders_prepared: int
-    is_same_job: bool  # The script has the seed that it had, and an optimizer. Otherwise nothing is repaired.
+    is_same_job: bool  # The script has the same seed as before and an optimizer. Otherwise nothing is replayed.
     thread: int
 
 
 @dataclass
 class Choice:
-    """What is done about one epoch. Without `saved`, the loader is taken to have nothing to do with the checkpoint."""
+    """The decision about one epoch. If `saved` is None, the epoch is neither replayed nor compared with the record."""
 
-    entry: SavedLoader | None = None  # as the record has it
-    saved: SavedLoader | None = None  # the same, in this job's batches
+    entry: SavedLoader | None = None  # the loader's entry, as read from the checkpoint
+    saved: SavedLoader | None = None  # the entry, adjusted to this job's batch size and starting point
     replay: Replay | None = None
     samples_per_step: tuple[int, int] | None = None  # at the save and now, if they differ
-    is_shuffle_lost: bool = False  # as far as that can be told without a record
+    is_shuffle_lost: bool = False  # The checkpoint has no record, and the shuffle is known to differ.
     is_judged_elsewhere: bool = False
 
 
 def is_same_seed(seed: int | None, rank: int, record: Record) -> bool:
-    """Returns whether the script has the seed that it had.
+    """Returns whether the script has the same seed as when it saved.
 
-    A rank with another rank's record cannot tell if seeds differ by rank, so it waits for that rank's answer.
+    Seeds may differ by rank. So if the record is another rank's and the seeds do not match, this waits up to 10 seconds
+    for that rank's own result. Without an answer, it returns False.
     """
     is_same, job = seed == record.seed, state.current.job
     if job and (store := job.store_once_joined()) and record.rank < job.world_size:
@@ -68,10 +69,10 @@ def is_same_seed(seed: int | None, rank: int, record: Record) -> bool:
 
 
 def choose(load: Load, loader: Any, history: History, is_in_train_mode: bool, sets_own_epoch: bool) -> Choice:
-    """Decides about the epoch that `loader` is beginning.
+    """Decides whether to replay the epoch that `loader` is beginning.
 
-    Until the script trains, each epoch may be the one that it goes on with, so each gets the same repair. After that,
-    a loader's record is used once.
+    Before the script trains, there is no telling which epoch it will train on, so every epoch is replayed from the same
+    entry. Once training has begun, a loader's entry is used only once.
     """
     if (accelerator := load.accelerator()) is None:
         return Choice()
@@ -85,10 +86,10 @@ def choose(load: Load, loader: Any, history: History, is_in_train_mode: bool, se
         return Choice()
     if not torch.is_grad_enabled() or (entry.begins_in_train_mode and not is_in_train_mode):
         return Choice()
-    # A script that reads whole epochs without training, as for statistics, goes on with such a one.
+    # If the script reads whole epochs without training, as for statistics, such an epoch also uses the entry up.
     if load.rng.has_trained or (entry.has_idle_epochs and not entry.given):
         run.waiting = [each for each in run.waiting if each is not entry]
-    # A job that goes back to a checkpoint by itself, as after a spike of its loss, may count on a new shuffle.
+    # A running job that reloads a checkpoint, as after a loss spike, may rely on getting a new shuffle.
     is_going_back = history.is_trained_on and not loaders.is_skip_known(loader)
     if is_going_back or not _has_same_seeds(load, entry, setup):
         return Choice(entry)
@@ -105,21 +106,22 @@ def choose(load: Load, loader: Any, history: History, is_in_train_mode: bool, se
     history.inherit(saved)
     load.rng.is_back &= not history.epochs or load.rng.has_trained
     replay = Replay(saved, load.rng, is_own, sets_rng=threading.get_ident() == load.thread)
-    # Trainer skips by itself, and a skip that runs past a stream's end is judged as that stream ends.
+    # Trainer does its own skipping, and `guards.on_epoch_end` checks for a skip past the end of a stream.
     return Choice(entry, saved, replay, is_judged_elsewhere=load.is_trainers and loaders.is_stream(loader))
 
 
 def _entry_for(load: Load, accelerator: Any, loader: Any, history: History, setup: Setup) -> SavedLoader | None:
+    """Returns the checkpoint's unused entry that matches this loader, or None."""
     original, prepared = loaders.original_of(loader), huggingface.prepared(accelerator, "dataloaders")
     place = next((number for number, each in enumerate(prepared) if each is original), None)
     alike = [each for each in state.current[Runs].of(accelerator).waiting if each.setup.kind == setup.kind]
     if place is not None and place < load.loaders_prepared:
         return next((each for each in alike if each.place == place), None)
     if place is not None:
-        # A script that prepares a new loader for each epoch gets a new shuffle from it, as it would have anyway.
+        # A script that prepares a new loader for each epoch needs no replay between epochs, since it reshuffles anyway.
         alike = [each for each in alike if each.given or each.is_long_lived or not each.is_trained_on]
         return next((each for each in alike if (each.place or 0) >= load.loaders_prepared), None)
-    # Loaders that are not prepared have no place, so those that are alike get their records in the order of their use.
+    # Unprepared loaders have no index, so loaders of the same kind are matched to entries in order of use.
     history.entry = next((it for it in alike if it is history.entry), None) or next(
         (it for it in alike if all(it is not each.entry for each in state.current[Histories].values())), None
     )
@@ -127,7 +129,7 @@ def _entry_for(load: Load, accelerator: Any, loader: Any, history: History, setu
 
 
 def _has_same_seeds(load: Load, saved: SavedLoader, setup: Setup) -> bool:
-    """Returns False if the script has given the loader another seed, or has seeded an RNG anew since the load."""
+    """Returns False if the script has given the loader another seed, or has reseeded a global RNG since the load."""
     seeds = [
         {role: seed for role, seed in each.items() if seed is not None}
         for each in (setup.seeds, saved.setup.seeds, saved.first_seeds)
@@ -151,7 +153,7 @@ def _as_script_goes_on(saved: SavedLoader, loader: Any) -> SavedLoader:
 
 
 def _as_another_ranks(saved: SavedLoader, setup: Setup) -> SavedLoader:
-    """Returns the position in this job's batches, without what holds only for the batches of the rank that saved."""
+    """Converts the saved position to this job's batch size, and drops the digests and RNG states of single fetches."""
     before, now = saved.setup.samples or 1, setup.samples or 1
     given, reached = saved.given * before // now, saved.reached * before // now
     lead = -(-saved.lead * before // now)
@@ -159,7 +161,7 @@ def _as_another_ranks(saved: SavedLoader, setup: Setup) -> SavedLoader:
 
 
 def _is_shuffle_lost(load: Load, accelerator: Any, loader: Any) -> bool:
-    """Returns whether a checkpoint without a record is sure to be resumed with the shuffle of another epoch."""
+    """Returns whether a checkpoint that has no record is certain to resume with a different shuffle."""
     optimizers, original = huggingface.prepared(accelerator, "optimizers"), loaders.original_of(loader)
     if load.is_trainers or not optimizers or not loaders.takes_each_sample_once(loader) or original is loader:
         return False

@@ -1,7 +1,8 @@
-"""Undoes the draw of a seed for an iterator that a job which never stopped would not have had to make.
+"""Undoes the seed draws of iterators that exist only because the job was resumed.
 
-torch draws a seed for each new iterator, from the loader's generator or else from the global one. A resumed job makes
-more of them: its persistent workers have to start again, and a stateful loader makes one for the state that it loads.
+torch draws a seed for each new iterator, from the loader's generator or else from the global generator. A resumed job
+creates extra iterators: persistent workers have to start again, and a stateful loader needs an iterator to load its
+state.
 """
 
 from typing import Any
@@ -13,7 +14,7 @@ from . import loaders
 
 
 class ExtraSeed(EpochWatcher):
-    """Remembers a loader's random state as its epoch begins, and puts it back before the sampler is first asked."""
+    """Saves a loader's random state as its epoch begins, and restores that state before the sampler is first read."""
 
     def __init__(self, loader: Any) -> None:
         self._generators = loaders.generators_of(loader)
@@ -31,7 +32,10 @@ class ExtraSeed(EpochWatcher):
 
 
 def make_iterator_for_loaded_state(loader: Any) -> None:
-    """Has a stateful loader make that iterator now, and without a trace, unless its state lies inside an epoch."""
+    """Makes a stateful loader apply its loaded state now, and undoes the seed draw of the iterator that this creates.
+
+    It does nothing if the state is from the middle of an epoch.
+    """
     if data_loader.has_state_to_restore(loader) and not data_loader.position_to_restore(loader):
         seed = ExtraSeed(loader)
         data_loader.restore_pending_state(loader)

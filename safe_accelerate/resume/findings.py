@@ -1,4 +1,4 @@
-"""Judges where a resumed epoch stands at its first backward pass, and words what could not be repaired."""
+"""Compares a resumed epoch's position with the saved one, and builds the warnings and the notice about the resume."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -20,7 +20,7 @@ _SAMPLERS_STATE = (
 _NO_RECORD = (
     "That checkpoint does not record the shuffle. Those that this job saves do, and are resumed in the right order."
 )
-_SHORTEST_STREAM = 3  # batches; fewer may have been only looked at
+_SHORTEST_STREAM = 3  # batches; a script that took fewer may only have been inspecting them
 
 LOADED_TOO_EARLY = (
     "load_state restores only what has been prepared by then.\n"
@@ -35,7 +35,7 @@ class Finding(NamedTuple):
 
 @dataclass
 class FirstEpoch:
-    """A loader's latest epoch between a load and the first step, with its record and its repair if it has them."""
+    """A loader's latest epoch between a load and the first step, with the decision on whether to replay that epoch."""
 
     recorder: Recorder
     choice: Choice
@@ -46,7 +46,7 @@ class FirstEpoch:
 
     @property
     def earliest(self) -> int:
-        """The lowest number that the first batch to be trained on can have. Some loops take several at a time."""
+        """The lowest possible number of the first batch to be trained on. Some loops take several batches per step."""
         return self.recorder.first_batch or max(self.recorder.given - (self.saved.lead if self.saved else 1), 0)
 
     @property
@@ -65,13 +65,16 @@ class FirstEpoch:
 
     @property
     def has_same_first_batch(self) -> bool | None:
-        """Whether the epoch's first batch holds the values that it did, or None if that is not known."""
+        """Whether the epoch's first batch has the same values as before the save, or None if that is not known."""
         now, before = self.recorder.digests.get(FIRST_VALUES), self.saved and self.saved.digests.get(FIRST_VALUES)
         return now == before if now and before else None
 
     @property
     def can_be_reordered(self) -> bool:
-        """Whether this is the recorded epoch, and has indices. A dataset may have restored its own position."""
+        """Whether the loader uses indices and repeats the recorded order, so that unseen batches can go first.
+
+        A different first batch may mean that the dataset has restored its own position.
+        """
         if not (saved := self.saved) or self.recorder.is_stream or self.has_other_indices or saved.sampler_draws:
             return False
         return self.has_same_first_batch is not False or saved.fetches_draw or saved.workers_draw
@@ -115,6 +118,7 @@ def about(first: FirstEpoch, folder: Path) -> Finding | None:
 
 
 def _about_another_batch(first: FirstEpoch, saved: SavedLoader, folder: Path, before: int, now: int) -> Finding | None:
+    """Returns the harm, if any, from changing the number of samples per step from `before` to `now`."""
     size = first.recorder.setup.samples or 1
     surplus = first.earliest * size - saved.reached * (saved.setup.samples or 1)
     change = f"a step took {before:,} samples when {folder} was saved, and now takes {now:,}"
@@ -139,7 +143,10 @@ def _is_shuffled_differently(recorder: Recorder, saved: SavedLoader) -> bool:
 
 
 def about_a_long_skip(recorder: Recorder) -> Finding | None:
-    """Returns a finding if a stream has ended during a skip, at another place than the skip was meant to lead to."""
+    """Returns a finding if a skip ran past the end of a stream, so that the next pass repeats batches.
+
+    Returns None if the skip covered a whole number of passes.
+    """
     length = -(-recorder.fetched // recorder.fetches_per_batch)
     if not length or not (left := recorder.skipped_batches % length):
         return None
@@ -155,7 +162,7 @@ def about_a_long_skip(recorder: Recorder) -> Finding | None:
 
 
 def _limits_of(first: FirstEpoch) -> list[str]:
-    """Returns a sentence for each harmless way in which a repaired epoch will differ from the uninterrupted one."""
+    """Returns at most one sentence on a harmless way in which a replayed epoch differs from an uninterrupted one."""
     saved, recorder, replay = first.saved, first.recorder, first.choice.replay
     if not (saved and replay):
         return []
@@ -182,9 +189,10 @@ def _limits_of(first: FirstEpoch) -> list[str]:
 
 
 def notice(firsts: list[FirstEpoch], load: Load) -> list[str]:
-    """Returns the sentences that say what was repaired, and what still differs. It is called after the first step.
+    """Returns the sentences that say what was restored and what still differs. It is called after the first step.
 
-    There are none if upstream would have done the same. The states of the RNG matter only to a job that draws.
+    The list is empty if the replay changed nothing and there is no difference to report. Restored RNG states are
+    mentioned only if the job draws random numbers.
     """
     repaired = [(it, it.saved, it.choice.replay) for it in firsts if it.saved and it.choice.replay]
     steps_draw = not load.is_trainers and not rng.torchs_part(load.rng.states).equal(torch.get_rng_state())

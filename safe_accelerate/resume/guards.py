@@ -1,6 +1,6 @@
-"""Follows a job from a load to its first steps: chooses which epochs to repair, and says what was done, once.
+"""The event handlers for a resume. They note the load, set up each epoch's replay, and report the outcome once.
 
-The `on_` functions handle the events that `patching/table.py` subscribes them to, on the script's thread.
+`patching/table.py` subscribes the `on_` functions. They run on the thread that loads, reads the loader or trains.
 """
 
 import threading
@@ -46,7 +46,7 @@ class _Resume:
 @dataclass
 class _State:
     resume: _Resume | None = None  # the latest
-    accelerator: "ref[Any] | None" = None  # the latest that has prepared something
+    accelerator: "ref[Any] | None" = None  # the accelerator of the latest `prepare` or load
     with_own_epoch: WeakSet[Any] = field(default_factory=WeakSet)  # the loaders whose epoch the script sets
 
 
@@ -70,7 +70,7 @@ def set_epoch(call: Call) -> Any:
 
 
 def on_before_load(call: Call) -> None:
-    """Handles LOAD by reading the script's seed, which the load replaces. It leaves the call for others to make."""
+    """Handles LOAD by reading the script's seed before the load replaces it. It does not make the call itself."""
     state.current[Runs].of(call.args[0])
 
 
@@ -83,7 +83,7 @@ def on_state_loaded(accelerator: Any, folder: Path) -> None:
 
 
 def on_trainer_resume(trainer: Any, folder: Path) -> None:
-    """Handles TRAINER_RESUME. Trainer loads its RNG states only after its first fetch, so they are read ahead here."""
+    """Handles TRAINER_RESUME. Trainer loads its RNG states only after its first fetch, so this reads them early."""
     device, state.current[_State].resume = trainer.args.device, None
     before = rng.take(device)
     try:
@@ -96,7 +96,10 @@ def on_trainer_resume(trainer: Any, folder: Path) -> None:
 
 
 def load_trainer_rng(call: Call) -> Any:
-    """Guards Trainer's load of its RNG states, and keeps what the step's fetches have drawn from them since."""
+    """Guards Trainer's load of its RNG states, and undoes that load if a replay has already restored them.
+
+    The first step's fetches have advanced the RNG since the replay, and Trainer's load would rewind it.
+    """
     resume = state.current[_State].resume
     if not (resume and resume.load.is_trainers and resume.load.rng.is_back and not resume.load.rng.has_trained):
         return call()
@@ -107,6 +110,7 @@ def load_trainer_rng(call: Call) -> Any:
 
 
 def _begin(accelerator: Any, trainer: Any, folder: Path, states: bytes) -> _Resume:
+    """Reads the checkpoint's record, notes the load, and turns on the handlers for the first steps."""
     rank, run, member = state.current, state.current[Runs].of(accelerator), state.current.membership
     number, size = (member.rank, member.world_size) if member else (0, 1)
     own, lowest = record.read_for(number, folder)
@@ -141,7 +145,7 @@ def _begin(accelerator: Any, trainer: Any, folder: Path, states: bytes) -> _Resu
 
 
 def on_epoch(epoch: Epoch, loader: Any) -> None:
-    """Handles EPOCH: repairs the loader if a load has a record for it, and begins this epoch's record."""
+    """Handles EPOCH: starts a replay if the loaded checkpoint has an entry for this loader, and starts recording."""
     own, original, histories = state.current[_State], loaders.original_of(loader), state.current[Histories]
     accelerator = own.accelerator and own.accelerator()
     if accelerator is None:
@@ -185,7 +189,7 @@ def on_epoch_end(epoch: Epoch, is_complete: bool) -> None:
             and original is not None
             and original not in state.current[_State].with_own_epoch
         ):
-            original.iteration = recorder.number + 1  # A copy that skips batches counts only its own epoch.
+            original.iteration = recorder.number + 1  # A `skip_first_batches` copy advances only its own counter.
     is_skipped_whole = is_complete and recorder.skipped_batches and not epoch.given
     if resume and is_skipped_whole and _is_main() and (found := findings.about_a_long_skip(recorder)):
         _warn(resume, found)
@@ -210,11 +214,14 @@ def on_before_backward(_accelerator: Any, _loss: Any) -> None:
 
 
 def _begin_training(resume: _Resume) -> None:
-    """Sees which batch each loader has come to, now that the script trains, and reorders an epoch that began again."""
+    """Checks each loader's position at the first backward pass or optimizer step after a load.
+
+    If the script has restarted the epoch, the unseen batches are moved to the front. Problems go to `resume.findings`.
+    """
     if resume.has_trained or (accelerator := resume.load.accelerator()) is None:
         return
     resume.has_trained, run = True, state.current[Runs].of(accelerator)
-    # After a load in the middle of an epoch, the script may simply read on.
+    # After a load in the middle of an epoch, the script may keep using its current iterator.
     epochs = [it for each in state.current[Histories].values() for it in each.epochs if it.epoch.is_live]
     read_on = {each.setup.kind for each in epochs if each.epoch.calls_at_start < resume.load.rng.calls}
     run.waiting = [each for each in run.waiting if each.setup.kind not in read_on]
@@ -234,7 +241,7 @@ def _begin_training(resume: _Resume) -> None:
 
 
 def on_first_step(job: Job, optimizer: Any, _number: int) -> None:
-    """Handles the process's first STEP, and the first after each load, by having the ranks compare their steps."""
+    """Handles the process's first STEP, and the first after each load, by comparing the ranks' step counts."""
     own = state.current[_State]
     events.switch(NO_STEP_YET, False)
     if own.accelerator and (accelerator := own.accelerator()):
@@ -243,7 +250,10 @@ def on_first_step(job: Job, optimizer: Any, _number: int) -> None:
 
 
 def on_after_step(optimizer: Any) -> None:
-    """Says what was repaired and what was not, now that an optimizer step shows that the load was for training."""
+    """Handles AFTER_STEP. After the first step, the main rank logs what the resume restored and what it could not.
+
+    Nothing is logged earlier, because only an optimizer step shows that the checkpoint was loaded for training.
+    """
     if not (resume := state.current[_State].resume):
         return None
     if resume.has_stepped:
@@ -253,7 +263,7 @@ def on_after_step(optimizer: Any) -> None:
     if not _is_main():
         return None
     skips = any(first.earliest for first in resume.first_epochs.values())
-    # A script may load only the weights, and then make a new optimizer on purpose. One that skips batches does not.
+    # A script may load only the weights on purpose, but one that also skips batches means to resume in full.
     is_too_early = resume.was_too_early_for == "model" or (resume.was_too_early_for and skips)
     if is_too_early and (huggingface.steps_counted_by(optimizer) or 0) <= 1:
         what = "the model and the optimizer were" if resume.was_too_early_for == "model" else "the optimizer was"
@@ -271,7 +281,7 @@ def _finish(resume: _Resume) -> None:
     load, accelerator = resume.load, resume.load.accelerator()
     saved = load.record.schedulers if load.record and _is_main() and not resume.was_too_early_for else []
     if accelerator and schedulers.has_yet_to_step(accelerator, saved):
-        return  # Its first step may be given the epoch, which puts it right.
+        return  # A later `scheduler.step(epoch)` may still restore the position.
     events.switch(RESUMING, False)
     if accelerator and (summary := schedulers.begun_again(accelerator, saved)):
         _warn(resume, Finding(f"{summary} after the load of {load.folder}", schedulers.ADVICE))

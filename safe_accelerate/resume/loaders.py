@@ -30,7 +30,10 @@ def is_stream(loader: Any) -> bool:
 
 
 def chosen_seed(seed: int) -> int | None:
-    """Returns the seed if the script has chosen it, or None. NumPy takes 32 bits, and torch's own seeds have 64."""
+    """Returns the seed if the script seems to have chosen it, or else None.
+
+    Scripts choose 32-bit seeds, since NumPy accepts no larger ones. torch's automatic seeds have 64 bits.
+    """
     return seed if 0 <= seed < 2**32 else None
 
 
@@ -46,7 +49,7 @@ def seedable_sampler(loader: Any) -> Any:
 def sampler_generators(source: Any) -> Generators:
     """Returns the generators of the samplers of a loader or its iterator.
 
-    A seedable sampler's is left out, because that sampler seeds it anew in each epoch.
+    The generator of accelerate's seedable sampler is left out, because that sampler reseeds it in each epoch.
     """
     owners = {f"sampler {number}": it for number, it in enumerate(samplers_of(source))}
     return _generators({role: it for role, it in owners.items() if not huggingface.is_seedable(it)})
@@ -75,7 +78,7 @@ def snapshot(generators: Generators) -> Snapshot:
 
 
 def epoch_of(loader: Any) -> int:
-    """Returns the epoch by which a prepared loader sets its sampler's. Any other loader has none, and gives 0."""
+    """Returns the epoch that a prepared loader passes to its sampler's `set_epoch`, or 0 for any other loader."""
     return int(vars(loader).get("iteration", 0))
 
 
@@ -98,7 +101,7 @@ def setup_of(loader: Any) -> Setup:
         if not huggingface.is_seedable(each)
         for name, value in getattr(each, "__dict__", {}).items()
         if type(value) in _PLAIN and name not in _DIFFER_BY_JOB
-        if not (name == "epoch" and is_prepared and hasattr(each, "set_epoch"))  # accelerate sets that one.
+        if not (name == "epoch" and is_prepared and hasattr(each, "set_epoch"))  # accelerate sets `epoch`.
     }
     return Setup(kind, seeds, attributes, _samples_per_batch(loader), loader.num_workers)
 
@@ -116,12 +119,12 @@ def is_skip_known(loader: Any) -> bool:
 
 
 def takes_each_sample_once(loader: Any) -> bool:
-    """Returns whether the loader shuffles without replacement, so that an epoch promises to hold every sample."""
+    """Returns whether the loader shuffles without replacement, so that no sample repeats within an epoch."""
     return (sampler := data_loader.shuffling_sampler(loader)) is not None and not getattr(sampler, "replacement", False)
 
 
 def set_epoch(loader: Any, epoch: int) -> None:
-    """Sets the epoch on a prepared loader, its original and its seedable sampler. Call this before it is read."""
+    """Sets the epoch on a prepared loader, its original and its seedable sampler. Call this before iterating."""
     loader.iteration = original_of(loader).iteration = epoch
-    if seedable := seedable_sampler(loader):  # A copy that skips batches does not always reach its sampler.
+    if seedable := seedable_sampler(loader):  # A `skip_first_batches` copy may not pass the epoch to its sampler.
         seedable.set_epoch(epoch)

@@ -33,54 +33,54 @@ def as_bytes(text: str) -> bytes:
 class Snapshot:
     """The random state that decides what a loader does next."""
 
-    rng: bytes  # of the global generators, as in `tensors.rng.States`
-    generators: dict[str, bytes]  # of the loader's own, by their role
+    rng: bytes  # the states of the global generators, as in `tensors.rng.States`
+    generators: dict[str, bytes]  # the states of the loader's own generators, by role
 
 
 @dataclass
 class Setup:
-    """What a loader is like as an epoch begins. A resumed job finds the loader's record by this."""
+    """A loader's configuration at the start of an epoch. A resumed job uses it to match the loader to its record."""
 
     kind: str  # whether it is prepared, the length of its dataset and the classes of its samplers
-    seeds: dict[str, int | None]  # of its generators, by their role; None for one that the script has not chosen
-    attributes: dict[str, Any]  # the numbers and strings on samplers of the script's own
-    samples: int | None  # in one batch of all ranks together, if that is fixed
+    seeds: dict[str, int | None]  # by generator role; None if the script did not choose the seed
+    attributes: dict[str, Any]  # the samplers' number and string attributes
+    samples: int | None  # the batch size summed over all ranks, or None if it is not fixed
     workers: int
 
 
 @dataclass
 class SavedLoader:
-    """How far one loader had come at the save, and what it takes to get there again."""
+    """One loader's position at the save, and the state needed to return to that position."""
 
     setup: Setup
-    place: int | None  # among the accelerator's prepared loaders
-    epoch: int  # the one that was under way, or else the next
-    is_long_lived: bool  # It has been used for several epochs, and is not made anew for each.
+    place: int | None  # the index among the accelerator's prepared loaders
+    epoch: int  # the epoch in progress, or the next epoch if the save came between two
+    is_long_lived: bool  # The script reuses the loader across epochs.
     is_trained_on: bool
     begins_in_train_mode: bool  # The models were in train mode as the job first began to read it.
     lead: int  # how many batches the script takes before its first backward pass
     sampler_seed: int | None  # of accelerate's seedable sampler
     first_seeds: dict[str, int | None]  # as in `Setup`, before accelerate gave all ranks the main one's generator
     generators: dict[str, bytes]  # at the save
-    has_live_workers: bool  # They are persistent, so the next epoch draws no seed for them.
+    has_live_workers: bool  # Persistent workers are running, so the next epoch draws no worker seed.
     workers_draw: bool
-    fetches_draw: bool  # in the rank's own process
-    sampler_draws: bool  # from the global generators, for each batch anew
+    fetches_draw: bool  # Fetches in the rank's own process draw random numbers.
+    sampler_draws: bool  # The sampler draws from the global generators for each batch.
     has_idle_epochs: bool  # The script also reads whole epochs without training on them.
     # The rest describes the epoch that was under way. Between epochs, `given` is 0.
     given: int = 0  # the batches that the script had taken, including those that it skipped
-    reached: int = 0  # the first batch of the shuffle that it had not taken; more than `given` after a reordering
+    reached: int = 0  # the position in the shuffle of the first unseen batch; above `given` after a reordering
     is_last_untrained: bool = False  # The script saved before it trained on its latest batch.
-    is_finished: bool = False  # Unless the script skips, it means to begin the next epoch, which is `next_epoch`.
+    is_finished: bool = False  # The resumed job starts `next_epoch`, unless its loader skips batches.
     next_epoch: int = 0
-    has_moved_on: bool = False  # A rescue has saved an earlier batch, so `generators` may be too far ahead.
+    has_moved_on: bool = False  # `generators` may be ahead of `given`, as when a rescue saves an earlier position.
     start: Snapshot | None = None
-    shuffle: Snapshot | None = None  # as the sampler was first asked for indices
+    shuffle: Snapshot | None = None  # the random state just before the sampler produced its first indices
     is_shuffled_by_rng: bool = False  # The sampler drew from the global generators.
-    is_sampler_unfinished: bool = False  # It had given its last index, but had yet to be asked for another.
-    digests: dict[int, str] = field(default_factory=dict)  # of the first and the next fetch, by their numbers
-    rng_at_fetch: dict[int, bytes] = field(default_factory=dict)  # before the latest fetches, in a worker or not
-    has_lost_draws: bool = False  # Some of those states could not be read.
+    is_sampler_unfinished: bool = False  # The sampler had yielded its last index, but not yet raised StopIteration.
+    digests: dict[int, str] = field(default_factory=dict)  # of the first and the next fetch, by fetch number
+    rng_at_fetch: dict[int, bytes] = field(default_factory=dict)  # RNG states before recent fetches, by fetch number
+    has_lost_draws: bool = False  # Some states for `rng_at_fetch` could not be read from the workers.
 
 
 @dataclass
@@ -90,13 +90,13 @@ class Record:
     rank: int
     world_size: int
     command: str  # a digest of the script's arguments
-    seed: int | None  # torch's, as the script first called `prepare`; None if the script had not chosen it
+    seed: int | None  # torch's seed at the first `prepare` or load; None if the script did not choose it
     step: int
     accumulation: int
-    lost_backwards: int  # since the last optimizer step; no checkpoint holds their gradients
+    lost_backwards: int  # backward passes since the last optimizer step, whose gradients are not saved
     loaders: list[SavedLoader]
     gradient_orders: list[list[int] | None]  # for each prepared model, if DDP on three or more ranks wraps it
-    schedulers: list[dict[str, Any]]  # those that the checkpoint does not hold
+    schedulers: list[dict[str, Any]]  # the learning rate schedulers that the checkpoint does not hold
 
 
 def encode(record: Record) -> str:
@@ -126,9 +126,9 @@ def read(file: Path) -> Record | None:
 
 
 def read_for(rank: int, folder: Path) -> tuple[Record | None, Record | None]:
-    """Returns the record for `rank`, and that of the lowest rank in the folder.
+    """Returns the record for `rank`, and the record of the lowest rank in the folder.
 
-    The lowest rank's stands in for a missing one, since many scripts save on the main rank alone.
+    If `rank` has no record, it gets the lowest rank's, since many scripts save on the main rank alone.
     """
     files = {checkpoint_files.number_in(it.name) or 0: it for it in folder.iterdir() if _is_rng_file(it)}
     lowest = read(files[min(files)]) if files else None

@@ -1,8 +1,10 @@
-"""Follows each epoch of each loader, so that a save can say how to get back to the same batch.
+"""Records each epoch of each loader, so that a checkpoint can describe how to return to the same batch.
 
-An epoch costs two snapshots of the RNG. Only a loader's first fetches are watched, unless they draw random numbers.
-A "fetch" is one batch of torch's loader, and a "batch" is what the script gets. They differ for a dispatching loader,
-whose main rank makes one fetch for each rank. Both are numbered from the epoch's start, including skipped ones.
+An epoch costs two RNG snapshots. The RNG is also read around a loader's first fetches, and around later fetches only if
+the first ones drew random numbers.
+
+A "fetch" is one batch from torch's loader, and a "batch" is what the script receives. They differ for a dispatching
+loader, whose main rank makes one fetch per rank. Both are numbered from the epoch's start, including skipped ones.
 """
 
 import threading
@@ -21,37 +23,37 @@ from ..tensors import nested, rng
 from . import loaders, workers
 from .record import SavedLoader, Snapshot
 
-FIRST_VALUES = -1  # Among the digests, this is that of the first fetch's tensors, if the loader does not shuffle.
-_FETCHES_PROBED = 32  # of each loader, to learn whether its fetches draw
+FIRST_VALUES = -1  # the key in `digests` for the first fetch's tensors, used if the loader does not shuffle
+_FETCHES_PROBED = 32  # per loader, to detect whether fetching draws random numbers
 _WORKER_FETCHES_PROBED = 2
 _LONGEST_LEAD = 256  # batches
-_FETCHES_KEPT = 256  # A rescue saves as of the start of a step, which may have fetched this many since.
+_FETCHES_KEPT = 256  # A rescue saves the start of a step, and the step may have made this many fetches since.
 _VALUES_DIGESTED = 256  # of each tensor
 _LOADERS_KEPT, _EPOCHS_KEPT = 16, 3
 
 
 @dataclass
 class History:
-    """What has been learned about one loader over its epochs. The copies that skip batches count as that loader."""
+    """What is known about one loader across its epochs. Copies from `skip_first_batches` share the loader's history."""
 
     loader: "ref[Any]"
     begins_in_train_mode: bool
     epochs: list["Recorder"] = field(default_factory=list)
     count: int = 0  # of its epochs
-    lead: int = 0  # 0 until it is known
+    lead: int = 0  # batches taken before an epoch's first backward pass; 0 until known
     is_trained_on: bool = False
     probes: int = 0
     fetches_draw: bool = False
     workers_draw: bool = False
     sampler_draws: bool = False
     has_idle_epochs: bool = False
-    epoch_of_workers: int = 0  # in which its latest workers were started
+    epoch_of_workers: int = 0  # the epoch in which the loader's latest workers started
     had_live_workers: bool = False  # in the job that was interrupted
     first_seeds: dict[str, int | None] | None = None
-    entry: SavedLoader | None = None  # of a loaded record, if the loader is not prepared
+    entry: SavedLoader | None = None  # the checkpoint's entry matched to this loader, if the loader is not prepared
 
     def add(self, recorder: "Recorder") -> None:
-        """Adds an epoch. To make room, it first forgets one that has ended, and that was not trained on."""
+        """Adds an epoch. If the list is full, drops another, preferably one that ended without being trained on."""
         epochs = list(self.epochs)
         if len(epochs) >= _EPOCHS_KEPT:
             epochs.remove(
@@ -60,7 +62,10 @@ class History:
         self.epochs = [*epochs, recorder]
 
     def note_new_epoch(self) -> None:
-        """Counts an epoch that begins. A script may also train on one batch of each, with `next(iter(loader))`."""
+        """Counts a new epoch, and notes whether the script trained on the previous one.
+
+        Training on a single batch per epoch, as with `next(iter(loader))`, also counts.
+        """
         self.count += 1
         if self.epochs and (latest := self.epochs[-1]):
             has_trained_since = state.current.training_calls != latest.epoch.calls_at_start
@@ -70,7 +75,7 @@ class History:
             self.has_idle_epochs |= is_idle and not latest.is_after_a_load
 
     def inherit(self, saved: SavedLoader) -> None:
-        """Takes over what the interrupted job had learned."""
+        """Copies what the interrupted job had recorded about this loader."""
         self.lead, self.count = saved.lead, max(self.count, 1 + saved.is_long_lived)
         self.fetches_draw |= saved.fetches_draw
         self.sampler_draws |= saved.sampler_draws
@@ -95,7 +100,7 @@ class Histories(dict[int, History]):
 
 
 class Shuffles(WeakKeyDictionary[Any, Snapshot]):
-    """Maps each of torch's iterators to the random state in which it first asked its sampler in this epoch."""
+    """Maps each torch iterator to the random state just before it first read its sampler in the current epoch."""
 
 
 def on_shuffle(iterator: Any) -> None:
@@ -108,14 +113,14 @@ def digest_of_indices(indices: Any) -> str:
 
 
 def _digest_of_values(batch: Any) -> str | None:
-    """Returns a digest of values from all over each tensor in a batch, or None if it has no plain one on the CPU."""
+    """Returns a digest of evenly spaced values from a batch's dense CPU tensors, or None if it has no such tensor."""
     tensors = [each for each in nested.tensors_in(batch) if each.is_cpu and each.layout == torch.strided]
     flat = [each.flatten() for each in tensors[:16] if not each.is_nested]
     return digest([each[:: len(each) // _VALUES_DIGESTED | 1].tolist() for each in flat]) if flat else None
 
 
 class Recorder(EpochWatcher):
-    """The record of one epoch. It holds no reference to the loader, whose workers would then outlive it."""
+    """Records one epoch. It keeps no strong reference to the loader, because that would keep the workers alive."""
 
     def __init__(self, epoch: Epoch, loader: Any, history: History) -> None:
         self.epoch, self.history, self.thread = epoch, history, threading.get_ident()
@@ -139,12 +144,12 @@ class Recorder(EpochWatcher):
         self.is_shuffled_by_rng = False
         self.sampler_seed: int | None = getattr(loaders.seedable_sampler(loader), "initial_seed", None)
         self.digests: dict[int, str] = {}
-        self.fetched = 0  # only counted while this epoch is watched
+        self.fetched = 0  # only counted until this recorder unsubscribes from the epoch
         self.worker_pids: list[int] = []
-        # the worker that makes the first fetch; a stateful loader goes on with the one whose turn it was
+        # This worker makes the first fetch. A stateful loader resumes with the worker that was next at the save.
         self.first_worker = self.first_fetch - self.skipped_fetches
         self.restored: dict[int, bytes] = {}  # the states that a replay has given to workers
-        self.is_after_a_load = False  # It has begun between a load and the first step, so it may be one to skip.
+        self.is_after_a_load = False  # The epoch began between a load and training, so the script may be skipping it.
         self.passed_over = 0  # the batches that a replay has moved to the end of the epoch
         self._rng_at_fetch: deque[tuple[int, bytes]] = deque(maxlen=_FETCHES_KEPT)
         self._rng_before_index = b""
@@ -199,7 +204,7 @@ class Recorder(EpochWatcher):
                 self.digests[FIRST_VALUES] = found
         self.fetched += 1
         if self.worker_pids and self.history.probes < _WORKER_FETCHES_PROBED and not self.history.workers_draw:
-            self.history.probes += 1  # By the time of a save, the workers may have ended.
+            self.history.probes += 1  # Probe now, since the workers may have exited by the time of a save.
             self.history.workers_draw = workers.has_drawn(self.worker_pids[self.first_worker % len(self.worker_pids)])
         if self._reads_rng() and not self.history.fetches_draw:
             self.history.probes += 1
@@ -214,7 +219,7 @@ class Recorder(EpochWatcher):
             self.epoch.unwatch(self)
 
     def keep_rng_of_workers(self) -> None:
-        """Reads the workers' states before they end, since a script that has left its loop may be about to save."""
+        """Copies the workers' RNG states before they exit, since a script may save after breaking out of its loop."""
         self.history.workers_draw |= any(map(workers.has_drawn, self.worker_pids))
         if self.history.workers_draw and self.worker_pids:
             first = (self.given - 1) * self.fetches_per_batch
@@ -222,9 +227,11 @@ class Recorder(EpochWatcher):
             self._rng_of_ended_workers = {number: self._rng_in_worker(number) for number in numbers}
 
     def as_saved(self, given_at_rescue: int | None) -> SavedLoader:
-        """Describes the loader as it is now, or for a rescue as it was when this epoch had given so many batches.
+        """Returns the loader's entry for a checkpoint.
 
-        A rescue calls this on another thread, and the script may have taken more batches since.
+        An ordinary save passes None and gets the current position. A rescue passes the number of batches that this
+        epoch had yielded at the point being saved. It calls from another thread, and the script may have taken more
+        batches since.
         """
         history, epoch = self.history, self.epoch
         history.is_trained_on |= self.is_trained_on
@@ -258,7 +265,7 @@ class Recorder(EpochWatcher):
         if given == epoch.given and not is_last_untrained:
             if epoch.is_exhausted:
                 return between
-            if position == self.length:  # A plain loader has not yet noticed that it is at its end.
+            if position == self.length:  # A plain loader has yielded its last batch, but not yet raised StopIteration.
                 return replace(between, shuffle=self.shuffle, is_sampler_unfinished=not self.setup.workers)
         inside = self._as_saved_inside(between, position, is_last_untrained)
         if given_at_rescue is not None:
@@ -274,9 +281,11 @@ class Recorder(EpochWatcher):
         return next((each for each in reversed(epochs[: epochs.index(self)]) if each.is_trained_on), None)
 
     def _epoch_of_the_order(self) -> int:
-        """Returns the epoch number that reproduces this epoch's order of samples, which is normally its own number.
+        """Returns the number to pass to `set_epoch` on a resume to get the current order of samples.
 
-        If a stream in persistent workers repeats the previous order, it is the epoch in which those workers started.
+        That is normally `self.number`. But persistent workers have their own copy of a stream, which `set_epoch` may
+        not reach. If the stream begins with the same batch as in the previous epoch, the result is the number of the
+        epoch in which the workers started.
         """
         earlier = self._earlier()
         is_repeated = (
@@ -285,16 +294,17 @@ class Recorder(EpochWatcher):
         return self.history.epoch_of_workers if is_repeated and self.reuses_workers else self.number
 
     def _next_epoch(self) -> int:
-        """Returns the number that the loader's next epoch will have. It advances only for a loop that runs out."""
+        """Returns the number of the loader's next epoch. The number advances only if the loader was read to its end."""
         loader, earlier = self.history.loader(), self._earlier()
         advances = self.epoch.is_exhausted and not (earlier and earlier.number == self.number)
         return max(self.number + advances, loaders.epoch_of(loader) if loader is not None else 0)
 
     def _as_saved_inside(self, saved: SavedLoader, position: int, is_last_untrained: bool) -> SavedLoader:
+        """Returns `saved` with the fields for a save in the middle of an epoch filled in."""
         first = (position - is_last_untrained) * self.fetches_per_batch  # the first fetch that will be made again
         states: dict[int, bytes | None] = {}
         if self.history.fetches_draw:
-            # accelerate's loaders have fetched one batch more than they have given.
+            # accelerate's loaders fetch one batch ahead of the script.
             end = (position + self.epoch.is_prepared) * self.fetches_per_batch
             states = {number: each for number, each in list(self._rng_at_fetch) if first <= number < end}
         elif self.history.workers_draw and not self.is_stream and not self.reuses_workers:
@@ -324,7 +334,7 @@ class Recorder(EpochWatcher):
         )
 
     def _rng_in_worker(self, number: int) -> bytes | None:
-        """Returns the RNG states with which a worker makes that fetch, as `workers.rng_after` does."""
+        """Returns a worker's RNG states just before fetch `number`. See `workers.rng_after` for b"" and None."""
         if number in (known := self._rng_of_ended_workers | self.restored):
             return known[number]
         rounds, turn = divmod(number - self.first_fetch, len(self.worker_pids))
@@ -333,6 +343,6 @@ class Recorder(EpochWatcher):
 
 
 def _length_of(loader: Any) -> int | None:
-    """Returns the length of a loader whose samplers are torch's own. Asking another sampler may be slow."""
+    """Returns the loader's length, or None if it has a custom sampler, whose `__len__` may be slow."""
     is_torchs = all(type(each).__module__.startswith(("torch.", "accelerate.")) for each in loaders.samplers_of(loader))
     return data_loader.length_of(loader) if is_torchs else None

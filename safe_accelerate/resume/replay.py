@@ -1,7 +1,7 @@
-"""Begins an interrupted epoch again from its record. It skips nothing: the script does that, or does not.
+"""Restores an interrupted epoch from its record. Skipping the batches already trained on is left to the script.
 
-The loader is given the random state that it had at each moment that matters, and the script gets its own state back
-before it sees a batch. All of this runs on the thread that reads the loader.
+The recorded random state is set before the loader creates its iterator, shuffles, or repeats a fetch. The script's own
+RNG states are put back before it receives a batch. All of this runs on the thread that reads the loader.
 """
 
 import itertools
@@ -22,12 +22,12 @@ from .recorder import Histories, Recorder
 
 @dataclass
 class LoadedRng:
-    """The RNG states that the load has restored, which the job's first step is to begin with."""
+    """The global RNG states from the checkpoint, with which the job's first step must begin."""
 
     states: bytes
-    calls: int  # the script's backward passes and steps at the load
-    device: torch.device | None  # None under Trainer, which loads them only later
-    is_back: bool = False  # A replay has come to the batch at which they were saved, and has put them back.
+    calls: int  # the count of backward passes and optimizer steps at the load
+    device: torch.device | None  # None under Trainer, which loads its RNG states later
+    is_back: bool = False  # A replay has reached the saved position and has restored these states.
 
     @property
     def has_trained(self) -> bool:
@@ -44,35 +44,36 @@ class LoadedRng:
 
 
 class Replay(EpochWatcher):
-    """The repair of one epoch of one loader.
+    """Restores one epoch of one loader.
 
-    With `is_own` False the record is another rank's, and only the order is taken from it. With `sets_rng` False the
-    loader is read on another thread than the one that trains, so the global generators are not touched.
+    If `is_own` is False, the record is from another rank, number of ranks or batch size, and only the order of samples
+    is restored. If `sets_rng` is False, the loader is read on a thread other than the one that loaded the checkpoint,
+    so the global generators are left unchanged.
     """
 
-    recorder: Recorder  # of the same epoch; it is set after `prepare`
+    recorder: Recorder  # the same epoch's recorder, which `guards.on_epoch` sets after `prepare`
 
     def __init__(self, saved: SavedLoader, loaded: LoadedRng, is_own: bool, sets_rng: bool) -> None:
         self.saved, self.loaded, self.is_own, self.sets_rng = saved, loaded, is_own, sets_rng
-        self.has_changed_order = self.has_changed_rng = False  # from what upstream would have done
+        self.has_changed_order = self.has_changed_rng = False  # compared with a resume without this package
         self.has_reordered = False
-        self.script_draws = False  # between batches that it does not train on
-        self._scripts_rng: bytes | None = None  # while the loader has been given another state
+        self.script_draws = False  # The script draws random numbers between batches that it does not train on.
+        self._scripts_rng: bytes | None = None  # the script's RNG states, kept here while recorded states are set
         self._rng_at_start = self._rng_at_first_batch = b""
         self._has_shuffled = self._may_repeat_draws = False
-        self._lent_to: Any = None  # a sampler that has a generator of ours for its shuffle
-        self._unseen_from: int | None = None  # the fetch that is to come next, once the script has begun again
+        self._lent_to: Any = None  # a sampler that was given a temporary generator for its shuffle
+        self._unseen_from: int | None = None  # the fetch to jump to, if the script has restarted the epoch
         self._is_last_batch_short = False
 
     def prepare(self, loader: Any, may_set_epoch: bool) -> None:
-        """Puts the loader in the state in which the recorded epoch began. The epoch's recorder is made after this."""
+        """Puts the loader in its state at the start of the recorded epoch. Call this before creating the `Recorder`."""
         saved, generators = self.saved, loaders.generators_of(loader)
         self._rng_at_start = rng.take()
-        if self.loaded.has_trained:  # By now, another loader may have drawn from a generator that they share.
+        if self.loaded.has_trained:  # Leave shared generators alone, since another loader may have drawn from them.
             generators = {role: each for role, each in generators.items() if not _is_shared(each, loader)}
         per_batch, next_batch = huggingface.fetches_per_batch(loader), saved.given - saved.is_last_untrained
         if per_batch > 1 and data_loader.fetches_skipped(loader) == next_batch > 0:
-            # For a dispatching loader, upstream skips that many batches of one rank, and not of all.
+            # accelerate skips one fetch per batch, but a dispatching loader makes one fetch per rank for each batch.
             data_loader.set_fetches_skipped(loader, next_batch * per_batch)
             self.has_changed_order = True
         before = loaders.states_of(generators)
@@ -94,13 +95,13 @@ class Replay(EpochWatcher):
             self._prepare_inside(loader, saved.start)
 
     def _prepare_inside(self, loader: Any, start: Snapshot) -> None:
-        # A stream or a sampler may take its samples from the RNG, and would repeat them if the script did not skip.
+        # A stream or sampler that draws its samples from the RNG would repeat them, unless the loader skips batches.
         is_made_up = loaders.is_stream(loader) or self.saved.sampler_draws
         self._may_repeat_draws = is_made_up and not loaders.is_skip_known(loader)
         length = 0 if loaders.is_stream(loader) else data_loader.length_of(loader.dataset) or 0
         self._is_last_batch_short = bool(length % (self.saved.setup.samples or 1))
         self.has_changed_rng = loader.generator is None
-        # If upstream gets this epoch right, the script's own draws since the load are part of what it gets right.
+        # This epoch's order needed no repair, so keep the effect of the script's own draws since the load.
         if loader.generator is not None and not self.has_changed_order and self._rng_at_start != start.rng:
             self.loaded.adopt_current()
         if self.sets_rng:
@@ -109,6 +110,7 @@ class Replay(EpochWatcher):
             self._lend(start.rng)
 
     def _lend(self, states: bytes) -> None:
+        """Sets the global RNG to `states`, and keeps the script's states for `_take_back` to restore."""
         if self.sets_rng:
             self._scripts_rng = self._scripts_rng or rng.take()
             rng.put(states)
@@ -119,7 +121,7 @@ class Replay(EpochWatcher):
             self._scripts_rng = None
 
     def _catch_up(self) -> None:
-        """Gives the job the RNG states of the save, now that the loader has come as far as it had then."""
+        """Restores the checkpoint's global RNG states. It is called once the loader has reached the saved position."""
         self._take_back()
         if self.sets_rng and not self.script_draws:
             self.loaded.put(is_final=True)
@@ -150,7 +152,11 @@ class Replay(EpochWatcher):
             recorder.first_worker = data_loader.begin_with_worker(iterator, recorder.first_fetch)
 
     def _convert_shuffle(self, iterator: Any, shuffle: Snapshot, generator: torch.Generator | None) -> None:
-        """Bridges a change between one rank and several. Only on several does accelerate give a sampler a generator."""
+        """Reproduces the shuffle when a job resumes on several ranks after saving on one, or the reverse.
+
+        accelerate gives a `RandomSampler` a generator only on several ranks. On one, the seed comes from the global
+        RNG.
+        """
         sampler, saved = loaders.samplers_of(iterator)[0], shuffle.generators.get(loaders.SAMPLERS_GENERATOR)
         if type(sampler) is not RandomSampler or (generator is None) == (saved is None):
             return
@@ -163,7 +169,10 @@ class Replay(EpochWatcher):
             sampler.generator, self._lent_to = source, sampler
 
     def _before_fetch(self, number: int) -> None:
-        """Sets the RNG for a fetch in this process, if it is one that the interrupted job had made ahead or not yet."""
+        """Sets the global RNG for fetch `number` in a loader without workers.
+
+        A fetch made before the save gets its recorded states, if any. A later fetch gets the checkpoint's states.
+        """
         saved = self.saved
         if number >= self._fetches_at_save():
             self._catch_up()
@@ -177,7 +186,7 @@ class Replay(EpochWatcher):
             self._lent_to.generator = self._lent_to = None
         if is_first and not self.is_own:
             self._take_back()
-        if is_first and number:  # The next resume needs those of the epoch's first fetch.
+        if is_first and number:  # The first fetch was skipped, so carry its digests over for the next resume.
             recorder.digests |= {key: text for key, text in saved.digests.items() if key <= 0}
         if saved.given and not recorder.setup.workers and is_first and not self.loaded.has_trained:
             self._before_fetch(number)
@@ -199,7 +208,7 @@ class Replay(EpochWatcher):
             if recorder.epoch.given and self._is_done():
                 recorder.epoch.unwatch(self)
         elif recorder.epoch.given == 1:
-            # A script that draws here is using the batches, and would draw the same again if we reset the RNG.
+            # A script that draws here is using the batches, and resetting the RNG would repeat its draws.
             self.script_draws = rng.take() != self._rng_at_first_batch
         if saved.given and recorder.epoch.given and recorder.given == saved.given and not self.loaded.has_trained:
             self._catch_up()
@@ -216,13 +225,13 @@ class Replay(EpochWatcher):
             self._restore_generators()
 
     def _fetches_at_save(self) -> int:
-        """accelerate's loaders have fetched one batch more than they have given."""
+        """Returns the number of fetches made before the save. accelerate's loaders fetch one batch ahead."""
         return (self.saved.given + self.recorder.epoch.is_prepared) * self.recorder.fetches_per_batch
 
     def _restore_generators(self) -> None:
-        """Puts the loader's generators as they were at the save, since an evaluation may have drawn from them too.
+        """Restores the loader's generators to their states at the save, which include any draws by an evaluation loop.
 
-        With the same number of workers, the sampler has by now been asked as often as it had been then.
+        This needs the same number of workers, because only then has the sampler been read equally far ahead.
         """
         saved, recorder = self.saved, self.recorder
         is_as_far = not saved.has_moved_on and saved.setup.workers == recorder.setup.workers
@@ -244,14 +253,17 @@ class Replay(EpochWatcher):
             self._rng_at_first_batch = rng.take()
 
     def on_end(self, is_complete: bool) -> None:
-        """Undoes the draws of an epoch that the script has only skipped."""
+        """Restores the script's RNG states as the epoch ends. If the script only skipped it, undoes its draws."""
         self._take_back()
         is_between_epochs = not self.saved.given and not self.saved.has_idle_epochs
         if self.sets_rng and is_complete and is_between_epochs and not (self.loaded.has_trained or self.script_draws):
             rng.put(self._rng_at_start)
 
     def move_unseen_forward(self, reached: int) -> None:
-        """Has the epoch go on with batch `reached` of its shuffle, once the batches that are on their way have come."""
+        """Makes the epoch jump to batch `reached` of its shuffle, after the batches that are already being prefetched.
+
+        The batches that it jumps over move to the end of the epoch.
+        """
         self._unseen_from, self.has_reordered = reached * self.recorder.fetches_per_batch, True
 
     def _put_unseen_first(self, iterator: Any, number: int, unseen_from: int) -> None:
@@ -270,9 +282,9 @@ def _is_shared(generator: torch.Generator, loader: Any) -> bool:
 
 
 def _rotated(indices: Any, count: int, kept_last: int) -> Any:
-    """Yields the first `count` items after the others, but before the last `kept_last`.
+    """Yields `indices` with the first `count` items moved to the end, except that the last `kept_last` stay last.
 
-    accelerate pads a short batch, and `gather_for_metrics` takes the padding from the last one.
+    A short batch must stay last: accelerate pads it, and `gather_for_metrics` removes padding only from the last batch.
     """
     seen = [list(each) if type(each) is list else each for each in itertools.islice(indices, count)]
     held: list[Any] = []

@@ -16,7 +16,7 @@ from .record import Record, SavedLoader
 from .recorder import Histories, History
 
 SMALLEST_GROUP_WITH_AN_ORDER = 3  # The sum of two gradients is the same in either order.
-_MOST_WAITING = 8  # A loader that is never used again would stay in all later records.
+_MOST_WAITING = 8  # Without a limit, entries of loaders that are never used again would pile up in later records.
 
 
 @dataclass
@@ -25,14 +25,15 @@ class Run:
 
     seed: int | None
     step_offset: int  # added to this process's steps to give the job's
-    waiting: list[SavedLoader] = field(default_factory=list)  # loaded, and not yet trained on since
+    # checkpoint entries of loaders not trained on since the load
+    waiting: list[SavedLoader] = field(default_factory=list)
 
 
 class Runs(WeakKeyDictionary[Any, Run]):
     """Maps each accelerator to its run."""
 
     def of(self, accelerator: Any) -> Run:
-        """Returns the run. It begins at the accelerator's first `prepare` or load, which is when the seed is read."""
+        """Returns the accelerator's run. It is created, and the seed is read, at the first `prepare` or load."""
         if accelerator not in self:
             self[accelerator] = Run(loaders.chosen_seed(torch.initial_seed()), -state.current.steps)
         return self[accelerator]
@@ -43,10 +44,11 @@ def accumulation_of(accelerator: Any, trainer: Any) -> int:
 
 
 def on_write(call: Call) -> None:
-    """Handles WRITE: if upstream writes an RNG file, replaces the object with a copy that has our record.
+    """Handles WRITE: if the target is an RNG file, replaces the object being saved with a copy that has our record.
 
-    It leaves the call for the event to make. A rescue that saves alone writes the other ranks' files too. Those get
-    this rank's record, whose rank tells a resumed job to take only the order from it.
+    It changes the argument and does not make the call. A rank that does a rescue alone also writes the other ranks' RNG
+    files. They get this rank's record, and a resumed rank restores only the order of samples from another rank's
+    record.
     """
     if not checkpoint_files.is_rng_file(call.argument("f")) or not isinstance(given := call.argument("obj"), dict):
         return
@@ -82,23 +84,25 @@ def _record_of(accelerator: Any, trainer: Any) -> Record:
 
 
 def _saved_loader(history: History, at_rescue: dict[Epoch, int] | None) -> SavedLoader | None:
-    """Describes a loader by the epoch that the script trains on, or by its latest. Returns None if it has no use."""
+    """Returns a loader's entry for the checkpoint, or None if a resume could not use one.
+
+    The entry describes the epoch that the script is training on, or else the loader's latest epoch.
+    """
     if not (epochs := list(history.epochs)):
         return None
-    if at_rescue is not None:  # An epoch that is not there was over by then, or began later.
+    # An epoch missing from `at_rescue` ended before the point being saved, or began after it.
+    if at_rescue is not None:
         epochs = [each for each in epochs if each.epoch in at_rescue] or epochs[-1:]
         at_rescue = {each.epoch: 0 if each.epoch.is_live else each.epoch.given for each in epochs} | at_rescue
     if sum(each.epoch.is_live and each.is_trained_on and each.given == epochs[-1].given for each in epochs) > 1:
-        return (
-            None  # The script reads it twice at once, as with `zip(loader, loader)`, and one record cannot serve both.
-        )
+        return None  # One entry cannot describe two iterators at once, as in `zip(loader, loader)`.
     current = next((each for each in reversed(epochs) if each.is_trained_on), epochs[-1])
     if epochs[-1].epoch.is_live and epochs[-1].may_train:
         current = epochs[-1]  # The script may have yet to train on its first batch.
     if history.loader() is None and not current.epoch.is_live:
         return None
     found = current.as_saved(None if at_rescue is None else at_rescue.get(current.epoch, 0))
-    # A loader for evaluation matters only by the seed that new workers would draw.
+    # An evaluation loader is recorded only if it has persistent workers, since restarting them draws a seed.
     return found if found.is_trained_on or (found.has_live_workers and not found.given) else None
 
 

@@ -1,4 +1,4 @@
-"""Finds a learning rate scheduler that no checkpoint holds, and that begins again after a resume."""
+"""Detects a learning rate scheduler that is missing from the checkpoint, and so restarts from step 0 after a resume."""
 
 import copy
 import math
@@ -23,11 +23,11 @@ _CHANGE_BY_THE_STEP = ("last_epoch", "T_cur", "T_i", "verbose")
 
 
 class _Schedulers(WeakSet[Any]):
-    """All schedulers of torch's that this process has made."""
+    """All torch learning rate schedulers that this process has created."""
 
 
 def note_new(call: Call) -> Any:
-    """Guards the step that ends a scheduler's construction, and remembers the scheduler."""
+    """Guards the initial step that a scheduler's constructor takes, and remembers the scheduler."""
     with signals.suppress(TypeError):  # It may be unhashable.
         state.current[_Schedulers].add(call.args[0])
     return call()
@@ -48,7 +48,7 @@ def _unsaved(accelerator: Any) -> list[tuple[int, Any]]:
 
 
 def _identity(optimizer_number: int, scheduler: Any) -> dict[str, Any]:
-    """Returns what stays the same while a scheduler runs, and differs for the schedule of another stage."""
+    """Returns the scheduler's fixed settings, which identify it after a resume and tell it from another stage's."""
     settings = {
         name: value
         for name, value in vars(scheduler).items()
@@ -72,15 +72,15 @@ def _alike(accelerator: Any, entry: dict[str, Any]) -> list[Any]:
 
 
 def has_yet_to_step(accelerator: Any, saved: list[dict[str, Any]]) -> bool:
-    """Returns whether the recorded schedulers are all still at step 0, as those that step once an epoch are."""
+    """Returns whether the recorded schedulers are all still at step 0, as when the script steps them once per epoch."""
     alike = [each for entry in saved for each in _alike(accelerator, entry)]
     return bool(alike) and not any(each.last_epoch for each in alike)
 
 
 def begun_again(accelerator: Any, saved: list[dict[str, Any]]) -> str | None:
-    """Returns a sentence on a scheduler that has lost its position, if that changes a learning rate to come.
+    """Returns a sentence about a scheduler that has restarted from step 0, or None if no future learning rate changes.
 
-    It is called after the scheduler's first step, by when a script that winds it on by itself has done so.
+    It is called after the scheduler's first step. A script that fast-forwards the scheduler has done so by then.
     """
     for entry in saved:
         steps, alike = entry["steps"], _alike(accelerator, entry)
@@ -94,7 +94,7 @@ def begun_again(accelerator: Any, saved: list[dict[str, Any]]) -> str | None:
 
 
 def _rates_at(scheduler: Any, step: int) -> list[float]:
-    """Returns what the scheduler would set at that step. It asks a copy, since some schedulers also set a momentum."""
+    """Returns the learning rates at `step`. It uses a copy, since `get_lr` may also set the optimizer's momentum."""
     twin = copy.copy(scheduler)
     twin.optimizer = SimpleNamespace(param_groups=[dict(group) for group in scheduler.optimizer.param_groups])
     twin.last_epoch = step
@@ -104,12 +104,15 @@ def _rates_at(scheduler: Any, step: int) -> list[float]:
 
 
 def _is_same_schedule(scheduler: Any, steps: int, rate: float) -> bool:
-    """A LambdaLR keeps its settings in a function, so only the rate that it gives can tell two of them apart."""
+    """Returns False for a LambdaLR that does not give the saved rate at the saved step.
+
+    A LambdaLR keeps its settings in a function, so `_identity` cannot tell two of them apart.
+    """
     return not hasattr(scheduler, "lr_lambdas") or math.isclose(_rates_at(scheduler, steps)[0], rate, abs_tol=1e-12)
 
 
 def _does_position_matter(scheduler: Any, steps: int) -> bool:
-    """Returns whether a rate to come would differ, which it does not for a constant or an exponential schedule."""
+    """Returns whether restarting changes a future rate. For a constant or exponential schedule, it does not."""
     deadline, ahead = time.monotonic() + _SECONDS_TO_COMPARE, 1
     milestones = [each - steps for each in getattr(scheduler, "milestones", ()) if each > steps]
     while time.monotonic() < deadline and ahead <= max(steps, 1000):

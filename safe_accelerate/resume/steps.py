@@ -13,7 +13,7 @@ from ..shutdown import policy, rescues
 from ..watchdog import compare
 from ..watchdog.compare import About, Comparison
 
-_SECONDS = 2.0  # A rank that comes later still stops the job if it differs.
+_SECONDS = 2.0  # A rank that arrives after this wait still stops the job if its step differs.
 _NOT_LOADED = "loaded no checkpoint"
 _ADVICE = (
     "The ranks would train on as different models, and only one of them would be saved.\n"
@@ -22,11 +22,11 @@ _ADVICE = (
 
 
 def compare_before_step(job: Job, optimizer: Any, accelerator: Any, loaded: tuple[str, int | None] | None) -> None:
-    """Compares where the ranks stand, and raises SafeAccelerateError if they differ.
+    """Compares the ranks' step counts, and raises SafeAccelerateError if they differ.
 
-    It is called before the first optimizer step after a load, and before the process's very first, since a rank that
-    has found no checkpoint begins at step 0. `loaded` is the name of this rank's checkpoint, and the step in its
-    record. Only a rank that has loaded one waits for the others, and for two seconds at most.
+    It is called before the first optimizer step after a load. It is also called before the process's very first step,
+    since a rank that found no checkpoint begins at step 0. `loaded` holds the name of this rank's checkpoint and the
+    step in its record. Only a rank that has loaded a checkpoint waits for the others, for at most two seconds.
     """
     models = [huggingface.unwrapped(each) for each in huggingface.prepared(accelerator, "models")]
     wrappers = [ddp.wrapper_of(each, state.current.ddp_models) for each in models]
@@ -45,7 +45,8 @@ def compare_before_step(job: Job, optimizer: Any, accelerator: Any, loaded: tupl
         try:
             compare.raise_if_different(job, comparison, "the comparison of resumed steps", _SECONDS, optional=True)
         except SafeAccelerateError as error:
-            if any(row["state"] == _NOT_LOADED for row in error.report.ranks):  # That rank has not waited to hear.
+            # Such a rank did not wait for the result.
+            if any(row["state"] == _NOT_LOADED for row in error.report.ranks):
                 policy.stop_ranks_that_moved_on(job, error.report)
             raise
     else:

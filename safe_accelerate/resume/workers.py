@@ -1,7 +1,7 @@
-"""Carries the RNG states of a loader's workers into a checkpoint and back, so that no batch is fetched again.
+"""Saves and restores the RNG states of a loader's workers, so that a resume need not repeat earlier fetches.
 
-A worker that has drawn a random number keeps its states after its latest fetches in a file in memory, which the rank
-reads at a save. On a resume, a state travels to the worker with the indices of the batch that needs it.
+Once a worker has drawn a random number, it writes its RNG states to an in-memory file after each fetch. The rank reads
+that file at a save. On a resume, each state is sent to the worker with the indices of the batch that needs it.
 """
 
 import itertools
@@ -18,12 +18,12 @@ from ..system import memory_file, processes, signals
 from ..tensors import rng
 
 _FILE = "safe_accelerate worker RNG"
-_SLOTS = 64  # A worker is at most this many fetches ahead of the batch at which the script saves.
+_SLOTS = 64  # states kept per worker; a state is lost if the worker gets this many fetches ahead of the script
 _HEADER = struct.Struct("=qI")  # the fetches that the worker had made, and the length of the state
 
 
 class _Worker:
-    """This worker's count of its fetches, and its file once it has drawn."""
+    """A worker's fetch counter and its file of RNG states. The file is created after the worker's first random draw."""
 
     def __init__(self) -> None:
         self.fetches = itertools.count(1)
@@ -44,7 +44,7 @@ def _offset(fetches: int) -> int:
 
 
 def on_worker() -> None:
-    """Handles WORKER, in the worker's process, by following its fetches."""
+    """Handles WORKER in the worker's process, by wrapping `fetch` to record the RNG states after each call."""
     for fetcher in data_loader.fetcher_classes():
         wrapt.wrap_function_wrapper(fetcher, "fetch", _fetch)
 
@@ -65,7 +65,7 @@ def _fetch(original: Any, _fetcher: Any, args: Any, kwargs: Any) -> Any:
 
 
 class IndicesWithRng:
-    """Stands for a batch's indices on their way to a worker. It arrives as the indices, and sets the worker's RNG."""
+    """Wraps a batch's indices for a worker. Unpickling it sets the worker's RNG states and gives the plain indices."""
 
     def __init__(self, indices: Any, states: bytes) -> None:
         self.indices, self.states = indices, states
@@ -77,7 +77,8 @@ class IndicesWithRng:
 def _arrive(indices: Any, states: bytes) -> Any:
     with contained("the restoring of a worker's RNG"):
         rng.put(states)
-        state.current[_Worker].untouched = b""  # The worker's seed no longer explains its state.
+        # Record every fetch from now on, since the seed no longer gives this state.
+        state.current[_Worker].untouched = b""
     return indices
 
 
@@ -87,9 +88,9 @@ def has_drawn(pid: int) -> bool:
 
 
 def rng_after(pid: int, fetches: int) -> bytes | None:
-    """Returns the RNG states that a worker had after so many fetches.
+    """Returns the RNG states that worker `pid` had after its first `fetches` fetches.
 
-    They are empty if it had drawn nothing by then, and None if the worker has ended or has come too far since.
+    Returns b"" if the worker had drawn nothing by then, and None if it has exited or has overwritten those states.
     """
     for path in (path for path, name in memory_file.held_by(pid) if name == _FILE):
         with signals.suppress(OSError), open(path, "rb") as file:

@@ -1,4 +1,4 @@
-"""One pass of the script over a loader, and the interface through which a feature can watch it closely."""
+"""One pass of the script over a loader, and the callbacks through which a feature can observe that pass."""
 
 from collections import deque
 from typing import Any
@@ -8,13 +8,13 @@ from ..log import contain
 
 
 class EpochWatcher:
-    """Is told of each stage of an epoch's reads, on the thread that reads. Every method does nothing by default.
+    """Callbacks for the stages of reading a batch. They run on the thread that reads, and do nothing by default.
 
-    `iterator` is torch's. A batch is what the script gets, and a fetch is one batch of that iterator.
+    `iterator` is torch's DataLoader iterator. A fetch is one batch from it, and a batch is what the script receives.
     """
 
     def after_start(self) -> None:
-        """A plain loader has made its iterator. accelerate's loaders do that with their first batch."""
+        """Called after a plain loader has made its iterator. accelerate's loaders make theirs at the first batch."""
 
     def before_batch(self) -> None: ...
 
@@ -22,7 +22,7 @@ class EpochWatcher:
         """The iterator is about to ask its sampler for the indices of one fetch."""
 
     def after_index(self, iterator: Any, indices: Any, drawn_before: int) -> Any:
-        """Returns what the iterator is to use in place of `indices`, or None to leave them."""
+        """Called with the sampler's indices for one fetch. Returns a replacement for them, or None to keep them."""
 
     def after_fetch(self, iterator: Any, batch: Any) -> None: ...
 
@@ -35,11 +35,11 @@ class Epoch:
 
     def __init__(self, dataset: Any, is_prepared: bool, training_calls: int) -> None:
         self.dataset_id, self.is_prepared = id(dataset), is_prepared
-        self.given = 0  # batches, by this iterator
+        self.given = 0  # the batches that this pass has yielded to the script
         self.is_exhausted = False  # The loader is known to have no more batches.
-        self.is_over = False  # The script has left its loop. For a plain loader, that shows only at its last batch.
+        self.is_over = False  # The loop has ended. This flag does not show a `break` from a plain loader.
         self.calls_at_start = self.calls_at_last_batch = self.calls_at_end = training_calls
-        # accelerate's loader reads one batch ahead of the script, so it has taken the indices of up to two.
+        # the indices of the last two batches, since accelerate's loader reads one batch ahead of the script
         self.taken: deque[Any] = deque(maxlen=2)
         self.iterator: ref[Any] | None = None  # torch's
         self.watchers: tuple[EpochWatcher, ...] = ()
@@ -57,7 +57,10 @@ class Epoch:
         self.watchers = tuple(each for each in self.watchers if each is not watcher)
 
     def tell(self, stage: str, *args: Any) -> Any:
-        """Calls that method of each watcher, and returns the last result that is not None. A bug is only logged."""
+        """Calls the method named `stage` on each watcher, and returns the last result that is not None.
+
+        If a watcher raises, the error is logged and the watcher is removed.
+        """
         result = None
         for watcher in self.watchers:
             try:

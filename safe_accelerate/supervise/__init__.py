@@ -1,6 +1,6 @@
-"""`safe-accelerate supervise`: runs a launch command, and starts it again after a failure that a retry may mend.
+"""`safe-accelerate supervise`: runs a launch command, and restarts it after a failure that a retry may fix.
 
-`command.py` is the loop over attempts, and `attempt.py` runs one. `startup/sitecustomize.py` imports the package into
-each Python process of the job, whose ranks then tell the supervisor how far they are (`rank.py`) and how the job has
-failed. The nodes of a job do not talk to each other here: each hears the job's one report from its own ranks.
+`command.py` loops over attempts, and `attempt.py` runs one attempt. `startup/sitecustomize.py` imports the package into
+each Python process of the job, so the ranks send the supervisor their progress (`rank.py`) and any failure report.
+Supervisors on different nodes do not communicate: each receives the job's report from its own ranks.
 """

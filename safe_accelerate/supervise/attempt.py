@@ -1,4 +1,4 @@
-"""Runs the command once: follows its ranks, passes signals on, and ends whatever it leaves behind."""
+"""Runs the command once: tracks its ranks, forwards signals, and kills any processes that it leaves behind."""
 
 import contextlib
 import os
@@ -22,11 +22,11 @@ from .inbox import Inbox
 _ENDS_THE_JOB = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
 _SECONDS_FOR_ORPHANED_RANKS = 600.0  # to save, after their launcher has died
 _SECONDS_FOR_MONITORS = 2 * settings.CALLBACK_SECONDS
-_SECONDS_FOR_HELPERS = 2.0  # after a job has finished; a tracker's process may have yet to notice that
+_SECONDS_FOR_HELPERS = 2.0  # for helpers, such as an experiment tracker, to exit after a successful command
 _SECONDS_BEFORE_KILL = 5.0
-_SECONDS_TO_DIE = 60.0  # A process that holds a GPU is slow to go, and the next attempt needs that memory.
+_SECONDS_TO_DIE = 60.0  # A killed process is slow to free its GPU memory, which the next attempt needs.
 _SECONDS_FOR_OLD_STORE = 120.0
-_RECENT_SECONDS = 45.0  # An error from before the launch counts only if the command has ended this soon after it.
+_RECENT_SECONDS = 45.0  # An error from before `Accelerator()` counts only if the command exits this soon after it.
 
 
 class Attempt:
@@ -37,24 +37,24 @@ class Attempt:
         self._bystanders = bystanders
         self._inbox, self._pid = inbox, 0
         self.started_at = time.time()
-        self.code: int | None = None  # the command's; negative for a signal
-        self.told_to_end: int | None = None  # by which signal
+        self.code: int | None = None  # the command's exit code; negative for a signal
+        self.told_to_end: int | None = None  # the first signal that told the supervisor to end the job
         self.was_cut_short = False  # That signal came while the command ran.
-        self.has_had_a_notice = False  # SIGUSR1, which ends the job unless the script handles it
-        self.began: int | None = None  # the job's step before this attempt's first, if that can be told
-        self.ended: int | None = None  # None if it has taken no step
+        self.has_had_a_notice = False  # SIGUSR1 has arrived, which ends the job unless the script handles it.
+        self.began: int | None = None  # the step from which this attempt started; None if unknown
+        self.ended: int | None = None  # the attempt's latest step; None if it has taken no step
         self.first_step_at = self.last_step_at = 0.0
-        self.has_a_rank_left_well = False  # Since the latest report, some rank's script has come to its end.
+        self.has_a_rank_left_well = False  # Some rank's script has finished normally since the latest report.
         self.members: list[Membership] = []
         self._offset = 0
         self._ranks: dict[int, psutil.Process] = {}
         self._reports: list[Report] = []
         self._survived: set[str] = set()  # the ids of reports after which the job has trained on
         self._early_error: tuple[float, Report] | None = None
-        self._for_the_launcher: int | None = None  # a signal that it gets once its ranks have ended
+        self._for_the_launcher: int | None = None  # a signal to send to the launcher once its ranks have exited
 
     def run(self, command: Sequence[str], env: Mapping[str, str]) -> None:
-        """Blocks until the command and all that it has started have ended. Raises OSError if it cannot be run."""
+        """Blocks until the command exits, and then ends its remaining processes. Raises OSError if it cannot be run."""
         process = children.start(command, env)
         self._pid = process.pid
         while self.code is None:
@@ -93,7 +93,7 @@ class Attempt:
                 self.began, self.first_step_at = message["began"], now
         elif event == "step" and message["step"] != self.ended:
             self.ended, self.last_step_at = message["step"], now
-            # A job that trains on has survived whatever it has reported.
+            # A report did not end the job if training has continued past the report's step.
             self._survived |= {each.id for each in self._reports if self._step_of(each) + 1 < message["step"]}
             self._reports = [each for each in self._reports if each.id not in self._survived]
         elif event == "left":
@@ -116,9 +116,10 @@ class Attempt:
         return children.alive(self._ranks.values())
 
     def _pass_on(self, number: int) -> None:
-        """Sends the signal to the ranks themselves, since a launcher would kill them after a few seconds.
+        """Sends the signal straight to the ranks, because a launcher that got it would kill them within seconds.
 
-        The command gets it if there is no rank, and a signal that ends the job also once the ranks are gone.
+        If no rank is alive, the command gets the signal instead. A signal that ends the job is also sent to the command
+        once the ranks have exited.
         """
         is_the_end = number in _ENDS_THE_JOB
         self.told_to_end = self.told_to_end or (number if is_the_end else None)
@@ -142,6 +143,11 @@ class Attempt:
         return children.descendants(leaving_out=self._bystanders)
 
     def _clear_up(self) -> None:
+        """Ends the processes that outlive the command.
+
+        Ranks get SIGTERM and up to ten minutes to save, and monitors get up to two minutes to report. The rest then get
+        SIGTERM, and SIGKILL five seconds later. It waits up to a minute for killed processes to exit.
+        """
         self._listen(0)
         children.send(signal.SIGTERM, self._live_ranks())
         self._wait_until(lambda: not self._live_ranks(), _SECONDS_FOR_ORPHANED_RANKS)
@@ -176,7 +182,7 @@ class Attempt:
     def failure(self) -> Report | None:
         """Returns the report of the failure that has ended this attempt, or None if there is none."""
         reports = self._reports or [each for each in self._saved_reports() if each.id not in self._survived]
-        # If one rank fails before the launch, the launcher ends the others, and they may report only that.
+        # If a rank fails before `Accelerator()`, the launcher stops the others, whose reports then miss the cause.
         are_reports_secondary = all(each.kind in ("preempted", "rank_late") and not each.step for each in reports)
         is_early = self.code and not self.told_to_end and are_reports_secondary
         if self._early_error and self._is_recent(self._early_error) and is_early:
@@ -189,7 +195,10 @@ class Attempt:
         return found
 
     def _saved_reports(self) -> list[Report]:
-        """Returns the failures that this job has saved meanwhile. The ranks of a command such as srun are elsewhere."""
+        """Returns this attempt's fatal reports from the report folder, oldest first.
+
+        A command such as `srun` starts ranks on other hosts, from where they cannot reach the supervisor's socket.
+        """
         found = []
         for path in settings.current.report_dir.glob("*.json"):
             with contextlib.suppress(OSError, ValueError):

@@ -1,4 +1,4 @@
-"""Starts the job's command, and sees that no process of it is left behind, whatever it does to detach."""
+"""Starts the job's command, and finds, signals and reaps its descendants, including those that detach."""
 
 import contextlib
 import ctypes
@@ -15,14 +15,14 @@ _SET_PARENT_DEATH_SIGNAL, _SET_CHILD_SUBREAPER = 1, 36  # options of prctl
 
 
 def adopt_orphans() -> None:
-    """Makes this process the parent of each descendant whose own parent ends, as a container's first process is."""
+    """Makes this process a child subreaper, so that it becomes the parent of any descendant whose own parent exits."""
     ctypes.CDLL(None).prctl(_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
 
 
 def start(command: Sequence[str], env: Mapping[str, str]) -> "subprocess.Popen[bytes]":
-    """Starts the command in a session of its own, so that a signal from the terminal reaches it once, through us.
+    """Starts the command in a new session, so that terminal signals reach it only when the supervisor forwards them.
 
-    It gets SIGTERM if the supervisor is killed. Raises OSError if it cannot be run.
+    The command gets SIGTERM if the supervisor is killed. Raises OSError if the command cannot be run.
     """
     libc = ctypes.CDLL(None)
 
@@ -42,7 +42,7 @@ def reap() -> dict[int, int]:
 
 
 def descendants(leaving_out: Sequence[psutil.Process] = ()) -> list[psutil.Process]:
-    """Returns the live descendants of this process, without those in `leaving_out` and their own."""
+    """Returns the live descendants of this process, except the processes in `leaving_out` and their descendants."""
     found, others = psutil.Process().children(recursive=True), set(leaving_out)
     for each in leaving_out:
         with contextlib.suppress(psutil.Error):

@@ -1,4 +1,4 @@
-"""The loop over a job's attempts, and the decision after each."""
+"""Runs a job's attempts in a loop, and decides after each attempt whether to restart."""
 
 import argparse
 import contextlib
@@ -58,7 +58,10 @@ def _environment(inbox: Inbox) -> dict[str, str]:
 
 
 def main(options: argparse.Namespace) -> int:
-    """Runs the job to its end, or until a retry cannot help. Returns 0, 70 or 75."""
+    """Runs the job until it finishes or is not to be restarted.
+
+    Returns the exit code: 0 if the job finished, 70 if a retry cannot help, and 75 if it is worth running again later.
+    """
     command = options.launch[options.launch[:1] == ["--"] :]
     if not command:
         say("name the command to run: safe-accelerate supervise -- accelerate launch train.py", logging.ERROR)
@@ -88,10 +91,11 @@ def main(options: argparse.Namespace) -> int:
 
 
 def _report_of(attempt: Attempt) -> Report | None:
-    """Returns the attempt's failure, or None. If no process of the job has announced it, it is announced here."""
+    """Returns the attempt's failure report, or None. Announces the report if no process of the job has done so."""
     report = attempt.failure()
     if not attempt.code:
-        # A wrapper can hide a rank's death, as `train.py | tee log` does. A script may catch any other failure.
+        # The command exited with 0, but a wrapper such as `train.py | tee log` can hide a rank's death. Other failures
+        # do not count, since the script may have caught them.
         is_dead = report and report.retryable and report.kind in ("rank_exited", "preempted")
         return report if is_dead and not attempt.has_a_rank_left_well and mode.may_act() else None
     report = report or _without_a_report(attempt)
@@ -103,6 +107,7 @@ def _report_of(attempt: Attempt) -> Report | None:
 
 
 def _without_a_report(attempt: Attempt) -> Report | None:
+    """Creates a report for a command that failed without one. Returns None if the job was told to end."""
     row, code = Row(0, "not heard from", host=socket.gethostname(), step=attempt.ended), attempt.code or 0
     if attempt.told_to_end or attempt.has_had_a_notice:
         return None
@@ -122,7 +127,10 @@ def _entry(attempt: Attempt, report: Report | None) -> history.Entry:
 
 
 def _keep(file: Path, entry: history.Entry, attempt: Attempt) -> None:
-    """Adds the attempt to the job's file. Only the main rank's node does, and a job with no report leaves no file."""
+    """Appends the attempt to the job's history file, unless this node has ranks and rank 0 is not among them.
+
+    A finished attempt is recorded only if the report folder already exists.
+    """
     if not attempt.members or any(each.rank == 0 for each in attempt.members):
         with contextlib.suppress(OSError):
             if not entry.is_finished:
@@ -153,15 +161,15 @@ def _verdict(
 
 
 def _attempts_without_progress(entries: list[history.Entry]) -> int:
-    """Returns how many of the latest attempts in a row got no further.
+    """Returns how many of the latest attempts in a row made no progress.
 
-    An attempt gets further if it ends beyond all before it, or begins beyond the one before. A job of several stages
-    counts its steps anew in each.
+    An attempt makes progress if it ends at a later step than all earlier attempts, or starts at a later step than the
+    previous attempt. The second rule is for jobs with several stages, which count from step 0 in each stage.
     """
     count, furthest, latest_start, previous = 0, 0, 0, None
     for each in entries:
         ended, began = each.ended or 0, each.began or 0
-        # If the step at which it began cannot be told, only a failure after the same number of steps shows a loop.
+        # If the starting step is unknown, only ending at the same step as the previous attempt shows a crash loop.
         is_further = ended > furthest or began > latest_start or (ended and each.began is None and ended != previous)
         count, previous = 0 if is_further else count + 1, ended
         furthest, latest_start = max(furthest, ended), latest_start if each.ended is None else began

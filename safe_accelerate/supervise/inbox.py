@@ -1,4 +1,4 @@
-"""Receives the messages of the job's processes on this host, and the signals for the supervisor, in one wait."""
+"""Receives the supervisor's signals, and the messages from the job's processes on this host, with one `select`."""
 
 import contextlib
 import json
@@ -18,7 +18,7 @@ _LARGEST_MESSAGE = 2**17
 
 
 class Inbox:
-    """The supervisor's socket. Making it takes over this process's signals, so call it once, on the main thread."""
+    """The supervisor's socket. The constructor installs signal handlers, so create only one, on the main thread."""
 
     def __init__(self) -> None:
         self.name = os.urandom(8).hex()
@@ -29,11 +29,11 @@ class Inbox:
         self._signals, writing = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         signal.set_wakeup_fd(writing, warn_on_full_buffer=False)
         for number in (*PASSED_ON, signal.SIGCHLD):
-            if signal.getsignal(number) != signal.SIG_IGN or number == signal.SIGCHLD:  # as under nohup
+            if signal.getsignal(number) != signal.SIG_IGN or number == signal.SIGCHLD:  # nohup ignores SIGHUP.
                 signal.signal(number, lambda *_: None)
 
     def wait(self, seconds: float) -> tuple[list[int], list[dict[str, Any]]]:
-        """Waits until something has come or a child has ended. Returns the signals to pass on, and the messages."""
+        """Waits up to `seconds` for a message, signal or child exit. Returns signals to forward, and messages."""
         select.select([self._socket.fileno(), self._signals], [], [], seconds)
         numbers = b""
         with contextlib.suppress(BlockingIOError):
@@ -45,7 +45,7 @@ class Inbox:
             while True:
                 data, extras, *_ = self._socket.recvmsg(_LARGEST_MESSAGE, socket.CMSG_SPACE(_CREDENTIALS.size))
                 pid, user, _group = _CREDENTIALS.unpack(extras[0][2])
-                # Any user can send to an abstract socket. As root, the job may have changed its user.
+                # Any user can send to an abstract socket. Root accepts all, since its job may have switched users.
                 if user == os.getuid() or not os.getuid():
                     with contextlib.suppress(ValueError, TypeError):
                         yield json.loads(data) | {"sender": pid}

@@ -1,4 +1,4 @@
-"""Tells the supervisor which processes are ranks, and how far they have come. The handlers run only under one."""
+"""Tells the supervisor which processes are ranks, and their current step. The handlers run only under `supervise`."""
 
 import os
 import signal
@@ -20,16 +20,21 @@ _SECONDS_BETWEEN_MESSAGES = 1.0
 
 @dataclass
 class _Told:
+    """What this rank has sent to the supervisor so far."""
+
     member: object = None
-    offset: int | None = None  # from the step in this process's reports to the job's; None before the first step
-    is_heard: bool = False  # The supervisor is on this host, and was alive at the latest look.
+    offset: int | None = None  # added to this process's step to give the job's; None before the first step
+    is_heard: bool = False  # The supervisor is on this host, and was alive at the last check.
     looked_at: float = 0.0
     step: int = -1
     at: float = 0.0
 
 
 def read_settings_again(*_event: object) -> None:
-    """Handles INIT and LAUNCH. The import came before the script's first line, which may have set our variables."""
+    """Handles INIT and LAUNCH by reloading the settings.
+
+    `sitecustomize` imported the package before the script ran, and the script may have set environment variables since.
+    """
     try:
         settings.load()
     except ValueError as error:
@@ -46,7 +51,7 @@ def on_launch(*_event: object) -> None:
 
 
 def on_first_step(optimizer: Any) -> None:
-    """Handles the first AFTER_STEP, which shows at which step of the job this attempt has begun."""
+    """Handles the first AFTER_STEP by telling the supervisor from which step of the job this attempt started."""
     rank, loaded = state.current, state.current[LoadedStep].step
     events.switch(NO_STEP_TOLD, False)
     if rank.resumed_at or loaded is not None:
@@ -65,7 +70,7 @@ def on_tick(_job: object) -> None:
         _tell_step()
     if told.is_heard and now - told.looked_at >= _SECONDS_BETWEEN_MESSAGES:
         told.looked_at, told.is_heard = now, not supervisor_link.has_gone()
-        if not told.is_heard:  # It was killed. A new one would find this rank writing to its checkpoints.
+        if not told.is_heard:  # The supervisor was killed. Stop, or a restarted job would write the same checkpoints.
             os.kill(os.getpid(), signal.SIGTERM)
 
 

@@ -22,7 +22,7 @@ def address_of(name: str) -> str:
 
 
 def send(event: str, **fields: Any) -> bool:
-    """Sends one message, and returns whether it has arrived. Any thread may call this."""
+    """Sends one message, blocking for at most a second, and returns whether it arrived. Any thread may call this."""
     if name := os.environ.get(VARIABLE):
         with signals.suppress(OSError), socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as sender:
             sender.settimeout(_SECONDS_TO_SEND)

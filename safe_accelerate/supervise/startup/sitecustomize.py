@@ -1,6 +1,6 @@
 """Imports safe_accelerate as Python starts. `supervise` puts this folder first on the job's PYTHONPATH.
 
-That reaches ranks behind any launcher. It then runs the `sitecustomize` that it hides, if there is one.
+Ranks inherit that variable under any local launcher. If this file shadows another `sitecustomize`, that one runs first.
 """
 
 import importlib.machinery
@@ -21,6 +21,6 @@ def _run_hidden_one() -> None:
 try:
     _run_hidden_one()
 finally:
-    # The job may also run programs of another Python, which does not have the package.
+    # The job may also run another Python interpreter, in which the package is not installed.
     if importlib.util.find_spec("safe_accelerate"):
         importlib.import_module("safe_accelerate")
