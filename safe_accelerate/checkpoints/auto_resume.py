@@ -50,8 +50,9 @@ _SETTINGS = (
 )
 # Options of the command line that may differ between two attempts of one run.
 _MAY_DIFFER = re.compile(
-    r"run.?name|log|report|tqdm|worker|proc|prefetch|pin.?mem|save|eval|port|rank|node|gpu|ddp|resume|batch|accum"
-    r"|timeout|hub|token$|output|cache|checkpoint|wandb|job|attempt|restart"
+    r"-(run-name|log|logging|logs|report|tqdm|workers?|proc|processes|prefetch|pin|save|eval|port|local-rank|node|nodes"
+    r"|gpus?|ddp|resume|batch|accumulation|timeout|hub|output|cache|checkpoints?|checkpointing|wandb|job|attempt"
+    r"|restart|(hf-)?token$)(-|$)"
 )
 _NEWEST = 8  # The ranks compare at most this many of the newest checkpoints.
 _ELSEWHERE = "To start a new run, give it another output_dir. To go on from that one, pass resume_from_checkpoint."

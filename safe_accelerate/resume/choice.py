@@ -59,7 +59,7 @@ def is_same_seed(seed: int | None, rank: int, record: Record) -> bool:
     """
     is_same, job = seed == record.seed, state.current.job
     if job and (store := job.store_once_joined()) and record.rank < job.world_size:
-        key = keys.HAS_SAME_SEED.format(record.step, record.rank)
+        key = keys.HAS_SAME_SEED.format(job.nth("load of a record"), record.rank)
         with job.tolerating_loss():
             if rank == record.rank:
                 store.set(key, str(is_same))

@@ -14,7 +14,7 @@ SAVE = "save/{}/{}"  # by series of checkpoints and rank: how far that rank has 
 CHECKPOINTS_ON_DISK = (
     "checkpoints_on_disk/{}/{}"  # by occasion and rank: the complete ones that it has found at a restart
 )
-HAS_SAME_SEED = "has_same_seed/{}/{}"  # by a checkpoint's step, and the rank that answers for its own record
+HAS_SAME_SEED = "has_same_seed/{}/{}"  # by load, and by the rank that answers for its own record
 TENSORS = "tensors/{}/{}"  # by channel and number: what the first rank to reach a collective will send
 TENSORS_ARE_NEW = "tensors/{}/{}/new"  # counts the ranks that have not sent such tensors before
 
