@@ -161,3 +161,19 @@ def keywords_of_hooked_call(caller: FrameType) -> Any:
 def schedulers_in(scheduler: Any) -> list[Any]:
     """Returns a scheduler, followed by those that it chains."""
     return [scheduler, *(it for each in getattr(scheduler, "_schedulers", ()) for it in schedulers_in(each))]
+
+
+def is_gradient_kept(tensor: torch.Tensor) -> bool:
+    """Returns whether the script can see this tensor's gradient: as its `.grad`, or in a hook."""
+    return tensor.requires_grad and (tensor.is_leaf or tensor.retains_grad or bool(tensor._backward_hooks))
+
+
+def is_in_this_backward(tensor: torch.Tensor) -> bool:
+    """Returns whether the backward pass that is running on this thread computes the tensor's gradient."""
+    if not tensor.requires_grad or tensor.is_meta:
+        return False
+    try:
+        with torch.enable_grad():
+            return torch._C._will_engine_execute_node(torch.autograd.graph.get_gradient_edge(tensor).node)
+    except RuntimeError:  # torch refuses the question for a leaf under `autograd.grad`, which has asked for it.
+        return True

@@ -1,4 +1,4 @@
-"""Warns of an offloaded weight that an optimizer is meant to train.
+"""Warns of an offloaded weight whose gradient the script wants.
 
 A gradient that offloading drops is no harm by itself: a script may only want those of its inputs, or of an adapter.
 """
@@ -10,8 +10,10 @@ from weakref import WeakKeyDictionary, WeakSet
 import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from ..compat import torch_internals
 from ..log import contained
 from ..runtime import state
+from ..system import interpreter
 from ..tensors import weights
 from . import messages
 from .placement import Placement, Slot
@@ -28,13 +30,32 @@ class _Dropped(WeakKeyDictionary[Placement, dict[torch.Size, tuple[str, torch.de
 def note(placement: Placement, slot: Slot, shape: torch.Size, device: torch.device) -> None:
     """Records a dropped gradient, from a hook during backward.
 
-    A warning follows if an optimizer holds such a weight.
+    A warning follows at once if the pass can only be for the weights, or else when an optimizer that holds one steps.
     """
     dropped = state.current[_Dropped]
+    is_models_first = not any(each.reported is placement.reported for each in dropped)  # A model has one such set.
     if shape not in (known := dropped.setdefault(placement, {})):
+        if is_models_first:
+            with contained("the check of offloaded gradients"):
+                if not _has_another_purpose():
+                    _warn(placement, slot.path, device)
         known[shape] = slot.path, device
         dropped.judged.clear()
         _hook_optimizers()
+
+
+def _has_another_purpose() -> bool:
+    """Returns whether the running backward pass reaches an optimizer's weight, an input, or a watched activation.
+
+    It searches all objects, so it is called only for the first gradient that a model drops.
+    """
+    kinds: list[type] = [torch.optim.Optimizer]
+    for kind in kinds:
+        kinds += kind.__subclasses__()
+    found = interpreter.instances_of([*kinds, torch.Tensor])
+    trained = [it for each in found if type(each) is not torch.Tensor for it in weights.parameters_of(each)]
+    tensors = [each for each in found if type(each) is torch.Tensor and torch_internals.is_gradient_kept(each)]
+    return any(map(torch_internals.is_in_this_backward, trained + tensors))
 
 
 @functools.cache

@@ -271,3 +271,15 @@ def test_a_dropped_gradient_is_warned_of_only_if_an_optimizer_wants_it(tmp_path,
     is_harmed = (place, trains) == ("disk", "model")
     assert torch.equal(spread(x), whole(x)) != is_harmed
     assert ["{'1': 'cpu'}" in each for each in warnings_in(caplog)] == [True] * is_harmed
+
+
+@pytest.mark.parametrize("wants_the_input", [False, True])
+def test_a_backward_pass_with_no_optimizer_is_warned_of_if_it_can_only_be_for_the_weights(
+    tmp_path, monkeypatch, caplog, wants_the_input
+):
+    monkeypatch.chdir(tmp_path)
+    safe_accelerate.install()
+    whole = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4))
+    spread = dispatch_model(whole, {"0": "cpu", "1": "disk"}, offload_dir="weights")
+    spread(torch.randn(8, 4, requires_grad=wants_the_input)).sum().backward()
+    assert spread[1].weight.grad is None and len(warnings_in(caplog)) == (not wants_the_input)
