@@ -11,7 +11,6 @@ import re
 import socket
 import sys
 import traceback
-from dataclasses import dataclass
 from typing import Any
 
 import wrapt
@@ -34,12 +33,9 @@ LAUNCHERS_ERRORS = ("ProcessRaisedException", "ProcessExitedException", "ChildFa
 _OF_A_RENDEZVOUS = re.compile(r"\b(Rendezvous\w*Error|Dist(Network|Store)Error)\b")
 
 
-@dataclass
-class Handled:
-    """Whether `errors.py` reports this process's errors (`is_so`), and whether our exit handler is registered."""
-
-    is_so: bool = False
-    is_watched: bool = False
+@functools.cache
+def _register() -> None:
+    atexit.register(_at_exit)
 
 
 def watch() -> None:
@@ -47,16 +43,14 @@ def watch() -> None:
 
     Under `supervise`, it also wraps `ArgumentParser.error` to report a wrong command line.
     """
-    if not state.current[Handled].is_watched:
-        state.current[Handled].is_watched = True
-        atexit.register(_at_exit)
+    _register()
     if supervisor_link.is_supervised():
         _watch_arguments()
 
 
 def _at_exit() -> None:
     error = getattr(sys, "last_value", None)
-    is_left_to_others = state.current[Handled].is_so or isinstance(error, SafeAccelerateError)
+    is_left_to_others = state.current.has_been_a_rank or isinstance(error, SafeAccelerateError)
     if isinstance(error, Exception) and not is_left_to_others and not interpreter.is_interactive():
         with contained("the report of an early error"):
             _report(error)

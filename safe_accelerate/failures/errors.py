@@ -33,7 +33,6 @@ def on_error(error: Exception) -> None:
     ended or timed out, because this rank's exit would make the launcher end the other ranks.
     """
     own, member = state.current[_Reported], state.current.membership
-    state.current[early.Handled].is_so |= member is not None
     if own.is_done or member is None or _is_interrupted(error) or _is_from_ranks(error):
         return None
     own.is_done = True

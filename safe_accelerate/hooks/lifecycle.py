@@ -57,6 +57,7 @@ def start_thread() -> WatchdogThread:
 
 def launch() -> None:
     """Starts watching this process as a rank, even if it is the job's only process."""
+    state.current.has_been_a_rank = True
     state.current.last_membership = state.current.last_membership or Membership(0, 1, os.urandom(6).hex())
     start_thread()
     watch_exit()
@@ -72,6 +73,7 @@ def join(rendezvous: Rendezvous | None) -> Job | None:
         return None
     state.current.joined_on = listed_threads.get(threading.get_ident())
     state.current.job = job = Job(rendezvous)
+    state.current.has_been_a_rank = True
     events.switch(SEVERAL_RANKS, True)
     start_thread().wake()
     watch_exit()

@@ -4,8 +4,10 @@ from collections.abc import Sized
 
 from torch.utils.data import IterableDataset
 
+from .. import settings
 from ..compat import huggingface
 from ..runtime import state
+from ..runtime.between_features import RescueStatus
 from . import reachable, script_state
 from .progress import Point, Progress
 from .script_state import Training
@@ -68,7 +70,11 @@ def is_resume_proved(world_size: int) -> bool:
     # Workers' random draws cannot be seen. On three ranks, DDP sums a restart's first gradients in another order.
     if args.save_only_model or args.ignore_data_skip or args.dataloader_num_workers or world_size > 2:
         return False
-    if isinstance(data, IterableDataset) or not isinstance(data, Sized) or progress.loader_draws:
+    if isinstance(data, IterableDataset) or not isinstance(data, Sized):
+        return False
+    # Only a rank's own record restores what its fetches draw.
+    has_all_records = world_size == 1 or not state.current[RescueStatus].is_saving_alone
+    if progress.loader_draws and ("resume" in settings.current.disable or not has_all_records):
         return False
     is_unchanged = script_state.outside_the_checkpoint(trainer) == training.unsaved_at_start
     return is_unchanged and not progress.swaps.moving_buffers(progress.accelerator)

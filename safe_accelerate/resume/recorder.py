@@ -109,7 +109,8 @@ def on_shuffle(iterator: Any) -> None:
 
 
 def digest_of_indices(indices: Any) -> str:
-    return digest(data_loader.plain_keys(indices)[:_VALUES_DIGESTED])
+    first = indices[:_VALUES_DIGESTED] if isinstance(indices, list | tuple | range) else indices
+    return digest(data_loader.plain_keys(first)[:_VALUES_DIGESTED])
 
 
 def _digest_of_values(batch: Any) -> str | None:

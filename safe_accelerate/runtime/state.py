@@ -69,6 +69,7 @@ class RankState(dict[type, Any]):
     job: "Job | None" = None
     joined_on: threading.Thread | None = None
     last_membership: Membership | None = None  # for when there is no job
+    has_been_a_rank: bool = False
     is_exiting: bool = False
     # accelerate_guards.py
     running: dict[int, RunningCall] = field(default_factory=dict)

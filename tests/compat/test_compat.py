@@ -19,9 +19,11 @@ OPERATIONS, MODULE = "accelerate/utils/operations.py", "torch/nn/modules/module.
 FILES = {  # where upstream defines or uses each name; read as text, since importing them all takes long
     "accelerate/accelerator.py": "save_state() load_state() save_model() get_state_dict() prepare_model() backward() "
     "gather_for_metrics() init_handler _models _optimizers _schedulers _dataloaders _custom_objects "
-    "_save_model_state_pre_hook load_state(input_dir) shutil",
+    "_load_model_state_pre_hook _save_model_state_pre_hook load_state(input_dir) shutil",
     "accelerate/big_modeling.py": "add_warning()",
-    "accelerate/data_loader.py": "_fetch_batches() end_of_dataloader slice_fn skip_batches BatchSamplerShard",
+    "accelerate/data_loader.py": "_fetch_batches() end_of_dataloader slice_fn skip_batches BatchSamplerShard "
+    "SkipBatchSampler SeedableRandomSampler initial_seed iteration IterableDatasetShard",
+    "accelerate/checkpointing.py": "save_accelerator_state() logger",
     "accelerate/hooks.py": "_hf_hook _old_forward pre_forward() tied_params_map tied_params_names "
     "tied_pointers_to_remove",
     "accelerate/state.py": "_shared_state wait_for_everyone() __init__(kwargs)",
@@ -46,7 +48,7 @@ FILES = {  # where upstream defines or uses each name; read as text, since impor
     "torch/_dynamo/variables/tensor.py": "_get_data_attr",
     "torch/_library/autograd.py": "",
     "torch/_ops.py": "__call__(args) _schema _schemas",
-    "torch/_tensor.py": "",
+    "torch/_tensor.py": "_backward_hooks _post_accumulate_grad_hooks",
     "torch/autograd/graph.py": "_engine_run_backward()",
     "torch/cuda/__init__.py": "synchronize()",
     "torch/distributed/_functional_collectives.py": "_c10d_functional",
@@ -66,7 +68,8 @@ FILES = {  # where upstream defines or uses each name; read as text, since impor
     MODULE: "state_dict() _apply() _call_impl() _compiled_call_impl _modules _parameters _buffers _forward_hooks "
     "_forward_pre_hooks _forward_hooks_with_kwargs _forward_hooks_always_called _non_persistent_buffers_set",
     DDP: "_pre_forward() _sync_buffers() _distributed_broadcast_coalesced(tensors,buffer_size) "
-    " _comm_hooks _join_config "
+    "_comm_hooks _join_config _module_parameters _get_ddp_logging_data() _delay_all_reduce_params _use_python_reducer "
+    "_in_backward_optimizers prepare_for_backward "
     "parameters_to_ignore "
     "__init__(broadcast_buffers)",
     "torch/jit/_recursive.py": "infer_concrete_type_builder(nn_module)",
@@ -76,14 +79,18 @@ FILES = {  # where upstream defines or uses each name; read as text, since impor
     "torch/serialization.py": "save(obj,f)",
     "torch/utils/data/_utils/worker.py": "_worker_loop()",
     "torch/utils/data/dataloader.py": "_next_data() _task_info _rcvd_idx _workers _dataset _sampler_iter "
-    "_num_yielded _index_sampler _iterator",
+    "_num_yielded _index_sampler _iterator _send_idx _num_workers _worker_queue_idx_cycle",
+    "torch/utils/data/_utils/fetch.py": "_MapDatasetFetcher _IterableDatasetFetcher fetch()",
+    "torch/optim/lr_scheduler.py": "_schedulers",
+    "torchdata/stateful_dataloader/stateful_dataloader.py": "next_iter_state _initial_iter_for_state_dict "
+    "_iterator_finished _sampler_iter_yielded _snapshot _snapshot_step _steps_since_snapshot",
     "torch/utils/checkpoint.py": "__init__(recompute_fn) forward(run_function)",
     "torch/utils/_device.py": "",
     "transformers/trainer.py": "_save_checkpoint() _save() _load_from_checkpoint() get_batch_samples() training_step() "
     "_inner_training_loop() evaluation_loop() evaluate() predict() _evaluate() "
     "_load_optimizer_and_scheduler(checkpoint) _save_checkpoint(trial) _get_output_dir(trial) shutil "
     "_load_from_checkpoint(resume_from_checkpoint) train(resume_from_checkpoint) _load_rng_state() load_from_json "
-    "deepspeed_load_checkpoint _trial model_wrapped",
+    "_save_rng_state() deepspeed_load_checkpoint _trial model_wrapped",
     "transformers/trainer_utils.py": "get_last_checkpoint(folder)",
     "transformers/modeling_utils.py": "_tp_size distributed_config save_pretrained(is_main_process)",
     "transformers/generation/utils.py": "generate(synced_gpus)",
@@ -91,6 +98,7 @@ FILES = {  # where upstream defines or uses each name; read as text, since impor
 NATIVE = """
     torch._C:_len_torch_function_stack torch._C:_get_function_stack_at torch._C:_pop_torch_function_stack
     torch._C:_push_on_torch_function_stack torch._C:_is_alias_of torch._C:_current_graph_task_id
+    torch._C:_will_engine_execute_node torch.distributed:Reducer.get_backward_stats
     torch._C:_dispatch_keyset_full_after torch._C:_dynamo.eval_frame.set_eval_frame torch:Tensor._base
     torch:Tensor._version torch:_foreach_add_ torch:_foreach_norm torch:_fused_adam_ torch:_batch_norm_impl_index
     torch.distributed.distributed_c10d:_world.pg_group_ranks torch.distributed.distributed_c10d:_get_default_store

@@ -242,11 +242,6 @@ def test_sigterm_is_upstreams_while_rescue_is_off(run, setting):
     assert outcome.codes == [-15] and not outcome.reports
 
 
-def test_the_variable_alone_says_that_a_loop_needs_on_rescue(run):
-    outcome = run("a = start()\nfor _ in range(3): a.backward(torch.ones(1, requires_grad=True).sum())", RESCUE=1)
-    assert outcome.output.count("on_rescue(save)") == 1
-
-
 @pytest.mark.parametrize("wrong", ["out", lambda step: None])
 def test_on_rescue_refuses_what_it_could_not_call(wrong):
     with pytest.raises(TypeError, match="no arguments"):

@@ -123,7 +123,7 @@ PLAIN_TRAINER = """
         ("Taught", "0", False),
         ("Rollouts", "0", False),
         ("transformers.Trainer", "draw.random()", False),
-        ("transformers.Trainer", "torch.rand(1)", False),
+        ("transformers.Trainer", "torch.rand(1)", True),
     ],
     ids=[
         "plain",
