@@ -12,7 +12,7 @@ from pathlib import Path
 
 from common import HERE, free_port, launch, progress, with_interval
 
-PLAN = {"steps": 150, "save_steps": 50, "step_seconds": 0.15, "timeout": 10}
+PLAN = {"steps": 120, "save_steps": 40, "step_seconds": 0.15, "timeout": 10}
 FAULTS = ("preemption", "kill", "hang")
 LONGEST_RUN = 200  # seconds
 RANKS, RESTARTS = ["--nproc-per-node=2"], ["--max-restarts=5"]

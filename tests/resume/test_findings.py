@@ -215,6 +215,7 @@ def step(*batches):
         a.backward(model(batch[:, None] / 80).square().mean())
         seen.append(batch.tolist())
     optimizer.step()
+    optimizer.zero_grad()
     done += 1
     if done == {stop}:
         a.save_state("checkpoint")
