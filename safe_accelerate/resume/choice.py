@@ -168,7 +168,7 @@ def _is_shuffle_lost(load: Load, accelerator: Any, loader: Any) -> bool:
     if not huggingface.is_prepared_loader(loader):
         return False
     is_past_first_epoch = (huggingface.steps_counted_by(optimizers[0]) or 0) * load.accumulation > len(original)
-    if loaders.seedable_sampler(loader):
+    if loaders.seedable_sampler(loader) is not None:
         return is_past_first_epoch and not loaders.epoch_of(loader)
     if generator := data_loader.shuffling_sampler(loader).generator:
         fresh = torch.Generator(generator.device).manual_seed(generator.initial_seed())

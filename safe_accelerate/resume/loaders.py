@@ -92,7 +92,7 @@ def setup_of(loader: Any) -> Setup:
     length = None if is_stream(loader) else data_loader.length_of(loader.dataset)
     kind = " ".join(["prepared" if is_prepared else "plain", str(length), *(type(it).__name__ for it in samplers)])
     seeds = {role: chosen_seed(each.initial_seed()) for role, each in generators_of(loader).items()}
-    if seedable := seedable_sampler(loader):
+    if (seedable := seedable_sampler(loader)) is not None:
         # The loader's generator may be the one that this sampler seeds anew in each epoch.
         seeds = {"seedable": chosen_seed(seedable.initial_seed)}
     attributes = {
@@ -126,5 +126,7 @@ def takes_each_sample_once(loader: Any) -> bool:
 def set_epoch(loader: Any, epoch: int) -> None:
     """Sets the epoch on a prepared loader, its original and its seedable sampler. Call this before iterating."""
     loader.iteration = original_of(loader).iteration = epoch
-    if seedable := seedable_sampler(loader):  # A `skip_first_batches` copy may not pass the epoch to its sampler.
+    if (
+        seedable := seedable_sampler(loader)
+    ) is not None:  # A `skip_first_batches` copy may not pass the epoch to its sampler.
         seedable.set_epoch(epoch)

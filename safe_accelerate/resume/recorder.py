@@ -92,7 +92,7 @@ class Histories(dict[int, History]):
 
     def add(self, loader: Any, is_in_train_mode: bool) -> History:
         for key, each in list(self.items()):
-            if key == id(loader) or not (each.loader() or any(it.epoch.is_live for it in each.epochs)):
+            if key == id(loader) or not (each.loader() is not None or any(it.epoch.is_live for it in each.epochs)):
                 del self[key]
         if len(self) >= _LOADERS_KEPT:
             del self[min(self, key=lambda key: self[key].is_trained_on)]

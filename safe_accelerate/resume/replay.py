@@ -81,7 +81,7 @@ class Replay(EpochWatcher):
             self.has_changed_order |= loaders.depends_on_the_epoch(loader)
             loaders.set_epoch(loader, saved.epoch)
         seedable = loaders.seedable_sampler(loader)
-        if seedable and saved.sampler_seed is not None and loaders.chosen_seed(saved.sampler_seed) is None:
+        if seedable is not None and saved.sampler_seed is not None and loaders.chosen_seed(saved.sampler_seed) is None:
             self.has_changed_order |= seedable.initial_seed != saved.sampler_seed
             seedable.initial_seed = saved.sampler_seed
         if saved.is_sampler_unfinished and saved.shuffle and loaders.sampler_generators(loader):

@@ -244,3 +244,25 @@ def test_a_loader_that_is_read_twice_at_once_keeps_two_shuffles(forker, script):
     path = script(BY_ITSELF.format(stop=5, loop=loop))
     for first in (0, 5):
         forker.start(path, path.parent, 1, {"FROM": first}).finish().assert_healthy()
+
+
+def test_loaders_that_have_no_length_are_never_asked_for_one(run):
+    run("""
+        from torch.utils.data import DataLoader, Dataset, IterableDataset
+        class Stream(IterableDataset):
+            def __iter__(self):
+                return iter(torch.ones(8, 1))
+        class Rows(Dataset):
+            def __getitem__(self, index):
+                return torch.ones(1)
+            def __len__(self):
+                raise NotImplementedError
+        a = start()
+        model = torch.nn.Linear(1, 1)
+        model, optimizer, *loaders = a.prepare(model, torch.optim.SGD(model.parameters()), *map(DataLoader, [Stream()] * 2))
+        for loader in [*loaders, DataLoader(Rows(), batch_sampler=[[0], [1]])] * 2:
+            for batch in loader:
+                a.backward(model(batch).sum())
+                optimizer.step()
+                a.save_state("checkpoint")
+    """, ranks=1).assert_healthy()  # fmt: skip
