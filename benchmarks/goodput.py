@@ -10,12 +10,13 @@ import tempfile
 import time
 from pathlib import Path
 
-from common import HERE, free_port, launch, progress, with_interval
+from common import HERE, launch, progress, with_interval
 
 PLAN = {"steps": 120, "save_steps": 40, "step_seconds": 0.15, "timeout": 10}
 FAULTS = ("preemption", "kill", "hang")
-LONGEST_RUN = 200  # seconds
+LONGEST_RUN = 150  # seconds
 RANKS, RESTARTS = ["--nproc-per-node=2"], ["--max-restarts=5"]
+LOOPBACK = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
 # By arm: its name, and the package that it needs.
 ARMS = {
     "upstream": ("torchrun --max-restarts", "torch"),
@@ -27,13 +28,14 @@ ARMS = {
 
 
 def launcher(arm):
-    python, torchrun = [sys.executable, "-m"], ["torch.distributed.run", f"--master-port={free_port()}", *RANKS]
+    python, torchrun = [sys.executable, "-m"], ["torch.distributed.run", *LOOPBACK, *RANKS]
     if arm == "ours":
         return [*python, "safe_accelerate", "supervise", "--", *python, *torchrun]
     if arm == "nvrx":
         options = ["--standalone", "--local-addr=127.0.0.1", "--ft-enable-nic-monitor=False", "--monitor-interval=0.1"]
         return [*python, "nvidia_resiliency_ext.fault_tolerance.launcher", *options, *RANKS, *RESTARTS]
-    return [*python, *torchrun, *RESTARTS]
+    # With its default store, torchrun's restarted ranks read the last attempt's addresses and often fail to connect.
+    return ["env", "TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1", *python, *torchrun, *RESTARTS]
 
 
 def seeded_faults(seed):

@@ -102,7 +102,11 @@ class Replay(EpochWatcher):
         self._is_last_batch_short = bool(length % (self.saved.setup.samples or 1))
         self.has_changed_rng = loader.generator is None
         # This epoch's order needed no repair, so keep the effect of the script's own draws since the load.
-        if loader.generator is not None and not self.has_changed_order and self._rng_at_start != start.rng:
+        history = state.current[Histories].of(loaders.original_of(loader))
+        is_as_upstream = (
+            loader.generator is not None and not self.has_changed_order and not (history and history.epochs)
+        )
+        if is_as_upstream and self._rng_at_start != start.rng:
             self.loaded.adopt_current()
         if self.sets_rng:
             self.loaded.put(is_final=False)
