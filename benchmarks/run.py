@@ -15,6 +15,7 @@ from common import HERE, Forker, progress
 from detection import detection
 from goodput import goodput, healthy_step
 from growth import growth
+from resuming import resuming
 from saving import saving
 from scale import scale
 
@@ -34,6 +35,7 @@ PARTS = {
     "detection": lambda forker: detection(forker, repeats=2),
     "scale": lambda _: scale(),
     "saving": saving,
+    "resuming": resuming,
     "goodput": lambda _: goodput(),
     "trainer_step": lambda _: healthy_step(rounds=5, steps=300),
     "transport": lambda _: script("transport.py"),

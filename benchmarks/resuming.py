@@ -1,0 +1,28 @@
+"""The time of a resume at batch 100,000, as a ratio to upstream's from the same checkpoint."""
+
+import random
+import re
+import statistics
+import tempfile
+from pathlib import Path
+
+from common import HERE, with_interval
+
+
+def resuming(forker, rounds=3):
+    results, draw = {}, random.Random(0)
+    with tempfile.TemporaryDirectory() as scratch:
+        (folder := Path(scratch, "job")).mkdir()
+
+        def seconds(how, arm):
+            job = forker.start(HERE / "jobs/resume.py", folder, 1, args=[how], upstream=arm != "ours")
+            (outcome := job.finish()).assert_finished()
+            return float(re.search(r"seconds (\S+)", outcome.output)[1])
+
+        seconds("save", "ours")
+        for how, name in {"skip": "skip_first_batches", "continue": "continue"}.items():
+            took = [{arm: seconds(how, arm) for arm in draw.sample(["ours", "upstream"], 2)} for _ in range(rounds)]
+            ratio = with_interval([each["ours"] / each["upstream"] for each in took])
+            upstream = statistics.median(each["upstream"] for each in took)
+            results[f"resume by {name}"] = ratio | {"target": 1.0, "upstream_seconds": upstream}
+    return results
