@@ -25,7 +25,7 @@ from . import aside, batch_sizes, finite, journal, judging, listing, liveness, r
 from .backup import Backup
 from .torn import Damage
 
-_NO_RNG = "Dropout and noise will not go on as they would have, and may repeat those of the first steps."
+_NO_RNG = "Dropout masks and noise will differ from an uninterrupted run, and may repeat those of its first steps."
 _SAVE_ON_ALL = "Call save_state on every rank, not only on the main one: each writes its own file."
 _LOAD_ALIKE = "Resume with the versions of NumPy and torch, and the number of visible GPUs, that the save had."
 _NO_OPTIMIZER = (

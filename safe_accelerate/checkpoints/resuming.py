@@ -115,7 +115,11 @@ def before_load(folder: Any) -> None:
 
 
 def instead_of(newest: Any, is_training: bool) -> Any:
-    """Returns the checkpoint to load: `newest` if usable, or else an older complete checkpoint, or else None."""
+    """Returns the checkpoint to load, which is an older complete one if `newest` is damaged.
+
+    If no older one fits, it returns `newest` if that still loads, and None otherwise. It also keeps `newest` if this
+    rank has saved it, or if it may be only a saved model and `is_training` is false.
+    """
     real = _real(newest)
     # If this rank has saved the checkpoint itself, the job's other ranks may still be writing their parts.
     if any(_real(each) == real for each in list(state.current[running.SavedPaths])):

@@ -20,7 +20,7 @@ _LARGEST_POINTER = 4096
 class Doubt(enum.Enum):
     """What else a folder that lacks files could be, where no journal says that a save was writing to it."""
 
-    NONE = "It has a file that only a save which was cut off leaves."
+    NONE = "Its files show that a save was interrupted."
     MAY_BE_A_MODEL = "It has weights, and a script may have saved no more than that."
     MAY_BE_UNUSED = "It has next to nothing, and a script may have made it for a save to come."
     MAY_BE_IN_USE = "It has other files, such as logs, which a running job may be writing."

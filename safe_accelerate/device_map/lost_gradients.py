@@ -30,7 +30,8 @@ class _Dropped(WeakKeyDictionary[Placement, dict[torch.Size, tuple[str, torch.de
 def note(placement: Placement, slot: Slot, shape: torch.Size, device: torch.device) -> None:
     """Records a dropped gradient, from a hook during backward.
 
-    A warning follows at once if the pass can only be for the weights, or else when an optimizer that holds one steps.
+    For a model's first one, it warns at once if the backward pass has no other purpose. Otherwise the warning comes
+    when an optimizer steps with a parameter of that shape that has no gradient.
     """
     dropped = state.current[_Dropped]
     is_models_first = not any(each.reported is placement.reported for each in dropped)  # A model has one such set.

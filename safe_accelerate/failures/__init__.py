@@ -18,7 +18,8 @@ The path of a killed rank, from its death to the launcher's exit:
    `shutdown/policy.py`. That starts the rescue (`rescue/alone.py`) and then the callbacks (`shutdown/alerts.py`). A
    rank whose collective fails in the meantime waits for a diagnosis in `watchdog/backend_errors.py`.
 6. In parallel with steps 3 to 5, the launcher sees the death and sends SIGTERM to the survivors (`system/sigterm.py`).
-   A rank with no alerts dies at once, unless it is waiting for a diagnosis, which defers the signal for up to 8 s. A
+   A rank with no alerts dies at once, unless it is waiting for a diagnosis, which defers the signal for up to 8 s,
+   and drops it if a stop has begun by then. A
    rank with rescue on catches the signal, and asks for a stop in `rescue/preemption.py`. Otherwise a rank with
    callbacks or a command holds the signal back, waits in `monitor.py` for the report and the alerts, and then sends
    itself a second SIGTERM. A survivor's own monitor also runs `post_mortem.main` once that signal is logged. It finds
@@ -27,7 +28,7 @@ The path of a killed rank, from its death to the launcher's exit:
    the ON_FAILURE command. The survivors on its host wait for the command (`pending_command.py`), because a container
    ends with its launcher.
 8. If SIGTERM is deferred or never comes, the watchdogs find that a rank is gone and call `policy.stop_job`, which
-   adopts the monitor's report. Any stop is carried out by `shutdown/stop.py`, and ends the process in
-   `shutdown/cleanup.py` with the code that `exit_code` in the package's top-level `errors.py` gives.
+   adopts the monitor's report. `shutdown/stop.py` carries the stop out. Unless the script catches the error of a stop
+   that is not final, the process ends in `shutdown/cleanup.py`, with the code that the top-level `errors.py` gives.
 9. The launcher exits once all its ranks have ended. We do not patch the launcher, so it chooses its own exit code.
 """

@@ -5,7 +5,7 @@ more ranks the layout decides the order of summation, and so the rounding. One b
 order, makes DDP rebuild them before the first real step. That pass is a collective, so all ranks must agree to run it.
 """
 
-import contextlib
+from dataclasses import replace
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -15,12 +15,13 @@ from ..compat import ddp, huggingface
 from ..log import contained
 from ..runtime import state
 from ..runtime.job import Job
-from ..store.all_gather import AllGather, Cancelled
+from ..store.all_gather import AllGather
 from ..system import signals
 from ..watchdog.peers import PeerWait
 from .saving import SMALLEST_GROUP_WITH_AN_ORDER
 
 _SECONDS_FOR_OTHER_RANKS = 10.0
+_SECONDS_FOR_THE_STORE = 120.0
 
 
 class _Pending(NamedTuple):
@@ -71,10 +72,30 @@ def _before_forward(wrapper: Any, _inputs: Any) -> None:
     if not pending or not (job := state.current.job):
         return
     pending.hook.remove()
-    is_agreed, for_peers = False, PeerWait(_SECONDS_FOR_OTHER_RANKS)
-    with contained("DDP's buckets"), signals.deferred(), job.tolerating_loss(), contextlib.suppress(Cancelled):
-        _vote(pending.gather, job, True)
-        pending.gather.wait(lambda _: for_peers.gives_up())
-        is_agreed = pending.gather.result()
+    is_agreed = False
+    with contained("DDP's buckets"), signals.deferred():
+        is_agreed = _have_all_come(job, pending.gather)
     if is_agreed and ddp.will_lay_out_buckets_anew(wrapper):
         ddp.reduce_zeros(wrapper, pending.order)
+
+
+def _have_all_come(job: Job, gather: AllGather) -> bool:
+    """Votes, and returns the result that all ranks get.
+
+    A rank that missed a positive result would be one collective behind the others. So if the store stalls, it keeps
+    asking over the watchdog's new connection.
+    """
+    for_peers, result = PeerWait(_SECONDS_FOR_OTHER_RANKS), list[Any]()
+
+    def is_known() -> bool:
+        with job.tolerating_loss():
+            if store := job.store:
+                now = replace(gather, store=store)
+                if for_peers.gives_up():
+                    now.cancel()
+                result.extend(now.peek())
+        return bool(result)
+
+    with job.tolerating_loss():
+        _vote(replace(gather, store=job.store or gather.store), job, True)
+    return PeerWait(_SECONDS_FOR_THE_STORE).until(is_known) and result == [True]

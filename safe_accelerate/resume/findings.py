@@ -73,7 +73,8 @@ class FirstEpoch:
     def can_be_reordered(self) -> bool:
         """Whether the loader uses indices and repeats the recorded order, so that unseen batches can go first.
 
-        A different first batch may mean that the dataset has restored its own position.
+        It is False if the first batch has changed and loading draws no random numbers that would explain the change.
+        The dataset may then have restored its own position.
         """
         if not (saved := self.saved) or self.recorder.is_stream or self.has_other_indices or saved.sampler_draws:
             return False
@@ -100,8 +101,8 @@ def about(first: FirstEpoch, folder: Path) -> Finding | None:
     size = recorder.setup.samples
     if skipped > saved.reached:
         summary = (
-            f"the script skips {skipped:,} batches, but had taken {saved.reached:,} of this epoch when {folder} was "
-            f"saved, so it passes over {_count(skipped - saved.reached, size)}"
+            f"the script skips {skipped:,} batches, but had read only {saved.reached:,} in this epoch when {folder} "
+            f"was saved, so it skips {_count(skipped - saved.reached, size)} too many"
         )
         return Finding(summary, f"This epoch misses those samples.\nSkip {saved.reached:,} batches.")
     is_same_stream = recorder.is_stream and first.has_same_first_batch

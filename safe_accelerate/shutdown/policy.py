@@ -193,7 +193,7 @@ def note_hang_so_far(report: Report | None, store: JobStore | None) -> None:
 
 
 def stop_job(request: StopRequest, rank: RankView, topic: str) -> None:
-    """Reports a hang and stops all ranks. Under OBSERVE it only reports, once for each `topic`.
+    """Reports a hang or a rank's death, and stops all ranks. Under OBSERVE it only reports, once for each `topic`.
 
     The watchdog thread calls this. If another process has claimed the failure but not yet shared its report, nothing is
     stopped, and the caller has to try again. If a final stop begins, the call does not return.

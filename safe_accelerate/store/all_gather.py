@@ -75,6 +75,11 @@ class AllGather:
 
         wait_until(has_ended, ranks=len(self.members))
 
+    def peek(self) -> list[Any]:
+        """Returns a list with the result, which is None if cancelled, or an empty list. It may be called repeatedly."""
+        text = self.store.get(self.key("result"))
+        return [] if text is None else [None if text == _CANCELLED else json.loads(text)]
+
     def result(self) -> Any:
         """Returns the result without waiting, or raises Cancelled if there is none. The last reader deletes it."""
         result = self.store.get(self.key("result"))

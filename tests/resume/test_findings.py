@@ -115,7 +115,7 @@ FINDINGS = {
     "a smaller batch": (CULPRIT, {"loader": "torch.arange(64), 4 - 2 * IS_RESUMED"}, "now takes 4, so the job repeats 12 samples"),
     "a larger batch": (CULPRIT, {"loader": "torch.arange(64), 4 + 4 * IS_RESUMED"}, "passes over 24 samples"),
     "a converted count on a shuffled loader": (CULPRIT.replace("3)", "6)"), {"loader": "torch.arange(64), 4 - 2 * IS_RESUMED, shuffle=True"}, "shuffle was not restored"),
-    "too long a skip": (CULPRIT.replace("3)", "5)"), {}, "passes over 16 samples"),
+    "too long a skip": (CULPRIT.replace("3)", "5)"), {}, "skips 16 samples too many"),
     "a sampler with state of its own": (CULPRIT, {"loader": "torch.arange(64), 4, sampler=Own()"}, "shuffled differently"),
     "no record": (CULPRIT, {"saved_by_upstream": True}, "shuffled differently"),
     "a stream that begins again": (f"{LOAD}  # culprit\ntrain(loader)", {"loader": "Stream(), 4"}, "repeats the 24 samples"),
@@ -266,3 +266,17 @@ def test_loaders_that_have_no_length_are_never_asked_for_one(run):
                 optimizer.step()
                 a.save_state("checkpoint")
     """, ranks=1).assert_healthy()  # fmt: skip
+
+
+def test_ranks_still_agree_on_ddps_buckets_if_some_lose_the_store_for_a_moment(resume):
+    second = f"""
+    from safe_accelerate.store.all_gather import AllGather
+    from safe_accelerate.store.client import StoreLost
+    peek, failures = AllGather.peek, [1] * 20 * rank
+    AllGather.peek = lambda self: (_ for _ in ()).throw(StoreLost("timed out")) if failures and failures.pop() else peek(self)
+    {LOAD}
+    train(a.skip_first_batches(loader, 3))
+    assert not failures
+    """
+    (outcome := resume(second, ranks=3)()).assert_finished()
+    assert not outcome.reports
