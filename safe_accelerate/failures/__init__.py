@@ -18,12 +18,11 @@ The path of a killed rank, from its death to the launcher's exit:
    `shutdown/policy.py`. That starts the rescue (`rescue/alone.py`) and then the callbacks (`shutdown/alerts.py`). A
    rank whose collective fails in the meantime waits for a diagnosis in `watchdog/backend_errors.py`.
 6. In parallel with steps 3 to 5, the launcher sees the death and sends SIGTERM to the survivors (`system/sigterm.py`).
-   A rank with no alerts dies at once, unless it is waiting for a diagnosis, which defers the signal for up to 8 s,
-   and drops it if a stop has begun by then. A
-   rank with rescue on catches the signal, and asks for a stop in `rescue/preemption.py`. Otherwise a rank with
-   callbacks or a command holds the signal back, waits in `monitor.py` for the report and the alerts, and then sends
-   itself a second SIGTERM. A survivor's own monitor also runs `post_mortem.main` once that signal is logged. It finds
-   no failure, and sends the second SIGTERM if its rank cannot.
+   A rank with no alerts dies at once, unless it is waiting for a diagnosis, which defers the signal for up to 8 s, and
+   drops it if a stop has begun by then. A rank with rescue on catches the signal, and asks for a stop in
+   `rescue/preemption.py`. Otherwise a rank with callbacks or a command holds the signal back, waits in `monitor.py` for
+   the report and the alerts, and then sends itself a second SIGTERM. A survivor's own monitor also runs
+   `post_mortem.main` once that signal is logged. It finds no failure, and sends the second SIGTERM if its rank cannot.
 7. If it has made the report, the dead rank's monitor waits for the rescue's outcome (`shutdown/rescues.py`) and runs
    the ON_FAILURE command. The survivors on its host wait for the command (`pending_command.py`), because a container
    ends with its launcher.

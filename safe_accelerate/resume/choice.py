@@ -83,6 +83,9 @@ def choose(load: Load, loader: Any, history: History, is_in_train_mode: bool, se
         return Choice()
     if not entry.is_trained_on:
         history.had_live_workers = entry.has_live_workers and load.rng.has_trained
+        if load.rng.has_trained and entry.sampler_seed is not None and not sets_own_epoch:
+            run.waiting = [each for each in run.waiting if each is not entry]
+            loaders.set_epoch(loader, entry.epoch)
         return Choice()
     if not torch.is_grad_enabled() or (entry.begins_in_train_mode and not is_in_train_mode):
         return Choice()

@@ -102,8 +102,10 @@ def _saved_loader(history: History, at_rescue: dict[Epoch, int] | None) -> Saved
     if history.loader() is None and not current.epoch.is_live:
         return None
     found = current.as_saved(None if at_rescue is None else at_rescue.get(current.epoch, 0))
-    # An evaluation loader is recorded only if it has persistent workers, since restarting them draws a seed.
-    return found if found.is_trained_on or (found.has_live_workers and not found.given) else None
+    # A loader for evaluation matters by the seed that new workers would draw, and by the epoch with which a seedable
+    # sampler seeds a generator that training may share.
+    is_seeding = found.sampler_seed is not None and bool(found.generators)
+    return found if found.is_trained_on or (not found.given and (found.has_live_workers or is_seeding)) else None
 
 
 def _gradient_order(model: Any) -> list[int] | None:
