@@ -98,7 +98,8 @@ def trl_script(_script, data):
 
 
 def environment(folder):
-    env = {"ACCELERATE_USE_CPU": "1", "CUDA_VISIBLE_DEVICES": "", "PYTHONPATH": str(folder.parent)}
+    paths = os.pathsep.join([str(folder.parent), os.environ.get("PYTHONPATH", "")])
+    env = {"ACCELERATE_USE_CPU": "1", "CUDA_VISIBLE_DEVICES": "", "PYTHONPATH": paths}
     return env | {"HF_DATASETS_CACHE": str(folder.parent / "datasets"), "HF_HUB_OFFLINE": "1"}
 
 
