@@ -29,6 +29,7 @@ FEATURES: tuple[str, ...] = (
     "checkpoints",
     "resume",
     "nonfinite",
+    "training",
     "straggler",
 )
 TRANSPORTS = ("auto", "native", "gloo-weights", "gloo")

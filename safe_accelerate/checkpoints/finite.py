@@ -37,7 +37,7 @@ def are_weights_nonfinite() -> bool:
     rank = state.current
     with contextlib.suppress(StoreLost):
         if not rank[WeightsStatus].are_nonfinite and rank.job and (store := rank.job.store):
-            return store.get(keys.NONFINITE_SAVE_AT) == str(rank.step)
+            return store.get(keys.NONFINITE_SAVE_AT) == str(rank.own_step)
     return rank[WeightsStatus].are_nonfinite
 
 

@@ -55,7 +55,7 @@ class Peers:
         self._job, self._series, site = job, digest(listing.series_of(name)), stacks.call_site()
         previous = state.current[_History].get(self._series)
         previous = previous if previous and previous.job is job.id else None
-        step = 0 if all_call else state.current.step  # Ranks that always save together may count steps differently.
+        step = 0 if all_call else state.current.own_step  # Ranks that always save together may differ in steps.
         count = previous.post.number + 1 if previous and previous.post.step == step else 1
         self._own = _Post(step, count, Phase.WRITING, name)
         self.others = set(range(job.world_size)) - {job.rank}

@@ -11,6 +11,7 @@ NO_SPLIT_MODULES = "_no_split_modules"  # a model's attribute: the classes that 
 DATASET_INDICES = "_indices"  # a dataset's attribute: its rows, once it has been selected from or shuffled
 # The methods of a Trainer or of a callback that take part in saving a checkpoint.
 TRAINER_SAVE_METHODS = ("on_save", "state", "save_model", "_save", "_save_checkpoint")
+SCHEDULE_MODULES = ("transformers.optimization", "diffusers.optimization")
 
 
 def shared_state(name: str = "PartialState") -> dict[str, Any]:
@@ -205,3 +206,46 @@ def steps_counted_by(optimizer: Any) -> int | None:
     """Returns how many steps the optimizer's state has counted, or None. It reads nothing from a GPU."""
     counts = [each.get("step") for each in optimizer.state.values() if isinstance(each, dict)]
     return max((int(it) for it in counts if it is not None and getattr(it, "is_cpu", True)), default=None)
+
+
+def is_dispatcher(loader: Any) -> bool:
+    """Returns whether the main rank reads all batches of a prepared loader, and sends the other ranks theirs."""
+    return _is_a(loader, "DataLoaderDispatcher")
+
+
+def part_of_stream(dataset: Any, depth: int = 2) -> tuple[int, int] | None:
+    """Returns which of how many parts `split_dataset_by_node` has made a stream, or None if it is not split.
+
+    It also looks into a dataset that wraps exactly one stream.
+    """
+    attributes = getattr(dataset, "__dict__", {})
+    if (part := attributes.get("_distributed")) is not None and type(part).__module__.startswith("datasets."):
+        return (int(part.rank), int(part.world_size)) if part.world_size > 1 else None
+    stream = sys.modules["torch.utils.data"].IterableDataset
+    inner = [each for each in attributes.values() if issubclass(type(each), stream)]
+    return part_of_stream(inner[0], depth - 1) if len(inner) == 1 and depth else None
+
+
+def advances_for_each_rank(scheduler: Any) -> bool:
+    """Returns whether a prepared scheduler advances once for each rank at every call."""
+    return (
+        type(scheduler).__name__ == "AcceleratedScheduler"
+        and scheduler.step_with_optimizer
+        and not scheduler.split_batches
+    )
+
+
+def batches_in(loader: Any) -> int | None:
+    """Returns the batches in this rank's epoch of a loader that is sharded by index, or None if that is unknown."""
+    shard = shard_of(loader)
+    is_plain = is_sharded_loader(loader) and type(shard.batch_sampler).__module__.startswith("torch.")
+    try:
+        return len(shard) if is_plain else None
+    except TypeError:  # Its sampler has no length.
+        return None
+
+
+def progress_bars() -> dict[int, tuple[int, Any]]:
+    """Returns the count and the total of each of tqdm's open progress bars, by the bar's id."""
+    bars = getattr(getattr(sys.modules.get("tqdm.std"), "tqdm", None), "_instances", ())
+    return {id(each): (getattr(each, "n", 0), getattr(each, "total", None)) for each in list(bars)}

@@ -27,6 +27,10 @@ DIFFUSERS_NO_SPLIT = "diffusers.models.modeling_utils:ModelMixin._get_no_split_m
 TRAINER_RESUMES = "transformers.trainer:Trainer._load_optimizer_and_scheduler"
 TRAINER_LOADS_RNG = "transformers.trainer:Trainer._load_rng_state"
 SCHEDULER_IS_MADE = "torch.optim.lr_scheduler:LRScheduler._initial_step"
+OPTIMIZER_IS_MADE = "torch.optim.optimizer:Optimizer._patch_step_function"
+SCALER_IS_FIRST_USED = "torch.amp.grad_scaler:GradScaler._lazy_init_scale_growth_tracker"
+# A wrapper on `clip_grad_norm_` itself would change the line that its warning points at.
+CLIPS_BY_NORM = "torch.nn.utils.clip_grad:_clip_grads_with_norm_"
 STATEFUL_LOADER_WORKER = "torchdata.stateful_dataloader.worker:_worker_loop"
 RNG_REFUSED = "Could not load random states"  # what accelerate logs in place of any error there
 TRAINER_CHECKPOINT = "checkpoint"

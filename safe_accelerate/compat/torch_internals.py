@@ -177,3 +177,19 @@ def is_in_this_backward(tensor: torch.Tensor) -> bool:
             return torch._C._will_engine_execute_node(torch.autograd.graph.get_gradient_edge(tensor).node)
     except RuntimeError:  # torch refuses the question for a leaf under `autograd.grad`, which has asked for it.
         return True
+
+
+def is_initialized_module(module: nn.Module) -> bool:
+    """Returns whether `Module.__init__` has run on the module, without which its children cannot be listed."""
+    return "_modules" in vars(module)
+
+
+def has_yet_to_unscale(scaler: Any, optimizer: Any) -> bool:
+    """Returns whether a GradScaler is in use, and has not unscaled the optimizer's gradients since its last update."""
+    states = scaler._per_optimizer_states if scaler.is_enabled() and scaler._scale is not None else None
+    return states is not None and (id(optimizer) not in states or states[id(optimizer)]["stage"].name == "READY")
+
+
+def last_in_sequence(scheduler: Any) -> tuple[int, Any]:
+    """Returns the position at which a SequentialLR's last scheduler begins, and that scheduler."""
+    return scheduler._milestones[-1] if scheduler._milestones else 0, scheduler._schedulers[-1]

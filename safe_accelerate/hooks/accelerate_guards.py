@@ -84,12 +84,14 @@ def prepare(call: Call) -> Any:
         events.PREPARE.emit(job)
     result = call()
     _count_anew_for_a_new_model(call.args[0], call.args[1:])
+    steps = state.current[_Steps]
+    steps.prepared_at = steps.milestone = state.current.steps
     events.PREPARED.emit(call.args[0])
     return result
 
 
 def backward(call: Call) -> Any:
-    """Guards `Accelerator.backward`: counts and times the pass, and emits BEFORE_BACKWARD and BACKWARD.
+    """Guards `Accelerator.backward`: counts and times the pass, and emits the events before and after it.
 
     It raises if the job is being stopped. During a CUDA graph capture it only makes the call.
     """
@@ -114,6 +116,7 @@ def backward(call: Call) -> Any:
         rank.share_step()
     if job:
         events.BACKWARD.emit(job, job.groups.training_count() > before)
+    events.AFTER_BACKWARD.emit(call.args[0])
     return result
 
 
@@ -124,6 +127,7 @@ class _Steps(WeakKeyDictionary[Any, Iterator[int]]):
         super().__init__()
         self.in_this_step: set[int] = set()  # ids of optimizers; several may share one step, as in a GAN
         self.backwards = 0  # at the latest step
+        self.prepared_at = self.milestone = 0  # the step of the latest `prepare`, and that of the next milestone
         self.earlier: tuple[set[int], int] | None = None  # the optimizers and `resumed_at` before a new count began
 
 
@@ -139,7 +143,7 @@ def _count_anew_for_a_new_model(accelerator: Any, prepared: tuple[Any, ...]) -> 
 
 
 def step(call: Call) -> Any:
-    """Guards `AcceleratedOptimizer.step`: counts the step, and emits STEP and AFTER_STEP.
+    """Guards `AcceleratedOptimizer.step`: counts the step, and emits STEP, AFTER_STEP and MILESTONE.
 
     Calls during gradient accumulation or a CUDA graph capture are only passed on.
     """
@@ -161,6 +165,9 @@ def step(call: Call) -> Any:
         events.STEP.emit(rank.job, optimizer, number)
     result = call()
     events.AFTER_STEP.emit(optimizer)
+    if rank.steps >= steps.milestone:
+        steps.milestone = rank.steps + 1 + (rank.steps - steps.prepared_at) // 32
+        events.MILESTONE.emit()
     return result
 
 
@@ -265,6 +272,13 @@ def skip_first_batches(call: Call) -> Any:
     return copy
 
 
+def count_on_from(step: int) -> None:
+    """Makes reports count the job's steps from that of the checkpoint that has just been loaded."""
+    rank = state.current
+    rank.resumed_at = step - rank.own_step
+    rank.share_step()
+
+
 def load_trainer_state(call: Call) -> Any:
     """Guards Trainer's resume: continues the step count from the checkpoint, and emits TRAINER_RESUME."""
     if folder := call.argument(patch_targets.TRAINER_CHECKPOINT):
@@ -273,8 +287,7 @@ def load_trainer_state(call: Call) -> Any:
         with signals.suppress(OSError, ValueError, KeyError, TypeError):
             step = int(json.loads(Path(folder, checkpoint_files.TRAINER_STATE).read_bytes())["global_step"])
             rank.resumed["state"] = f"resumed at step {step:,}"
-            rank.resumed_at = step - (rank.steps or rank.backwards)
-            rank.share_step()
+            count_on_from(step)
         events.TRAINER_RESUME.emit(call.args[0], Path(folder))
     return call()
 

@@ -12,16 +12,23 @@ from ..log import contain
 _NOT_RUN: Any = object()
 _NO_PARAMETER = sys.maxsize, None
 _PREFIX = "guarded_"
+# The conditions of the table that hold now. Only `runtime/events.py` changes them. The empty one always holds.
+conditions = {""}
 
 
 class AppliedPatch:
     """One wrapper on one function. A stand-in that someone still holds after `uninstall` finds it inactive."""
 
     def __init__(
-        self, original: Callable[..., Any], wrapper: Callable[["Call"], Any], sees_compiler: bool = False
+        self,
+        original: Callable[..., Any],
+        wrapper: Callable[["Call"], Any],
+        sees_compiler: bool = False,
+        only_while: str = "",
     ) -> None:
         self.original, self.wrapper, self.active = original, wrapper, True
         self.sees_compiler = sees_compiler  # any other wrapper is hidden from torch.compile
+        self.only_while = only_while  # While this condition does not hold, calls are only passed on.
         self.handle: Any = None  # the stand-in, once it is in place
         self.signature = inspect.signature(original)
         self.parameters = {  # the position and default of each
@@ -89,10 +96,10 @@ def stand_in(hook: AppliedPatch) -> Callable[..., Any]:
 
     from ..compat.dynamo import call_under, evaluator, set_evaluator
 
-    original = hook.original
+    original, only_while = hook.original, hook.only_while
 
     def patched(*args: Any, **kwargs: Any) -> Any:
-        if is_dynamo_compiling() or not hook.active:
+        if is_dynamo_compiling() or only_while not in conditions or not hook.active:
             return original(*args, **kwargs)
         # After a graph break, dynamo would try to compile each function that the guard calls.
         compiler = None if hook.sees_compiler or not evaluator() else set_evaluator(None)

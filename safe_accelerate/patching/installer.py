@@ -122,7 +122,9 @@ class Installer:
         owner, _, original = wrapt.resolve_path(patch.module, patch.attribute)
         if patch.is_local:
             setattr(sys.modules[patch.module], owner.__name__, _ModuleView(owner))
-        hook = AppliedPatch(original, functools.partial(_load_and_run, patch), patch.feature == "device_map")
+        hook = AppliedPatch(
+            original, functools.partial(_load_and_run, patch), patch.feature == "device_map", patch.only_while
+        )
         factory: Any = lambda _original: stand_in(hook)  # noqa: E731
         hook.handle, self._applied[patch] = wrapt.wrap_object(patch.module, patch.attribute, factory), hook
         active_guards.add(patch.guard)

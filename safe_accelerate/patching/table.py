@@ -20,6 +20,7 @@ class Patch:
         is_minor: bool = False,
         also: str = "",
         is_local: bool = False,
+        only_while: str = "",
     ) -> None:
         self.guard = guard  # its patches go on and off together; the part before a dot is its name in DISABLE
         self.target = target  # module:attribute
@@ -27,9 +28,9 @@ class Patch:
         self.versions = versions  # of the package that holds the target
         self.is_minor = is_minor  # only `status()` says so if it is left out
         self.also = also  # a second feature that needs it
-        self.is_local = (
-            is_local  # the function belongs to a module that the target imports; only the target's calls change
-        )
+        # The function belongs to a module that the target imports, and only the target's calls change.
+        self.is_local = is_local
+        self.only_while = only_while  # one of the conditions below; at other times the call is only passed on
         self.module, _, self.attribute = target.partition(":")
         self.feature, self.package = guard.partition(".")[0], self.module.partition(".")[0]
 
@@ -60,6 +61,12 @@ NO_STEP_YET = "no optimizer has stepped since the start, or since the latest loa
 SUPERVISED = "`supervise` has started this process"
 NO_STEP_TOLD = "the supervisor has yet to hear of this rank's first step"
 RESUMING = "a checkpoint has been loaded, and the checks of its first steps are not over"
+CHECKING_OPTIMIZERS = "the check for a stale optimizer has not decided"
+CHECKING_ZERO_GRAD = "the check for discarded gradients has not decided"
+CHECKING_CLIPPING = "a loss scaler is taking its first steps"
+CHECKING_SAMPLES = "the first batches of a prepared loader have yet to be compared"
+SCHEDULER_HAS_NOT_STEPPED = "a prepared scheduler has not been stepped yet"
+A_LOAD_HAS_SKIPPED_WEIGHTS = "a load has skipped weights, and training has not begun since"
 
 TORCH = ">=2.5,<3"
 ACCELERATE = ">=0.32.1,<2"
@@ -131,6 +138,7 @@ PATCHES: tuple[Patch, ...] = (
     Patch("checkpoints.trainer", "transformers.training_args:TrainingArguments.__post_init__", "checkpoints.resuming:training_arguments", TRANSFORMERS),
     Patch("checkpoints.trainer", patch_targets.TRAINER_SAVES, "hooks.accelerate_guards:save", TRANSFORMERS, also="job"),
     Patch("checkpoints.peft", "peft.peft_model:PeftModel.save_pretrained", "hooks.accelerate_guards:save", PEFT),
+    Patch("checkpoints.names", "torch.nn.modules.module:Module.load_state_dict", "checkpoints.wrapper_names:load_state_dict", TORCH),
     # Checks.
     Patch("seed", "accelerate.utils.random:set_seed", "checks.seeds:set_seed", ACCELERATE),
     Patch("seed.transformers", "transformers.trainer_utils:set_seed", "checks.seeds:set_seed", TRANSFORMERS),
@@ -142,6 +150,14 @@ PATCHES: tuple[Patch, ...] = (
     Patch("data.shares", "accelerate.data_loader:BatchSamplerShard.__iter__", "checks.data.indices:share_out", ACCELERATE, is_minor=True),
     Patch("nonfinite", f"{ACCELERATOR}.clip_grad_norm_", "hooks.accelerate_guards:clip_grad_norm", ACCELERATE),
     Patch("straggler.fsdp", patch_targets.FSDP_WAIT, "timing.meter:wait_for_shards", ">=2.6,<3", is_minor=True),
+    Patch("training", patch_targets.OPTIMIZER_IS_MADE, "checks.training.common:note_optimizer", TORCH),
+    Patch("training", "torch.optim.optimizer:Optimizer.zero_grad", "checks.training.cleared_gradients:zero_grad", TORCH, only_while=CHECKING_ZERO_GRAD),
+    Patch("training", "torch.nn.modules.module:Module.zero_grad", "checks.training.cleared_gradients:zero_grad", TORCH, only_while=CHECKING_ZERO_GRAD),
+    Patch("training.scaler", patch_targets.SCALER_IS_FIRST_USED, "checks.training.scaled_clipping:start", TORCH),
+    Patch("training.scaler", "torch.amp.grad_scaler:GradScaler.step", "checks.training.scaled_clipping:step", TORCH, only_while=CHECKING_CLIPPING),
+    Patch("training.scaler", "torch.nn.utils.clip_grad:clip_grad_value_", "checks.training.scaled_clipping:clip_by_value", TORCH, only_while=CHECKING_CLIPPING),
+    Patch("training.norm", patch_targets.CLIPS_BY_NORM, "checks.training.scaled_clipping:clip_by_norm", ">=2.6,<3", is_minor=True, only_while=CHECKING_CLIPPING),
+    Patch("training.schedule", "accelerate.scheduler:AcceleratedScheduler.step", "checks.training.fast_schedule:step", ACCELERATE, only_while=SCHEDULER_HAS_NOT_STEPPED),
     # Resuming.
     Patch("resume", "accelerate.data_loader:DataLoaderShard.set_epoch", "resume.guards:set_epoch", ACCELERATE),
     Patch("resume", "accelerate.data_loader:DataLoaderDispatcher.set_epoch", "resume.guards:set_epoch", ACCELERATE),
@@ -174,10 +190,12 @@ SUBSCRIPTIONS: tuple[Subscription, ...] = (
     Subscription("nonfinite", "leave", "checks.nonfinite.check:on_leave"),
     Subscription("data", "leave", "checks.data.indices:on_leave"),
     Subscription("drift", "leave", "checks.drift.replicas:on_leave"),
+    Subscription("checkpoints", "leave", "checkpoints.wrapper_names:judge", A_LOAD_HAS_SKIPPED_WEIGHTS),
     Subscription("checkpoints", "leave", "checkpoints.running:on_leave"),
     Subscription("checkpoints", "train", "checkpoints.auto_resume:on_train"),
     Subscription("checkpoints", "train", "checkpoints.resuming:on_train"),
     Subscription("nonfinite", "error", "checks.nonfinite.check:on_error"),
+    Subscription("training", "error", "checks.training.stale_optimizer:on_error", CHECKING_OPTIMIZERS),
     # The watchdog also times `set_seed` and answers `status`, so it runs with hangs disabled.
     Subscription("job", "tick", "hangs.detector:on_tick"),
     Subscription("job", "check_in", "hangs.detector:on_check_in"),
@@ -219,6 +237,9 @@ SUBSCRIPTIONS: tuple[Subscription, ...] = (
     # Checkpoints.
     Subscription("checkpoints", "accelerator", "checkpoints.resuming:on_accelerator"),
     Subscription("checkpoints", "prepared", "checkpoints.resuming:on_prepared"),
+    Subscription("checkpoints", "save", "checkpoints.wrapper_names:on_save"),
+    Subscription("checkpoints", "before_backward", "checkpoints.wrapper_names:judge", A_LOAD_HAS_SKIPPED_WEIGHTS),
+    Subscription("checkpoints", "shut_down", "checkpoints.wrapper_names:judge", A_LOAD_HAS_SKIPPED_WEIGHTS),
     Subscription("checkpoints", "save", "checkpoints.guards:on_save"),
     Subscription("checkpoints", "load", "checkpoints.loading:on_load"),
     Subscription("checkpoints", "trainer_resume", "checkpoints.loading:on_trainer_resume"),
@@ -257,6 +278,17 @@ SUBSCRIPTIONS: tuple[Subscription, ...] = (
     Subscription("data", "fetch", "checks.data.indices:on_fetch", SEVERAL_RANKS),
     Subscription("data", "fetched", "checks.data.indices:on_fetched", SEVERAL_RANKS),
     Subscription("data", "before_backward", "checks.data.indices:on_before_backward", SEVERAL_RANKS),
+    Subscription("data", "prepared", "checks.data.generated:on_prepared"),
+    Subscription("data", "fetched", "checks.data.generated:on_fetched", CHECKING_SAMPLES),
+    Subscription("data", "before_backward", "checks.data.generated:on_before_backward", CHECKING_SAMPLES),
+    Subscription("training", "prepared", "checks.training.common:on_prepared"),
+    Subscription("training", "prepared", "checks.training.stale_optimizer:on_prepared"),
+    Subscription("training", "after_backward", "checks.training.stale_optimizer:on_after_backward", CHECKING_OPTIMIZERS),
+    Subscription("training", "prepared", "checks.training.cleared_gradients:on_prepared"),
+    Subscription("training", "after_backward", "checks.training.cleared_gradients:on_after_backward", CHECKING_ZERO_GRAD),
+    Subscription("training", "after_step", "checks.training.cleared_gradients:on_after_step", CHECKING_ZERO_GRAD),
+    Subscription("training", "prepared", "checks.training.fast_schedule:on_prepared"),
+    Subscription("training", "milestone", "checks.training.fast_schedule:on_milestone"),
     Subscription("nonfinite", "prepared", "checks.nonfinite.check:on_prepared"),
     Subscription("nonfinite", "fetched", "checks.nonfinite.check:on_fetched"),
     Subscription("nonfinite", "before_backward", "checks.nonfinite.check:on_before_backward"),
@@ -308,6 +340,7 @@ OTHER_CHANGES: tuple[Change, ...] = (
     Change("checks/nonfinite/check.py", "A hook on one early gradient", "under DDP"),
     Change("checks/data/indices.py", "A global forward hook", "for two forward passes, if a loader is not prepared"),
     Change("checks/drift/replicas.py", "A global forward hook", "for one forward pass, if gradients were not averaged"),
+    Change("checks/training/stale_optimizer.py", "A hook on an optimizer", "for three steps, if it seems to hold the wrong tensors"),
     Change("timing/meter.py", "A hook on the loss's node, and CUDA events", "in the steps that are timed, on several GPUs"),
     Change("timing/buckets.py", "Hooks on the gradients that complete DDP's buckets", "on nccl2"),
     Change("log.py", "An exit handler waits for our last message", "if a log handler has blocked"),

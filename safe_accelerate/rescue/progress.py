@@ -102,7 +102,7 @@ class Progress:
         self._fetched, self._fetched_before = [], self._fetched or self._fetched_before
         self.is_captured |= state.current.is_capturing
         if optimizer is not None:
-            if not self.optimizers:  # In a resumed loop, the optimizer's state is our only source for the step.
+            if not (self.optimizers or state.current.resumed_at):  # A loop may have resumed without load_state.
                 states = getattr(optimizer, "state", {}).values()
                 self._resumed_at = next((int(each.get("step", 0)) for each in states), 0)
             self._last_optimizer = ref(optimizer)

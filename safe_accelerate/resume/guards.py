@@ -10,7 +10,7 @@ from typing import Any
 from weakref import WeakSet, ref
 
 from ..compat import checkpoint_files, huggingface, patch_targets
-from ..hooks import lifecycle
+from ..hooks import accelerate_guards, lifecycle
 from ..log import say
 from ..patching.call import Call
 from ..patching.table import NO_STEP_YET, RESUMING
@@ -131,6 +131,8 @@ def _begin(accelerator: Any, trainer: Any, folder: Path, states: bytes) -> _Resu
     )
     run.waiting = list(own.loaders) if own and is_same_job else []
     rank[LoadedStep] = LoadedStep(load.recorded_step, own is not None and own.command == record.command())
+    if load.recorded_step is not None and not (trainer or rank.training_calls):
+        accelerate_guards.count_on_from(load.recorded_step)
     run.step_offset = (own.step if own else 0) - rank.steps
     if will_train and (job := lifecycle.current_job()):
         buckets.offer(job, accelerator, own.gradient_orders if own and is_same_job and own.world_size == size else [])

@@ -10,7 +10,7 @@ from typing import Any, Generic, ParamSpec
 from .. import settings
 from ..compat import dynamo
 from ..log import contain
-from ..patching.call import Call
+from ..patching.call import Call, conditions
 from ..patching.installer import import_function
 from ..patching.table import NO_BACKWARD_YET, NO_STEP_YET, SUBSCRIPTIONS, SUPERVISED
 from ..report.schema import Report
@@ -24,22 +24,22 @@ from .records import Batch, RescueSave
 
 P = ParamSpec("P")
 _import = functools.cache(import_function)  # at the first event, so that a script pays only for what it reaches
-_AT_FIRST: tuple[str, ...] = NO_BACKWARD_YET, NO_STEP_YET
+_AT_FIRST: tuple[str, ...] = "", NO_BACKWARD_YET, NO_STEP_YET
 _AT_FIRST += (SUPERVISED,) * supervisor_link.is_supervised()
-_conditions = set(_AT_FIRST)  # the conditions that are true now
+conditions.update(_AT_FIRST)
 _events: list["Event[...]"] = []
 
 
 def switch(condition: str, holds: bool) -> None:
-    """Subscribes or unsubscribes the handlers whose rows name `condition`. Any thread may call this."""
-    if holds != (condition in _conditions):
-        (_conditions.add if holds else _conditions.discard)(condition)
+    """Turns the handlers and patches whose rows name `condition` on or off. Any thread may call this."""
+    if holds != (condition in conditions):
+        (conditions.add if holds else conditions.discard)(condition)
         for event in _events:
             event.forget_handlers()
 
 
 def _reset_after_fork() -> None:
-    for condition in [*_conditions, *_AT_FIRST]:
+    for condition in [*conditions, *_AT_FIRST]:
         switch(condition, condition in _AT_FIRST)
 
 
@@ -64,7 +64,7 @@ class Event(Generic[P]):
         self._imported_for = None
 
     def _names(self) -> list[str]:
-        rows = [row for row in self._rows if not row.only_while or row.only_while in _conditions]
+        rows = [row for row in self._rows if row.only_while in conditions]
         return [row.handler for row in rows if row.feature not in settings.current.disable]
 
     def handlers(self) -> list[Callable[P, None]]:
@@ -130,9 +130,12 @@ FETCH: Event[Any, bool] = Event("fetch")
 FETCHED: Event[Batch] = Event("fetched")  # after a loader has returned a batch
 BEFORE_BACKWARD: Event[Any, Any] = Event("before_backward")  # takes the accelerator and the loss
 BACKWARD: Event[Job, bool] = Event("backward")  # after a backward pass; takes whether it synced gradients
+AFTER_BACKWARD: Event[Any] = Event("after_backward")  # also with one process; takes the accelerator
 CLIP: Event[Any] = Event("clip")  # after `clip_grad_norm_`; takes the norm
 STEP: Event[Job, Any, int] = Event("step")  # before a step; takes accelerate's optimizer and its step, from 1
 AFTER_STEP: Event[Any] = Event("after_step")  # takes accelerate's optimizer; also emitted for a skipped step
+# After each of the first 32 steps since the latest `prepare`, and then after steps that are about 3% apart.
+MILESTONE: Event[[]] = Event("milestone")
 # Before a barrier on the default group, while `wants_barrier_event` is set. A handler may append functions to the list,
 # which are called after the barrier.
 BARRIER: Event[Job, list[Callable[[], None]]] = Event("barrier")

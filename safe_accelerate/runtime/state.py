@@ -123,8 +123,13 @@ class RankState(dict[type, Any]):
 
     @property
     def step(self) -> int:
-        """The step that reports show: the optimizer steps so far, or the finished backward passes if there are none."""
+        """The step that reports show. It includes the steps of a checkpoint that the job has resumed from."""
         return self.resumed_at + (self.steps or self.backwards - self.is_in_backward)
+
+    @property
+    def own_step(self) -> int:
+        """This process's optimizer steps so far, or its finished backward passes if there are none."""
+        return self.step - self.resumed_at
 
     @property
     def training_calls(self) -> int:

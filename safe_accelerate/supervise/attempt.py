@@ -108,7 +108,8 @@ class Attempt:
         return error is not None and time.time() - error[0] < _RECENT_SECONDS
 
     def _step_of(self, report: Report) -> int:
-        return (report.step or 0) + self._offset
+        # A preemption's report has the step of its rescue, which counts the earlier attempts' steps too.
+        return (report.step or 0) + (0 if report.kind == "preempted" else self._offset)
 
     # Signals.
 

@@ -23,7 +23,7 @@ class BucketHooks:
 
     def attach(self, job: Job) -> None:
         """Hooks the parameters of each new DDP model on nccl2, once DDP has rebuilt its buckets."""
-        for model in list(state.current.ddp_models) if state.current.step >= _SETTLED_AFTER else ():
+        for model in list(state.current.ddp_models) if state.current.own_step >= _SETTLED_AFTER else ():
             channel = job.groups.for_device("cuda", model.process_group)
             if id(model) not in self._models and channel and channel.kind == "nccl" and channel.recorder != "nccl":
                 for parameter in (each for each in model.parameters() if each.requires_grad):

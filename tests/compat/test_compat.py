@@ -59,7 +59,7 @@ FILES = {  # where upstream defines or uses each name; read as text, since impor
     "recv(tensor,src,group) monitored_barrier(timeout) all_reduce(tensor,group) default_pg_nccl_timeout",
     "torch/distributed/checkpoint/filesystem.py": "create_stream(path,mode)",
     "torch/distributed/checkpoint/state_dict.py": "get_model_state_dict() get_optimizer_state_dict()",
-    "torch/distributed/fsdp/_common_utils.py": "_fsdp_flattened",
+    "torch/distributed/fsdp/_common_utils.py": "_fsdp_flattened _fsdp_wrapped_module",
     "torch/distributed/fsdp/fully_sharded_data_parallel.py": "summon_full_params()",
     "torch/distributed/tensor/_api.py": "full_tensor() _local_tensor",
     "torch/distributed/utils.py": "_verify_param_shape_across_processes(process_group) "
@@ -81,7 +81,10 @@ FILES = {  # where upstream defines or uses each name; read as text, since impor
     "torch/utils/data/dataloader.py": "_next_data() _task_info _rcvd_idx _workers _dataset _sampler_iter "
     "_num_yielded _index_sampler _iterator _send_idx _num_workers _worker_queue_idx_cycle",
     "torch/utils/data/_utils/fetch.py": "_MapDatasetFetcher _IterableDatasetFetcher fetch()",
-    "torch/optim/lr_scheduler.py": "_schedulers",
+    "torch/optim/lr_scheduler.py": "_schedulers _milestones",
+    "torch/amp/grad_scaler.py": "_per_optimizer_states _scale",
+    "datasets/iterable_dataset.py": "_distributed",
+    "tqdm/std.py": "_instances",
     "torchdata/stateful_dataloader/stateful_dataloader.py": "next_iter_state _initial_iter_for_state_dict "
     "_iterator_finished _sampler_iter_yielded _snapshot _snapshot_step _steps_since_snapshot",
     "torch/utils/checkpoint.py": "__init__(recompute_fn) forward(run_function)",

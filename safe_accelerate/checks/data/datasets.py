@@ -14,7 +14,7 @@ from ...report.text import digest
 from ...runtime import stacks
 from ...watchdog import compare
 from ...watchdog.compare import About, Comparison
-from . import fingerprints
+from . import fingerprints, streams
 from .fingerprints import SHARDED_TWICE, Fingerprint, Items
 
 # For each line of the script. A loader that one rank prepares alone leaves a value in the store each time.
@@ -40,8 +40,11 @@ def prepare_data_loader(call: Call) -> Any:
     The comparison runs on the watchdog thread, except that under STRICT this blocks for the other ranks and may raise.
     """
     loader, job = call.argument("dataloader"), lifecycle.current_job()
-    if not job or not isinstance(loader, DataLoader) or isinstance(loader.dataset, IterableDataset):
+    if not job or not isinstance(loader, DataLoader):
         return call()
+    if isinstance(loader.dataset, IterableDataset):
+        streams.check(job, loader, prepared := call())
+        return prepared
     samplers = data_loader.samplers_of(loader)
     distributed = next((each for each in samplers if isinstance(each, DistributedSampler)), None)
     is_readable = isinstance(loader.dataset, Sized) and not fingerprints.knows_its_rank(loader.dataset)

@@ -151,4 +151,4 @@ def note_nonfinite_save() -> None:
     """Posts that this step's save is non-finite, since the rank that rotates checkpoints may hold a finite shard."""
     with contextlib.suppress(StoreLost):
         if (job := state.current.job) and job.store:
-            job.store.set(keys.NONFINITE_SAVE_AT, str(state.current.step))
+            job.store.set(keys.NONFINITE_SAVE_AT, str(state.current.own_step))
