@@ -23,9 +23,9 @@ from ..tensors import weights
 _MOST_LOADS, _TENSORS_SAMPLED, _VALUES_SAMPLED = 8, 4, 32
 _AT_A_SAVE = "Save the names without the wrappers, from accelerator.unwrap_model(model, keep_torch_compile=False)"
 _AT_A_LOAD = (
-    "DDP adds `module.` to each name, and torch.compile adds `_orig_mod.`. strict=False skips names that differ.\n"
+    f"DDP adds `module.` to each name, torch.compile adds `{names.COMPILED}`, and strict=False skips other names.\n"
     "Load into the model before it is wrapped or compiled, and remove both from the file's names: "
-    '{name.replace("_orig_mod.", "").removeprefix("module."): value for name, value in weights.items()}.'
+    f'{{name.replace("{names.COMPILED}", "").removeprefix("module."): value for name, value in weights.items()}}.'
 )
 
 

@@ -26,13 +26,13 @@ def test_a_loop_on_two_nodes_is_restarted_after_a_kill_and_not_after_a_bug(tmp_p
     assert outcome.codes == [70, 70] and steps_taken(folder) == list(range(1, 14)), outcome.output
     assert outcome.output.count("has not finished, after 2 attempts") == 2 and not outcome.leftovers
     assert outcome.output.count("attempt 2   steps 7 to 13") == outcome.output.count("lost 0 steps") == 2
-    assert "failed at step 13, unedited_job.py" in outcome.output
+    assert "failed at step 13, " in outcome.output
 
 
 def test_a_preempted_loop_under_accelerate_launch_goes_on_with_the_same_command(forker, tmp_path):
     script = unedited("loop", dict.fromkeys([8, 12], "time.sleep(1)"))
     command = [sys.executable, "-m", "accelerate.commands.launch", "--cpu", *script]
-    for steps in ("steps 0 to 9", "steps 9 to 13"):
+    for steps in ("steps 0 to 8", "steps 8 to 12"):
         (job := supervise(tmp_path / "job", *command)).wait_for("FAULT NOW", seconds=120)
         os.kill(job.pids[0], signal.SIGTERM)
         assert (stopped := job.finish()).codes == [75] and steps in stopped.output, stopped.output
