@@ -58,12 +58,17 @@ def draw_chart(results, path):
     shares, low, high = ([100 * result[key] for _, result in ranked] for key in ("value", "low", "high"))
     errors = [[a - b for a, b in zip(*pair, strict=True)] for pair in ((shares, low), (high, shares))]
     colours = ["#0072b2" if name.startswith("safe-") else "#b0b0b0" for name, _ in ranked]
-    figure, axes = pyplot.subplots(figsize=(8, 2.8), layout="constrained")
-    bars = axes.barh([name for name, _ in ranked], shares, xerr=errors, color=colours)
-    axes.bar_label(bars, fmt="%.0f%%", padding=3, fontsize=9)
-    axes.set(xlabel="goodput through a kill, a hang and a preemption, in % of an uninterrupted run")
-    axes.margins(x=0.1)
-    axes.spines[["top", "right"]].set_visible(False)
+    names = [name for name, _ in ranked]
+    figure, (left, right) = pyplot.subplots(1, 2, figsize=(9, 2.8), sharey=True, layout="constrained")
+    left.bar_label(left.barh(names, shares, xerr=errors, color=colours), fmt="%.0f%%", padding=3, fontsize=9)
+    left.set(xlabel="goodput, in % of an uninterrupted run")
+    twice = [result["steps_taken_twice"] for _, result in ranked]
+    right.bar_label(right.barh(names, twice, color=colours), padding=3, fontsize=9)
+    right.set(xlabel="steps that were lost and taken again")
+    figure.suptitle("120 steps of Trainer on two CPU ranks, through a kill, a hang and a preemption", fontsize=10)
+    for axes in (left, right):
+        axes.margins(x=0.15)
+        axes.spines[["top", "right"]].set_visible(False)
     figure.savefig(path, dpi=110)
 
 
