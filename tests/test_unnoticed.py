@@ -172,3 +172,19 @@ def test_a_step_searches_for_no_module_and_lomo_still_works(run, upstream, searc
         assert weight == -1
     """
     run(source, ranks=1, upstream=upstream).assert_healthy()
+
+
+def test_no_parameter_has_a_weak_reference_that_would_keep_a_sharded_model_from_moving(run):
+    run("""
+        from torch.distributed.device_mesh import init_device_mesh
+        from torch.distributed.fsdp import fully_shard
+        a = start()
+        model = fully_shard(torch.nn.Linear(4, 4), mesh=init_device_mesh("cpu", (2,)))
+        optimizer = a.prepare(torch.optim.SGD(model.parameters(), lr=0.01))
+        safe_accelerate.on_rescue(lambda: None)
+        for _ in range(3):
+            a.backward(model(torch.ones(4)).sum())
+            optimizer.step(), optimizer.zero_grad(), a.save_state("out")
+            model.to("cpu")
+        a.end_training()
+    """).assert_healthy()

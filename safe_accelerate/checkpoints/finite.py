@@ -6,7 +6,7 @@ import shutil
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
-from weakref import WeakValueDictionary
+from weakref import ref
 
 from ..compat import checkpoint_files, huggingface
 from ..runtime import mode, state
@@ -22,8 +22,8 @@ class _Known:
     """What this rank knows about the checkpoints that it has saved or loaded."""
 
     is_safe: bool = True  # The last finite checkpoint is never saved over, and only upstream's rotation deletes it.
-    # The parameters in the last finite checkpoint, by id.
-    parameters: WeakValueDictionary[int, Any] = field(default_factory=WeakValueDictionary)
+    # The ids of the parameters in the last finite checkpoint, by their model or optimizer, whose end frees those ids.
+    parameters: list[tuple["ref[Any]", set[int]]] = field(default_factory=list)
     nonfinite: set[Path] = field(default_factory=set)
     copy: Path | None = None  # a copy of the last finite checkpoint, if the script may delete or overwrite it
     linked: set[tuple[int, int]] = field(default_factory=set)  # the device and inode of each file that the copy shares
@@ -59,10 +59,10 @@ def note_load(accelerator: Any, path: Path, is_numbered: bool) -> None:
     """Records `path` as the last finite checkpoint. `is_numbered` means that upstream names and rotates it."""
     known = state.current[_Known]
     state.current[WeightsStatus].last_finite_checkpoint, known.is_safe = path.resolve(), is_numbered
-    parameters = [each for model in huggingface.prepared(accelerator, "models") for each in model.parameters()]
-    groups = [group for each in huggingface.prepared(accelerator, "optimizers") for group in each.param_groups]
-    parameters += [each for group in groups for each in group["params"]]
-    known.parameters = WeakValueDictionary({id(each): each for each in parameters})
+    models = [huggingface.unwrapped(each)[-1] for each in huggingface.prepared(accelerator, "models")]
+    known.parameters = [(ref(each), set(map(id, each.parameters()))) for each in models]
+    for each in huggingface.prepared(accelerator, "optimizers"):
+        known.parameters.append((ref(each), {id(it) for group in each.param_groups for it in group["params"]}))
 
 
 def may_be_deleted(checkpoint: Path) -> bool:
@@ -90,7 +90,7 @@ def on_nonfinite_weights(parameter: int | None) -> None:
     """
     rank, known = state.current, state.current[_Known]
     # In a sweep, the last checkpoint may belong to an earlier model.
-    if parameter is None or parameter not in known.parameters:
+    if parameter is None or not any(parameter in ids and owner() is not None for owner, ids in known.parameters):
         rank[WeightsStatus].last_finite_checkpoint = None
     if (last := rank[WeightsStatus].last_finite_checkpoint) is None or known.is_safe or not mode.may_act():
         return

@@ -184,10 +184,9 @@ def is_initialized_module(module: nn.Module) -> bool:
     return "_modules" in vars(module)
 
 
-def has_yet_to_unscale(scaler: Any, optimizer: Any) -> bool:
-    """Returns whether a GradScaler is in use, and has not unscaled the optimizer's gradients since its last update."""
-    states = scaler._per_optimizer_states if scaler.is_enabled() and scaler._scale is not None else None
-    return states is not None and (id(optimizer) not in states or states[id(optimizer)]["stage"].name == "READY")
+def unscaled_optimizers(scaler: Any) -> frozenset[int]:
+    """Returns the ids of the optimizers whose gradients a GradScaler has unscaled since its last update."""
+    return frozenset(key for key, each in scaler._per_optimizer_states.items() if each["stage"].name != "READY")
 
 
 def last_in_sequence(scheduler: Any) -> tuple[int, Any]:

@@ -1,12 +1,10 @@
 """The guards on accelerate's calls. They count this rank's progress, and emit the events that features subscribe to."""
 
-import itertools
 import json
 import os
 import sys
 import threading
 import time
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -85,7 +83,7 @@ def prepare(call: Call) -> Any:
     result = call()
     _count_anew_for_a_new_model(call.args[0], call.args[1:])
     steps = state.current[_Steps]
-    steps.prepared_at = steps.milestone = state.current.steps
+    steps.prepared_at = steps.next_sampled = state.current.steps
     events.PREPARED.emit(call.args[0])
     return result
 
@@ -120,14 +118,14 @@ def backward(call: Call) -> Any:
     return result
 
 
-class _Steps(WeakKeyDictionary[Any, Iterator[int]]):
-    """Numbers each optimizer's steps."""
+class _Steps(WeakKeyDictionary[Any, int]):
+    """Counts each optimizer's steps."""
 
     def __init__(self) -> None:
         super().__init__()
         self.in_this_step: set[int] = set()  # ids of optimizers; several may share one step, as in a GAN
         self.backwards = 0  # at the latest step
-        self.prepared_at = self.milestone = 0  # the step of the latest `prepare`, and that of the next milestone
+        self.prepared_at = self.next_sampled = 0  # the step of the latest `prepare`, and the next one to sample
         self.earlier: tuple[set[int], int] | None = None  # the optimizers and `resumed_at` before a new count began
 
 
@@ -143,7 +141,7 @@ def _count_anew_for_a_new_model(accelerator: Any, prepared: tuple[Any, ...]) -> 
 
 
 def step(call: Call) -> Any:
-    """Guards `AcceleratedOptimizer.step`: counts the step, and emits STEP, AFTER_STEP and MILESTONE.
+    """Guards `AcceleratedOptimizer.step`: counts the step, and emits STEP, AFTER_STEP and SAMPLED_STEP.
 
     Calls during gradient accumulation or a CUDA graph capture are only passed on.
     """
@@ -151,7 +149,7 @@ def step(call: Call) -> Any:
     if not optimizer.gradient_state.sync_gradients or rank.is_capturing:
         return call()
     steps, key = rank[_Steps], id(optimizer)
-    number = next(steps.get(optimizer) or steps.setdefault(optimizer, itertools.count(1)))
+    number = steps[optimizer] = steps.get(optimizer, 0) + 1
     if steps.earlier and number > 1 and key in steps.earlier[0]:
         rank.resumed_at, steps.earlier = steps.earlier[1], None
     is_new_phase = number == 1 and rank.steps > 1 and rank.backwards != steps.backwards
@@ -165,10 +163,15 @@ def step(call: Call) -> Any:
         events.STEP.emit(rank.job, optimizer, number)
     result = call()
     events.AFTER_STEP.emit(optimizer)
-    if rank.steps >= steps.milestone:
-        steps.milestone = rank.steps + 1 + (rank.steps - steps.prepared_at) // 32
-        events.MILESTONE.emit()
+    if rank.steps >= steps.next_sampled:
+        steps.next_sampled = rank.steps + 1 + (rank.steps - steps.prepared_at) // 32
+        events.SAMPLED_STEP.emit()
     return result
+
+
+def steps_taken_by(optimizer: Any) -> int:
+    """Returns how many steps one of accelerate's optimizers has taken in this process."""
+    return state.current[_Steps].get(optimizer, 0)
 
 
 def is_lomo_available(call: Call) -> Any:

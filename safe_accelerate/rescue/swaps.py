@@ -8,7 +8,7 @@ from collections import defaultdict, deque
 from collections.abc import Iterable
 from itertools import islice
 from typing import Any
-from weakref import WeakKeyDictionary, ref
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
@@ -26,10 +26,10 @@ UNTRAINED_SHARE = 0.0005  # of the time, at most
 class Sampler:
     """Chooses a few trained parameters, from the first layer to the last. It keeps none of them alive."""
 
-    def __init__(self, parameters: list[Tensor]) -> None:
-        fit = weights.fit_for_a_sample(parameters)
+    def __init__(self, optimizer: Any) -> None:
+        fit = weights.fit_for_a_sample(weights.parameters_of(optimizer))
         places = {round(number * (len(fit) - 1) / (_TRAINED_TENSORS - 1)) for number in range(_TRAINED_TENSORS)}
-        self._chosen = [ref(fit[at]) for at in sorted(places) if fit]
+        self._chosen = [weights.ParameterRef(fit[at], [optimizer]) for at in sorted(places) if fit]
 
     def take(self) -> Tensor | None:
         """Copies their first values with one kernel. Returns None if one has been freed, resharded or moved."""
@@ -110,7 +110,7 @@ class Swaps:
 
     def end_step(self, stepped: Any, optimizers: Iterable[Any], accelerator: Any, is_urgent: bool) -> None:
         """`stepped` is the one of the optimizers that has just stepped."""
-        self.after_step = Sample(self._samplers.get(stepped) or Sampler(weights.parameters_of(stepped)))
+        self.after_step = Sample(self._samplers.get(stepped) or Sampler(stepped))
         self._samplers[stepped] = None if self.after_step.values is None else self.after_step.sampler
         if accelerator and (is_urgent or len(self._untrained) < 2 or time.monotonic() >= self._budget.free_at):
             began, (parameters, buffers) = time.thread_time(), untrained(accelerator, optimizers)

@@ -135,7 +135,7 @@ CLIP: Event[Any] = Event("clip")  # after `clip_grad_norm_`; takes the norm
 STEP: Event[Job, Any, int] = Event("step")  # before a step; takes accelerate's optimizer and its step, from 1
 AFTER_STEP: Event[Any] = Event("after_step")  # takes accelerate's optimizer; also emitted for a skipped step
 # After each of the first 32 steps since the latest `prepare`, and then after steps that are about 3% apart.
-MILESTONE: Event[[]] = Event("milestone")
+SAMPLED_STEP: Event[[]] = Event("sampled_step")
 # Before a barrier on the default group, while `wants_barrier_event` is set. A handler may append functions to the list,
 # which are called after the barrier.
 BARRIER: Event[Job, list[Callable[[], None]]] = Event("barrier")

@@ -1,7 +1,8 @@
 """Reads weights without changing them, whether they are plain tensors, parameters or DTensors."""
 
-from collections.abc import Container
+from collections.abc import Container, Iterable, Iterator
 from typing import Any
+from weakref import ref
 
 import torch
 from torch import Tensor, nn
@@ -27,7 +28,7 @@ def first_values(tensor: Tensor | None, count: int) -> Tensor | None:
     """Returns a view of the first `count` values in memory order, or None if they cannot simply be read."""
     values = tensor.data if type(tensor) is nn.Parameter else local_values(tensor)  # `.data` is the faster way.
     try:
-        return None if values is None else values.as_strided((min(values.numel(), count),), (1,))
+        return None if values is None or values.is_meta else values.as_strided((min(values.numel(), count),), (1,))
     except RuntimeError as error:  # The tensor is sparse or expanded, or its memory has been freed.
         signals.reraise_from_handler(error)
         return None
@@ -47,3 +48,39 @@ def fit_for_a_sample(parameters: list[Tensor], leave_out: Container[int] = ()) -
 
 def parameters_of(optimizer: Any) -> list[Tensor]:
     return [each for group in optimizer.param_groups for each in group["params"]]
+
+
+class ParameterRef:
+    """Finds a parameter again through its optimizer or module, and keeps none of them alive.
+
+    A weak reference to the parameter would make `swap_tensors` fail, and with it `Module.to` of a sharded model.
+    """
+
+    def __init__(self, parameter: Tensor, owners: Iterable[Any]) -> None:
+        """`owners` are optimizers or modules, of which one holds the parameter."""
+        self._id = id(parameter)
+        holder, self._group, self._key = next(it[1:] for each in owners for it in _slots(each) if it[0] is parameter)
+        self._holder = ref(holder)
+
+    def __call__(self) -> Tensor | None:
+        """Returns the parameter, or None if it is no longer where it was."""
+        if (holder := self._holder()) is None:
+            return None
+        try:
+            is_in_a_module = self._group is None
+            found = (
+                getattr(holder, self._key) if is_in_a_module else holder.param_groups[self._group]["params"][self._key]
+            )
+        except (AttributeError, LookupError):
+            return None
+        return found if id(found) == self._id else None
+
+
+def _slots(owner: Any) -> Iterator[tuple[Tensor, Any, int | None, Any]]:
+    """Yields each parameter with its direct holder, the number of its group if it has one, and its position or name."""
+    if isinstance(owner, nn.Module):
+        for module in owner.modules():
+            yield from ((each, module, None, name) for name, each in module.named_parameters(recurse=False))
+    else:
+        for number, group in enumerate(owner.param_groups):
+            yield from ((each, owner, number, position) for position, each in enumerate(group["params"]))

@@ -22,7 +22,7 @@ TRAINER = """
 LORA = "model = peft.get_peft_model(model, peft.LoraConfig(r=2, fan_in_fan_out=True))"
 UNDER_TRAINER = {
     "lora_A": programs.LANGUAGE_MODEL + TRAINER.format(first="# culprit", second="pass", change=LORA),
-    "1 of the 2 micro-batches": programs.LANGUAGE_MODEL
+    "1 of the 2 backward passes": programs.LANGUAGE_MODEL
     + TRAINER.format(first="", second="model.zero_grad()  # culprit", change=""),
 }
 

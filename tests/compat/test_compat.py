@@ -82,7 +82,7 @@ FILES = {  # where upstream defines or uses each name; read as text, since impor
     "_num_yielded _index_sampler _iterator _send_idx _num_workers _worker_queue_idx_cycle",
     "torch/utils/data/_utils/fetch.py": "_MapDatasetFetcher _IterableDatasetFetcher fetch()",
     "torch/optim/lr_scheduler.py": "_schedulers _milestones",
-    "torch/amp/grad_scaler.py": "_per_optimizer_states _scale",
+    "torch/amp/grad_scaler.py": "_per_optimizer_states",
     "datasets/iterable_dataset.py": "_distributed",
     "tqdm/std.py": "_instances",
     "torchdata/stateful_dataloader/stateful_dataloader.py": "next_iter_state _initial_iter_for_state_dict "

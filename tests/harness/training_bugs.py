@@ -70,10 +70,10 @@ for batch in (each for _ in range(4) for each in loader):
 BY_HAND = """
 begin()
 model, optimizer = a.prepare(model, SGD(model.parameters(), lr=0.01))
-for number, batch in enumerate({batches}, 1):
+for number, batch in enumerate(batches(14)):
     a.backward(loss(batch))
     if number % 3 == 0:
-        {clip}
+        a.clip_grad_norm_(model.parameters(), 1)
         optimizer.step()
     if number % 3 == 0 or not MENDED:
         optimizer.zero_grad()  # culprit
@@ -144,15 +144,24 @@ BUGS = {
         STALE.format(change="model[1] = nn.Linear(8, 3, device=a.device)", prepare="model = a.prepare(model)"),
         "holds 2 tensors that the model no longer has",
     ),
+    "an adapter in mid-run, with torch's own backward": Bug(
+        f"""
+begin()
+model, optimizer = a.prepare(model, AdamW(model.parameters()))  # culprit
+for step in range(24):
+    step == 9 and {ADAPTER}
+    loss().backward(), optimizer.step(), model.zero_grad()
+""",
+        "holds only frozen weights",
+    ),
     "sharding after the optimizer": Bug(
         STALE.format(change="shard()", prepare="optimizer = a.prepare(optimizer)"), "0.weight and 3 more parameters", 2
     ),
-    "zero_grad opens accumulate": Bug(ACCUMULATE.format(clear="optimizer.zero_grad()"), "3 of the 4 micro-batches", 2),
-    "the model's zero_grad": Bug(ACCUMULATE.format(clear="model.zero_grad(set_to_none=False)"), "(seen on 0.weight)"),
-    "accumulating by hand": Bug(
-        BY_HAND.format(batches="batches(12)", clip="a.clip_grad_norm_(model.parameters(), 1)"), "2 of the 3"
+    "zero_grad opens accumulate": Bug(
+        ACCUMULATE.format(clear="optimizer.zero_grad()"), "3 of the 4 backward passes", 2
     ),
-    "accumulating with no loader": Bug(BY_HAND.format(batches="[None] * 12", clip=""), "2 of the 3"),
+    "the model's zero_grad": Bug(ACCUMULATE.format(clear="model.zero_grad(set_to_none=False)"), "(seen on 1.weight)"),
+    "accumulating by hand": Bug(BY_HAND, "2 of the 3"),
     "zero_grad before the step": Bug(
         """
 begin()
@@ -166,7 +175,7 @@ for _ in range(4):
     ),
     "a scaled norm": Bug(
         SCALER.format(optimizer="SGD(model.parameters(), lr=0.1)", clip="clip_grad_norm_", limit=1.0),
-        "the limit of 1 acts as one of 1.5e-05",
+        "a limit of 1 acts as a limit of 1.5e-05",
         2,
     ),
     "scaled values": Bug(
@@ -200,6 +209,11 @@ for _ in range(4):
         2,
         "checkpoint_fault",
     ),
+    "a cast and an adapter after the load": Bug(
+        LOAD.format(name="'module.' + name", into="model", then="model = nn.Sequential(model.half())"),
+        "skipped 4 of the 4",
+        kind="checkpoint_fault",
+    ),
     "one compiled part": Bug(
         LOAD.format(name="name.replace('1.', '1._orig_mod.')", into="model", then=""),
         "skipped 2 of the 4",
@@ -214,6 +228,30 @@ critic, unused = nn.Linear(5, 5), nn.Linear(3, 3)
 optimizers = SGD(model[1].parameters(), 0.01), SGD(critic.parameters(), 0.01), SGD(unused.parameters(), 0.01)
 model, critic, *optimizers = a.prepare(model, critic, *optimizers)
 train(*optimizers)
+""",
+    "a layer is left out, and a head of the script's own begins late": """
+begin()
+head = nn.Linear(8, 8)
+model, optimizer = a.prepare(model, AdamW([*model[1].parameters(), *head.parameters()]))
+train(optimizer)
+""",
+    "LBFGS, and gradients that are put back": """
+begin()
+model, optimizer = a.prepare(model, torch.optim.LBFGS(model.parameters(), lr=0.1, max_iter=4))
+def closure():
+    optimizer.zero_grad(), a.backward(value := loss())
+    return value
+for _ in range(4):
+    optimizer.step(closure)
+a.free_memory()
+model, optimizer = a.prepare(model, SGD(model.parameters(), lr=0.01))
+for _ in range(4):
+    a.backward(loss())
+    kept = [each.grad.clone() for each in model.parameters()]
+    optimizer.zero_grad()
+    for weight, gradient in zip(model.parameters(), kept):
+        weight.grad = gradient
+    a.clip_grad_norm_(model.parameters(), 1), optimizer.step(), optimizer.zero_grad()
 """,
     "master weights": """
 begin()
@@ -263,14 +301,15 @@ for batch in batches(8):
     "gradient surgery": """
 begin()
 model, optimizer = a.prepare(model, SGD(model.parameters(), lr=0.01))
+tasks = iter(batches(18))
 for _ in range(6):
     kept = []
     for task in range(3):
         optimizer.zero_grad()
-        a.backward(loss())
+        a.backward(loss(next(tasks)))
         kept.append([each.grad.clone() for each in model.parameters()])
     for weight, gradients in zip(model.parameters(), zip(*kept)):
-        weight.grad.copy_(sum(gradients))
+        weight.grad.data.copy_(sum(gradients))
     optimizer.step()
 """,
     "a slow optimizer beside one that is not prepared": """
@@ -290,6 +329,8 @@ weights = {"module." + name: value + 1 for name, value in model.state_dict().ite
 nn.Sequential(nn.Linear(4, 8)).load_state_dict(weights, strict=False)
 if model.load_state_dict(weights, strict=False).missing_keys:
     model[0].weight.data.copy_(weights["module.0.weight"])
+with torch.device("meta"):
+    nn.Sequential(nn.Linear(4, 8)).load_state_dict(weights, strict=False, assign=True)
 model.load_state_dict({"1.bias": torch.ones(2), "other": torch.ones(2)}, strict=False)
 """
     + THEN_TRAIN,
@@ -314,6 +355,14 @@ for optimizer, rate in zip(optimizers[1:], (lambda step: float(step > 30), lambd
 model, optimizers, schedules = a.prepare(model), list(map(a.prepare, optimizers)), a.prepare(*schedules)
 for _ in range(40):
     train(*optimizers, steps=1), [each.step() for each in schedules]
+""",
+    "one cycle for each fold, and then a cosine with many cycles": """
+begin()
+for kind, *arguments in [(lr_scheduler.OneCycleLR, 0.01, 40)] * 2 + [(lr_scheduler.CosineAnnealingLR, 8)]:
+    optimizer = SGD(model.parameters(), lr=0.01)
+    model, optimizer, schedule = a.prepare(model, optimizer, kind(optimizer, *arguments))
+    for _ in range(20):
+        train(optimizer, steps=1), schedule.step()
 """,
     "equal prompts with other completions": """
 begin()

@@ -88,8 +88,10 @@ def explain(values: dict[int, list[Any]], about: About) -> Report | None:
     Equal batches alone prove nothing, since each rank may generate something else from the same prompts.
     """
     taken = {rank: each for rank, each in values.items() if each}
-    _, contents, losses = taken[0]
-    if any(each[1:] != [contents, losses] for each in taken.values()):
+    indices, contents, losses = taken[0]
+    if all(each[0] == indices for each in taken.values()) or any(
+        each[1:] != [contents, losses] for each in taken.values()
+    ):
         return None
     # Data that is constant, or a loss that does not depend on it, would be equal whatever the seed.
     if "" in contents or len(set(contents)) < len(contents) or len(set(map(str, losses))) == 1:

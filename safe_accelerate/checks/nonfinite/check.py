@@ -165,9 +165,8 @@ def on_after_step(optimizer: Any) -> None:
 
 
 def _choose_probe(run: _Run, optimizer: Any) -> Probe:
-    parameters = weights.parameters_of(optimizer) if optimizer else trained_parameters(run.accelerators)
     leave_out = run.masks.union(run.infinities, *run.baseline.found() if run.baseline else ())
-    return run.probes.setdefault(id(optimizer), Probe(parameters, leave_out))
+    return run.probes.setdefault(id(optimizer), Probe(run.accelerators, optimizer, leave_out))
 
 
 def _end_step(run: _Run, optimizer: Any) -> None:

@@ -4,7 +4,6 @@ import math
 from collections import defaultdict
 from collections.abc import Container, Sequence
 from typing import Any
-from weakref import ref
 
 import torch
 from torch import Tensor
@@ -66,9 +65,12 @@ class Probe:
     first, which is often an embedding whose rows mostly get no gradient.
     """
 
-    def __init__(self, parameters: list[Tensor], leave_out: Container[int]) -> None:
+    def __init__(self, accelerators: list[Any], optimizer: Any, leave_out: Container[int]) -> None:
+        """Picks one of the optimizer's parameters or, if that is None, one of any that the accelerators train."""
+        parameters = weights.parameters_of(optimizer) if optimizer else trained_parameters(accelerators)
+        owners = [optimizer] if optimizer else _prepared(accelerators, "optimizers") + _prepared(accelerators, "models")
         fit = weights.fit_for_a_sample(parameters, leave_out)
-        self.parameter = ref(fit[len(fit) > 2]) if fit else lambda: None
+        self.parameter = weights.ParameterRef(fit[len(fit) > 2], owners) if fit else lambda: None
 
     def take(self, has_norm: bool) -> AsyncScalar | None:
         """Returns the sum of the weights, followed by that of their gradients unless `has_norm`.

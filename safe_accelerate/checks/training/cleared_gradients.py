@@ -4,16 +4,19 @@ Scripts also discard gradients on purpose: a GAN those of its critic, adversaria
 gradient surgery those that it has copied. So a discarded pass counts only if it was a micro-batch like the one that the
 step did use, or if the step had no gradient left at all. That has to happen at each of an optimizer's first steps.
 
-The handlers run on the training thread, and read nothing from a GPU.
+The handlers run on the training thread. They wait for a GPU only at a step that is already suspected.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field
+from itertools import islice
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary, ref
 
+import torch
 from torch import Tensor, nn
 
-from ...compat import huggingface, torch_internals
+from ...compat import huggingface
 from ...patching.call import Call
 from ...patching.table import CHECKING_ZERO_GRAD
 from ...runtime import events, stacks, state
@@ -23,6 +26,7 @@ from . import common
 from .common import Optimizers
 
 _STEPS_TO_CONFIRM, _MOST_STEPS, _MOST_PASSES, _MOST_OPTIMIZERS = 3, 8, 1024, 8
+_VALUES_SAMPLED = 64
 _WITH_ACCUMULATE = (
     "Inside accumulate(), a prepared optimizer's zero_grad() acts only on the last micro-batch, and any other "
     "zero_grad() acts on every one.\nCall optimizer.zero_grad() right after optimizer.step(), and nowhere else."
@@ -45,8 +49,8 @@ class _Window:
     discarded: int = 0  # how many of the passes came before the latest `zero_grad`
     cleared_at: tuple[Line, ...] = ()
     is_judged: bool = False
-    # One of the optimizer's parameters, with the id and the version that its gradient had after the latest pass.
-    witness: "tuple[ref[Tensor], int, int | None] | None" = None
+    # One of the optimizer's parameters, and a copy of its gradient's first values after the latest pass.
+    witness: tuple[weights.ParameterRef, Tensor] | None = None
 
 
 @dataclass
@@ -63,8 +67,11 @@ class _Check:
     passes_in_all: int = 0
 
 
-def on_prepared(_accelerator: Any) -> None:
-    state.current[_Check].steps = 0
+def on_prepared(accelerator: Any) -> None:
+    """Handles PREPARED by starting the check again, since a new optimizer may begin a new stage."""
+    if common.can_see_gradients(accelerator) and huggingface.prepared(accelerator, "optimizers"):
+        state.current[_Check].steps = 0
+        events.switch(CHECKING_ZERO_GRAD, True)
 
 
 def _optimizers(check: _Check) -> list[Any]:
@@ -72,8 +79,9 @@ def _optimizers(check: _Check) -> list[Any]:
     return huggingface.prepared(accelerator, "optimizers")[-_MOST_OPTIMIZERS:] if accelerator else []
 
 
-def _first_with_a_gradient(optimizer: Any) -> Tensor | None:
-    return next((each for each in weights.parameters_of(optimizer) if each.is_leaf and each.grad is not None), None)
+def _with_gradients(optimizer: Any) -> Iterator[Tensor]:
+    """Yields the optimizer's parameters that have a gradient, from the last. The first is often a sparse embedding."""
+    return filter(common.has_gradient, reversed(weights.parameters_of(optimizer)))
 
 
 def on_after_backward(accelerator: Any) -> None:
@@ -89,9 +97,11 @@ def on_after_backward(accelerator: Any) -> None:
     batches = sum(each.given for each in state.current.epochs)
     check.passes.append(Pass(stacks.call_site(), not accelerator.sync_gradients, batches))
     for optimizer in _optimizers(check):
-        if (parameter := _first_with_a_gradient(optimizer)) is not None and (gradient := parameter.grad) is not None:
+        parameter = max(islice(_with_gradients(optimizer), 2), key=Tensor.numel, default=None)  # not a head's bias
+        if parameter is not None and (values := weights.first_values(parameter.grad, _VALUES_SAMPLED)) is not None:
             window = check.windows.setdefault(id(optimizer), _Window())
-            window.witness = ref(parameter), id(gradient), torch_internals.version(gradient)
+            known = window.witness[0] if window.witness and window.witness[0]() is parameter else None
+            window.witness = known or weights.ParameterRef(parameter, [optimizer]), values.clone()
     return None
 
 
@@ -101,7 +111,7 @@ def zero_grad(call: Call) -> Any:
     if check.passes and not check.has_stepped:
         cleared = set(map(id, holder.parameters() if isinstance(holder, nn.Module) else weights.parameters_of(holder)))
         for optimizer in _optimizers(check):
-            used = {id(each) for each in weights.parameters_of(optimizer) if each.is_leaf and each.grad is not None}
+            used = set(map(id, _with_gradients(optimizer)))
             if used and used <= cleared and (window := check.windows.get(id(optimizer))):
                 window.discarded, window.cleared_at = len(check.passes), stacks.call_site(1)
     return call()
@@ -115,8 +125,7 @@ def on_after_step(optimizer: Any) -> None:
         return
     window.is_judged = True
     if not _has_lost_gradients(check, window):
-        # An epoch's last step may have a single micro-batch, which shows nothing.
-        if len(check.passes) > 1 or not count:
+        if len(check.passes) > 1:  # The first step, or an epoch's last, may have one micro-batch, which shows nothing.
             check.bad_steps[optimizer] = None
         return
     check.bad_steps[optimizer] = count + 1 if count + 1 < _STEPS_TO_CONFIRM else None
@@ -128,20 +137,30 @@ def _has_lost_gradients(check: _Check, window: _Window) -> bool:
     """Returns whether the discarded passes were meant for this step."""
     if not window.discarded or not window.witness or (parameter := window.witness[0]()) is None:
         return False
-    gradient, passes = parameter.grad, check.passes
-    has_hidden_steps = len(state.current[Optimizers]) > len(_optimizers(check))  # Some optimizer is not prepared.
-    if window.discarded == len(passes):
-        is_empty = gradient is None or torch_internals.version(gradient) == (window.witness[2] or 0) + 1
-        is_all_cleared = all(each.discarded == len(passes) for each in check.windows.values())
-        return is_empty and is_all_cleared and not has_hidden_steps
-    if gradient is None or id(gradient) != window.witness[1] or len({each.site for each in passes}) > 1:
-        return False  # The script has put gradients of its own together, or the passes have different purposes.
-    if passes[0].is_accumulated:
-        return True
-    batches = [each.batches for each in passes]
-    # With no loader to tell the micro-batches apart, the proof is that nothing was added back to the last gradient.
-    is_untouched = not any(batches) and torch_internals.version(gradient) == window.witness[2]
-    return not has_hidden_steps and (len(set(batches)) == len(batches) or is_untouched)
+    known = state.current[Optimizers]
+    # An optimizer that is not prepared may have used those passes.
+    are_all_steps_seen = known.is_complete and len(known) <= len(_optimizers(check))
+    last, used = window.witness[1], weights.first_values(parameter.grad, _VALUES_SAMPLED)
+    discarded, kept = check.passes[: window.discarded], check.passes[window.discarded :]
+    if not kept:
+        is_all_cleared = all(each.discarded == len(discarded) for each in check.windows.values())
+        return are_all_steps_seen and is_all_cleared and (used is None or not used.any()) and bool(last.any())
+    sites = {each.site for each in kept}
+    alike = [each for each in discarded if each.site in sites]
+    has_other_batches = are_all_steps_seen and any(each.batches < kept[0].batches for each in alike)
+    are_micro_batches = has_other_batches or any(each.is_accumulated for each in alike)
+    return are_micro_batches and used is not None and _is_a_multiple(used, last)
+
+
+def _is_a_multiple(used: Tensor, last: Tensor) -> bool:
+    """Returns whether the step used the last pass's gradient, perhaps clipped or unscaled, with nothing added back."""
+    if used.shape != last.shape or not used.is_floating_point():
+        return False
+    first, second = (each.cpu().double() for each in (used, last))
+    tolerance = max(4 * torch.finfo(used.dtype).eps, 1e-5)
+    if len(first) == 1:  # Any number is a multiple of another.
+        return bool(first == second)
+    return bool((first / first.norm() - second / second.norm()).norm() < tolerance)
 
 
 def _report(check: _Check, window: _Window) -> None:
@@ -154,7 +173,7 @@ def _report(check: _Check, window: _Window) -> None:
         summary = "zero_grad discards all gradients before each optimizer step, so nothing is learned"
     else:
         summary = (
-            f"zero_grad discards the gradients of {window.discarded:,} of the {count:,} micro-batches of each step"
+            f"zero_grad discards the gradients of {window.discarded:,} of the {count:,} backward passes of each step"
         )
     summary += f" (seen on {name})" if name else ""
     advice = _WITH_ACCUMULATE if is_accumulated else _BY_HAND

@@ -6,11 +6,10 @@ from weakref import WeakKeyDictionary
 
 from torch import Tensor, nn
 
-from ...compat import huggingface, names
-from ...patching import table
+from ...compat import names
 from ...patching.call import Call
 from ...report.schema import Report
-from ...runtime import events, stacks, state
+from ...runtime import stacks, state
 from ...runtime.user_code import Line, as_place
 from ...shutdown import findings
 from ...system import signals
@@ -23,25 +22,29 @@ class Optimizers(WeakKeyDictionary[Any, tuple[Line, ...]]):
 
     count = 0  # including those that are gone
 
+    @property
+    def is_complete(self) -> bool:
+        return self.count <= _MOST_OPTIMIZERS
+
 
 def note_optimizer(call: Call) -> Any:
-    """Guards the last step of an optimizer's constructor, and remembers the optimizer."""
+    """Guards a method that every optimizer calls as it is built or loaded, and remembers a new optimizer."""
     optimizers = state.current[Optimizers]
-    optimizers.count += 1
-    if optimizers.count > _MOST_OPTIMIZERS:  # With an incomplete list, the checks that need it cannot decide.
-        optimizers.clear()
-    else:
-        with signals.suppress(TypeError):  # It may be unhashable.
-            optimizers.setdefault(call.args[0], stacks.call_site(1))
+    with signals.suppress(TypeError):  # It may be unhashable.
+        if optimizers.is_complete and call.args[0] not in optimizers:
+            optimizers.count += 1
+            optimizers[call.args[0]] = stacks.call_site(1)
     return call()
 
 
-def on_prepared(accelerator: Any) -> None:
-    """Handles PREPARED by starting the checks again, since a new model or optimizer may begin a new stage."""
-    # These backends keep gradients and weights in buffers of their own, where the checks cannot see them.
-    if accelerator.distributed_type not in ("DEEPSPEED", "MEGATRON_LM", "XLA"):
-        events.switch(table.CHECKING_OPTIMIZERS, True)
-        events.switch(table.CHECKING_ZERO_GRAD, bool(huggingface.prepared(accelerator, "optimizers")))
+def can_see_gradients(accelerator: Any) -> bool:
+    """Returns False for the backends that keep gradients and weights in buffers of their own."""
+    return accelerator.distributed_type not in ("DEEPSPEED", "MEGATRON_LM", "XLA")
+
+
+def has_gradient(tensor: Tensor) -> bool:
+    """Returns whether the tensor has a `.grad`. Asking one that is no leaf would make torch warn."""
+    return tensor.is_leaf and tensor.grad is not None
 
 
 def named_parameters(model: nn.Module) -> dict[str, Tensor]:

@@ -3,23 +3,27 @@
 accelerate advances a prepared scheduler once for each rank at every call. That is right for a schedule that is sized
 from the loader before `prepare`, and too fast for one that is sized in optimizer steps.
 
-There are two proofs. The early one is a progress bar that counts optimizer steps up to the schedule's length. The late
-one is that training goes on well past the schedule's end. No function of the script's is called to find that end. The
-handlers run on the training thread, and only at milestones.
+It is found early if a progress bar counts optimizer steps up to the schedule's length. Otherwise it is found once
+training has gone on well past the schedule's end. No function of the script's is called to find that end. The handlers
+run on the training thread, and only at the sampled steps.
 """
 
 import inspect
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary, ref
 
 from torch.optim import lr_scheduler
 
 from ...compat import huggingface, torch_internals
+from ...hooks import accelerate_guards
 from ...patching.call import Call
 from ...patching.table import SCHEDULER_HAS_NOT_STEPPED
 from ...runtime import events, stacks, state
+from ...runtime.job import Job
 from ...runtime.user_code import Line
 from . import common
 
@@ -31,7 +35,7 @@ _DECAYING_FUNCTIONS = ("linear_schedule", "cosine_schedule", "cosine_with_hard_r
 _ADVICE = (
     "A prepared scheduler advances num_processes times at each call, {ranks:,} times here.\n"
     "Multiply its length and its warm-up by accelerator.num_processes, or pass step_scheduler_with_optimizer=False to "
-    "Accelerator and call it once for each optimizer step."
+    "Accelerator, which makes each call advance it once."
 )
 
 
@@ -43,9 +47,9 @@ class _Schedule:
     site: tuple[Line, ...] = ()  # where the script steps it
     highest: float = 0.0  # the highest rate that has been seen
     zero_from: int | None = None  # the position since which each rate that has been seen was zero
-    first: tuple[int, int] | None = None  # the optimizer step and the position at the first milestone
+    first: tuple[int, int] | None = None  # the optimizer step and the position at the first sampled step
     speed: float = 0.0  # positions per optimizer step
-    bars: dict[int, int] = field(default_factory=dict)  # each progress bar's lead over the optimizer steps, by its id
+    bars: dict[int, int] = field(default_factory=dict)  # by a progress bar's id, its count less the optimizer steps
     is_decided: bool = False
 
 
@@ -53,6 +57,12 @@ class _Schedules(WeakKeyDictionary[Any, _Schedule]):
     """The prepared schedulers that advance once for each rank."""
 
     calls = 0  # since the latest `prepare`
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.due_at_the_end: dict[
+            int, Callable[[], None]
+        ] = {}  # the reports that `on_leave` makes, by the schedule's id
 
 
 def on_prepared(accelerator: Any) -> None:
@@ -76,12 +86,24 @@ def step(call: Call) -> Any:
     return call()
 
 
-def on_milestone() -> None:
-    """Handles MILESTONE by looking at each schedule that has not been decided on."""
+def on_sampled_step() -> None:
+    """Handles SAMPLED_STEP by looking at each schedule that has not been decided on."""
     for prepared, schedule in list(state.current[_Schedules].items()):
         accelerator, scheduler = schedule.accelerator(), prepared.scheduler
         if accelerator and not schedule.is_decided and type(scheduler.last_epoch) is int:
-            _look(accelerator, scheduler, schedule)
+            _look(
+                accelerator,
+                scheduler,
+                schedule,
+                max(map(accelerate_guards.steps_taken_by, prepared.optimizers), default=0),
+            )
+
+
+def on_leave(_job: Job, error: BaseException | None) -> None:
+    """Handles LEAVE by reporting a cosine whose length has turned out to be the number of the script's calls."""
+    due = state.current[_Schedules].due_at_the_end
+    while due and error is None:
+        due.popitem()[1]()
 
 
 def _rates(optimizer: Any) -> list[float]:
@@ -89,8 +111,9 @@ def _rates(optimizer: Any) -> list[float]:
     return [rate if isinstance(rate := each.get("lr"), int | float) else math.inf for each in optimizer.param_groups]
 
 
-def _look(accelerator: Any, scheduler: Any, schedule: _Schedule) -> None:
-    ranks, steps, position = accelerator.num_processes, state.current.steps, scheduler.last_epoch
+def _look(accelerator: Any, scheduler: Any, schedule: _Schedule, steps: int) -> None:
+    """Looks at a schedule whose optimizer has taken this many steps."""
+    ranks, position = accelerator.num_processes, scheduler.last_epoch
     first_step, first_position = schedule.first = schedule.first or (steps, position)
     length = _declared_length(scheduler)
     if steps > first_step and position < (length or math.inf):
@@ -101,7 +124,7 @@ def _look(accelerator: Any, scheduler: Any, schedule: _Schedule) -> None:
     schedule.highest = max(schedule.highest, rate)
     # One of several optimizers may be meant to stop early, so an end that is only observed has to be that of all.
     others = (each for it in huggingface.prepared(accelerator, "optimizers") for each in _rates(it))
-    is_zero = 0 < schedule.highest < math.inf and max(rate, *others) <= _ZERO * schedule.highest
+    is_zero = 0 < schedule.highest < math.inf and max([rate, *others]) <= _ZERO * schedule.highest
     schedule.zero_from = (schedule.zero_from or position) if is_zero else None
     name = type(scheduler).__name__
     if length and schedule.speed == ranks and _is_sized_like_a_bar(accelerator, schedule, length, steps - first_step):
@@ -109,12 +132,25 @@ def _look(accelerator: Any, scheduler: Any, schedule: _Schedule) -> None:
         summary = f"the learning rate schedule ({name}) will end at step {length // ranks:,} of {length:,}"
         _report(summary, ranks, schedule, length)
     elif (end := length or schedule.zero_from) and position > end + _overrun_allowed(accelerator, end):
-        schedule.is_decided = True
-        if position <= ranks * end:  # Otherwise it would have ended on one rank too.
-            summary = (
-                f"the learning rate schedule ({name}) ended after {math.ceil(end / ranks):,} of the script's calls"
-            )
-            _report(f"{summary}, and training goes on at a learning rate of {rate:.2g}", ranks, schedule, end)
+        calls = f"{math.ceil(end / ranks):,} calls of scheduler.step(), although its length is {end:,}"
+        summary = f"the learning rate schedule ({name}) ended after {calls}, and training went on"
+        due = state.current[_Schedules].due_at_the_end
+        due.pop(id(schedule), None)
+        if not _may_be_cyclic(scheduler):
+            schedule.is_decided = True
+            if (
+                position <= ranks * end
+            ):  # Otherwise a resumed job is so far on that it would have ended on one rank too.
+                _report(f"{summary} at a learning rate of {rate:.2g}", ranks, schedule, end)
+        elif position > (1 + _LEAST_OVERRUN) * ranks * end:
+            schedule.is_decided = True
+        elif position >= (1 - _LEAST_OVERRUN) * ranks * end - ranks:
+            due[id(schedule)] = partial(_report, f"{summary} while the rate rose again", ranks, schedule, end)
+
+
+def _may_be_cyclic(scheduler: Any) -> bool:
+    """Returns whether the schedule ends in torch's cosine, which scripts also use to fall and rise many times."""
+    return isinstance(torch_internals.schedulers_in(scheduler)[-1], lr_scheduler.CosineAnnealingLR)
 
 
 def _declared_length(scheduler: Any) -> int | None:
@@ -143,21 +179,28 @@ def _length_given_to(function: Any) -> Any:
     return {**inspect.getclosurevars(function).nonlocals, **keywords}.get("num_training_steps")
 
 
-def _steps_per_epoch(accelerator: Any) -> list[int]:
-    """Returns the optimizer steps in an epoch of each prepared loader that has a length and is being trained on."""
-    return [
-        math.ceil(batches / accelerator.gradient_accumulation_steps)
-        for loader in huggingface.prepared(accelerator, "dataloaders")
-        if any(each.dataset_id == id(loader.dataset) for each in state.current.epochs)
-        if (batches := huggingface.batches_in(loader))
-    ]
+def _batches_per_epoch(accelerator: Any) -> list[int | None]:
+    """Returns this rank's batches in an epoch of each loader in use that is sharded by index, or None if unknown."""
+    in_use = {each.dataset_id for each in state.current.epochs}
+    loaders = filter(huggingface.is_sharded_loader, huggingface.prepared(accelerator, "dataloaders"))
+    return [huggingface.batches_in(each) for each in loaders if id(each.dataset) in in_use]
 
 
 def _overrun_allowed(accelerator: Any, length: int) -> float:
     """Returns how far a schedule that is sized from the unsharded loader may run over, since each epoch is padded."""
-    ranks = accelerator.num_processes
-    padding = [(ranks - 1) / (ranks * steps - ranks + 1) for steps in _steps_per_epoch(accelerator)]
-    return float(max(length * max(min(padding, default=0.0), _LEAST_OVERRUN), 2 * ranks))
+    ranks, accumulation = accelerator.num_processes, accelerator.gradient_accumulation_steps
+    steps = [math.ceil(each / accumulation) for each in _batches_per_epoch(accelerator) if each]
+    padding = min((1 / (each - 1) if each > 1 else ranks for each in steps), default=0.0)
+    return float(max(length * max(padding, _LEAST_OVERRUN), 2 * ranks))
+
+
+def _is_whole_epochs_before_sharding(accelerator: Any, length: int, batches: int | None) -> bool:
+    """Returns whether `length` may be the optimizer steps of some epochs of the unsharded loader, however rounded."""
+    if not batches:
+        return True
+    ranks, accumulation = accelerator.num_processes, accelerator.gradient_accumulation_steps
+    fewest, most = (ranks * (batches - 1) + 1) // accumulation, math.ceil((ranks * (batches + 1) - 1) / accumulation)
+    return bool(math.ceil(length / most) * fewest <= length)
 
 
 def _is_sized_like_a_bar(accelerator: Any, schedule: _Schedule, length: int, steps: int) -> bool:
@@ -167,9 +210,10 @@ def _is_sized_like_a_bar(accelerator: Any, schedule: _Schedule, length: int, ste
     leads = {key: count - steps for key, (count, total) in huggingface.progress_bars().items() if total == length}
     schedule.bars = leads if steps == 1 else dict(leads.items() & schedule.bars.items())
     # A script that counts its steps before `prepare` has a bar that is too long, and a schedule that is right.
-    ranks = accelerator.num_processes
-    unsharded = (ranks * each - less for each in _steps_per_epoch(accelerator) for less in range(ranks))
-    return steps >= _FIRST_BAR_STEP and bool(schedule.bars) and all(length % each for each in unsharded)
+    is_right = any(
+        _is_whole_epochs_before_sharding(accelerator, length, each) for each in _batches_per_epoch(accelerator)
+    )
+    return steps >= _FIRST_BAR_STEP and bool(schedule.bars) and not is_right
 
 
 def _report(summary: str, ranks: int, schedule: _Schedule, length: int) -> None:

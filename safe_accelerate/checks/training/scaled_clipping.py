@@ -5,6 +5,7 @@ The check runs on the training thread, during the first steps of each GradScaler
 
 from dataclasses import dataclass
 from typing import Any
+from weakref import ref
 
 from torch import Tensor
 
@@ -16,7 +17,7 @@ from ...runtime.user_code import Line
 from ...tensors import weights
 from . import common
 
-_MOST_STEPS = 8
+_MOST_CALLS = 16
 _LEAST_FACTOR = 64  # A limit that is less than this far below the scale may have been chosen for scaled gradients.
 _ADVICE = {
     True: "torch's clipping does not know of accelerate's loss scaler.\n"
@@ -29,7 +30,9 @@ _ADVICE = {
 class _Check:
     """The latest clipping since a scaler's last step."""
 
-    steps: int = 0
+    calls: int = 0  # of clipping functions and of steps
+    scaler: "ref[Any] | None" = None
+    unscaled: frozenset[int] = frozenset()  # the ids of the optimizers that had been unscaled by then
     parameters: frozenset[int] = frozenset()  # their ids
     limit: float = 0.0
     function: str = ""
@@ -38,7 +41,7 @@ class _Check:
 
 def start(call: Call) -> Any:
     """Guards a scaler's set-up at its first use, and starts the check."""
-    state.current[_Check].steps = 0
+    state.current[_Check] = _Check(scaler=ref(call.args[0]))
     events.switch(CHECKING_CLIPPING, True)
     return call()
 
@@ -53,11 +56,21 @@ def clip_by_value(call: Call) -> Any:
     return _clip(call, "clip_grad_value_", call.argument("clip_value"))
 
 
+def _count_call() -> _Check:
+    """Retires the check after its first calls, and returns its state."""
+    check = state.current[_Check]
+    check.calls += 1
+    events.switch(CHECKING_CLIPPING, check.calls < _MOST_CALLS)
+    return check
+
+
 def _clip(call: Call, function: str, limit: Any) -> Any:
-    if isinstance(limit, int | float):  # A limit that is a tensor has been computed, perhaps from the scale.
+    check = _count_call()
+    # A limit that is a tensor has been computed, perhaps from the scale.
+    if isinstance(limit, int | float) and (scaler := check.scaler and check.scaler()):
+        check.unscaled = torch_internals.unscaled_optimizers(scaler)
         given = call.argument("parameters")
         call.replace_argument("parameters", parameters := [given] if isinstance(given, Tensor) else list(given))
-        check = state.current[_Check]
         check.parameters, check.limit = frozenset(map(id, parameters)), limit
         check.function, check.site = function, stacks.call_site(1)
     return call()
@@ -65,13 +78,11 @@ def _clip(call: Call, function: str, limit: Any) -> Any:
 
 def step(call: Call) -> Any:
     """Guards `GradScaler.step`, and reports if it is about to unscale gradients that have been clipped."""
-    check, scaler, optimizer = state.current[_Check], call.args[0], call.argument("optimizer")
-    check.steps += 1
-    if check.steps >= _MOST_STEPS:
-        events.switch(CHECKING_CLIPPING, False)
-    held = {id(each) for each in weights.parameters_of(optimizer) if each.is_leaf and each.grad is not None}
+    check, scaler, optimizer = _count_call(), call.args[0], call.argument("optimizer")
+    held = set(map(id, filter(common.has_gradient, weights.parameters_of(optimizer))))
     clipped, check.parameters = check.parameters & held, check.parameters - held
-    if clipped and not state.current.is_capturing and torch_internals.has_yet_to_unscale(scaler, optimizer):
+    was_scaled = id(optimizer) not in check.unscaled and check.scaler is not None and check.scaler() is scaler
+    if clipped and was_scaled and not state.current.is_capturing:
         scale = scaler.get_scale()  # This waits for the GPU, as the step itself is about to.
         if 0 < check.limit * _LEAST_FACTOR <= scale and not _is_scaled(check.limit, scale):
             events.switch(CHECKING_CLIPPING, False)
@@ -91,7 +102,7 @@ def _is_scaled(limit: float, scale: float) -> bool:
 def _report(check: _Check, scale: float, count: int, is_accelerates: bool) -> None:
     summary = (
         f"the gradients of {count:,} parameter{'s' * (count > 1)} are clipped while they carry the loss scale of "
-        f"{scale:,.0f}, so the limit of {check.limit:g} acts as one of {check.limit / scale:.2g}"
+        f"{scale:,.0f}, so a limit of {check.limit:g} acts as a limit of {check.limit / scale:.2g}"
     )
     advice = _ADVICE[is_accelerates].format(check.function)
     common.report("scaled_clipping", summary, advice, "clipped scaled gradients", check.site)
