@@ -26,7 +26,8 @@ class GpuForker(Forker):
     def __init__(self, modules=(), env=None):
         # A parent that has asked CUDA anything cannot fork ranks that use it.
         ours = {"PYTORCH_NVML_BASED_CUDA_CHECK": "1", "NCCL_SOCKET_IFNAME": "lo"}
-        super().__init__(modules, ours | {"PYTHONPATH": str(Path(__file__).parents[1])} | (env or {}))
+        path = os.pathsep.join(filter(None, [str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH")]))
+        super().__init__(modules, ours | {"PYTHONPATH": path} | (env or {}))
 
     def place(self, rank, ranks):
         if (count := torch.cuda.device_count()) >= ranks:
