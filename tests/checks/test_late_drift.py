@@ -4,6 +4,7 @@ import time
 
 import pytest
 import torch
+from harness import skips
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -50,6 +51,19 @@ def test_the_main_rank_may_export_other_weights_alone_and_is_not_held_up(run, st
     while not os.path.exists("saved"):
         time.sleep(0.05)"""
     run(JOB.format(source), STRICT=strict).assert_healthy()
+
+
+@pytest.mark.parametrize("steps", [[69], range(40, 60)], ids=["the last", "many"])
+def test_skipped_steps_are_found_without_a_later_sample_in_common(run, steps):
+    skips.assert_step_is_named(run(skips.STEP.format(steps=steps), ranks=3))
+
+
+def test_all_ranks_may_skip_a_step(run):
+    run(skips.STEP.format(steps=[69]), env={"MENDED": 1}).assert_healthy()
+
+
+def test_the_main_rank_may_go_on_to_train_alone(run):
+    run(JOB.format("model = model.module; rank or train(40)")).assert_healthy()
 
 
 def test_strict_raises_at_the_end(run):

@@ -7,6 +7,7 @@ from ...report.schema import Report, Row, minority
 from ...report.text import name_ranks, sentence
 from ...watchdog.compare import About
 
+AT_THE_END = "at the end of training"
 _CAUSES = {
     "no_sync": "{ranks} stepped the optimizer on gradients from inside no_sync(), which were never averaged.\n"
     "Run the last forward and backward pass before each step outside no_sync(), or use accelerator.accumulate().",
@@ -27,7 +28,7 @@ _ROUNDING = (
 def explain(values: dict[int, dict[str, Any]], about: About) -> Report | None:
     """Returns a report if the replicas differ, or None if they agree or the difference may be intended.
 
-    Each rank gives checksums for one or two moments, and the latest moment that all ranks have is compared.
+    Each rank gives checksums for up to three moments, and the latest moment that all ranks have is compared.
     """
     if any(each["joined"] for each in about.values()) and len({each["collectives"] for each in about.values()}) > 1:
         return None  # After uneven inputs, the same step count is a different moment on each rank.
@@ -36,6 +37,9 @@ def explain(values: dict[int, dict[str, Any]], about: About) -> Report | None:
     moments = [
         when for when in next(iter(values.values()))["sums"] if all(when in it["sums"] for it in values.values())
     ]
+    # A script may end with other weights in its model on purpose, so those count only beside proof of a skipped step.
+    if AT_THE_END in moments and not (_have_skipped(about) and _have_run_the_same_loop(about)):
+        moments.remove(AT_THE_END)
     if not moments:
         return None
     sums = {rank: dict(each["sums"][moments[-1]]) for rank, each in values.items()}
@@ -68,14 +72,25 @@ def _have_been_averaged(values: dict[int, dict[str, Any]]) -> bool:
     return any(after and not before for before, after in pairwise(are_equal))
 
 
+def _have_skipped(about: About) -> list[int]:
+    """Returns the ranks that have taken fewer steps than another on the same averaged gradients."""
+    unused = {rank: each["synced_backwards"] - each["steps"] for rank, each in about.items()}
+    return [rank for rank, count in unused.items() if count > min(unused.values())]
+
+
+def _have_run_the_same_loop(about: About) -> bool:
+    """Returns whether all ranks made the same backward passes, so that none has gone on to train alone."""
+    are_all_synced = all(each["steps"] <= each["synced_backwards"] for each in about.values())
+    return are_all_synced and len({each["backwards"] for each in about.values()}) == 1
+
+
 def _mistake(about: About) -> str | None:
     for cause, advice in _CAUSES.items():
         if ranks := [rank for rank, each in about.items() if each["cause"] == cause]:
             return sentence(advice.format(ranks=name_ranks(ranks)))
-    if len(set((steps := {rank: each["steps_in_all"] for rank, each in about.items()}).values())) > 1:
-        fewer = name_ranks(rank for rank, count in steps.items() if count < max(steps.values()))
+    if fewer := _have_skipped(about):
         return sentence(
-            f"{fewer} took fewer optimizer steps than the others.\n"
+            f"{name_ranks(fewer)} took fewer optimizer steps than the others.\n"
             "Skip a step on every rank or on none: decide from a value that has gone through accelerator.reduce()."
         )
     rates = {tuple(each["rates"]) for each in about.values()}

@@ -33,7 +33,7 @@ from ...tensors import weights
 from ...watchdog import compare
 from ...watchdog.compare import Comparison
 from .checksums import Checksums, Sample
-from .explain import explain
+from .explain import AT_THE_END, explain
 
 _STEPS_TO_AVERAGE = 130  # A script that steps on each rank's own gradients has this many steps to average the weights.
 EARLY_STEPS = (2, 10, _STEPS_TO_AVERAGE)
@@ -85,6 +85,7 @@ class _Replicas(WeakKeyDictionary[DistributedDataParallel, _Replica]):
 
     unsynced_backward: PlainSite | None = None  # the call site of the latest backward pass, if it did not sync
     forward_hook: Any = None  # the hook's handle, while we look for a call that bypasses DDP
+    synced_backwards = 0
     asked_at = 0  # the step at which the main rank has asked all ranks to compare
     loads_best_weights = False  # Trainer will load its best weights when training ends
 
@@ -130,8 +131,9 @@ def local_sgd(call: Call) -> Any:
 
 
 def on_backward(_job: Job, synced: bool) -> None:
-    """Handles BACKWARD by recording the call site of a backward pass that did not sync gradients."""
+    """Handles BACKWARD by counting a backward pass that synced gradients, or recording the call site of another."""
     replicas = state.current[_Replicas]
+    replicas.synced_backwards += synced
     replicas.unsynced_backward = None if synced or not replicas.latest else stacks.plain_call_site(sys._getframe(1), 1)
     if replicas.forward_hook:
         replicas.remove_hook()
@@ -252,9 +254,12 @@ def on_leave(job: Job, error: BaseException | None) -> None:
 def _last_comparison(job: Job, replica: _Replica) -> Comparison:
     """Returns the comparison for the end of training.
 
-    It holds two samples, because a rank that skipped a step may not have reached the later sample.
+    It holds two samples, because a rank that skipped a step may not have reached the later sample. It also holds one of
+    the current weights, which counts only if some rank has skipped steps.
     """
     sums = {_before(step): sample.by_name() for step, sample in replica.samples}
+    if (model := replica.model()) is not None and (shared := _shared(job, replica, model)):
+        sums[AT_THE_END] = Sample(shared).by_name()
     return _comparison(job, replica, "end", sums, is_last=True)
 
 
@@ -340,7 +345,9 @@ def _comparison(
         replica.site or stacks.call_site(1),
         cause=replica.cause,
         may_yet_average=replica.may_yet_average and not is_last,
-        steps_in_all=replica.steps if is_last else 0,
+        steps=replica.steps,
+        backwards=state.current.backwards,
+        synced_backwards=state.current[_Replicas].synced_backwards,
         **replica.facts,
     )
     topic = f"drift {replica.name} {occasion}"
