@@ -110,6 +110,15 @@ def _read_arguments(op: str, variables: Any) -> Operation:
     return Operation(op, c10d.name_of(group), device, timeout, peer)
 
 
+def module_being_gathered(frame: FrameType | None) -> str:
+    """Returns the name of the module that FSDP2 is gathering, given a frame of this thread inside that all-gather."""
+    while frame and frame.f_code.co_name != "unshard":
+        frame = frame.f_back
+    parameters = frame.f_locals.get("self") if frame else None
+    name = getattr(parameters, "_module_fqn", None)  # A root module has an empty name.
+    return str(name or "".join(type(each).__name__.removeprefix("FSDP") for each in getattr(parameters, "modules", ())))
+
+
 def is_send_or_recv(frame: FrameType) -> bool:
     return frame.f_code.co_name in ("send", "recv") and frame.f_code.co_filename.endswith(_C10D_FILE)
 

@@ -31,6 +31,7 @@ from .diagnosis.wait_graph import Stall
 from .launcher import Launcher
 from .leader import Leader, process_states
 from .sampler import RankSampler
+from .stuck_exit import ExitWatch
 
 _HEARTBEAT_SECONDS = 10.0
 _MONITOR_SECONDS = 5.0  # for a dead rank's monitor to say how it died
@@ -65,6 +66,7 @@ class Detector:
         policy.carry_out_request(sampler)
         if policy.current_stop():
             return
+        state.current[ExitWatch].tick(sampler)
         if state.current[Launcher].is_gone and not state.current.is_exiting:
             with job.tolerating_loss() if job else contextlib.nullcontext():
                 self._stop_orphan()
@@ -160,6 +162,7 @@ class Detector:
         """
         if (job := self.job) is None or self._exit_snapshot:
             return
+        state.current[ExitWatch].note_timeout(job)
         job.run_pending()
         with job.tolerating_loss():
             if (store := job.store) is None:

@@ -214,12 +214,17 @@ class _BackwardSites(deque[tuple[int, tuple[Line, ...]]]):
         super().__init__(maxlen=2048)
 
 
+class BackwardThreads(set[int]):
+    """The ids of the threads that have started a backward pass."""
+
+
 def autograd_engine(call: Call) -> Any:
-    """Guards torch's entry to the autograd engine, and notes the line that started the backward pass.
+    """Guards torch's entry to the autograd engine, and notes the thread and the line that started the backward pass.
 
     On CUDA the pass runs on another thread, so the recorder's stacks lack that line. This runs on the caller's thread,
     and passes on the original's result or error. An error that shows a lost peer is noted first.
     """
+    state.current[BackwardThreads].add(threading.get_ident())
     if state.current.job and torch.cuda.is_initialized() and not torch_internals.is_inside_backward():
         sites = state.current[_BackwardSites]
         if (site := stacks.call_site()) and not (sites and sites[-1][1] == site):

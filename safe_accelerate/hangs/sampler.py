@@ -25,9 +25,9 @@ from ..runtime.user_code import Line
 from ..system import interpreter, processes
 from ..system.clock import Clock
 from ..watchdog.watchdog_thread import TICK_SECONDS
-from . import loader_workers
+from . import sharded_modules, workers
 from .diagnosis.advice import label
-from .diagnosis.snapshot import NEVER, BarrierSite, LocalCall, Snapshot
+from .diagnosis.snapshot import NEVER, BarrierSite, LocalCall, Snapshot, Worker
 from .dumps import Announcer, Dumps, History, Key
 from .rank_waits import Origins, RankWaits
 from .thread_sampler import ThreadSampler
@@ -40,6 +40,7 @@ _LONE_STALL_SECONDS = 5.0  # without progress, outside any collective
 _BUSY_CPU_SHARE = 0.1
 _ATTENTION_SECONDS = 3.0
 _SHARE_TICKS = 120
+_WORKERS_SECONDS = 2.0  # between two looks at the forked workers
 
 
 class RankSampler:
@@ -70,6 +71,7 @@ class RankSampler:
         self._stalled: list[Key] = []
         self._errors: dict[str, str] = {}
         self._wanted_origins: dict[str, int] | None = None
+        self._workers: tuple[float, list[Worker]] = -math.inf, []  # with the time at which they were read
 
     def look(self) -> None:
         """Samples the flight recorders, the threads' stacks and the resource usage, and updates `rank_waits`.
@@ -131,9 +133,26 @@ class RankSampler:
         is_quiet = self._age(self._progress) >= after and (not self.busy or self._age(self._main_stack) >= after)
         # A single process may be a server or a notebook, for which being idle is normal.
         is_training = is_quiet and main and (stacks.phase_of(main.stack) or (self.job and user_code.place(main.stack)))
-        is_stalled = is_training and not (self.waits or rank.running or rank.is_exiting)
+        may_be_in_a_pool = is_quiet and not is_training and settings.current.timeout
+        is_in_a_pool = may_be_in_a_pool and any(each.is_in_a_pool for each in self._forked_workers())
+        is_stalled = (is_training or is_in_a_pool) and not (self.waits or rank.running or rank.is_exiting)
         is_stalled = is_stalled and "hangs" not in settings.current.disable
         self._stalled_at = min(self._stalled_at, self.clock.now) if is_stalled else math.inf
+
+    def _forked_workers(self) -> list[Worker]:
+        """Returns the forked workers that the training thread may be waiting for."""
+        stack, (read_at, found) = self.main.stack if self.main else [], self._workers
+        if workers.may_wait_for_one(stack) and not interpreter.has_script_ended():
+            if self.clock.now - read_at >= _WORKERS_SECONDS:
+                self._workers = self.clock.now, workers.waited_for(stack)
+            return self._workers[1]
+        # A thread that polls its workers, as in `datasets.map`, is sometimes seen between two calls.
+        return found if self.clock.now - read_at <= _WORKERS_SECONDS + TICK_SECONDS else []
+
+    def _workers_waited_for(self, phase: str) -> list[Worker]:
+        if phase and (found := workers.loader_worker_waited_for(state.current.training_thread)):
+            return found
+        return self._forked_workers() if self.idle and not self.waits else []
 
     def refresh(self) -> None:
         """Samples this rank unless the last sample is recent. A stop calls this, because ticks may not come then."""
@@ -333,7 +352,7 @@ class RankSampler:
             stack=user_code.format_stack(main_lines),
             step=rank.step,
             phase=(phase := stacks.phase_of(main_lines)),
-            worker=loader_workers.waited_for(rank.training_thread) if phase else None,
+            workers=self._workers_waited_for(phase),
             stalled_for=max(self.clock.now - self._stalled_at, 0),
             stall_limit=settings.current.timeout,
             swallowed=rank.swallowed,
@@ -356,6 +375,7 @@ class RankSampler:
             snapshot.all_blocked = all(found.blocked.get(thread) == Blocking.CERTAIN for thread in issuers)
             snapshot.all_still = all(self._still_for(thread) >= STALL_SECONDS for thread in issuers)
             snapshot.issued = found.issued
+            snapshot.gathered = {} if self._wanted_origins is None else sharded_modules.latest()
             snapshot.barriers = [
                 BarrierSite(tuple(user_code.as_place(Line(*line)) for line in site), *counts)
                 for site, counts in (list(self.job.barriers.items()) if self.job else ())

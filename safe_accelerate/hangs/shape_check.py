@@ -42,6 +42,7 @@ from ..system.clock import TimeBudget
 from ..tensors import nested
 from ..watchdog import backend_errors
 from ..watchdog.peers import PeerWait
+from . import sharded_modules
 from .diagnosis import explain
 from .diagnosis.snapshot import Collective
 from .diagnosis.wait_graph import what_differs
@@ -83,8 +84,9 @@ def ddp_buffers(call: Call) -> Any:
 
 
 def fsdp_all_gather(call: Call) -> Any:
-    """Checks FSDP2's all-gather of a module's shards on gloo, because some ranks may have skipped that module."""
+    """Logs FSDP2's all-gather of a module's shards, and checks it on gloo, since some ranks may have skipped it."""
     shard, group = map(call.argument, patch_targets.FSDP_SHARD_AND_GROUP)
+    sharded_modules.note(group, call.caller())
     if not (on_gloo := _whole_job_on_gloo(group)):
         return call()
     checker = _checker_of(on_gloo[0])

@@ -1,12 +1,9 @@
 """Measures whether this rank is really working, from its use of CPU, disk, network and GPU."""
 
 import contextlib
-import ctypes
 import glob
 import math
 import os
-import socket
-import struct
 import threading
 import time
 from collections.abc import Callable
@@ -17,7 +14,7 @@ import torch
 
 from ..compat import torch_internals
 from ..runtime import state
-from ..system import background, processes
+from ..system import background, processes, tcp
 from ..system.clock import Clock
 
 # The thresholds for work. A sleep-and-retry loop or a logger's heartbeat stays below all three.
@@ -31,8 +28,6 @@ _BUSY_THREAD_SHARE = 0.5  # of the time, spent running or waiting for a core
 _TIME_SHARE = 0.002  # Limits sampling in a process with so many threads that a sample is slow.
 _SAMPLES_TO_BE_SURE = 3  # a baseline, a sample that finds no work, and one that also compares child processes
 _TICKS_PER_SECOND = os.sysconf("SC_CLK_TCK")
-_TCP_BYTES = struct.Struct("=120xQQ")  # tcpi_bytes_acked and tcpi_bytes_received, in Linux's struct tcp_info
-_PORT = struct.Struct("!2xH")
 _NVML_SECONDS = 0.3
 _PROC_FILE_BYTES = 4096
 
@@ -54,8 +49,8 @@ ThreadsAtWork = Callable[[set[int], float], set[int] | None]
 class WorkMeter:
     """Notes when this process last worked, by comparing each sample of its resource usage with the one before."""
 
-    def __init__(self, clock: Clock) -> None:
-        self._clock = clock
+    def __init__(self, clock: Clock, bytes_per_second: float = BYTES_PER_SECOND) -> None:
+        self._clock, self._bytes_per_second = clock, bytes_per_second
         self.worked_at = self.gpu_worked_at = -math.inf
         self.reset()
 
@@ -103,29 +98,28 @@ class WorkMeter:
             self.is_spinning = bool(self._samples and busy - at_work)
         if cpu >= _STARVED_CPU_SHARE * seconds and cpu + queued >= _STARVED_READY_SHARE * seconds:
             cpu += queued  # On an overloaded host, a rank that is always runnable may get little CPU time.
-        working = bool(self._samples) and _is_work(cpu, traffic, seconds)
+        working = bool(self._samples) and self._is_work(cpu, traffic, seconds)
         others = None
         if self._samples and not working:  # Listing child processes is slow, so a busy rank skips it.
-            others = _children_usage() | _socket_usage(store_port)
+            others = _usage_of_others(store_port)
             if self._others is not None:
                 for name, usage in others.items():
                     before = self._others.get(name, Usage())
                     cpu += max(usage.cpu - before.cpu, 0)
                     traffic += max(usage.traffic - before.traffic, 0)
-                working = _is_work(cpu, traffic, seconds)
+                working = self._is_work(cpu, traffic, seconds)
         if self._samples and not working and state.current[GpuMeter].is_working():
             working, self.gpu_worked_at = True, now
         if working:
             self.worked_at, self.is_spinning = now, False
         self._threads, self._own, self._others = threads, own, others
 
+    def _is_work(self, cpu: float, traffic: float, seconds: float) -> bool:
+        return cpu >= CPU_SHARE * seconds or traffic >= self._bytes_per_second * seconds
+
 
 def _since(before: Usage, after: Usage) -> Usage:
     return Usage(*(late - early for early, late in zip(before, after, strict=True)))
-
-
-def _is_work(cpu: float, traffic: float, seconds: float) -> bool:
-    return cpu >= CPU_SHARE * seconds or traffic >= BYTES_PER_SECOND * seconds
 
 
 def _own_usage() -> tuple[Usage, dict[int, Usage]]:
@@ -173,33 +167,18 @@ def _read_usage(folder: str) -> Usage:
     return Usage(cpu, traffic, faults)
 
 
-def _children_usage() -> dict[object, Usage]:
-    usage: dict[object, Usage] = {}
-    with contextlib.suppress(OSError):  # the script may have used up its descriptors
-        for child in psutil.Process().children(recursive=True):
-            with contextlib.suppress(psutil.Error):
-                usage[child.pid] = Usage(sum(child.cpu_times()[:4]), _read_usage(f"/proc/{child.pid}").traffic)
-    return usage
+def _usage_of_others(store_port: int | None) -> dict[object, Usage]:
+    """Returns the usage of each child process, and the traffic of each TCP socket except the store's.
 
-
-def _socket_usage(store_port: int | None) -> dict[object, Usage]:
-    """Returns the traffic of each TCP socket except the store's, because /proc's I/O counters leave it out.
-
-    It calls libc directly, because wrapping a descriptor in a Python socket object would change the socket.
+    /proc's I/O counters leave out most of that traffic.
     """
-    libc = ctypes.CDLL(None)
     usage: dict[object, Usage] = {}
-    for link in glob.glob("/proc/self/fd/*"):
-        descriptor, buffer = int(os.path.basename(link)), ctypes.create_string_buffer(256)
-        size = ctypes.c_uint32(len(buffer))
-        if libc.getsockopt(descriptor, socket.IPPROTO_TCP, socket.TCP_INFO, buffer, ctypes.byref(size)) == 0:
-            moved = sum(_TCP_BYTES.unpack_from(buffer))
-            ports = []
-            for get_name in (libc.getsockname, libc.getpeername):
-                get_name(descriptor, buffer, ctypes.byref(ctypes.c_uint32(len(buffer))))
-                ports.append(_PORT.unpack_from(buffer)[0])
-            if store_port not in ports:
-                usage[(descriptor, *ports)] = Usage(traffic=moved)
+    for child in (children := processes.descendants()):
+        with contextlib.suppress(psutil.Error, OSError):
+            usage[child.pid] = Usage(sum(child.cpu_times()[:4]), _read_usage(f"/proc/{child.pid}").traffic)
+    for each in [*tcp.own_traffic(), *tcp.traffic_of(child.pid for child in children)]:
+        if store_port not in each.ports:
+            usage[each.name] = Usage(traffic=each.moved)
     return usage
 
 

@@ -62,7 +62,7 @@ def _conditions_above(file: str, number: int) -> list[str]:
         if code and not code.startswith(("#", ")")) and len(text) - len(code) < indent:
             indent = len(text) - len(code)
             if re.match(r"(if|elif|else)\b(?! __name__)", code):
-                found.append(str(Place(file, at)))
+                found.append(f"`{shorten(code.partition('  #')[0].strip(), 60)}` at {Place(file, at)}")
             if indent == 0 or code.startswith("def "):
                 break
     return found
@@ -117,7 +117,7 @@ def phase_of(stack: Iterable[Line]) -> str:
 
 
 def branches_of(stack: list[Line]) -> list[str]:
-    """Returns the `if`, `elif` and `else` lines that enclose the user's three innermost lines."""
+    """Returns the `if`, `elif` and `else` lines that enclose the user's three innermost lines, with their source."""
     return [each for line in users_lines(stack)[:3] for each in _conditions_above(line.file, line.number)]
 
 

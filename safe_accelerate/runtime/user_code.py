@@ -17,6 +17,8 @@ OURS, FRAMEWORK, STANDARD, INSTALLED, USER = range(5)
 _OUR_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _STANDARD_FOLDER = sysconfig.get_path("stdlib") + os.sep
 _FRAMEWORKS = ("torch", "accelerate", "transformers", "diffusers", "peft", "deepspeed", "safetensors", "wrapt")
+# The file names that `exec`, dataclasses, torch.fx and other libraries give to code that they generate.
+_GENERATED = ("<string>", "<eval_with_key>", "<attrs generated", "<decorator-gen", "<@beartype")
 _MOST_FRAMES_SHOWN = 10
 
 
@@ -45,11 +47,17 @@ class Folders(NamedTuple):
         )
 
     def owner(self, file: str) -> int:
-        """Returns whose code the file is: OURS, FRAMEWORK, STANDARD, INSTALLED or USER."""
+        """Returns whose code the file is: OURS, FRAMEWORK, STANDARD, INSTALLED or USER.
+
+        Generated code, and the copy of multiprocessing that datasets uses, count as STANDARD.
+        """
         if file.startswith(_OUR_FOLDER):
             return OURS
         if file.startswith(tuple(self.frameworks)):
             return INSTALLED if file == self.script else FRAMEWORK
+        # A program that is run with `python -c` has no file, and is itself "<string>".
+        if (file.startswith(_GENERATED) and self.script) or "/multiprocess/" in file:
+            return STANDARD
         if "site-packages" in file or "dist-packages" in file:
             return INSTALLED
         return STANDARD if file.startswith((_STANDARD_FOLDER, "<frozen")) else USER

@@ -26,13 +26,14 @@ from ..runtime.records import Membership, StopRequest, launch_from_environment
 from ..store import keys, once
 from ..store.job_store import JobStore
 from ..system import background, interpreter
-from ..system.clock import wait_until
+from ..system.clock import Deadline, wait_until
 from ..tensors import readback
 from . import alerts, cleanup, failure, reporting, sequence, stop
 from .sequence import Phase
 from .stop import RankView, Stop
 
 _HANDLER_SECONDS = 2.0
+_LEFT_RUNNING = " (OBSERVE is on, so the job is left running)"
 
 announce = reporting.announce
 may_act, raises_on_warnings = mode.may_act, mode.raises_on_warnings
@@ -218,6 +219,34 @@ def stop_job(request: StopRequest, rank: RankView, topic: str) -> None:
     return None
 
 
+def wait_for_stuck_ranks(have_all_come: Callable[[], bool], seconds: float) -> None:
+    """Blocks the watchdog thread for up to `seconds`, so that one report can cover all ranks whose exit is stuck."""
+    deadline = Deadline(seconds)
+    stop.keep_peers_while(None, lambda: not have_all_come() and not deadline.is_over(), stop.STORE_POLL)
+
+
+def stop_after_the_script(
+    report: Report, is_reporter: bool, store: JobStore | None, has_failed: bool, are_others_busy: Callable[[], bool]
+) -> None:
+    """Reports an exit that is stuck, and ends this rank. Under OBSERVE it only reports, and returns.
+
+    The watchdog thread of each stuck rank calls this. Nothing is rescued, since training is over. If the script
+    `has_failed`, the alerts have run for its error, and do not run again.
+    """
+    if not may_act():
+        report["summary"] += _LEFT_RUNNING
+    if is_reporter:
+        task = background.Task(lambda: reporting.announce_unless_saved(report, report["launch"], logging.ERROR))
+        task.wait(reporting.PRINT_SECONDS)
+
+    def start_alerts() -> sequence.IsRunning:
+        return bool if has_failed else alerts.start(report, store, with_callbacks=may_act(), with_rescue=False)
+
+    if may_act():
+        stop.end_after_the_script(report, start_alerts, are_others_busy)
+    start_alerts()
+
+
 def request_stop(request: StopRequest) -> None:
     """Asks this rank's watchdog thread to stop the job. Any thread may call this, and it does not block.
 
@@ -262,7 +291,7 @@ def _observe(report: Report, job: Job | None, store: JobStore | None, topic: str
     member, is_proof = _membership(job), report.kind in ("collective_mismatch", "rank_exited")
 
     def announced() -> Report:
-        report["summary"] += " (OBSERVE is on, so the job is left running)"
+        report["summary"] += _LEFT_RUNNING
         if store:  # The job may get several reports, so the folder must not be asked for an earlier one.
             background.Task(partial(announce, _completed(report, member), logging.ERROR)).wait(reporting.PRINT_SECONDS)
         else:

@@ -16,6 +16,7 @@ import torch.distributed as dist
 from .. import settings
 from ..compat import c10d
 from ..log import contained
+from ..report.schema import Report
 from ..runtime import stacks, state
 from ..runtime.groups import Channel
 from ..runtime.job import Job
@@ -24,7 +25,7 @@ from ..runtime.stacks import ThreadSample
 from ..runtime.state import StopStatus
 from ..store import keys
 from ..system import background, processes, signals
-from ..system.clock import Clock
+from ..system.clock import Clock, Deadline
 from . import alerts, cleanup, reporting, sequence
 from .sequence import Phase
 
@@ -36,6 +37,7 @@ _JOIN_RETRIES = 3  # torch tries to reach the store for up to this many times it
 _SILENT_PEER_SECONDS = 3.0
 _TEARDOWN_SECONDS, _LONGEST_TEARDOWN = 3.0, 20.0  # excluding and including time spent waiting for a CPU
 _POLL = 0.02
+STORE_POLL = 0.25  # for a wait that reads a key of every rank
 
 
 class RankView(Protocol):
@@ -58,14 +60,14 @@ class RankView(Protocol):
     def refresh(self) -> None: ...
 
 
-def keep_peers_while(job: Job | None, condition: Callable[[], bool]) -> None:
+def keep_peers_while(job: Job | None, condition: Callable[[], bool], pause: float = _POLL) -> None:
     """Blocks while `condition()` holds, and tells the other ranks through the store not to exit yet."""
     next_sign = 0.0
     while condition():
         if time.monotonic() >= next_sign:
             next_sign = time.monotonic() + 0.5
             _add(job, keys.STILL_BUSY)
-        _pause(_POLL)
+        _pause(pause)
 
 
 def wait_for_the_others(job: Job | None, request: StopRequest, key: str) -> None:
@@ -133,6 +135,28 @@ def forget() -> None:
     """Resets this rank to having no stop, after the script has survived one."""
     state.current.stop = StopStatus()
     sequence.start_over()
+
+
+def end_after_the_script(
+    report: Report, start_alerts: Callable[[], sequence.IsRunning], are_others_busy: Callable[[], bool]
+) -> NoReturn:
+    """Ends a process whose script has ended, after the alerts, the exit handlers and those of the other ranks.
+
+    There is no script left to unwind, and the rank may have left its job. It runs on the watchdog thread.
+    """
+    status = state.current.stop
+    status.is_final, status.report = True, report
+    sequence.current().advance(Phase.REPORTED)
+    with contained("the stop"):
+        background.Task(lambda: reporting.tell_launcher(report)).wait(1.0)
+        keep_peers_while(None, start_alerts())
+    sequence.current().advance(Phase.UNWINDING)
+    with contained("the stop"):
+        if not _is_in_exit_handlers():
+            keep_peers_while(None, cleanup.start_exit_handlers(CLEANUP_SECONDS))
+        deadline = Deadline(settings.CALLBACK_SECONDS + CLEANUP_SECONDS)
+        keep_peers_while(None, lambda: are_others_busy() and not deadline.is_over(), STORE_POLL)
+    cleanup.end_process(report)
 
 
 class Stop:

@@ -39,6 +39,10 @@ HEARD, STOPPING, STOPPED, RAISED = "heard", "stopping", "stopped", "raised"
 SAVED = "saved/{}"  # by rank
 STILL_BUSY = "still_busy"  # grows while a rank saves or cleans up
 
+# For a job whose script has ended and whose process has not.
+STILL_RUNNING = "still_running"  # grows while some rank runs its script, or works after it
+STUCK_EXIT = "stuck_exit/{}"  # by rank: what its exit waits for
+
 # For a rescue.
 NAMING = "naming"  # how the main rank's own saves name their checkpoints
 # These three and RESCUE_STALLED also hold how many Ctrl-Cs the job has gone on after.

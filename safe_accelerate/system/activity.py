@@ -33,26 +33,33 @@ class Activity:
         """Returns a number that grows while the process is active. The caller may know of a flush that /proc hides."""
         if (now := time.monotonic()) - self._sampled_at < _SAMPLE_SECONDS:
             return self._signs
-        self._sampled_at, (moved, memory, waits_for_a_disk) = now, self._sample()
+        self._sampled_at, (moved, memory, is_on_a_disk) = now, self._sample()
         if abs(moved - self._bytes) >= _LEAST_BYTES or memory - self._memory >= _LEAST_MEMORY:
             self._bytes, self._memory, self._moved_at = moved, max(memory, self._memory), now
-        is_waiting = (is_flushing or waits_for_a_disk) and now - self._moved_at < self._longest_disk_wait
+        is_waiting = (is_flushing or is_on_a_disk) and now - self._moved_at < self._longest_disk_wait
         self._signs += is_waiting or self._moved_at == now
         return self._signs
 
     def _sample(self) -> tuple[float, int, bool]:
         moved, waiting = _bytes_moved(self._folder), set()
         for thread in glob.glob(f"{self._folder}/task/*"):
-            name, _, fields = _read(thread, "stat").partition(b"(")[2].rpartition(b") ")
+            name = _read(thread, "stat").partition(b"(")[2]
             if name.startswith(b"pt_tcpstore"):  # The store's server answers the ranks that wait for the save.
                 moved -= _bytes_moved(thread)
-            # A network file system sends most of a file as that is closed, and no counter moves meanwhile.
-            if fields.startswith(b"D") or _read(thread, "wchan") == b"request_wait_answer":
+            if waits_for_a_disk(thread):
                 waiting.add(thread)
             moved += sum(_bytes_moved(f"/proc/{int(child)}") for child in _read(thread, "children").split())
         pages = _read(self._folder, "statm").split()[1:2]
         self._stuck = waiting if self._stuck is None else self._stuck & waiting
         return moved, sum(map(int, pages)) * os.sysconf("SC_PAGE_SIZE"), bool(waiting - self._stuck)
+
+
+def waits_for_a_disk(folder: str) -> bool:
+    """Returns whether the thread with this folder in /proc waits for a file system.
+
+    A network file system sends most of a file as that is closed, and no counter moves meanwhile.
+    """
+    return _read(folder, "stat").rpartition(b") ")[2][:1] == b"D" or _read(folder, "wchan") == b"request_wait_answer"
 
 
 def _read(folder: str, name: str) -> bytes:

@@ -5,6 +5,7 @@ import contextlib
 import ctypes
 import functools
 import gc
+import importlib
 import itertools
 import multiprocessing.util
 import operator
@@ -26,6 +27,7 @@ _rank_function_errors: dict[int, BaseException] = {}  # by process
 _abrupt_exit = os._exit
 _before_abrupt_exit: Callable[[int], None] | None = None
 _FIRST_PID = os.getpid()
+_was_forked_during_an_exit = False
 
 
 def outwards(frame: FrameType | None) -> list[FrameType]:
@@ -141,15 +143,16 @@ class ExitHook:
         self._action, self._on_error, self._is_stopping, self._pid = action, on_error, is_stopping, os.getpid()
         self._on_leaving = on_leaving
         with contextlib.suppress(RuntimeError):  # the exit has begun
+            # Each of these joins its workers in such a hook, which may never end. The latest hook runs first.
+            for executor in ("thread", "process"):
+                importlib.import_module(f"concurrent.futures.{executor}")
             vars(threading)["_register_atexit"](self._before_exit_handlers)
         self._childs_error: BaseException | None = None
         atexit.register(_AfterOtherHandlers(lambda: action(getattr(sys, "last_value", self._childs_error))))
         self._finalizer: object = None
 
     def _before_exit_handlers(self) -> None:
-        error = getattr(sys, "last_value", None)  # which pytest and notebooks set too, for errors that they have caught
-        has_reached_the_top = error and error.__traceback__ and not error.__traceback__.tb_frame.f_back
-        if error and has_reached_the_top and self._pid == os.getpid() and not hasattr(sys, "ps1"):
+        if (error := _error_at_the_top()) and self._pid == os.getpid():
             self._on_error(error)
 
     def cover_child(self) -> None:
@@ -167,6 +170,7 @@ class ExitHook:
             is_wrapped = traceback.extract_tb(error.__traceback__)[-1].filename.endswith("multiprocessing/spawn.py")
             error = error.__context__ if is_wrapped else None
         if error:
+            _rank_function_errors[os.getpid()] = error
             self._on_error(error)
         others = [each for each in threading.enumerate() if not each.daemon and each is not threading.main_thread()]
         is_stopping = self._is_stopping(error is not None)
@@ -193,6 +197,38 @@ class _AfterOtherHandlers:
     def __del__(self) -> None:
         if self._exiting:
             self._action()
+
+
+def _error_at_the_top() -> BaseException | None:
+    error = getattr(sys, "last_value", None)  # which pytest and notebooks set too, for errors that they have caught
+    has_reached_the_top = error and error.__traceback__ and not error.__traceback__.tb_frame.f_back
+    return error if has_reached_the_top and not hasattr(sys, "ps1") else None
+
+
+def uncaught_error() -> BaseException | None:
+    """Returns the error that has ended the script, or the function of a child of multiprocessing, or None."""
+    return _rank_function_errors.get(os.getpid()) or _error_at_the_top()
+
+
+def _is_exit_flag_set() -> bool:
+    return bool(vars(threading)["_SHUTTING_DOWN"] or multiprocessing.util.is_exiting())
+
+
+def has_script_ended() -> bool:
+    """Returns whether the main thread has begun to join threads and children, and to run the exit handlers."""
+    return _is_exit_flag_set() and not _was_forked_during_an_exit
+
+
+def _note_fork() -> None:
+    global _was_forked_during_an_exit
+    _was_forked_during_an_exit = _is_exit_flag_set()
+
+
+def children_joined_at_exit() -> list[int]:
+    """Returns the pids of multiprocessing's children that are not daemons. Unlike `active_children` it reaps none."""
+    modules = (sys.modules.get(f"{name}.process") for name in ("multiprocessing", "multiprocess"))
+    children = [child for module in modules for child in list(getattr(module, "_children", ()))]
+    return sorted(child.pid for child in children if not child.daemon and child.pid)
 
 
 def noting_its_error(function: Callable[..., Any], *args: Any) -> Any:
@@ -252,3 +288,6 @@ def has_own_exit_handlers() -> bool:
     """Returns whether this process will run atexit handlers. A child that multiprocessing has forked does not."""
     is_spawned = "--multiprocessing-fork" in sys.orig_argv and os.getpid() == _FIRST_PID
     return is_spawned or multiprocessing.parent_process() is None
+
+
+os.register_at_fork(after_in_child=_note_fork)

@@ -17,6 +17,7 @@ from .memory_file import MemoryFile, held_by
 
 _LAUNCHER_COMMAND = re.compile(r"torchrun|torch\.distributed\.|accelerate(\.commands\.| )launch")
 _PF_EXITING = 4
+_FUTEX = {"x86_64": "202", "aarch64": "98"}  # the number of the system call, whose fourth argument is the timeout
 _PIDFD_GET_INFO, _PIDFD_INFO_EXIT, _PIDFD_INFO = 0xC040FF0B, 8, struct.Struct("=Q52xi")
 
 
@@ -68,6 +69,20 @@ def seconds_queued(pid: int) -> float:
     with contextlib.suppress(OSError):
         return seconds_running_and_queued(f"/proc/{pid}")[1]
     return 0.0
+
+
+def waits_with_no_timeout(thread: int) -> bool:
+    """Returns whether the thread with this native id is known to wait for a lock with no timeout."""
+    with contextlib.suppress(OSError):
+        number, *arguments = Path(f"/proc/{thread}/syscall").read_text().split()
+        return number == _FUTEX.get(os.uname().machine) and arguments[3] == "0x0"
+    return False
+
+
+def descendants() -> list[psutil.Process]:
+    with contextlib.suppress(OSError):  # the script may have used up its descriptors
+        return list(psutil.Process().children(recursive=True))
+    return []
 
 
 def has_ended(process: psutil.Process) -> bool:

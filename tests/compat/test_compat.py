@@ -35,7 +35,10 @@ FILES = {  # where upstream defines or uses each name; read as text, since impor
     "pdb.py": "interaction()",
     "pydevd.py": "do_wait_suspend() _do_wait_suspend()",
     "safetensors/torch.py": "save_file(tensors,filename)",
-    "threading.py": "_shutdown() _register_atexit()",
+    "threading.py": "_shutdown() _register_atexit() _SHUTTING_DOWN",
+    "multiprocessing/process.py": "_bootstrap() _children",
+    "multiprocessing/util.py": "_exit_function()",
+    "multiprocessing/connection.py": "_recv()",
     "multiprocessing/spawn.py": "_inheriting",
     "torch/_dynamo/compiled_autograd.py": "compiled_autograd_enabled",
     "torch/_dynamo/convert_frame.py": "FRAME_COUNTER",
@@ -113,7 +116,8 @@ FROM_2_8 = [
 ]
 ON_CUDA = ["torch._C:_cuda_hasPrimaryContext", "torch._C:_cuda_getCurrentRawStream"]
 ON_OBJECTS = "_timeout _set_default_timeout _devices _saved_result _input_metadata _dump_nccl_trace _dump_fr_trace"
-ONLY_IN_SOME_RELEASES = "_accelerate_added_attribute parallelism_config _in_order"  # nothing is lost without
+# Nothing is lost without these, except for the name of a module that FSDP2 has gathered.
+ONLY_IN_SOME_RELEASES = "_accelerate_added_attribute parallelism_config _in_order _module_fqn"
 TARGETS = [value for name, value in vars(patch_targets).items() if name.isupper() and ":" in value]
 
 

@@ -3,7 +3,7 @@
 import re
 
 import pytest
-from harness import needs_recorder
+from harness import needs_recorder, skips
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -122,6 +122,20 @@ def test_sharded_models(run, source, says):
     outcome = run(SHARDED + source, ranks=3)
     outcome.assert_stopped("collective_mismatch", [1])
     assert says in outcome.report["advice"], outcome.output
+
+
+@needs_recorder
+def test_a_skipped_block_of_the_same_size_is_named(run):
+    pytest.importorskip("torch", "2.9")
+    skips.assert_block_is_named(run(skips.BLOCK, ranks=3))
+    run(skips.BLOCK, ranks=3, env={"MENDED": 1}).assert_healthy()
+
+
+@needs_recorder
+def test_ranks_that_count_steps_differently_did_not_gather_alone(run):
+    for ranks in (2, 3):
+        skips.assert_count_is_named(run(skips.COUNT, ranks=ranks))
+    run(skips.COUNT, env={"MENDED": 1}).assert_healthy()
 
 
 def issued(rank, lines):

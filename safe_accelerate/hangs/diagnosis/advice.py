@@ -1,5 +1,6 @@
 """Writes the advice in a hang's report, which tells the user what to change."""
 
+import re
 from collections.abc import Iterable
 
 from ...report import causes
@@ -96,6 +97,8 @@ def _for_mismatch(job: JobSnapshot, finding: Finding) -> str:
     aspect = what_differs(finding.versions.values())
     if "generate" in made_by:
         return _GENERATE
+    if skipped := evidence.other_modules(involved):
+        return skipped
     if "barrier" in made_by and (drifted := evidence.unequal_barriers(involved, before_this_one=True)):
         return drifted
     is_one_call = len({wait.place for wait in waits.values()}) == 1 and make_the_same_call(waits.values())
@@ -115,8 +118,12 @@ def _for_mismatch(job: JobSnapshot, finding: Finding) -> str:
     is_majority = finding.suspects and sides[cause].keys().isdisjoint(finding.suspects)
     if is_majority and cause in ("backward", "forward"):
         return _for_leaving_the_step(finding.suspects, waits)
+    conditions = _own_conditions(cause, sides)
+    # On a tie, a test for every nth step is the only sign that all ranks are meant to make the call.
+    if is_majority or (not finding.suspects and conditions and all(map(_is_for_every_nth_step, conditions))):
+        return _for_missing_a_call(sides.pop(cause), sides, conditions)
     text = _did_alone(cause, sides[cause])
-    if cause in ("forward", "gather", "dispatch") and not _is_on_its_own_branch(cause, sides):
+    if cause in ("forward", "gather", "dispatch") and not conditions:
         text += f"\nIf all ranks run this loop, they have unequal batch counts. {_EQUAL_BATCHES}"
     return text
 
@@ -137,10 +144,30 @@ def _for_leaving_the_step(suspects: list[int], waits: dict[int, Wait]) -> str:
     )
 
 
-def _is_on_its_own_branch(cause: str, sides: dict[str, dict[int, Wait]]) -> bool:
-    """Returns whether the ranks that wait for this cause are under an `if` that no other rank is under."""
-    conditions = {name: {line for wait in side.values() for line in wait.branches} for name, side in sides.items()}
-    return bool(conditions.pop(cause).difference(*conditions.values()))
+def _for_missing_a_call(callers: dict[int, Wait], others: dict[str, dict[int, Wait]], conditions: list[str]) -> str:
+    """Returns the advice for when `callers` made a call that is meant for all ranks, and the others did not."""
+    call, missing = next(iter(callers.values())), sorted(rank for side in others.values() for rank in side)
+    where = label(call.cause, call.op) + (f" at {call.place}" if call.place else "")
+    text = f"{sentence(name_ranks(missing))} did not come to {where}, where {name_ranks(callers)} went"
+    if not conditions:
+        return f"{text}.\nIf all ranks run this loop, they have unequal batch counts. {_EQUAL_BATCHES}"
+    return (
+        f"{text} under {conditions[0]}.\n"
+        "That condition must come out the same on every rank. If it reads a step count, the ranks count differently, "
+        "as when they resume from files of their own: take the count from one rank, with "
+        "accelerate.utils.broadcast_object_list()."
+    )
+
+
+def _is_for_every_nth_step(condition: str) -> bool:
+    source = condition.rpartition(" at ")[0]
+    return "%" in source and not re.search("rank|process|main|master", source)
+
+
+def _own_conditions(cause: str, sides: dict[str, dict[int, Wait]]) -> list[str]:
+    """Returns the `if` lines that the ranks which wait for this cause are under, and that no other rank is under."""
+    others = {line for name, side in sides.items() if name != cause for wait in side.values() for line in wait.branches}
+    return [line for wait in sides[cause].values() for line in wait.branches if line not in others]
 
 
 def _likeliest_mistake(sides: dict[str, dict[int, Wait]], suspects: list[int]) -> str:
@@ -149,7 +176,7 @@ def _likeliest_mistake(sides: dict[str, dict[int, Wait]], suspects: list[int]) -
     A call under an `if` that the other ranks are not in comes first. Without one, some ranks are probably still in the
     training loop.
     """
-    if on_a_branch := [cause for cause in sides if _is_on_its_own_branch(cause, sides)]:
+    if on_a_branch := [cause for cause in sides if _own_conditions(cause, sides)]:
         return min(on_a_branch, key=lambda c: (sides[c].keys().isdisjoint(suspects), c == "backward", c == "barrier"))
     in_a_step = [cause for cause in ("backward", "forward") if cause in sides]
     return next(iter(in_a_step), min(sides, key=lambda c: (sides[c].keys().isdisjoint(suspects), c == "barrier")))
@@ -252,7 +279,7 @@ def _for_lateness(job: JobSnapshot, finding: Finding) -> str:
             f"The backend's own timeout ran out before {ranks.lower()} came.\n"
             "See the line above; if it is only slow, give the process group a longer timeout."
         )
-    if loading := _for_a_stuck_loader([job.live[rank] for rank in finding.suspects if rank in job.live]):
+    if loading := _for_stuck_workers([job.live[rank] for rank in finding.suspects if rank in job.live]):
         return loading
     if all(rank in job.live and job.live[rank].spinning for rank in finding.suspects):
         return (
@@ -266,13 +293,21 @@ def _for_lateness(job: JobSnapshot, finding: Finding) -> str:
     )
 
 
-def _for_a_stuck_loader(stalled: list[Snapshot]) -> str | None:
-    if not stalled or not all(each.worker or each.phase == "data" for each in stalled):
+def _for_stuck_workers(stalled: list[Snapshot]) -> str | None:
+    if not stalled or not all(each.workers or each.phase == "data" for each in stalled):
         return None
     ranks = sentence(name_ranks(each.rank for each in stalled))
-    if (worker := stalled[0].worker) is None:
+    if (worker := next(iter(stalled[0].workers), None)) is None:
         return f"{ranks} got no further in loading a batch, and nothing is being read.\nSee what that line waits for."
     where = f"stands at {worker.place}" if worker.place else f"has sent no stack; try `py-spy dump --pid {worker.pid}`"
+    if worker.number is None:
+        where = f"stands at {worker.place}" if worker.place else "stands in a library's code"
+        return (
+            f"{ranks} got no result from a forked worker that is doing no work. It {where}.\n"
+            "If it waits there for a lock or a thread, it was forked while another thread was running: fork the "
+            "workers before that thread starts, or start them with the 'spawn' method. Without num_proc, datasets runs "
+            f"the same line in the rank itself. {_SLOW_ON_PURPOSE}"
+        )
     return (
         f"{ranks} got no batch from a loader worker that is doing no work. It {where}.\n"
         "If it waits there for a lock or a thread, it was forked while another thread was running: pass "
@@ -296,7 +331,7 @@ def _for_freeze(job: JobSnapshot, finding: Finding) -> str:
 
 def _for_stuck_call(job: JobSnapshot, finding: Finding) -> str:
     if finding.rule == "all_stalled":
-        return _for_a_stuck_loader([each for each in job.live.values() if not each.left]) or (
+        return _for_stuck_workers([each for each in job.live.values() if not each.left]) or (
             "No rank computes, reads or writes, and none waits for another.\n"
             f"See what the lines above wait for. {_SLOW_ON_PURPOSE}"
         )

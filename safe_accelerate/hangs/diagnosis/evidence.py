@@ -99,6 +99,28 @@ def resumed_apart(involved: list[Snapshot]) -> str | None:
     )
 
 
+def other_modules(involved: list[Snapshot]) -> str | None:
+    """Returns advice that names the first modules for which FSDP2's all-gathers did not match across the ranks.
+
+    Shards of the same size pair up whichever modules they belong to, so that may be well before the hang.
+    """
+    for group in sorted({group for snapshot in involved for group in snapshot.gathered}):
+        logs = {each.rank: each.gathered[group].by_position() for each in involved if group in each.gathered}
+        for position in sorted(set.intersection(*map(set, logs.values()))):
+            sides: defaultdict[str, list[int]] = defaultdict(list)
+            for rank, log in sorted(logs.items()):
+                sides[log[position]].append(rank)
+            if len(sides) > 1:
+                (name, ranks), *others = sorted(sides.items(), key=lambda side: len(side[1]))
+                return (
+                    f"{sentence(name_ranks(ranks))} gathered the shards of `{name}` where {name_ranks(others[-1][1])} "
+                    f"gathered those of `{others[-1][0]}`, so the ranks ran different modules. Results since then may "
+                    "be wrong too.\nEvery rank must run every sharded module, in the same order. Give a rank that "
+                    "would skip one a dummy input, and add that output, times 0, to its result."
+                )
+    return None
+
+
 def extra_calls(involved: list[Snapshot], suspects: Sequence[int]) -> str | None:
     """Returns advice that names the line where some ranks made extra collectives.
 

@@ -7,13 +7,15 @@ from typing import Any
 
 from ...report import causes, table
 from ...report.schema import Report, Row
-from ...report.text import name_hosts, name_ranks, name_seconds
+from ...report.text import name_hosts, name_ranks, name_seconds, sentence
 from ...runtime.records import Wait
 from ...settings import NOTICE_AFTER
 from .advice import advise, exit_cause, for_unlike_tensors, label, make_the_same_call, waits_involved
 from .rules import Finding, late_ranks, seconds_all_stalled
-from .snapshot import Collective, JobSnapshot, Snapshot
+from .snapshot import Collective, JobSnapshot, Snapshot, Worker
 from .wait_graph import by_rank, chain, find_stalls, what_differs
+
+_MOST_WORKER_STACKS = 3
 
 
 def explain(job: JobSnapshot, finding: Finding) -> Report:
@@ -101,8 +103,10 @@ def describe(job: JobSnapshot, rank: int, wait: Wait | None = None, version: Col
             state += f" of {version.dtype} {list(version.shape)}"
     elif snapshot.call:
         state, place = f"in {snapshot.call.name}", snapshot.call.place or place
-    elif snapshot.worker:
-        state = f"waiting for loader worker {snapshot.worker.number}"
+    elif snapshot.workers and snapshot.workers[0].number is not None:
+        state = f"waiting for loader worker {snapshot.workers[0].number}"
+    elif snapshot.workers and not snapshot.patient:
+        state = "waiting for forked workers"
     elif snapshot.passing_through:
         state = snapshot.passing_through
     else:
@@ -142,10 +146,11 @@ def _summary(job: JobSnapshot, finding: Finding, rows: list[Row]) -> str:
         return f"no progress in {where} after {waited}{at_step}, and the job's store is gone"
     if finding.rule == "broken":
         return f"the connection between ranks broke in {where}{at_step}, though no rank has left"
+    stands_at = _stands_at(job, next(iter(blamed), None), is_idle=finding.rule == "idle")
     return {
         "collective_mismatch": f"ranks wait in different collectives{at_step}, with no progress for {found_after}",
         "rank_exited": f"{suspects} left{at_step}, and {name_ranks(stall.waits)} cannot finish {where} alone",
-        "rank_late": f"{suspects} did not reach {where} within {waited}{at_step}{_stands_at(job, *blamed[:1])}",
+        "rank_late": f"{suspects} did not reach {where} within {waited}{at_step}{stands_at}",
         "rank_frozen": f"{suspects} stopped responding{at_step}, and the others waited {waited} in {where}",
         "transport_fault": f"every rank is in {where}{at_step}, and it has not finished after {found_after}",
     }[finding.kind]
@@ -161,26 +166,39 @@ def _sides(rows: list[Row], finding: Finding) -> str:
     )
 
 
-def _stands_at(job: JobSnapshot, row: Row | None = None) -> str:
-    """Returns the end of a summary that says where the row's rank, or its loader worker, is stuck."""
+def _stands_at(job: JobSnapshot, row: Row | None = None, is_idle: bool = True) -> str:
+    """Returns the end of a summary that says where the row's rank, or its worker, is stuck."""
     if row is None or (snapshot := job.live.get(row.rank)) is None:
         return ""
-    if snapshot.worker:
-        return ": a loader worker is stuck" + (f" at {snapshot.worker.place}" if snapshot.worker.place else "")
+    if (worker := next(iter(snapshot.workers), None)) and (worker.number is not None or is_idle):
+        return f": a {worker.kind} is stuck" + (f" at {worker.place}" if worker.place else "")
     return f", {row.place}" if row.place else ""
 
 
 def _stack(job: JobSnapshot, finding: Finding) -> list[str]:
-    """Returns the stack of the first live suspect or its loader worker, unless the row's one line is enough."""
+    """Returns the stack of the first live suspect and of its workers, unless the row's one line is enough."""
     ranks = finding.suspects or finding.involved_ranks or job.live
     if (snapshot := next((job.live[rank] for rank in ranks if rank in job.live), None)) is None:
         return []
-    if worker := snapshot.worker:
-        title = f"Loader worker {worker.number} of rank {snapshot.rank} (pid {worker.pid}), innermost call last:"
-        return [title, *(f"  {line}" for line in worker.stack)] if worker.stack else []
-    if job.is_gone(snapshot.rank) or len(snapshot.stack) < (2 if snapshot.free else 3):
-        return []
-    return [f"Rank {snapshot.rank}, innermost call last:", *(f"  {line}" for line in snapshot.stack)]
+    own = [f"Rank {snapshot.rank}, innermost call last:", *(f"  {line}" for line in snapshot.stack)]
+    if snapshot.workers:
+        return (own if snapshot.workers[0].number is None else []) + _stacks_of_workers(snapshot)
+    return [] if job.is_gone(snapshot.rank) or len(snapshot.stack) < (2 if snapshot.free else 3) else own
+
+
+def _stacks_of_workers(snapshot: Snapshot) -> list[str]:
+    """Returns the stacks of the workers that the rank waits for. Equal stacks are given once."""
+    alike = defaultdict[tuple[str, ...], list[Worker]](list)
+    for worker in snapshot.workers:
+        alike[tuple(worker.stack)].append(worker)
+    lines = []
+    for first, *others in list(alike.values())[:_MOST_WORKER_STACKS]:
+        name = sentence(first.kind) + ("" if first.number is None else f" {first.number}")
+        pids = f"pid {first.pid}" + (f", and {len(others):,} more" if others else "")
+        if first.stack:
+            lines.append(f"{name} of rank {snapshot.rank} ({pids}), innermost call last:")
+            lines += [f"  {line}" for line in first.stack]
+    return lines
 
 
 def _retryable(job: JobSnapshot, finding: Finding) -> bool:

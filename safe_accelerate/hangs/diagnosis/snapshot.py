@@ -54,13 +54,28 @@ class Issued(NamedTuple):
     place: Place | None
 
 
-class LoaderWorker(NamedTuple):
-    """The DataLoader worker whose batch a rank is waiting for."""
+class Gathered(NamedTuple):
+    """The modules whose shards FSDP2 has gathered on one process group."""
 
-    number: int
+    total: int  # since the job began
+    latest: list[str]  # their names, oldest first
+
+    def by_position(self) -> dict[int, str]:
+        return dict(enumerate(self.latest, self.total - len(self.latest)))
+
+
+class Worker(NamedTuple):
+    """A worker process that a rank is waiting for."""
+
+    number: int | None  # in its DataLoader; None for any other worker
     pid: int
     place: Place | None
     stack: list[str]
+    is_in_a_pool: bool = False
+
+    @property
+    def kind(self) -> str:
+        return "forked worker" if self.number is None else "loader worker"
 
 
 class LocalCall(NamedTuple):
@@ -105,9 +120,10 @@ class Snapshot:
     stack: list[str] = field(default_factory=list)
     barriers: list[BarrierSite] = field(default_factory=list)
     issued: list[Issued] = field(default_factory=list)  # its latest collectives, if the leader has asked for them
+    gathered: dict[str, Gathered] = field(default_factory=dict)  # likewise, by process group
     step: int = 0
     phase: str = ""
-    worker: LoaderWorker | None = None
+    workers: list[Worker] = field(default_factory=list)  # that its training thread waits for
     stalled_for: float = 0.0  # seconds for which it has seemed stalled outside any collective
     stall_limit: float | None = None
     swallowed: Raised | None = None
@@ -141,7 +157,8 @@ class Snapshot:
         snapshot.raised, snapshot.swallowed = (
             e and Raised(e[0], _place(e[1]), *e[2:]) for e in (raw.raised, raw.swallowed)
         )
-        snapshot.worker = raw.worker and LoaderWorker(*raw.worker)._replace(place=_place(raw.worker[2]))
+        snapshot.workers = [Worker(*each)._replace(place=_place(each[2])) for each in raw.workers]
+        snapshot.gathered = {group: Gathered(*each) for group, each in raw.gathered.items()}
         snapshot.issued = [Issued(*each)._replace(place=_place(each[-1])) for each in raw.issued]
         snapshot.pace = raw.pace and Pace(*raw.pace)
         snapshot.place = _place(raw.place)
