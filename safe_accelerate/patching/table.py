@@ -183,7 +183,8 @@ SUBSCRIPTIONS: tuple[Subscription, ...] = (
     Subscription("job", "check_in", "hangs.detector:on_check_in"),
     Subscription("job", "leave", "hangs.detector:on_leave"),
     Subscription("job", "groups_changed", "hangs.nccl_hooks:on_groups_changed"),
-    Subscription("hangs", "worker", "hangs.loader_workers:on_worker"),
+    Subscription("hangs", "worker", "hangs.workers:on_worker"),
+    Subscription("job", "shut_down", "hangs.stuck_exit:on_shut_down"),
     # Rescue. While it is on, torch's optimizers have two hooks, and SIGTERM has a handler.
     Subscription("job", "train", "rescue.guards:on_train"),
     Subscription("job", "before_backward", "rescue.guards:on_first_backward", NO_BACKWARD_YET),
@@ -299,6 +300,7 @@ OTHER_CHANGES: tuple[Change, ...] = (
     Change("watchdog/timeouts.py", "The timeout of their store is lengthened", "while the watchdog enforces the script's own"),
     Change("compat/call_log.py", "Hooks on a process group record its calls", "on nccl2, or with several NCCL groups"),
     Change("hangs/nccl_hooks.py", "An abort hook holds NCCL's abort back until the report is made", "on nccl2"),
+    Change("hangs/workers.py", "A thread that `threading` does not list writes the stacks to a file in memory", "in a loader's workers, and in each child that multiprocessing forks"),
     Change("hooks/loader_guards.py", "An attribute on each of torch's loader iterators holds its indices", "from its first batch"),
     Change("resume/saving.py", "One key is added to each RNG file", "in every checkpoint"),
     Change("resume/workers.py", "torch's fetchers are wrapped, and a file in memory holds the latest RNG states", "in a loader's workers"),
