@@ -12,6 +12,7 @@ constexpr int kInvalidArgument = 2, kNotSupported = 3, kTooSmall = 7;
 constexpr double kSamplePeriod = 1;
 struct Utilization { unsigned gpu, memory; };
 struct Process { unsigned pid; unsigned long long memory; unsigned gpu_instance, compute_instance; };
+struct OldProcess { unsigned pid; unsigned long long memory; };
 int index_of(void* handle) { return (long)handle - 1; }
 int number(const char* variable, int otherwise) { return getenv(variable) ? atoi(getenv(variable)) : otherwise; }
 }  // namespace
@@ -41,10 +42,23 @@ int nvmlDeviceGetUtilizationRates(void* handle, Utilization* rates) {
   *rates = {100, traffic ? 30u : 0u};
   return 0;
 }
-int nvmlDeviceGetComputeRunningProcesses_v3(void*, unsigned* count, Process* processes) {
-  unsigned room = std::exchange(*count, getenv("SIMULATED_GPU_IS_SHARED") ? 2 : 1);
+int nvmlDeviceGetComputeRunningProcesses_v3(void* handle, unsigned* count, Process* processes) {
+  unsigned room = std::exchange(*count, getenv("SIMULATED_GPU_IS_SHARED") || memory_of_others() ? 2 : 1);
   if (room < *count) return kTooSmall;
-  for (unsigned each = 0; each < *count; each++) processes[each] = {each ? 1u : (unsigned)getpid()};
+  processes[0] = {(unsigned)getpid(), memory_in_use(index_of(handle))};
+  if (*count > 1) processes[1] = {1, memory_of_others()};
   return 0;
 }
+
+// torch's allocator lists the processes on a full device, and first checks that NVML has all the calls that it knows.
+int nvmlDeviceGetHandleByPciBusId_v2(const char* id, void** handle) { *handle = (void*)strtol(strchr(id, ':') + 1, nullptr, 16); return 0; }
+int nvmlDeviceGetComputeRunningProcesses(void* handle, unsigned* count, OldProcess* processes) {
+  Process found[2];
+  int result = nvmlDeviceGetComputeRunningProcesses_v3(handle, count, found);
+  for (unsigned each = 0; !result && each < *count; each++) processes[each] = {found[each].pid, found[each].memory};
+  return result;
+}
+int nvmlDeviceGetNvLinkRemoteDeviceType() { return kNotSupported; }
+int nvmlDeviceGetNvLinkRemotePciInfo_v2() { return kNotSupported; }
+int nvmlSystemGetCudaDriverVersion_v2(int* version) { return nvmlSystemGetCudaDriverVersion(version); }
 }

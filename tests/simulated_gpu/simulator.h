@@ -9,6 +9,8 @@ using Work = std::function<void()>;
 int device_count();
 int& current_device();
 int stream_device(void* stream);
+size_t memory_in_use(int device);  // by this process
+size_t memory_of_others();         // by a pretended other process, on each device
 
 bool stream_is_capturing(void* stream);
 bool stream_is_idle(void* stream);                              // never while it captures
