@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Iterable
 from types import FrameType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -11,6 +11,20 @@ from torch.nn.parallel import DistributedDataParallel
 
 WRAPPER_PREFIX = re.compile(r"\b(_orig_mod|_checkpoint_wrapped_module)\.")  # in the names of wrapped parameters
 _AVERAGING_HOOKS = (".default_hooks", ".powerSGD_hook")
+# The reducer's errors. The first match wins, and a pattern's group holds the parameters' indices.
+_FAULTS = {
+    "changed": r"training graph has changed in this iteration()",
+    "missing": r"Expected to have finished reduction.*indices which did not receive grad for rank \d+:([\d .]*)",
+    "twice": r"Expected to mark a variable ready only once.*Parameter at index (\d+)",
+}
+
+
+class Fault(NamedTuple):
+    """What an error of the reducer says."""
+
+    kind: str  # "changed" for a static graph, or "missing" or "twice" for gradients
+    indices: list[int]
+    is_cut_off: bool  # torch lists no more than 100
 
 
 def being_constructed(caller: FrameType) -> DistributedDataParallel | None:
@@ -48,9 +62,48 @@ def wrapper_of(layers: list[Any], wrappers: Iterable[DistributedDataParallel]) -
     return next((each for each in wrappers if any(each.module is it or each is it for it in layers)), None)
 
 
+def reduced_by_name(wrapper: DistributedDataParallel) -> dict[str, Any]:
+    """Returns the parameters in the order of the reducer's indices, unless one has been frozen since DDP was built.
+
+    A shared parameter has the first of its names that is not ignored. DDP looks for the name of one of the root
+    module's own parameters with a leading dot, and so reduces it even if it is listed as ignored.
+    """
+    found: dict[int, tuple[str, Any]] = {}
+    for prefix, module in wrapper.module.named_modules():
+        for name, each in module.named_parameters(recurse=False):
+            if each.requires_grad and f"{prefix}.{name}" not in wrapper.parameters_to_ignore:
+                found.setdefault(id(each), (f"{prefix}.{name}".removeprefix("."), each))
+    return dict(found.values())
+
+
 def reduced_parameters(wrapper: DistributedDataParallel) -> list[Any]:
-    """Returns the parameters in the order of the reducer's indices."""
-    return [each for each in wrapper._module_parameters if each.requires_grad]
+    return list(reduced_by_name(wrapper).values())
+
+
+def count_reduced(wrapper: DistributedDataParallel) -> int:
+    return len(wrapper.reducer.get_backward_stats())
+
+
+def fault_in(message: str) -> Fault | None:
+    """Returns what the message says, or None if it is not one of the reducer's errors about gradients."""
+    for kind, pattern in _FAULTS.items():
+        if found := re.search(pattern, message, re.DOTALL):
+            return Fault(kind, [int(each) for each in re.findall(r"\d+", found[1])], "..." in found[1])
+    return None
+
+
+def raiser_of(
+    message: str, frames: list[FrameType], wrappers: list[DistributedDataParallel]
+) -> DistributedDataParallel | None:
+    """Returns the wrapper whose reducer has raised an error, given its frames from the outermost, or None if unknown.
+
+    An error in a backward pass has no frame of the wrapper's, but the reducer leaves the message in its log.
+    """
+    if frames and isinstance(wrapper := frames[-1].f_locals.get("self"), DistributedDataParallel):
+        return wrapper
+    logs = [(each, each._get_ddp_logging_data().get("error")) for each in wrappers if getattr(each, "logger", None)]
+    found = [each for each, logged in logs if logged and logged in message]
+    return found[0] if len(found) == 1 else None
 
 
 def gradient_order(wrapper: DistributedDataParallel) -> list[int] | None:

@@ -2,6 +2,7 @@
 
 The alerts are the rescue checkpoint, the `on_failure` callbacks and the ON_FAILURE command. A rank whose script raises
 reports the error itself, in `errors.py`. A rank that is killed or crashes cannot, so a monitor process reports for it.
+`ddp_errors.py` and `out_of_memory.py` add the cause of those errors to the report, once the script has not caught them.
 
 The path of a killed rank, from its death to the launcher's exit:
 

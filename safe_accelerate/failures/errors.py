@@ -6,14 +6,17 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from ..errors import SafeAccelerateError
+from ..log import contained
 from ..report import causes
+from ..report.causes import Cause
 from ..report.schema import Report
 from ..runtime import stacks, state, user_code
 from ..runtime.records import Exit
+from ..runtime.user_code import Line
 from ..shutdown import explained, policy, reporting
 from ..system import signals, sigterm
 from ..watchdog import backend_errors, watchdog_thread
-from . import early, exits, monitor
+from . import ddp_errors, early, exits, monitor, out_of_memory
 from .exits import Peers
 
 _STEPS_TO_WIND_UP = 3  # An error that comes more steps than this after a signal is taken to be unrelated to the signal.
@@ -89,11 +92,20 @@ def _is_from_ranks(error: Exception) -> bool:
     return any(type(each).__name__ in early.LAUNCHERS_ERRORS for each in _with_causes(error))
 
 
+def _cause_of(error: Exception, text: str, stack: list[Line]) -> Cause:
+    """Returns the cause that the error's text gives, with the details that this rank can add to a well-known one."""
+    cause = causes.of_error(text, monitor.was_memory_short())
+    with contained("the explanation of an error"), signals.suppress(MemoryError):
+        of_ddp = (ddp_errors.explain(each, cause) for each in _with_causes(error))
+        return next(filter(None, of_ddp), None) or out_of_memory.explain(error, text, stack, cause) or cause
+    return cause
+
+
 def _describe(error: Exception) -> Exit:
     text, stack = stacks.text_and_lines(error)
     was_terminated = stacks.signal_received(_STEPS_TO_WIND_UP) == "SIGTERM"
-    cause = explained.cause_of(_with_causes(error)) or causes.of_error(text, monitor.was_memory_short())
+    cause = explained.cause_of(_with_causes(error)) or _cause_of(error, text, stack)
     if is_secondary := was_terminated or backend_errors.is_lost_contact(error):
         cause = (causes.PREEMPTED if was_terminated else causes.LOST_CONTACT)._replace(detail=text)
-    row = stacks.own_row(cause.state, user_code.place(stack), stacks.phase_of(stack))
+    row = stacks.own_row(cause.note or cause.state, user_code.place(stack), stacks.phase_of(stack))
     return Exit(row, cause, user_code.format_stack(stack), time.time(), True, is_secondary, was_terminated)

@@ -35,6 +35,7 @@ from ..system import background, interpreter, processes, signal_log, signals, si
 from ..system.clock import wait_until
 from ..system.memory_file import MemoryFile
 from . import pending_command
+from .growth import HOST, History
 
 # A dead process's exit status is in /proc only until its parent has reaped it, so the shell reads that at once.
 _SHELL = """\
@@ -163,6 +164,7 @@ class Monitor:
             "is_holding": self._is_holding,
             "is_reported": self.is_reported or rank.stop.report is not None,
             "hang": rank.hang_so_far,
+            "memory": rank[History].on(HOST),
             "is_rescue_on": rank[RescueStatus].is_on,
         }
         with contextlib.suppress(ValueError):  # it has just been closed

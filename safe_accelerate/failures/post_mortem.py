@@ -23,7 +23,7 @@ from ..shutdown.failure import Failure
 from ..system import processes, signals
 from ..system.clock import wait_until
 from ..system.memory_file import MemoryFile
-from . import exits, pending_command
+from . import exits, growth, pending_command
 from .exits import Peers
 
 _CRASH = re.compile(r"Fatal Python error: (.*)")
@@ -147,7 +147,11 @@ def _cause(known: dict[str, Any], log: str, status: int | None, stack: list[Line
             return causes.UNLIKE_SIZES
         if "nccl" in known["backends"]:
             return causes.ABORTED_ON_NCCL
-    return None if name in _TOLD_TO_END else causes.of_signal(name, processes.oom_kills() != known["oom_kills"])
+    if name in _TOLD_TO_END:
+        return None
+    samples = {unit: [growth.Sample(*it) for it in each] for unit, each in known.get("memory", {}).items()}
+    grown = growth.find(samples, growth.HOST)
+    return causes.of_signal(name, processes.oom_kills() != known["oom_kills"], str(grown or ""))
 
 
 def _stack_in(log: str) -> list[Line]:

@@ -7,8 +7,13 @@ from typing import NamedTuple
 from .schema import Row
 from .text import name_hosts, name_ranks
 
+OUT_OF_GPU_MEMORY, OUT_OF_HOST_MEMORY = "ran out of GPU memory", "ran out of host memory"
+SOMETHING_IS_KEPT = (
+    "Something that the script keeps is growing, such as a list of outputs, a running total or a cache. "
+    "More memory or a smaller batch would only delay the failure."
+)
 _CHECK_THE_HOST = "Run the job again on other hosts, and look for Xid errors in this one's kernel log (`dmesg`)."
-_LESS_HOST_MEMORY = "Ask for more memory, or use less: fewer loader workers, a smaller prefetch, no dataset held whole."
+LESS_HOST_MEMORY = "Ask for more memory, or use less: fewer loader workers, a smaller prefetch, no dataset held whole."
 _WHO_KILLS = (
     "The kernel does that when memory runs out, and so do schedulers. The host's kernel log (`dmesg`) says which."
 )
@@ -24,6 +29,7 @@ class Cause(NamedTuple):
     retryable: bool
     detail: str = ""  # ends the summary
     kind: str = "rank_exited"
+    note: str = ""  # shown in the rank's row instead of `state`; ranks that failed in the same way may differ in it
 
 
 # Each key is a pattern for an error's type and first line, and the first match wins. Each value holds what happened,
@@ -45,9 +51,9 @@ _ERRORS = {
         "The worker crashed or exited. Run with num_workers=0 to see on which sample and line.",
         False,
     ),
-    r"DefaultCPUAllocator|^MemoryError|Cannot allocate memory": ("ran out of host memory", _LESS_HOST_MEMORY, False),
+    r"DefaultCPUAllocator|^MemoryError|Cannot allocate memory": (OUT_OF_HOST_MEMORY, LESS_HOST_MEMORY, False),
     r"(CUDA|HIP|XPU|MPS)\b.*out of memory|^(\w+\.)*OutOfMemoryError|STATUS_ALLOC_FAILED": (
-        "ran out of GPU memory",
+        OUT_OF_GPU_MEMORY,
         "Use a smaller batch with gradient accumulation, gradient checkpointing, or a sharded model.",
         False,
     ),
@@ -78,7 +84,7 @@ _ERRORS = {
         True,
     ),
 }
-_SAY_ENOUGH = ("ran out of GPU memory", "ran out of host memory")
+_SAY_ENOUGH = (OUT_OF_GPU_MEMORY, OUT_OF_HOST_MEMORY)
 
 
 def of_error(text: str, was_memory_short: bool = False) -> Cause:
@@ -91,21 +97,25 @@ def of_error(text: str, was_memory_short: bool = False) -> Cause:
         (known for pattern, known in _ERRORS.items() if re.search(pattern, text)), ("failed", "", False)
     )
     if was_memory_short and what == "lost a loader worker":
-        return Cause(f"{what} for lack of host memory", state, _LESS_HOST_MEMORY, True)
+        return Cause(f"{what} for lack of host memory", state, LESS_HOST_MEMORY, True)
     if what in _SAY_ENOUGH:
         return Cause(what, state, f"{text}\n{advice}", retryable)
     return Cause(what, state, advice or "Its traceback is in the job's log.", retryable, text)
 
 
-def of_signal(name: str | None, was_memory_short: bool = False) -> Cause:
-    """Returns the cause for a rank that a signal ended. `name` is None if the signal is unknown."""
+def of_signal(name: str | None, was_memory_short: bool = False, growth: str = "") -> Cause:
+    """Returns the cause for a rank that a signal ended. `name` is None if the signal is unknown.
+
+    `growth` says how the rank's memory grew, if it did.
+    """
     if name in _CRASHES:
         advice = "Native code has crashed: an extension, a driver or torch itself. Look at the end of its log."
         # SIGBUS can come from a failed disk or failed memory, so a retry may help.
         return Cause(f"crashed with {name}", "crashed", advice, name == "SIGBUS")
     if was_memory_short and name in (None, "SIGKILL"):
-        advice = f"The kernel's counter for the job's cgroup shows that kill.\n{_LESS_HOST_MEMORY}"
-        return Cause("was killed for lack of host memory", "was killed", advice, True)
+        remedy, detail = (SOMETHING_IS_KEPT, f"its memory {growth}") if growth else (LESS_HOST_MEMORY, "")
+        advice = f"The kernel's counter for the job's cgroup shows that kill.\n{remedy}"
+        return Cause("was killed for lack of host memory", "was killed", advice, True, detail)
     advice = _WHO_KILLS if name in (None, "SIGKILL") else "A scheduler sends that when it preempts or cancels a job."
     return Cause(
         f"was killed by {name}" if name else "was killed", "was killed", f"It was ended from outside. {advice}", True

@@ -66,6 +66,13 @@ def name_seconds(seconds: float) -> str:
     return f"{seconds / 60:.0f} min" if seconds < 2 * 3600 else f"{seconds / 3600:.1f} h"
 
 
+def name_bytes(count: float) -> str:
+    """Returns a size in binary units, as torch's own errors do."""
+    power = next((power for power in (3, 2, 1) if count >= 1024**power), 0)
+    value = count / 1024**power
+    return f"{value:,.{int(power > 0 and value < 100)}f} {('B', 'KiB', 'MiB', 'GiB')[power]}"
+
+
 def sentence(text: str) -> str:
     """Returns the text with its first letter in upper case."""
     return text[:1].upper() + text[1:]

@@ -49,8 +49,9 @@ FILES = {  # where upstream defines or uses each name; read as text, since impor
     "torch/_library/autograd.py": "",
     "torch/_ops.py": "__call__(args) _schema _schemas",
     "torch/_tensor.py": "_backward_hooks _post_accumulate_grad_hooks",
+    "torch/autograd/__init__.py": "_get_sequence_nr",
     "torch/autograd/graph.py": "_engine_run_backward()",
-    "torch/cuda/__init__.py": "synchronize()",
+    "torch/cuda/__init__.py": "synchronize() _lazy_call()",
     "torch/distributed/_functional_collectives.py": "_c10d_functional",
     "torch/distributed/algorithms/_checkpoint/checkpoint_wrapper.py": "_checkpoint_wrapped_module",
     "torch/distributed/algorithms/ddp_comm_hooks/default_hooks.py": "",
@@ -68,7 +69,7 @@ FILES = {  # where upstream defines or uses each name; read as text, since impor
     MODULE: "state_dict() _apply() _call_impl() _compiled_call_impl _modules _parameters _buffers _forward_hooks "
     "_forward_pre_hooks _forward_hooks_with_kwargs _forward_hooks_always_called _non_persistent_buffers_set",
     DDP: "_pre_forward() _sync_buffers() _distributed_broadcast_coalesced(tensors,buffer_size) "
-    "_comm_hooks _join_config _module_parameters _get_ddp_logging_data() _delay_all_reduce_params _use_python_reducer "
+    "_comm_hooks _join_config _get_ddp_logging_data() _delay_all_reduce_params _use_python_reducer "
     "_in_backward_optimizers prepare_for_backward "
     "parameters_to_ignore "
     "__init__(broadcast_buffers)",
@@ -92,7 +93,8 @@ FILES = {  # where upstream defines or uses each name; read as text, since impor
     "_load_from_checkpoint(resume_from_checkpoint) train(resume_from_checkpoint) _load_rng_state() load_from_json "
     "_save_rng_state() deepspeed_load_checkpoint _trial model_wrapped",
     "transformers/trainer_utils.py": "get_last_checkpoint(folder)",
-    "transformers/modeling_utils.py": "_tp_size distributed_config save_pretrained(is_main_process)",
+    "transformers/modeling_utils.py": "_tp_size distributed_config save_pretrained(is_main_process) "
+    "_gradient_checkpointing_func",
     "transformers/generation/utils.py": "generate(synced_gpus)",
 }
 NATIVE = """
@@ -111,8 +113,13 @@ FROM_2_8 = [
     "torch._C:_dynamo.eval_frame._FrameExecStrategy",
     "torch._C:_dynamo.eval_frame._FrameAction",
 ]
-ON_CUDA = ["torch._C:_cuda_hasPrimaryContext", "torch._C:_cuda_getCurrentRawStream"]
+ON_CUDA = [
+    "torch._C:_cuda_hasPrimaryContext",
+    "torch._C:_cuda_getCurrentRawStream",
+    "torch._C:_cuda_attach_out_of_memory_observer",
+]
 ON_OBJECTS = "_timeout _set_default_timeout _devices _saved_result _input_metadata _dump_nccl_trace _dump_fr_trace"
+ON_OBJECTS += " _sequence_nr _raw_saved_"
 ONLY_IN_SOME_RELEASES = "_accelerate_added_attribute parallelism_config _in_order"  # nothing is lost without
 TARGETS = [value for name, value in vars(patch_targets).items() if name.isupper() and ":" in value]
 
