@@ -44,19 +44,21 @@ def variables(frames: list[FrameType]) -> Iterator[tuple[str, list[Tensor]]]:
             yield name, found
 
 
-def _all_tensors() -> Iterator[tuple[None, list[Tensor]]]:
-    yield None, interpreter.instances_of([Tensor])
-
-
-def find(error: BaseException, device: torch.device, old_nodes_end: int | None) -> Kept:
+def find(error: BaseException, device: torch.device, old_nodes_end: int | None = None, expected: float = 0) -> Kept:
     """Measures the graphs that the script holds outside any module's forward pass.
 
-    With `old_nodes_end`, only nodes with a lower number count, and all tensors of the process are searched.
+    With `old_nodes_end`, only nodes with a lower number count. If the script's variables lead to fewer than `expected`
+    bytes, all tensors of the process are searched, which takes longer.
     """
     outside = list(itertools.takewhile(lambda each: not autograd_graph.is_module_call(each), frames_of(error)))
-    roots = itertools.chain(variables(outside), () if old_nodes_end is None else _all_tensors())
     deadline, seen, counted, found = Deadline(_SECONDS), set[object](), {0}, list[Kept]()
-    for name, tensors in roots:
+
+    def roots() -> Iterator[tuple[str | None, list[Tensor]]]:
+        yield from variables(outside)
+        if sum(each.size for each in found) < expected:
+            yield None, interpreter.instances_of([Tensor])
+
+    for name, tensors in roots():
         size, saves = 0, Counter[int]()
         for node in autograd_graph.nodes_behind(tensors, seen):
             if deadline.is_over():

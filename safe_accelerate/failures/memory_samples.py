@@ -31,6 +31,7 @@ class Sampler:
     asked_at: float = field(default_factory=time.monotonic)
     steps_due: int = 0
     batches_due: int = 0
+    is_epoch_due: bool = False  # The next epoch to begin gets samples too, since an evaluation may be short.
     batches: int = 0
     steps_at_batch: int = 0  # at the latest batch that was sampled
 
@@ -71,7 +72,7 @@ def on_tick(_job: object) -> None:
     """Asks for a sample at the next step and the next batch. Handles the TICK event, on the watchdog thread."""
     own = state.current[Sampler]
     if (now := time.monotonic()) - own.asked_at >= _SECONDS_APART:
-        own.asked_at, own.batches_due = now, max(own.batches_due, 1)
+        own.asked_at, own.batches_due, own.is_epoch_due = now, max(own.batches_due, 1), True
         events.switch(MEMORY_SAMPLE_DUE, True)
 
 
@@ -88,8 +89,8 @@ def on_fetched(batch: Batch) -> None:
     """Records the batch's size. Samples at batches show growth where no optimizer steps, as in an evaluation."""
     own = (rank := state.current)[Sampler]
     own.batches += 1
-    if own.sizes.note(batch.dataset, batch.value, rank.backwards):
-        own.batches_due = _AT_FIRST
+    if own.sizes.note(batch.dataset, batch.value, rank.backwards) or (own.is_epoch_due and batch.number == 0):
+        own.batches_due, own.is_epoch_due = _AT_FIRST, False
     if own.batches_due:
         if own.steps_at_batch != rank.steps:
             own.steps_at_batch, rank[History].samples["batch"] = rank.steps, {}

@@ -111,12 +111,11 @@ def _about_holdings(usage: _Usage) -> str:
 
 
 def _about_growth(error: BaseException, stack: list[Line], usage: _Usage, grown: Growth) -> str:
-    kept = kept_graphs.find(error, usage.device, grown.old_nodes_end)
+    kept = kept_graphs.find(error, usage.device, grown.old_nodes_end, enough := grown.total / 4)
     earlier = "earlier steps" if grown.unit == "step" else "earlier batches"
-    if kept.size >= (grown.total / 4 if kept.is_complete else min(grown.total / 4, 2 * grown.rate)):
-        size = f"{'' if kept.is_complete else 'at least '}{name_bytes(kept.size)}"
+    if kept.size >= (enough if kept.is_complete else min(enough, 2 * grown.rate)):
         through = f", which the script keeps through `{kept.holder}`" if kept.holder else ""
-        return f"The autograd graphs of {earlier} hold {size}{through}.\n{sentence(_DETACH)}"
+        return f"The autograd graphs of {earlier} hold at least {name_bytes(kept.size)}{through}.\n{sentence(_DETACH)}"
     if grown.unit == "batch" and "evaluation_loop" in stacks.framework_functions(stack):
         on_gpu = "" if usage.device.type == HOST else " Or move them to the host, with `eval_accumulation_steps=1`."
         return (
@@ -128,7 +127,7 @@ def _about_growth(error: BaseException, stack: list[Line], usage: _Usage, grown:
 
 def _about_one_long_graph(error: BaseException, usage: _Usage) -> list[str]:
     """Describes a graph of many forward passes. A loop with no loader and no optimizer leaves no samples to go by."""
-    kept = kept_graphs.find(error, usage.device, None)
+    kept = kept_graphs.find(error, usage.device)
     samples = state.current[History].on(str(usage.device))["step"]
     fixed = min((each.used for each in samples), default=usage.held.total)
     if kept.passes < _LEAST_PASSES or kept.size < (usage.used + usage.requested - fixed) / 4:

@@ -42,6 +42,10 @@ CASES = {
     "an evaluation": (
         EVALUATION.format(""), ["MiB a batch", "`kept`", "no_grad()"], ["workers"], EVALUATION.format(".item()"),
     ),
+    "a module's list": (
+        "model.seen = []\nfor _ in range(100):\n    step(rows(8)), model.seen.append(model(rows(2048)))",
+        ["graphs of earlier steps", "detach()"], ["through"], None,
+    ),
     "no loader": (NO_LOADER.format(""), ["behind `total`", "detach()"], [], NO_LOADER.format(".detach()")),
     # The losses have graphs, but their backward passes have emptied those.
     "kept tensors": (
