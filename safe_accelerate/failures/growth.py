@@ -10,6 +10,7 @@ from ..report.text import name_bytes
 
 HOST = "cpu"
 _MOST_SAMPLES, _RECENT_SAMPLES, _LEAST_SAMPLES = 32, 12, 4
+_MOST_AFTER_A_JUMP = 4
 _RISE = 2**20  # A smaller rise does not call for another sample.
 _LEAST_GROWTH = 2**22
 # The growth has to be this share of the memory in use. The host's figure also moves as malloc's pools fill.
@@ -25,7 +26,7 @@ class Sample(NamedTuple):
 
 
 class Growth(NamedTuple):
-    """A stretch in which memory rose steadily, up to the latest sample."""
+    """A stretch in which memory rose steadily, up to about the latest sample."""
 
     unit: str  # "step" or "batch"
     first: Sample
@@ -75,12 +76,22 @@ def find(by_unit: dict[str, list[Sample]], device: str, requested: int = 0) -> G
     share = _LEAST_SHARE_ON_THE_HOST if device == HOST else _LEAST_SHARE_ON_A_GPU
     found = [
         Growth(unit, samples[start], samples[-1], samples[-2].next_node)
-        for unit, samples in by_unit.items()
+        for unit, all_samples in by_unit.items()
+        for samples in [_before_a_last_jump(all_samples)]
         for start in range(len(samples) - _LEAST_SAMPLES + 1)
         if _is_steady(samples[start:])
     ]
     large = [each for each in found if each.total >= max(_LEAST_GROWTH, share * each.last.used, requested / 2)]
     return max(large, key=lambda each: (each.total, each.first.at), default=None)
+
+
+def _before_a_last_jump(samples: list[Sample]) -> list[Sample]:
+    """Leaves out a sudden rise in the last few samples, which would hide the steady growth that has led up to it."""
+    for end in range(max(len(samples) - _MOST_AFTER_A_JUMP, _LEAST_SAMPLES), len(samples)):
+        before = samples[end - 1].used
+        if min(each.used for each in samples[end:]) - before > (before - min(each.used for each in samples)) / 2:
+            return samples[:end]
+    return samples
 
 
 def _is_steady(samples: Sequence[Sample]) -> bool:

@@ -117,12 +117,21 @@ def test_upstream_names_no_cause(run):
     [
         (lambda step: 1000 + step, 0, 1),
         (lambda step: 1000 + 20 * max(step - 970, 0), 0, 20),
+        (lambda step: 1000 + step + 900 * (step > 997), 0, 1),
         (lambda step: 1000 + step, 9000, None),
         (lambda step: 1000 + 20 * min(step, 100), 0, None),
         (lambda step: 1000 + 900 * (step > 990), 0, None),
         (lambda step: 1000 + step * 7919 % 11, 0, None),
     ],
-    ids=["a leak", "a late leak", "small beside the request", "a warm-up", "one jump", "noise"],
+    ids=[
+        "a leak",
+        "a late leak",
+        "a leak and then a jump",
+        "small beside the request",
+        "a warm-up",
+        "one jump",
+        "noise",
+    ],
 )
 def test_what_counts_as_growth(used, requested, rate):
     history = growth.History()
