@@ -59,6 +59,7 @@ NO_BACKWARD_YET = "rescue has not seen a backward pass yet"
 NO_STEP_YET = "no optimizer has stepped since the start, or since the latest load"
 SUPERVISED = "`supervise` has started this process"
 NO_STEP_TOLD = "the supervisor has yet to hear of this rank's first step"
+MEMORY_SAMPLE_DUE = "a second has passed since memory was last sampled, or it is rising"
 RESUMING = "a checkpoint has been loaded, and the checks of its first steps are not over"
 
 TORCH = ">=2.5,<3"
@@ -168,6 +169,7 @@ PATCHES: tuple[Patch, ...] = (
 )
 
 SUBSCRIPTIONS: tuple[Subscription, ...] = (
+    Subscription("failures", "error", "failures.reserve:release"),  # The other handlers may need the memory.
     Subscription("job", "init", "supervise.rank:read_settings_again", SUPERVISED),
     Subscription("job", "launch", "supervise.rank:read_settings_again", SUPERVISED),
     # The final checks come first, before the other ranks learn that this rank has left.
@@ -236,6 +238,14 @@ SUBSCRIPTIONS: tuple[Subscription, ...] = (
     Subscription("job", "tick", "failures.monitor:on_tick"),
     Subscription("job", "check_in", "failures.monitor:on_tick"),
     Subscription("job", "shut_down", "failures.monitor:on_shut_down"),
+    Subscription("failures", "ddp", "failures.ddp_errors:on_ddp"),
+    Subscription("failures", "accelerator", "failures.holdings:on_accelerator"),
+    Subscription("failures", "accelerator", "failures.reserve:on_accelerator"),
+    Subscription("failures", "shut_down", "failures.reserve:release"),
+    Subscription("failures", "prepared", "failures.memory_samples:on_prepared"),
+    Subscription("failures", "tick", "failures.memory_samples:on_tick"),
+    Subscription("failures", "fetched", "failures.memory_samples:on_fetched"),
+    Subscription("failures", "after_step", "failures.memory_samples:on_after_step", MEMORY_SAMPLE_DUE),
     # Messages to `supervise`.
     Subscription("job", "launch", "supervise.rank:on_launch", SUPERVISED),
     Subscription("job", "groups_changed", "supervise.rank:on_launch", SUPERVISED),
@@ -289,6 +299,8 @@ OTHER_CHANGES: tuple[Change, ...] = (
     Change("system/interpreter.py", "Exit handlers, in atexit, threading and multiprocessing", "from the first guarded call"),
     Change("system/interpreter.py", "os._exit is wrapped, so that it does not look like a kill", "while the rank has a monitor"),
     Change("failures/monitor.py", "One `sh` process, the monitor, which is not the rank's child", "from Accelerator() or the process group's start"),
+    Change("failures/reserve.py", "32 MiB of address space, and no RAM, are set aside for the report of an error", "from Accelerator()"),
+    Change("compat/cuda_allocator.py", "An observer in torch's CUDA allocator notes the figures when memory runs out", "from Accelerator(), once the script has started CUDA"),
     Change("system/signal_log.py", "faulthandler logs crashes, SIGTERM and SIGHUP, and the signal wakeup descriptor is set, where nobody else has taken them", "while the rank has a monitor"),
     Change("system/sigterm.py", "SIGTERM is held, deferred or caught. SIGUSR1 and SIGINT are caught with it", "as that file's table says"),
     Change("system/signals.py", "Python's signal handlers are deferred", "during a wait of ours for other ranks"),
