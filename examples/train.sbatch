@@ -15,8 +15,8 @@ srun --kill-on-bad-exit=0 bash -c 'trap : TERM; "$@" || { echo $? >> "$0"; exit 
     --rdzv-backend=c10d --rdzv-endpoint="$(scontrol show hostnames | head -n 1):29400" --rdzv-id="$SLURM_JOB_ID" "$@" &
 step=$!
 (until [ -e "$failed" ]; do sleep 1; done; sleep "${NODE_WAIT:-600}"; kill -KILL $step) &
+trap "kill $! 2> /dev/null" EXIT
 wait $step && exit 0
-kill $!
 grep -qx 70 "$failed" && exit 70
 
 # The time is up, or these nodes get no further. Slurm's own count of restarts would include its preemptions.
