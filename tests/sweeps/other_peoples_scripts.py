@@ -141,7 +141,7 @@ SCRIPTS = {
     ),
     "dreambooth_lora_sd3": diffusers(
         "dreambooth/train_dreambooth_lora_sd3",
-        f"{SD3} {INSTANCE} --train_text_encoder --text_encoder_lr 1e-5 --mixed_precision bf16",
+        f"{SD3} {INSTANCE} --mixed_precision bf16",
         "polynomial",
         3,
     ),
