@@ -36,7 +36,7 @@ class Script:
     resume: str = ""  # With these further options it runs a second time, in the same folder.
     folders: dict = field(default_factory=dict)  # The data that it finds under a name, where that is not the usual.
     true: dict = field(default_factory=dict)  # For each true finding, a pattern of its text and the reason.
-    error: str = ""  # The error with which it also ends without us, once it has trained.
+    error: str = ""  # A pattern of the error with which it also ends without us, once it has trained.
 
 
 def accelerate(path, options="", **more):
@@ -229,8 +229,8 @@ SCRIPTS = {
         """--dataset_name prompts --sft_model_path llama --reward_model_path reward --max_steps -1 --total_episodes 96
         --num_ppo_epochs 2 --num_mini_batches 2 --response_length 4 --num_sample_generations 0 --warmup_steps 0
         --per_device_eval_batch_size 50 --save_strategy no""",
-        error="Some tensors share memory",
-        true={"rank_exited: rank 0 .* ppo_trainer.py": "Under DDP, PPOTrainer.save_model cannot find its policy."},
+        error="Some tensors share memory|is_distributed_loading_by_transformers",
+        true={"rank_exited: .* at step 28, ppo_trainer.py": "The final save_model fails, with or without us."},
     ),
     "gkd": trl(
         "trl/examples/scripts/gkd", "--dataset_name chats --teacher_model_name_or_path teacher --max_new_tokens 4"
@@ -278,7 +278,7 @@ def run(forker, name, script, more, folder, options):
     (folder.parent / f"{name}.log").write_text(outcome.output)
     if (reports := folder / "safe_accelerate_reports").exists():
         reports.rename(folder.parent / f"{name} reports")
-    has_ended_as_usual = set(outcome.codes) == {0} or (script.error and script.error in outcome.output)
+    has_ended_as_usual = set(outcome.codes) == {0} or (script.error and re.search(script.error, outcome.output))
     passes = bool(counts and has_ended_as_usual and not outcome.hung)
     if not passes:
         print("    FAILED:", *outcome.output.splitlines()[-25:], sep="\n        ")
