@@ -197,7 +197,7 @@ SCRIPTS = {
         """--model_name_or_path llama --use_dummy_data --num_dummy_samples 64 --max_length 16 --prompt_length 4
         --block_length 4 --max_train_steps 18 --gradient_accumulation_steps 2 --lr_warmup_steps 2 --output_dir out""",
         true={
-            "schedule .* ended after 9 of": UNSCALED_SCHEDULE,
+            "schedule .* ended after 9 ": UNSCALED_SCHEDULE,
             "every rank trains on the same samples": "The dataset ignores the index, and all ranks have one seed.",
         },
     ),
