@@ -144,7 +144,7 @@ def _check_rng(folder: Path, own: str, size: int, saved_by: int | None, refusal:
         why, advice = f"could not be loaded ({refusal})", f"{_NO_RNG}\n{_LOAD_ALIKE}"
     else:
         return
-    summary = f"{folder / own} {why}, so the RNG state is lost"
+    summary = f"{folder / own} {why}, so the RNG state is lost on that rank"
     state.current[_LostRng].append((summary, advice, stacks.own_row("resumes", stacks.here())))
     events.switch(RNG_LOST, True)
 

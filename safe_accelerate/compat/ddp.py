@@ -151,3 +151,8 @@ def reduce_zeros(wrapper: DistributedDataParallel, order: list[int]) -> None:
             each.update(kept)
         for parameter, gradient in zip(parameters, kept_gradients, strict=True):
             parameter.grad = gradient
+
+
+def has_never_run(wrapper: DistributedDataParallel) -> bool:
+    """Returns whether the wrapper's forward method has never been called. A compiled call leaves no such trace."""
+    return vars(wrapper).get("_lazy_init_ran") is False

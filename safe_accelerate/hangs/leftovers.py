@@ -44,7 +44,7 @@ class Leftovers:
         if any(user_code.owner(line.file) == user_code.OURS for line in main):
             return []  # Our own waits have their own limits.
         if standard_frames.joins_children_at_exit(main):
-            return [self._child(CHILD, pid) for pid in interpreter.children_joined_at_exit() if not _is_gone(pid)]
+            return [self._child(CHILD, pid) for pid in interpreter.child_pids(with_daemons=False) if not _is_gone(pid)]
         if not standard_frames.joins_threads_at_exit(main):
             return [Leftover(HANDLER, "", main, os.getpid())]
         found = []
@@ -61,8 +61,7 @@ class Leftovers:
         return Leftover(kind, name, self._children.get(pid, [[]])[0], pid)
 
     def _tasks_in_children(self) -> list[Leftover]:
-        busy = [pid for pid, (main, *_) in self._children.items() if workers.has_a_task(main)]
-        return [self._child(TASK, pid) for pid in busy if standard_frames.is_in_a_pool(self._children[pid][0])]
+        return [self._child(TASK, pid) for pid, (main, *_) in self._children.items() if workers.has_a_task(main)]
 
     @property
     def waits_for_a_disk(self) -> bool:
@@ -95,6 +94,8 @@ class Leftovers:
 
         That includes a queue, an event and a join. A thread that sleeps or polls may yet end by itself.
         """
+        if any(pid not in self._children and not _is_gone(pid) for pid in interpreter.child_pids()):
+            return False  # A child whose stack is not known may yet release the lock.
         waiting = {each.native_id: each.stack for each in self.waited_for}
         waiting |= {each.native_id or 0: stack for each, stack in self._threads.items() if _has_users_code(stack)}
         for pid, (main, *others) in self._children.items():

@@ -134,7 +134,7 @@ class RankSampler:
         # A single process may be a server or a notebook, for which being idle is normal.
         is_training = is_quiet and main and (stacks.phase_of(main.stack) or (self.job and user_code.place(main.stack)))
         may_be_in_a_pool = is_quiet and not is_training and settings.current.timeout
-        is_in_a_pool = may_be_in_a_pool and any(each.is_in_a_pool for each in self._forked_workers())
+        is_in_a_pool = may_be_in_a_pool and bool(self._forked_workers())
         is_stalled = (is_training or is_in_a_pool) and not (self.waits or rank.running or rank.is_exiting)
         is_stalled = is_stalled and "hangs" not in settings.current.disable
         self._stalled_at = min(self._stalled_at, self.clock.now) if is_stalled else math.inf
@@ -144,7 +144,7 @@ class RankSampler:
         stack, (read_at, found) = self.main.stack if self.main else [], self._workers
         if workers.may_wait_for_one(stack) and not interpreter.has_script_ended():
             if self.clock.now - read_at >= _WORKERS_SECONDS:
-                self._workers = self.clock.now, workers.waited_for(stack)
+                self._workers = self.clock.now, workers.waited_for()
             return self._workers[1]
         # A thread that polls its workers, as in `datasets.map`, is sometimes seen between two calls.
         return found if self.clock.now - read_at <= _WORKERS_SECONDS + TICK_SECONDS else []

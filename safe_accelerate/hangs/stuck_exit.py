@@ -18,7 +18,7 @@ from ..runtime.records import Membership
 from ..shutdown import alerts, policy
 from ..system import interpreter
 from ..watchdog import watchdog_thread
-from . import leftovers
+from . import leftovers, workers
 from .exit_board import ExitBoard
 from .leftovers import Leftover, Leftovers
 from .rank_waits import BackwardThreads
@@ -181,7 +181,9 @@ def _note(rank: int, left: list[Leftover]) -> dict[str, Any]:
             lines.append(f"{where} shows no Python stack; try `py-spy dump --native --pid {each.native_id}`.")
     lines += [f"{len(left) - _MOST_STACKS:,} more are left."] if len(left) > _MOST_STACKS else []
     error = stacks.describe_error(interpreter.uncaught_error())
-    row = stacks.own_row(f"exit waits for {left[0].kind}", user_code.place(left[0].stack))
+    row = stacks.own_row(
+        f"exit waits for {left[0].kind}", user_code.place(left[0].stack or workers.start_of(left[0].native_id))
+    )
     kinds = list(dict.fromkeys(each.kind for each in left))
     return {"row": list(row), "title": left[0].title, "kinds": kinds, "stack": lines, "error": error and error.text}
 

@@ -1,8 +1,10 @@
 """Lets a rank see the stacks of its workers. Each worker writes its stacks to an in-memory file once a second.
 
-The workers are those of a DataLoader, and every child that multiprocessing forks, as `Pool`, `ProcessPoolExecutor` and
-`datasets.map` have it do. A signal could fetch a stack on demand instead, but it would interrupt a read that is only
-slow.
+The workers are those of a DataLoader, and the forked ones of `Pool`, `ProcessPoolExecutor` and `datasets.map`. A signal
+could fetch a stack on demand instead, but it would interrupt a read that is only slow.
+
+Any other child is left as it is, because one that makes a sandbox has to have a single thread. Only the line that
+started it is known.
 """
 
 import contextlib
@@ -13,6 +15,9 @@ import threading
 import time
 from dataclasses import dataclass
 from itertools import takewhile
+from types import FrameType
+from typing import Any
+from weakref import WeakKeyDictionary
 
 from .. import settings
 from ..compat import data_loader
@@ -65,10 +70,32 @@ def _own_stacks(main: int) -> list[list[Line]]:
     return [standard_frames.since_the_fork(stack) for stack in found]
 
 
-def _after_fork() -> None:
+class _Starts(WeakKeyDictionary[Any, tuple[Line, ...]]):
+    """The script's line that started each forked child, by multiprocessing's handle for that child."""
+
+
+def _is_forking_a_child(caller: FrameType | None) -> bool:
     is_on = "job" in active_guards and "hangs" not in settings.current.disable
-    if is_on and (caller := sys._getframe().f_back) and standard_frames.forks_a_worker(caller.f_code.co_filename):
-        on_worker()
+    return is_on and caller is not None and standard_frames.forks_a_worker(caller.f_code.co_filename)
+
+
+def _before_fork() -> None:
+    if _is_forking_a_child(caller := sys._getframe().f_back) and caller:
+        state.current[_Starts][caller.f_locals["self"]] = stacks.call_site(1)
+
+
+def _after_fork() -> None:
+    if _is_forking_a_child(caller := sys._getframe().f_back):
+        library = takewhile(lambda line: user_code.owner(line.file) == user_code.STANDARD, stacks.lines(caller))
+        if standard_frames.is_in_a_pool(list(library)):
+            on_worker()
+
+
+def start_of(pid: int) -> list[Line]:
+    """Returns the script's line that started a forked child, or an empty list if that is not known."""
+    return next(
+        (list(site) for child, site in list(state.current[_Starts].items()) if vars(child).get("pid") == pid), []
+    )
 
 
 def stacks_of(pid: int) -> list[list[Line]]:
@@ -92,7 +119,7 @@ def has_a_task(stack: list[Line]) -> bool:
 
 def loader_worker_waited_for(thread: int) -> list[Worker]:
     """Returns the DataLoader worker whose batch `thread` is waiting for, if there is one."""
-    if (worker := data_loader.worker_waited_for(interpreter.current_frames().get(thread))) is None:
+    if (worker := data_loader.worker_waited_for(stacks.scripts_frames().get(thread))) is None:
         return []
     stack = next(iter(stacks_of(worker.pid)), [])
     own = stack[: next((at for at, line in enumerate(stack) if data_loader.is_worker_loop(line.function)), None)]
@@ -105,18 +132,10 @@ def may_wait_for_one(stack: list[Line]) -> bool:
     return standard_frames.is_in_multiprocessing(call)
 
 
-def waited_for(waiting: list[Line]) -> list[Worker]:
-    """Returns the forked workers that a thread with the stack `waiting` may be waiting for. This is slow.
-
-    The workers of a pool come first, since any other child may have a task for as long as the job runs.
-    """
+def waited_for() -> list[Worker]:
+    """Returns the workers of a pool that a thread may be waiting for. This is slow."""
     found = {pid: main for pid, (main, *_) in stacks_of_all().items() if has_a_task(main)}
-    pooled = {pid: stack for pid, stack in found.items() if standard_frames.is_in_a_pool(stack)}
-    chosen = pooled if pooled or standard_frames.is_in_a_pool(waiting) else found
-    return [
-        Worker(None, pid, user_code.place(stack), user_code.format_stack(stack), is_in_a_pool=bool(pooled))
-        for pid, stack in chosen.items()
-    ]
+    return [Worker(None, pid, user_code.place(stack), user_code.format_stack(stack)) for pid, stack in found.items()]
 
 
-os.register_at_fork(after_in_child=_after_fork)
+os.register_at_fork(before=_before_fork, after_in_child=_after_fork)

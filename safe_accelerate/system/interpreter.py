@@ -224,11 +224,11 @@ def _note_fork() -> None:
     _was_forked_during_an_exit = _is_exit_flag_set()
 
 
-def children_joined_at_exit() -> list[int]:
-    """Returns the pids of multiprocessing's children that are not daemons. Unlike `active_children` it reaps none."""
+def child_pids(with_daemons: bool = True) -> list[int]:
+    """Returns the pids of multiprocessing's children. Unlike `active_children` it reaps none."""
     modules = (sys.modules.get(f"{name}.process") for name in ("multiprocessing", "multiprocess"))
     children = [child for module in modules for child in list(getattr(module, "_children", ()))]
-    return sorted(child.pid for child in children if not child.daemon and child.pid)
+    return sorted(child.pid for child in children if child.pid and (with_daemons or not child.daemon))
 
 
 def noting_its_error(function: Callable[..., Any], *args: Any) -> Any:

@@ -110,3 +110,18 @@ def test_the_time_for_checksums_does_not_grow_with_a_model_on_the_cpu():
     began = time.process_time()
     assert Checksums({"weight": values}).read()
     assert time.process_time() - began < 1
+
+
+def test_a_model_that_is_bypassed_beside_one_that_is_not(run):
+    outcome = run("""
+        a = start()
+        first, second = torch.nn.Linear(4, 4), torch.nn.Linear(4, 4)
+        optimizer = torch.optim.SGD([*first.parameters(), *second.parameters()], lr=0.01)
+        first, _wrapper, optimizer = a.prepare(first, second, optimizer)
+        for _ in range(4):
+            state = first(torch.randn(4))
+            a.backward(second(state).sum())  # culprit
+            optimizer.step(), optimizer.zero_grad()
+        a.end_training()
+    """)
+    assert "called the unwrapped model" in outcome.report["advice"], outcome.output

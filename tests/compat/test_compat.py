@@ -73,7 +73,7 @@ FILES = {  # where upstream defines or uses each name; read as text, since impor
     "_forward_pre_hooks _forward_hooks_with_kwargs _forward_hooks_always_called _non_persistent_buffers_set",
     DDP: "_pre_forward() _sync_buffers() _distributed_broadcast_coalesced(tensors,buffer_size) "
     "_comm_hooks _join_config _get_ddp_logging_data() _delay_all_reduce_params _use_python_reducer "
-    "_in_backward_optimizers prepare_for_backward "
+    "_in_backward_optimizers _lazy_init_ran prepare_for_backward "
     "parameters_to_ignore "
     "__init__(broadcast_buffers)",
     "torch/jit/_recursive.py": "infer_concrete_type_builder(nn_module)",

@@ -38,6 +38,9 @@ if rank == 0:
     safe_accelerate.configure(disable="hangs")
     with multiprocessing.Pool(1) as pool:
         assert pool.apply(look, [0]) == ours
+safe_accelerate.configure(disable=None)
+(child := multiprocessing.Process(target=lambda: sys.exit(len(os.listdir("/proc/self/task"))))).start(), child.join()
+assert child.exitcode == 1  # A child that is not a pool's worker has no thread of ours.
 a.end_training()
 """
     run(HELD_LOCK.replace("# culprit", "") + source, TIMEOUT=2).assert_healthy()

@@ -57,6 +57,6 @@ def assert_one_of_each_is_named(outcome):
     outcome.assert_stopped("stuck_call", [0, 1, 2, 3])
     kinds = ["thread", "executor's task", "child process", "exit handler"]
     assert [row["state"] for row in outcome.report["ranks"]] == [f"exit waits for {kind}" for kind in kinds]
-    assert [row["source"][:5] for row in outcome.report["ranks"]] == ["queue", "while", "queue", "queue"]
+    assert [row["source"][:5] for row in outcome.report["ranks"]] == ["queue", "while", "multi", "queue"]
     assert outcome.codes == [70] * 4 and "daemon=True" in outcome.report["advice"]
     assert outcome.output.count("callback for stuck_call") == 4 and "exit handler ran on 0" in outcome.output

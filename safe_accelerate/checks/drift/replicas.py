@@ -307,7 +307,8 @@ def _note_cause(replica: _Replica, model: DistributedDataParallel) -> None:
     replicas = state.current[_Replicas]
     unsynced, syncs = replicas.unsynced_backward, model.require_backward_grad_sync
     in_no_sync = not (syncs and model.require_forward_param_sync)
-    if unsynced is None and syncs:
+    # Another model's sync in the same backward pass says nothing about this one.
+    if unsynced is None and syncs and (dynamo.has_compiled_anything() or not ddp.has_never_run(model)):
         replica.cause, replica.site = "", ()
     elif in_no_sync and replica.no_sync_site and not replica.direct_call_site:
         replica.cause, replica.site = "no_sync", tuple(map(Line._make, replica.no_sync_site))

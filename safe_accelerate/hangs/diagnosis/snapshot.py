@@ -71,7 +71,6 @@ class Worker(NamedTuple):
     pid: int
     place: Place | None
     stack: list[str]
-    is_in_a_pool: bool = False
 
     @property
     def kind(self) -> str:
