@@ -93,6 +93,12 @@ class Report(dict[str, Any]):
         return self.get("step")
 
     @property
+    def rescued_step(self) -> int | None:
+        """The step that a rescue has saved, counted from the start of the job. It is None if nothing was saved."""
+        step = rescue.get("step") if isinstance(rescue := self.get("rescue"), dict) else None
+        return step if isinstance(step, int) else None
+
+    @property
     def suspect_hosts(self) -> list[str]:
         """Returns the suspects' hosts. A report of version 0.1 lacks this key, so they are then taken from its rows."""
         hosts = self.get("suspect_hosts", [entry.get("host") for entry in self.ranks if entry["rank"] in self.suspects])

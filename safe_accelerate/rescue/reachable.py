@@ -43,8 +43,10 @@ def _package_of(thing: Any) -> str:
 
 def is_frameworks(function: Any) -> bool:
     """Whether it belongs to torch, a Hugging Face framework, Python or us, and so keeps none of the script's state."""
-    code = getattr(function, "__code__", None)
-    return not code or user_code.owner(code.co_filename) not in (user_code.USER, user_code.INSTALLED)
+    if not (code := getattr(function, "__code__", None)):
+        return True
+    is_users = user_code.owner(code.co_filename) in (user_code.USER, user_code.INSTALLED)
+    return not (is_users or user_code.is_generated(code.co_filename))
 
 
 def own_methods(thing: object, names: Collection[str] | None = None) -> dict[str, MethodType]:

@@ -56,11 +56,16 @@ class Folders(NamedTuple):
         if file.startswith(tuple(self.frameworks)):
             return INSTALLED if file == self.script else FRAMEWORK
         # A program that is run with `python -c` has no file, and is itself "<string>".
-        if (file.startswith(_GENERATED) and self.script) or "/multiprocess/" in file:
+        if (is_generated(file) and self.script) or "/multiprocess/" in file:
             return STANDARD
         if "site-packages" in file or "dist-packages" in file:
             return INSTALLED
         return STANDARD if file.startswith((_STANDARD_FOLDER, "<frozen")) else USER
+
+
+def is_generated(file: str) -> bool:
+    """Returns whether the code was compiled from a string. It has no lines to show, but it may be the user's."""
+    return file.startswith(_GENERATED)
 
 
 @functools.cache

@@ -60,6 +60,7 @@ def tell_supervisor(report: Report) -> None:
     """Passes the verdict on a failure to this host's `supervise` command, if there is one."""
     if supervisor_link.is_supervised():
         brief = {name: report[name] for name in _FOR_THE_SUPERVISOR if name in report}
+        brief["rescue"] = {"step": report.rescued_step}
         supervisor_link.send("report", report=brief | {"suspects": [], "ranks": [], "fatal": True})
 
 

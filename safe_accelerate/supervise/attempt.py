@@ -192,7 +192,8 @@ class Attempt:
         latest = [each for each in reports if each.get("launch") == reports[-1].get("launch")]
         found = next((each for each in reversed(latest) if not each.retryable), latest[-1] if latest else None)
         if found and self.ended is not None and found.step is not None:
-            self.ended = max(self.ended, self._step_of(found))
+            # A preempted job finishes the step in which the signal came, and saves that one.
+            self.ended = max(self.ended, self._step_of(found), found.rescued_step or 0)
         return found
 
     def _saved_reports(self) -> list[Report]:

@@ -85,7 +85,7 @@ save = (counted := Run()).save
         (MOVES, "`Position.inner['seen'][0]`"),
         (MOVES | {"DISABLE": "checkpoints"}, "`Position.inner['seen'][0]`"),
         ({"first": COUNTS_FIRST, "before": "counted.step += 1"}, "`Run.step`"),
-        ({"first": "model.append(torch.nn.BatchNorm1d(4))"}, "The buffer `2.num_batches_tracked`"),
+        ({"first": "model.append(torch.nn.BatchNorm1d(4))"}, "The model's buffer `2.num_batches_tracked`"),
     ],
     ids=["a stream's position", "with checkpoints disabled", "a counter on an object", "buffers"],
 )

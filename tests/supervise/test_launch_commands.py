@@ -32,9 +32,14 @@ def test_a_loop_on_two_nodes_is_restarted_after_a_kill_and_not_after_a_bug(tmp_p
 def test_a_preempted_loop_under_accelerate_launch_goes_on_with_the_same_command(forker, tmp_path):
     script = unedited("loop", dict.fromkeys([8, 12], "time.sleep(1)"))
     command = [sys.executable, "-m", "accelerate.commands.launch", "--cpu", *script]
-    for steps in ("steps 0 to 8", "steps 8 to 12"):
+    began = 0
+    for signalled_after in (8, 12):
         (job := supervise(tmp_path / "job", *command)).wait_for("FAULT NOW", seconds=120)
         os.kill(job.pids[0], signal.SIGTERM)
-        assert (stopped := job.finish()).codes == [75] and steps in stopped.output, stopped.output
+        stopped = job.finish()
+        assert stopped.codes == [75], stopped.output
         assert {each["kind"] for each in stopped.reports} == {"preempted"}
+        saved = max(each["rescue"]["step"] for each in stopped.reports)
+        assert saved > signalled_after and f"steps {began} to {saved} " in stopped.output, stopped.output
+        began = saved
     assert_as_if_uninterrupted(supervise(tmp_path / "job", *command).finish(190), forker, "loop", ranks=1)
