@@ -62,8 +62,8 @@ def _batches(loader: Any, batches: Generator[Any, None, None]) -> Generator[Any,
                 events.FETCH.emit(dataset, epoch.is_exhausted)
                 fetching[thread] = epoch
             try:
-                if epoch.watchers:
-                    epoch.tell("before_batch")
+                if epoch.watchers or epoch.paused:
+                    epoch.begin_batch(rank.training_calls)
                 batch = [next(batches)]
             except StopIteration:
                 is_complete = epoch.is_exhausted = True
@@ -159,8 +159,8 @@ def plain_next(call: Call) -> Any:
     epoch: Epoch | None = iterator.__dict__.get(_EPOCH)
     try:
         fetching[thread] = epoch
-        if epoch and epoch.watchers:
-            epoch.tell("before_batch")
+        if epoch and (epoch.watchers or epoch.paused):
+            epoch.begin_batch(rank.training_calls)
         batch = call()
     except StopIteration:
         if epoch and not epoch.is_over:

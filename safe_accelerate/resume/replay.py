@@ -19,6 +19,10 @@ from . import loaders, workers
 from .record import SavedLoader, Snapshot
 from .recorder import Histories, Recorder
 
+# A script that skips by `continue` reads every batch. Only the first and the last of those need a replay.
+_FIRST_BATCHES_WATCHED = 256
+_LAST_BATCHES_WATCHED = 1024  # beyond those that the loader's workers fetch ahead
+
 
 @dataclass
 class LoadedRng:
@@ -64,11 +68,12 @@ class Replay(EpochWatcher):
         self._lent_to: Any = None  # a sampler that was given a temporary generator for its shuffle
         self._unseen_from: int | None = None  # the fetch to jump to, if the script has restarted the epoch
         self._is_last_batch_short = False
+        self._fetches_ahead = 0
 
     def prepare(self, loader: Any, may_set_epoch: bool) -> None:
         """Puts the loader in its state at the start of the recorded epoch. Call this before creating the `Recorder`."""
         saved, generators = self.saved, loaders.generators_of(loader)
-        self._rng_at_start = rng.take()
+        self._rng_at_start, self._fetches_ahead = rng.take(), loader.num_workers * (loader.prefetch_factor or 0)
         if self.loaded.has_trained:  # Leave shared generators alone, since another loader may have drawn from them.
             generators = {role: each for role, each in generators.items() if not _is_shared(each, loader)}
         per_batch, next_batch = huggingface.fetches_per_batch(loader), saved.given - saved.is_last_untrained
@@ -214,6 +219,10 @@ class Replay(EpochWatcher):
         elif recorder.epoch.given == 1:
             # A script that draws here is using the batches, and resetting the RNG would repeat its draws.
             self.script_draws = rng.take() != self._rng_at_first_batch
+        elif recorder.epoch.given == _FIRST_BATCHES_WATCHED:
+            until = saved.given - recorder.first_batch - _LAST_BATCHES_WATCHED - self._fetches_ahead
+            if until > recorder.epoch.given:
+                recorder.epoch.pause_watchers(until, self.loaded.calls)
         if saved.given and recorder.epoch.given and recorder.given == saved.given and not self.loaded.has_trained:
             self._catch_up()
 

@@ -43,6 +43,8 @@ class Epoch:
         self.taken: deque[Any] = deque(maxlen=2)
         self.iterator: ref[Any] | None = None  # torch's
         self.watchers: tuple[EpochWatcher, ...] = ()
+        self.paused: tuple[EpochWatcher, ...] = ()
+        self._paused_until = self._calls_at_pause = 0
 
     @property
     def is_live(self) -> bool:
@@ -55,6 +57,19 @@ class Epoch:
 
     def unwatch(self, watcher: EpochWatcher) -> None:
         self.watchers = tuple(each for each in self.watchers if each is not watcher)
+
+    def pause_watchers(self, until: int, training_calls: int) -> None:
+        """Calls no watcher until the script has been given `until` batches, or has trained on one."""
+        self.paused, self.watchers = self.watchers, ()
+        self._paused_until, self._calls_at_pause = until, training_calls
+
+    def begin_batch(self, training_calls: int) -> None:
+        """Ends a pause that is over, and tells the watchers that a batch is about to be read."""
+        if self.paused:
+            if self.given < self._paused_until and training_calls == self._calls_at_pause:
+                return
+            self.watchers, self.paused = self.paused, ()
+        self.tell("before_batch")
 
     def tell(self, stage: str, *args: Any) -> Any:
         """Calls the method named `stage` on each watcher, and returns the last result that is not None.

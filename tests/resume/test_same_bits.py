@@ -42,6 +42,14 @@ def test_a_loop(forker, tmp_path, job):
     assert result.said.count("restored the") >= 1 and not result.reports
 
 
+@pytest.mark.parametrize("job", [{}, {"workers": 1}, {"loader": "plain"}], ids=["prepared", "workers", "plain"])
+def test_a_long_skip_by_continue(forker, tmp_path, job):
+    """The replay pauses in the middle of so many batches. They are accumulated, which makes them quick."""
+    job = job | {"goes_on": "continue", "noise": "t", "samples": 1600, "batch": 1, "accumulation": 100, "last": 16}
+    result = resume(forker, tmp_path / "job", [15], 1, **job)
+    assert result.has_same_samples and result.has_same_bits and not result.reports, result.said
+
+
 @pytest.mark.upstream
 @pytest.mark.parametrize("job", JOBS)
 def test_upstream_ends_with_other_bits(forker, tmp_path, job):
