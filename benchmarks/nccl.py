@@ -65,7 +65,6 @@ def measure(repeats):
             spread = {"value": max(seconds), "low": min(seconds), "high": max(seconds)}
             results[f"report: {name}, {backend}, {where}"] = spread | {"target": 3, "unit": "s"}
     first, cached = map(statistics.median, zip(*(added_to_start_up(forker) for _ in range(repeats)), strict=True))
-    forker.close()
     return results | {
         f"first probe, {where}": {"value": first, "unit": "s"},
         f"cached verdict, {where}": {"value": 1000 * cached, "unit": "ms", "target": 100},

@@ -96,7 +96,6 @@ def main():
         path.write_text(
             json.dumps(json.loads(json.dumps(results), parse_float=lambda s: float(f"{float(s):.4g}")), indent=1) + "\n"
         )
-    forker.close()
     if "goodput" in options.only:
         draw_chart(results["goodput"], options.out / "chart.png")
 

@@ -8,9 +8,7 @@ pytestmark = [needs("peft"), pytest.mark.xdist_group("downstream")]
 
 @pytest.fixture(scope="module")
 def forker():
-    forker = Forker(programs.MODULES)
-    yield forker
-    forker.close()
+    return Forker(programs.MODULES)
 
 
 @pytest.mark.parametrize("name", programs.PROGRAMS)

@@ -9,15 +9,13 @@ from harness import Forker, needs, programs
 from harness.rescues import PREEMPT, checksums
 from harness.supervised import JOB, steps_taken, unedited
 
-pytestmark = [needs("transformers"), pytest.mark.xdist_group("checkpoints")]
+pytestmark = needs("transformers")
 STOP = {12: "os._exit(0)"}
 
 
 @pytest.fixture(scope="module")
 def forker():
-    forker = Forker(programs.MODULES[:1])
-    yield forker
-    forker.close()
+    return Forker(programs.WITH_LIBRARIES)
 
 
 @pytest.fixture

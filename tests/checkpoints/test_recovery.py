@@ -8,7 +8,7 @@ import sys
 import time
 
 import pytest
-from harness import Forker, needs
+from harness import Forker, needs, programs
 from harness.checkpoints import STATE, TRAIN, names, set_aside, tree
 
 RESTART = (
@@ -680,13 +680,10 @@ TRAINER = """
 
 @pytest.fixture(scope="module")
 def with_trainer():
-    forker = Forker(["transformers.trainer"])
-    yield forker
-    forker.close()
+    return Forker(programs.WITH_LIBRARIES)
 
 
 @needs("peft")
-@pytest.mark.xdist_group("recovery")
 class TestTrainer:
     @pytest.fixture
     def forker(self, with_trainer):

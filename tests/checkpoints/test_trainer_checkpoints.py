@@ -9,14 +9,12 @@ from harness import Forker, needs, programs
 from harness.checkpoints import TRAIN, names, tree
 from sweeps import kill_points
 
-pytestmark = [needs("peft"), needs("diffusers"), pytest.mark.xdist_group("checkpoints")]
+pytestmark = [needs("peft"), needs("diffusers")]
 
 
 @pytest.fixture(scope="module")
 def forker():
-    forker = Forker([*programs.MODULES, *kill_points.MODULES])
-    yield forker
-    forker.close()
+    return Forker(programs.WITH_LIBRARIES)
 
 
 @pytest.mark.parametrize("style", kill_points.STYLES)

@@ -165,14 +165,11 @@ def test_it_can_be_left_out(run):
 
 
 @needs("peft")
-@pytest.mark.xdist_group("checkpoints")
 class TestTrainer:
     @pytest.fixture(scope="class")
     @classmethod
     def forker(cls):
-        forker = Forker(programs.MODULES)
-        yield forker
-        forker.close()
+        return Forker(programs.WITH_LIBRARIES)
 
     def test_the_batch_among_those_fetched_together_and_the_checkpoint(self, run):
         outcome = run("""

@@ -4,7 +4,7 @@ import pytest
 from harness import Forker, needs, programs
 from harness.training_bugs import JOB, schedule
 
-pytestmark = [needs("peft"), pytest.mark.xdist_group("training bugs in libraries")]
+pytestmark = [needs("peft")]
 TRAINER = """
         import peft
         optimizer = torch.optim.AdamW(model.parameters(), lr=0.01)  {first}
@@ -29,9 +29,7 @@ UNDER_TRAINER = {
 
 @pytest.fixture(scope="module")
 def forker():
-    forker = Forker(["safe_accelerate", *programs.MODULES])
-    yield forker
-    forker.close()
+    return Forker(programs.WITH_LIBRARIES)
 
 
 @pytest.mark.parametrize("says", UNDER_TRAINER)

@@ -34,9 +34,7 @@ dist.destroy_process_group()
 
 @pytest.fixture(scope="session")
 def forker():
-    forker = GpuForker(["safe_accelerate"])
-    yield forker
-    forker.close()
+    return GpuForker(["safe_accelerate"])
 
 
 class Probes:

@@ -52,13 +52,10 @@ def test_a_restart_after_a_kill_has_the_same_bits(forker, backend, style, point)
 
 
 @needs("peft")
-@pytest.mark.xdist_group("sharded")
 class TestSharded:
     @pytest.fixture(scope="class")
     def forker(self):
-        forker = GpuForker(programs.MODULES)
-        yield forker
-        forker.close()
+        return GpuForker(programs.WITH_LIBRARIES)
 
     @pytest.mark.parametrize(("style", "victim"), programs.SHARDED_KILLS)
     def test_fsdp2(self, forker, script, backend, style, victim):

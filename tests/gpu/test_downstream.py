@@ -17,9 +17,7 @@ SCRIPTS = ["script", "sync", "ops", "distributed_data_loop", "ddp_comm_hook", "m
 def forker():
     modules = [*programs.MODULES, "diffusers.models.unets.unet_2d", "sklearn.datasets"]
     env = {"ON_GPU": "1", "CUBLAS_WORKSPACE_CONFIG": ":4096:8", "SAFE_ACCELERATE_TRANSPORT": "native"}
-    forker = GpuForker(modules, env)
-    yield forker
-    forker.close()
+    return GpuForker(modules, env)
 
 
 @pytest.mark.parametrize("name", programs.PROGRAMS | programs.PLUGINS)

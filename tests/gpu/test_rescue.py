@@ -61,14 +61,11 @@ def test_steps_get_no_added_collective_and_no_added_wait_for_the_gpu(rescued):
 
 
 @needs("peft")
-@pytest.mark.xdist_group("trainer rescue")
 class TestTrainer:
     @pytest.fixture(scope="class")
     @classmethod
     def forker(cls):
-        forker = GpuForker(["safe_accelerate", programs.MODULES[0]])
-        yield forker
-        forker.close()
+        return GpuForker(programs.WITH_LIBRARIES)
 
     @pytest.fixture
     def with_trainer(self, rescued):

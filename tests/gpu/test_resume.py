@@ -45,14 +45,11 @@ def test_ranks_that_resume_from_different_steps(job):
 
 
 @needs("peft")
-@pytest.mark.xdist_group("checkpoints")
 class TestTrainer:
     @pytest.fixture(scope="class")
     @classmethod
     def forker(cls):
-        forker = GpuForker(programs.MODULES[:1])
-        yield forker
-        forker.close()
+        return GpuForker(programs.WITH_LIBRARIES)
 
     def test_fp16_with_augmentation(self, forker, tmp_path, backend):
         job = {"goes_on": "trainer", "precision": "fp16", "noise": "t", "device": "cuda"}

@@ -416,9 +416,7 @@ def test_the_recorder_is_called_on_only_where_it_records(run):
 
 @pytest.fixture(scope="module")
 def unrecorded():
-    forker = Forker(env={"TORCH_FR_BUFFER_SIZE": "0"})
-    yield forker
-    forker.close()
+    return Forker(env={"TORCH_FR_BUFFER_SIZE": "0"})
 
 
 @pytest.mark.parametrize(

@@ -7,14 +7,12 @@ import pytest
 from harness import Forker, needs, needs_recorder, programs
 from harness.rescues import CRASH, KILL, LONE_GATHER, Rescued, checksums
 
-pytestmark = [needs("peft"), needs_recorder, pytest.mark.xdist_group("trainer rescue")]
+pytestmark = [needs("peft"), needs_recorder]
 
 
 @pytest.fixture(scope="module")
 def forker():
-    forker = Forker(["safe_accelerate", programs.MODULES[0]])
-    yield forker
-    forker.close()
+    return Forker(programs.WITH_LIBRARIES)
 
 
 @pytest.fixture

@@ -143,14 +143,11 @@ def test_attempts_that_are_shorter_than_an_epoch_come_to_a_new_shuffle(forker, t
 
 
 @needs("transformers")
-@pytest.mark.xdist_group("checkpoints")
 class TestTrainer:
     @pytest.fixture(scope="class")
     @classmethod
     def forker(cls):
-        forker = Forker(programs.MODULES[:1])
-        yield forker
-        forker.close()
+        return Forker(programs.WITH_LIBRARIES)
 
     @pytest.mark.parametrize(
         "job",

@@ -170,7 +170,6 @@ def main():
                 print(f"\n== {result}\n{plan}\n{details}", flush=True)
             if done % 50 == 0 or done == len(plans):
                 print(f"{done}/{len(plans)} after {time.monotonic() - began:.0f} s: {dict(tally)}", flush=True)
-    forker.close()
     return int(tally["different"] > 0)
 
 

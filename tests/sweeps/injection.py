@@ -45,7 +45,6 @@ def main():
             slowest = max(slowest, outcome.seconds_after_fault or 0)
             if outcome.hung or (outcome.seconds_after_fault or 0) > SECONDS / 2:
                 print(f"== {case}: {result} after {outcome.seconds_after_fault}\n{outcome.output}", flush=True)
-    forker.close()
     print(f"{len(called)} functions: {dict(tally)}; the slowest took {slowest:.0f} s")
     return int(tally["hung"] > 0 or not tally["ended"])
 

@@ -90,7 +90,6 @@ def main():
                     has_failed = True
                     print(f"== {style}, rank {point[0]}, event {point[1]}: {result}\n{output}", flush=True)
         print(f"{style}, {arm}: {dict(tally)}", flush=True)
-    forker.close()
     return int(has_failed)
 
 

@@ -294,17 +294,14 @@ def sweep(scratch, options):
     """Returns the names of the runs that fail."""
     (data := scratch / "data").mkdir(parents=True)
     forker, failed = Forker(WARM, environment(data) | {"HF_HOME": str(scratch / "home")}), []
-    try:
-        forker.start(DATA, data, ranks=1).finish(DEADLINE).assert_finished()
-        for name in options.only:
-            script = SCRIPTS[name]
-            (folder := scratch / name).mkdir()
-            for each in data.iterdir():
-                (folder / each.name).symlink_to(data / script.folders.get(each.name, each.name))
-            runs = {name: ""} | ({f"{name}, resumed": script.resume} if script.resume else {})
-            failed += [title for title, more in runs.items() if not run(forker, title, script, more, folder, options)]
-    finally:
-        forker.close()
+    forker.start(DATA, data, ranks=1).finish(DEADLINE).assert_finished()
+    for name in options.only:
+        script = SCRIPTS[name]
+        (folder := scratch / name).mkdir()
+        for each in data.iterdir():
+            (folder / each.name).symlink_to(data / script.folders.get(each.name, each.name))
+        runs = {name: ""} | ({f"{name}, resumed": script.resume} if script.resume else {})
+        failed += [title for title, more in runs.items() if not run(forker, title, script, more, folder, options)]
     return failed
 
 

@@ -87,7 +87,6 @@ def main():
                     has_failed = True
                     print(f"== {fault}, seed {seed}: {result}\n{output}", flush=True)
         print(f"{fault}: {dict(tally)}", flush=True)
-    forker.close()
     with tempfile.TemporaryDirectory() as scratch:
         (folder := Path(scratch, "job")).mkdir()
         print(f"restarts: {(worked := restarts(options.restarts, folder))} of {options.restarts}")

@@ -75,7 +75,6 @@ def main():
 
     with ThreadPoolExecutor(3) as pool:
         list(pool.map(run, options.only or range(options.first, options.first + options.jobs)))
-    forker.close()
     for (arm, verdict), count in sorted(counts.items()):
         print(f"{arm}: {verdict}: {count}")
     return any(counts["ours", each] for each in ("failed", "other bits", "warned"))

@@ -203,7 +203,6 @@ def main():
     finally:
         for burner in burners:
             burner.kill()
-        forker.close()
     return int(tally["ok"] != len(cases))
 
 
