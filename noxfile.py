@@ -139,7 +139,7 @@ def real_scripts(session):
 @nox.session
 def other_peoples_scripts(session):
     """Run 44 training scripts of accelerate, diffusers, PEFT and TRL unedited, and fail on a false finding."""
-    libraries = ["datasets", "tensorboard", "trl", "evaluate", "timm", "schedulefree", "prodigyopt"]
+    libraries = ["datasets", "tensorboard", "trl", "evaluate", "timm", "schedulefree", "prodigyopt", "braceexpand"]
     install(session, "test", *libraries, "webdataset==0.2.86", torch=("torch==2.14.1", "torchvision==0.29.1"))
     sweep(session, "other_peoples_scripts")
 

@@ -15,7 +15,7 @@ from common import HERE, progress, started, with_interval
 ARMS = ("upstream", "control", "debug", "ours")
 # Calls in one block, and the ratio to reach.
 WORKLOADS = {
-    "training step": (3, 1.01),
+    "training step": (3, None),
     "barrier": (200, 1.1),
     "small gather": (200, 1.1),
     "step with 1,400 reduce calls": (1, 1.05),

@@ -34,7 +34,7 @@ def marked(path):
 @pytest.mark.parametrize("path", [marked(path) for path in FAULTS + HEALTHY])
 def test_job_ends_as_expected(start, path):
     expect, (launch, out_of_reach) = expectation(path), options(path)
-    job = start(path, **launch)
+    job = start(path, fresh=True, **launch)
     outcome = job.finish(ignoring=out_of_reach)
     if expect["ends"] == "ok":
         outcome.assert_finished()

@@ -2,7 +2,6 @@ import safe_accelerate
 
 # One rank of a random healthy job that saves. Its plan, made by differential.py, is the first argument.
 # Only the main rank has habits, and all that it prints and writes follows from the plan.
-# The import comes first, so that the harness forks this job from a parent that has loaded the package.
 
 import json
 import os

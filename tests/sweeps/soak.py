@@ -189,7 +189,7 @@ def main():
     burners = [
         subprocess.Popen(["nice", "-n19", sys.executable, "-c", "while True: pass"]) for _ in range(os.cpu_count())
     ]
-    forker = Forker() if options.nccl is None else GpuForker()
+    forker = (Forker if options.nccl is None else GpuForker)(["safe_accelerate"])
     tally, began = collections.Counter(), time.monotonic()
     try:
         with ThreadPoolExecutor(options.parallel) as pool:
