@@ -37,6 +37,7 @@ _SLOW_LOADER = (
 )
 _CLEAR_MARGIN = 0.25  # of the time spent waiting; the share is sampled, so a smaller gap may be chance
 _LONG_WAIT = 3.0
+_PACE_SECONDS = 30.0  # Step times are not shown once the latest step is older than this.
 _LOADER_SHARE = 0.25
 _MOST_ROWS_SHOWN = 30
 _MOST_PACES_SHOWN = 8
@@ -134,7 +135,7 @@ def _summarise(job: JobSnapshot) -> dict[str, Any]:
             held = [wait.seconds for wait in snapshot.waits if not snapshot.free]
             seconds = max(held, default=snapshot.call.seconds if snapshot.call else snapshot.seconds_in_place)
             entry |= {"seconds": round(seconds, 1), "waiting_share": round(snapshot.waiting_share, 2)}
-            if pace := snapshot.pace:
+            if (pace := snapshot.pace) and snapshot.seconds_since_step < max(2 * pace.seconds, _PACE_SECONDS):
                 shares = {"data_share": pace.data, "compute_share": pace.compute, "waiting_share": pace.waiting}
                 entry |= {"step_seconds": round(pace.seconds, 4)} | {key: round(it, 2) for key, it in shares.items()}
             if _is_stepping(snapshot) and entry["state"] == "not working":
@@ -160,8 +161,7 @@ def _waited_for(job: JobSnapshot) -> list[int]:
     stalls = find_stalls(job)
     present = {rank: snapshot for rank, snapshot in job.live.items() if not snapshot.left}
     are_stepping = not job.silent and all(map(_is_stepping, present.values()))
-    late = [] if are_stepping else late_ranks(job, [stall for stall in stalls if stall.seconds >= _LONG_WAIT])
-    if late:
+    if late := late_ranks(job, [stall for stall in stalls if stall.seconds >= _LONG_WAIT]):
         return late
     shares = {
         rank: each.pace.waiting if each.pace and are_stepping else each.waiting_share for rank, each in present.items()

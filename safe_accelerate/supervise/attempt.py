@@ -180,6 +180,10 @@ class Attempt:
 
             self._wait_until(lambda: self.told_to_end or is_gone(), _SECONDS_FOR_OLD_STORE)
 
+    def pause(self, seconds: float) -> None:
+        """Waits for so long, or until the supervisor is told to end."""
+        self._wait_until(lambda: self.told_to_end, seconds)
+
     def failure(self) -> Report | None:
         """Returns the report of the failure that has ended this attempt, or None if there is none."""
         reports = self._reports or [each for each in self._saved_reports() if each.id not in self._survived]

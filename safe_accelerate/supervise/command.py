@@ -23,6 +23,8 @@ from .attempt import Attempt
 from .inbox import Inbox
 
 _ATTEMPTS_THAT_GET_NO_FURTHER = 3  # in a row
+_SECONDS_FOR_A_SAVE = 60  # A torn checkpoint is set aside only once it has not changed for so long.
+_CANNOT_START = (2, 126, 127)  # Python and the shell exit with these for a missing file or wrong arguments.
 _TERMINATION_LOG, _TERMINATION_LOG_BYTES = Path("/dev/termination-log"), 4096  # Kubernetes shows it with the pod.
 
 
@@ -83,6 +85,9 @@ def main(options: argparse.Namespace) -> int:
         code, reason = _verdict(attempt, report, entries, options)
         if code is None:
             attempt.wait_for_other_nodes()
+            if report and report.kind == "checkpoint_fault" and attempt.ended is None:
+                say(f"waiting for {_SECONDS_FOR_A_SAVE} s, in case that checkpoint is still being written.")
+                attempt.pause(_SECONDS_FOR_A_SAVE)
             code = EXIT_WORTH_A_RETRY if attempt.told_to_end else None
         if code is not None:
             table = history.table(earlier + entries)
@@ -112,9 +117,9 @@ def _without_a_report(attempt: Attempt) -> Report | None:
     if attempt.told_to_end or attempt.has_had_a_notice:
         return None
     how = f"was killed by {signals.name_of(-code)}" if code < 0 else f"exited with {code}"
-    return Report.of(
-        "rank_exited", f"the command {how}, and left no report", "See the end of its log.", [row], [], True
-    )
+    summary, has_started = f"the command {how}, and left no report", bool(attempt.members) or attempt.ended is not None
+    is_retryable = has_started or code not in _CANNOT_START
+    return Report.of("rank_exited", summary, "See the end of its log.", [row], [], is_retryable)
 
 
 def _entry(attempt: Attempt, report: Report | None) -> history.Entry:

@@ -18,10 +18,12 @@ from ..runtime.records import Wait
 from ..runtime.stacks import ThreadSample
 from ..shutdown import alerts, policy, sequence, stop
 from ..shutdown.sequence import Phase
+from ..store import keys
 from ..system import signals, sigterm
 from . import watchdog_thread
 
 _DIAGNOSIS_SECONDS = 8.0
+_LOOK_SECONDS, _HEARING_SECONDS = 0.5, 2.0
 
 
 def raise_if_peer_lost(error: BaseException) -> None:
@@ -41,8 +43,26 @@ def note_lost_peer(error: BaseException) -> None:
     The error is diagnosed later if the rank leaves the job without having run another collective.
     """
     if (job := state.current.job) and (wait := _failed_wait(error)):
+        _wait_for_a_requested_stop(job)
         policy.raise_stop_error(error)
         job.uncaught_failure = wait, job.groups.total_count()
+
+
+def _wait_for_a_requested_stop(job: Job) -> None:
+    """Waits until this rank has begun the job's stop, if one was requested.
+
+    A peer that has heard of the stop first closes its connections, and that is then the cause of this rank's error.
+    """
+    requests: list[object] = []
+
+    def look() -> None:
+        with job.tolerating_loss():
+            requests.append(job.store and job.store.get(keys.STOP_REQUEST))
+
+    if state.current.stop.report is None:
+        watchdog_thread.current().submit(look, wait=_LOOK_SECONDS)  # The store may not answer.
+        if any(requests):
+            sequence.current().wait_for(Phase.REPORTED, _HEARING_SECONDS)
 
 
 def diagnose_before_leaving(job: Job, error: BaseException | None) -> None:

@@ -202,3 +202,10 @@ def test_status_finds_a_job_of_one_process(start):
     shown = subprocess.run(command, capture_output=True, text=True, timeout=60).stdout
     own = shown.partition(f"Job of one process, pid {job.pids[0]}\n")[2].partition("Job ")[0]
     assert "step 3" in own and 'print("running")' in own and "the training thread" in own, shown
+
+
+def test_a_hang_after_a_slow_step_is_not_blamed_on_the_rank_that_was_slow(start):
+    pause = "time.sleep(24 * (step == 2 and rank == 0)); step == 3 and rank == 1 and threading.Event().wait()"
+    (job := start(LOOP.format(pause=pause))).wait_for("running", 2)
+    time.sleep(4)
+    assert status_of(job, job.port)["waited_for"] == [1]

@@ -250,3 +250,16 @@ def test_a_note_on_an_error_does_not_take_its_place_in_the_report(run):
         a.wait_for_everyone()
     """)
     assert "ValueError: a bad sample" in str(outcome.report)
+
+
+def test_a_rank_whose_wait_is_ended_before_it_has_heard_of_the_stop_raises_our_error(run):
+    outcome = run("""
+        a = start()
+        validation = a.prepare(torch.utils.data.DataLoader(range(8), shuffle=True))
+        try:
+            a.wait_for_everyone() if rank else next(iter(validation))
+        except RuntimeError as error:
+            print("ours:", isinstance(error, safe_accelerate.SafeAccelerateError))
+    """, store="torchrun")  # fmt: skip
+    outcome.assert_stopped("collective_mismatch")
+    assert outcome.output.count("ours: True") == 2, outcome.output

@@ -43,3 +43,13 @@ def test_a_preempted_loop_under_accelerate_launch_goes_on_with_the_same_command(
         assert saved > signalled_after and f"steps {began} to {saved} " in stopped.output, stopped.output
         began = saved
     assert_as_if_uninterrupted(supervise(tmp_path / "job", *command).finish(190), forker, "loop", ranks=1)
+
+
+def test_a_checkpoint_that_has_just_been_torn_is_waited_out(forker, tmp_path):
+    (folder := tmp_path / "job").mkdir()
+    script = unedited("loop")
+    forker.start(script[0], folder, 1, args=script[1:], upstream=True).finish().assert_finished()
+    os.truncate(folder / "out/checkpoint-20/optimizer.bin", 100)
+    outcome = supervise(folder, sys.executable, *script).finish(300)
+    assert outcome.codes == [0] and "waiting for 60 s" in outcome.output, outcome.output
+    assert steps_taken(folder) == [*range(1, 21), *range(16, 21)]

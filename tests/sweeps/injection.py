@@ -21,7 +21,7 @@ def run(forker, folder, target, how, backend="gloo", wait="all_reduce"):
     """Rank 1 never comes, so only a launcher would end it."""
     (folder := Path(folder, "job")).mkdir()
     env = {} if backend == "gloo" else selecting(backend) | SLEEPING | {"SAFE_ACCELERATE_TRANSPORT": "native"}
-    job = forker.start(JOB, folder, 2, env, [json.dumps([target, how, backend, wait])])
+    job = forker.start(JOB, folder, 2, env, [json.dumps([target, how, backend, wait])], fresh=True)
     return job.finish(after_fault=SECONDS, ignoring=[1], with_bugs=True)
 
 
