@@ -3,7 +3,7 @@
 import contextlib
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -61,6 +61,18 @@ class OldCopy:
                 self.backup.give_up()
 
     # Saving over the old copy.
+
+    def drop_earlier_backup(self, is_before_main: Callable[[], bool], has_main_let_go: Callable[[], bool]) -> None:
+        """Deletes the backup that the main rank has left of a complete save. The other ranks call this.
+
+        On NCCL a rank can reach its next save after the main rank has died. That backup would keep it from making its
+        own, and the checkpoint would be left with this rank's later files.
+        """
+        with signals.suppress(OSError):
+            if (backup := Backup.find(self._target)) and (backup.is_void or backup.is_written) and is_before_main():
+                manifest = backup.read_manifest()
+                if backup.is_void or (manifest and restore.is_new_one_better(backup, manifest) and has_main_let_go()):
+                    backup.drop()
 
     def back_up(self) -> None:
         """Starts the backup, before upstream's call. The main rank backs files up now, other ranks as they write."""

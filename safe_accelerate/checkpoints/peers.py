@@ -97,6 +97,10 @@ class Peers:
     def has_main_reached(self, phase: Phase) -> bool:
         return any(post[:3] >= self._own._replace(phase=phase)[:3] for post in self._read([0]).values())
 
+    def latest_phase_of_main(self) -> int | None:
+        """Returns the main rank's phase in its latest save of this series, or None if that is unknown."""
+        return post.phase if (post := self._read([0]).get(0)) else None
+
     def has_job_failed(self) -> bool:
         with contextlib.suppress(StoreLost):
             if (store := self._job.store) and failure.shared(store):

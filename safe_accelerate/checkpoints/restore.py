@@ -36,7 +36,7 @@ def put_back(backup: Backup) -> None:
 
 def _put_back(backup: Backup) -> None:
     manifest, target = backup.read_manifest(), backup.target
-    if backup.is_void or not backup.files.exists() or (manifest and _is_new_one_better(backup, manifest)):
+    if backup.is_void or not backup.files.exists() or (manifest and is_new_one_better(backup, manifest)):
         backup.drop()
     elif manifest and manifest.is_moved:
         place = aside.move_folder(target)
@@ -58,7 +58,7 @@ def _finish(backup: Backup, place: Path | None, lost: list[str]) -> None:
         say(text + (f" There was no old copy of {', '.join(lost[:3])}, which may be torn." if lost else ""))
 
 
-def _is_new_one_better(backup: Backup, manifest: Manifest) -> bool:
+def is_new_one_better(backup: Backup, manifest: Manifest) -> bool:
     """Returns whether to keep the new save.
 
     That is so if all ranks had written their files, or if the main rank had and the script may have recorded the save

@@ -51,6 +51,15 @@ def test_a_restart_after_a_kill_has_the_same_bits(forker, backend, style, point)
     assert result == "ok", output
 
 
+@pytest.mark.parametrize("store", ["rank 0", "launcher"])
+def test_a_rank_that_runs_on_to_its_next_save_after_the_main_rank_has_died_in_its_clean_up(forker, backend, store):
+    sweep = kill_points.Sweep(forker, "latest", backend=backend)
+    last = max(event for rank, event in sweep.points if rank == 0)
+    for event in (last - 14, last - 10):
+        result, output = sweep.kill_at([0, event], store=store, delays={1: 0.9})
+        assert result == "ok", output
+
+
 @needs("peft")
 class TestSharded:
     @pytest.fixture(scope="class")
