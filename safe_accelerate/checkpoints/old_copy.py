@@ -62,7 +62,7 @@ class OldCopy:
 
     # Saving over the old copy.
 
-    def drop_earlier_backup(self, is_before_main: Callable[[], bool], has_main_let_go: Callable[[], bool]) -> None:
+    def drop_earlier_backup(self, is_before_main: Callable[[], bool], is_main_done: Callable[[], bool]) -> None:
         """Deletes the backup that the main rank has left of a complete save. The other ranks call this.
 
         On NCCL a rank can reach its next save after the main rank has died. That backup would keep it from making its
@@ -71,7 +71,7 @@ class OldCopy:
         with signals.suppress(OSError):
             if (backup := Backup.find(self._target)) and (backup.is_void or backup.is_written) and is_before_main():
                 manifest = backup.read_manifest()
-                if backup.is_void or (manifest and restore.is_new_one_better(backup, manifest) and has_main_let_go()):
+                if backup.is_void or (manifest and restore.is_new_one_better(backup, manifest) and is_main_done()):
                     backup.drop()
 
     def back_up(self) -> None:

@@ -47,13 +47,13 @@ class Save:
         if self.old_copy.is_saved_over:
             self.old_copy.backup = inherited.backup if inherited else None
             if not plan.is_writer:
-                self.old_copy.drop_earlier_backup(self._is_before_the_main_rank, self._has_main_rank_let_go)
+                self.old_copy.drop_earlier_backup(self._is_before_the_main_rank, self._is_main_rank_done_or_gone)
             self.old_copy.back_up()
 
     def _is_before_the_main_rank(self) -> bool:
         return not self._peers.has_main_reached(Phase.WRITING) if self._peers else self._has_lost_store
 
-    def _has_main_rank_let_go(self) -> bool:
+    def _is_main_rank_done_or_gone(self) -> bool:
         """Returns whether the main rank has no more use for its earlier save's backup, or may have died."""
         peers = self._peers
         return not peers or peers.has_job_failed() or peers.latest_phase_of_main() in (None, Phase.OLD_COPY_DELETED)

@@ -23,7 +23,8 @@ from ..system import signals, sigterm
 from . import watchdog_thread
 
 _DIAGNOSIS_SECONDS = 8.0
-_LOOK_SECONDS, _HEARING_SECONDS = 0.5, 2.0
+_STORE_READ_SECONDS = 0.5  # for the watchdog to read whether a stop was requested
+_STOP_BEGIN_SECONDS = 2.0  # for it to begin that stop on this rank
 
 
 def raise_if_peer_lost(error: BaseException) -> None:
@@ -60,9 +61,9 @@ def _wait_for_a_requested_stop(job: Job) -> None:
             requests.append(job.store and job.store.get(keys.STOP_REQUEST))
 
     if state.current.stop.report is None:
-        watchdog_thread.current().submit(look, wait=_LOOK_SECONDS)  # The store may not answer.
+        watchdog_thread.current().submit(look, wait=_STORE_READ_SECONDS)  # The store may not answer.
         if any(requests):
-            sequence.current().wait_for(Phase.REPORTED, _HEARING_SECONDS)
+            sequence.current().wait_for(Phase.REPORTED, _STOP_BEGIN_SECONDS)
 
 
 def diagnose_before_leaving(job: Job, error: BaseException | None) -> None:
