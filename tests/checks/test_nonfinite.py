@@ -31,6 +31,16 @@ def test_a_nan_that_was_handled_earlier_is_not_taken_for_the_origin(run):
     assert_origin(outcome, "loss", 4, True)
 
 
+def test_a_rank_that_is_asked_before_it_has_ended_the_step_still_tells_of_its_loss(run):
+    outcome = run(loop(loss=IN_LOSS, before_step="time.sleep(number == 5 and rank == 1); optimizer.step()"))
+    assert_origin(outcome, "loss", 5, True)
+
+
+def test_a_rank_that_does_not_end_the_step_in_time_is_not_cleared(run):
+    outcome = run(loop(loss=IN_LOSS, before_step="time.sleep(4 * (number == 5 and rank == 1)); optimizer.step()"))
+    assert "the loss of another rank may be the cause" in " ".join(outcome.output.split()), outcome.output
+
+
 def test_one_process_with_a_loader_that_is_not_prepared(run):
     outcome = run("""
         a, model = start(), torch.nn.Linear(1, 1)

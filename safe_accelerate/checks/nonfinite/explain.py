@@ -21,6 +21,7 @@ _ADVICE = {
     "unknown": "No loss or sampled gradient showed it. Look at the optimizer, and at code that edits the weights.",
 }
 _OR_THE_OPTIMIZER = "The weights were not looked at after the step before, so that step's optimizer may be the cause."
+_OR_ANOTHER_LOSS = "Not every rank has told of that step, so the loss of another rank may be the cause."
 _SKIP = "To survive such a batch, skip the step on every rank when clip_grad_norm_ returns a value that is not finite."
 
 
@@ -72,6 +73,7 @@ def explain(question: Question, answers: dict[int, Answer], world_size: int) -> 
         lines.append("That is more than one batch, since the loop fetches ahead or from several loaders.")
     lines.append(_ADVICE["loss everywhere" if where == "loss" and not suspects else where])
     lines += [_OR_THE_OPTIMIZER] * (where == "loss" and len(origins) == world_size and question.is_step_before_unseen)
+    lines += [_OR_ANOTHER_LOSS] * (where == "gradients" and len(seen) < world_size)
     lines += [_SKIP] if where in ("loss", "gradients") and not question.has_scaler else []
     lines.append(
         f"The last finite checkpoint is {last}. Resume from that."

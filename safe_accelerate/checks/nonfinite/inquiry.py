@@ -28,6 +28,7 @@ class _Inquiry:
 
     has_begun: bool = False
     has_answered: bool = False
+    catching_up: Deadline | None = None  # for a rank that has been asked about a step that it has yet to end
     is_open: bool = False  # this rank is waiting for the report
     asking: tuple[Question, Answer, Deadline] | None = None  # set only on the rank that will report
 
@@ -83,14 +84,22 @@ def _raises() -> bool:
     )
 
 
+def _is_catching_up(question: Question, history: History) -> bool:
+    """Returns whether this rank has yet to end the step in question, and there is still time to wait for that."""
+    own, latest = state.current[_Inquiry], max((each.number for each in list(history.steps)), default=0)
+    own.catching_up = own.catching_up or Deadline(_ANSWER_SECONDS - 1)
+    return not own.has_begun and latest < (question.began or 0) and not own.catching_up.is_over()
+
+
 def answer(job: Job, store: JobStore, history: History) -> bool:
     """Posts this rank's answer to the open question, if any, and returns whether this rank has answered.
 
-    If the GPU has not finished the step yet, the watchdog thread tries again later.
+    If this rank or its GPU has not finished the step yet, the watchdog thread tries again later.
     """
     own = state.current[_Inquiry]
     if not own.has_answered and (text := store.get(keys.NONFINITE)):
-        if found := _own_answer(Question(*json.loads(text)), history):
+        question = Question(*json.loads(text))
+        if not _is_catching_up(question, history) and (found := _own_answer(question, history)):
             Gather(store, keys.NONFINITE_ANSWER).post(job.rank, found)
             own.has_answered = True
         else:
