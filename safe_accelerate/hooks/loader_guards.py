@@ -1,6 +1,7 @@
 """The guards on data loaders.
 
-Each batch emits one FETCH and one FETCHED event, even though accelerate's loaders call torch's.
+Each batch emits one FETCH and one FETCHED event, even though accelerate's loaders call torch's. The exception is a long
+skip after a load, in which only the first batch emits them.
 """
 
 import sys
@@ -13,8 +14,9 @@ from weakref import ref
 
 from ..compat import data_loader, huggingface
 from ..patching.call import Call
+from ..patching.temporary import unguarded
 from ..runtime import events, state
-from ..runtime.epochs import Epoch
+from ..runtime.epochs import Epoch, Skip
 from ..runtime.records import Batch, FirstIndices
 
 _MOST_PREFETCHED, _MOST_INDICES = 4096, 16_384
@@ -57,13 +59,15 @@ def _batches(loader: Any, batches: Generator[Any, None, None]) -> Generator[Any,
     epoch = Epoch(dataset, True, 0) if is_nested else _begin_epoch(loader, is_prepared=True)
     try:
         while True:
+            if epoch.skip:
+                yield from _skipped_batches(epoch, epoch.skip, batches)
             rank, thread = state.current, threading.get_ident()
             if is_outermost := thread not in (fetching := rank.fetching):
                 events.FETCH.emit(dataset, epoch.is_exhausted)
                 fetching[thread] = epoch
             try:
-                if epoch.watchers or epoch.paused:
-                    epoch.begin_batch(rank.training_calls)
+                if epoch.watchers:
+                    epoch.tell("before_batch")
                 batch = [next(batches)]
             except StopIteration:
                 is_complete = epoch.is_exhausted = True
@@ -77,12 +81,38 @@ def _batches(loader: Any, batches: Generator[Any, None, None]) -> Generator[Any,
                 epoch.tell("after_batch")
             if is_outermost:
                 indices = epoch.taken.popleft() if epoch.taken and has_indices else None
-                events.FETCHED.emit(Batch(dataset, loader, epoch.given - 1, indices, batch[0], True, is_last))
+                number, begins_a_skip = epoch.given - 1, epoch.skip is not None
+                events.FETCHED.emit(Batch(dataset, loader, number, indices, batch[0], begins_a_skip, True, is_last))
             yield batch.pop()  # a name for it here would keep it in memory during the next fetch
     finally:
         if not (is_nested or sys.is_finalizing()):
             _end_epoch(epoch, is_complete)
         batches.close()
+
+
+def _skipped_batches(epoch: Epoch, skip: Skip, batches: Generator[Any, None, None]) -> Generator[Any, None, None]:
+    """Yields batches until the skip is over. It does as little as it can for each, and emits no events."""
+    rank, (until, calls, _), iterator = state.current, skip, epoch.iterator and epoch.iterator()
+    fetching, drawn = rank.fetching, getattr(iterator, _DRAWN, None)
+    # As many fetches will be under way afterwards as are now, but their indices will not have been seen.
+    under_way = len(drawn.indices) if drawn else 0
+    epoch.taken = deque([None] * len(epoch.taken), epoch.taken.maxlen)
+    with unguarded(iterator):
+        while epoch.given < until and rank.backwards + rank.steps == calls:
+            if (thread := threading.get_ident()) in fetching:
+                break
+            try:
+                fetching[thread] = epoch
+                batch = next(batches)
+            except StopIteration:
+                break
+            finally:
+                fetching.pop(thread, None)
+            epoch.given += 1
+            yield batch
+    epoch.end_skip()
+    if drawn:
+        drawn.indices = deque([None] * under_way, _MOST_PREFETCHED)
 
 
 def plain_iter(call: Call) -> Any:
@@ -155,12 +185,16 @@ def plain_next(call: Call) -> Any:
             if outer.watchers and _epoch_read_by(iterator):
                 outer.tell("after_fetch", iterator, batch)
         return batch
-    events.FETCH.emit(dataset := data_loader.dataset_of(iterator), False)
     epoch: Epoch | None = iterator.__dict__.get(_EPOCH)
+    if epoch and (skip := epoch.skip) and (epoch.given >= skip.until or rank.training_calls != skip.training_calls):
+        epoch.end_skip()
+    dataset = data_loader.dataset_of(iterator)
+    if emits := not (epoch and epoch.skip):
+        events.FETCH.emit(dataset, False)
     try:
         fetching[thread] = epoch
-        if epoch and (epoch.watchers or epoch.paused):
-            epoch.begin_batch(rank.training_calls)
+        if epoch and epoch.watchers:
+            epoch.tell("before_batch")
         batch = call()
     except StopIteration:
         if epoch and not epoch.is_over:
@@ -176,7 +210,9 @@ def plain_next(call: Call) -> Any:
         if epoch.watchers:
             epoch.tell("after_fetch", iterator, batch)
             epoch.tell("after_batch")
-    events.FETCHED.emit(Batch(dataset, iterator, data_loader.batches_given(iterator) - 1, indices, batch))
+    if emits:
+        number, begins_a_skip = data_loader.batches_given(iterator) - 1, bool(epoch and epoch.skip)
+        events.FETCHED.emit(Batch(dataset, iterator, number, indices, batch, begins_a_skip))
     return batch
 
 

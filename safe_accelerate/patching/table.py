@@ -346,6 +346,7 @@ OTHER_CHANGES: tuple[Change, ...] = (
     Change("compat/call_log.py", "Hooks on a process group record its calls", "on nccl2, or with several NCCL groups"),
     Change("hangs/nccl_hooks.py", "An abort hook holds NCCL's abort back until the report is made", "on nccl2"),
     Change("hangs/workers.py", "A thread that `threading` does not list writes the stacks to a file in memory", "in a loader's workers, and in the forked workers of a pool"),
+    Change("hooks/loader_guards.py", "The iterator inside a prepared loader gets a subclass with torch's own methods", "while a resumed script passes over thousands of batches"),
     Change("hooks/loader_guards.py", "An attribute on each of torch's loader iterators holds its indices", "from its first batch"),
     Change("resume/saving.py", "One key is added to each RNG file", "in every checkpoint"),
     Change("resume/workers.py", "torch's fetchers are wrapped, and a file in memory holds the latest RNG states", "in a loader's workers"),

@@ -1,10 +1,14 @@
-"""Patches that last for one block, and that only the thread which makes them can see."""
+"""Changes that last for one block, and that concern only one thread or one object."""
 
 import contextlib
 import functools
+import inspect
 import threading
 from collections.abc import Callable, Iterator
+from types import FunctionType
 from typing import Any
+
+from .call import is_stand_in
 
 
 @contextlib.contextmanager
@@ -44,3 +48,25 @@ def attribute_here(kind: type, name: str, value: Any) -> Iterator[None]:
         yield
     finally:
         setattr(kind, name, defaults[name]) if defaults else delattr(kind, name)
+
+
+@contextlib.contextmanager
+def unguarded(instance: Any) -> Iterator[None]:
+    """Lets this one object call the originals of its patched methods, by changing its class to a subclass."""
+    own = type(instance)
+    if bare := _subclass_with_originals(own):
+        instance.__class__ = bare
+    try:
+        yield
+    finally:
+        if bare:
+            instance.__class__ = own
+
+
+def _subclass_with_originals(kind: type) -> type | None:
+    originals = {
+        name: vars(method)["__wrapped__"]
+        for name, method in inspect.getmembers(kind, lambda member: type(member) is FunctionType)  # and not a proxy
+        if is_stand_in(method.__code__.co_filename, method.__code__.co_name)
+    }
+    return type(kind.__name__, (kind,), originals | {"__module__": kind.__module__}) if originals else None

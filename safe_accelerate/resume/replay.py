@@ -222,7 +222,7 @@ class Replay(EpochWatcher):
         elif recorder.epoch.given == _FIRST_BATCHES_WATCHED:
             until = saved.given - recorder.first_batch - _LAST_BATCHES_WATCHED - self._fetches_ahead
             if until > recorder.epoch.given:
-                recorder.epoch.pause_watchers(until, self.loaded.calls)
+                recorder.epoch.begin_skip(until, self.loaded.calls)
         if saved.given and recorder.epoch.given and recorder.given == saved.given and not self.loaded.has_trained:
             self._catch_up()
 

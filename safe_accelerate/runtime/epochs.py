@@ -1,7 +1,7 @@
 """One pass of the script over a loader, and the callbacks through which a feature can observe that pass."""
 
 from collections import deque
-from typing import Any
+from typing import Any, NamedTuple
 from weakref import ref
 
 from ..log import contain
@@ -30,6 +30,17 @@ class EpochWatcher:
         """Called after `Epoch.given` has counted the batch."""
 
 
+class Skip(NamedTuple):
+    """A long run of batches that the script is expected to pass over, on its way to a checkpoint's position.
+
+    It is over once the epoch has given `until` batches, or as soon as the script trains.
+    """
+
+    until: int
+    training_calls: int  # as it began
+    watchers: tuple[EpochWatcher, ...]  # which are not called meanwhile
+
+
 class Epoch:
     """One pass over a loader. `hooks/loader_guards.py` keeps it up to date. It keeps no loader or batch alive."""
 
@@ -43,8 +54,7 @@ class Epoch:
         self.taken: deque[Any] = deque(maxlen=2)
         self.iterator: ref[Any] | None = None  # torch's
         self.watchers: tuple[EpochWatcher, ...] = ()
-        self.paused: tuple[EpochWatcher, ...] = ()
-        self._paused_until = self._calls_at_pause = 0
+        self.skip: Skip | None = None
 
     @property
     def is_live(self) -> bool:
@@ -58,18 +68,12 @@ class Epoch:
     def unwatch(self, watcher: EpochWatcher) -> None:
         self.watchers = tuple(each for each in self.watchers if each is not watcher)
 
-    def pause_watchers(self, until: int, training_calls: int) -> None:
-        """Calls no watcher until the script has been given `until` batches, or has trained on one."""
-        self.paused, self.watchers = self.watchers, ()
-        self._paused_until, self._calls_at_pause = until, training_calls
+    def begin_skip(self, until: int, training_calls: int) -> None:
+        self.skip, self.watchers = Skip(until, training_calls, self.watchers), ()
 
-    def begin_batch(self, training_calls: int) -> None:
-        """Ends a pause that is over, and tells the watchers that a batch is about to be read."""
-        if self.paused:
-            if self.given < self._paused_until and training_calls == self._calls_at_pause:
-                return
-            self.watchers, self.paused = self.paused, ()
-        self.tell("before_batch")
+    def end_skip(self) -> None:
+        if self.skip:
+            self.watchers, self.skip = self.skip.watchers, None
 
     def tell(self, stage: str, *args: Any) -> Any:
         """Calls the method named `stage` on each watcher, and returns the last result that is not None.

@@ -131,6 +131,7 @@ class Batch:
     number: int  # in its epoch, from 0
     indices: Any  # as the sampler gave them, or `FirstIndices`; None if they are not known
     value: Any
+    begins_a_skip: bool = False  # Many batches that emit no events will follow. See `epochs.Skip`.
     is_prepared: bool = False
     is_last: bool = False  # only accelerate's loaders know that
 

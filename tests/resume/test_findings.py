@@ -1,6 +1,7 @@
 """What a resume leaves alone, and what it cannot repair and says."""
 
 import re
+import shutil
 import textwrap
 
 import accelerate
@@ -280,3 +281,43 @@ def test_ranks_still_agree_on_ddps_buckets_if_some_lose_the_store_for_a_moment(r
     """
     (outcome := resume(second, ranks=3)()).assert_finished()
     assert not outcome.reports
+
+
+# The save is at batch 1,900 of 2,000. The second attempt trains from batch FIRST on.
+LONG_SKIP = """
+a = start()
+set_seed(0)
+model = torch.nn.Linear(1, 1)
+model, optimizer = a.prepare(model, torch.optim.SGD(model.parameters(), 0.0))
+loader = torch.utils.data.DataLoader(torch.arange(2000.0)[:, None], num_workers={workers})
+loader = a.prepare(loader) if {is_prepared} else loader
+first = int(os.environ.get("FIRST", 0))
+if first:
+    a.load_state("checkpoint")
+for number, batch in enumerate(loader):
+    if number < (first or 1898):
+        continue
+    a.backward(model(batch).sum() / (number != int(os.environ.get("NAN", -1))))
+    optimizer.step(), optimizer.zero_grad()
+    if number + 1 == int(os.environ["SAVE"]):
+        a.save_state("checkpoint")
+        break
+a.end_training()
+"""
+
+
+@pytest.mark.parametrize(("is_prepared", "workers"), [(True, 0), (True, 1), (False, 0)])
+def test_a_script_that_trains_in_the_middle_of_a_long_skip_is_followed_again(forker, script, is_prepared, workers):
+    path = script(LONG_SKIP.format(is_prepared=is_prepared, workers=workers))
+
+    def attempt(**env):
+        shutil.rmtree(path.parent / "safe_accelerate_reports", ignore_errors=True)
+        (outcome := forker.start(path, path.parent, 1, env).finish()).assert_finished()
+        return {each["kind"]: each for each in outcome.reports}
+
+    attempt(SAVE=1900)
+    # The batch that ends the skip was not seen, so none is named. A later one is.
+    for bad, indices in {500: None, 510: [510]}.items():
+        shutil.copytree(path.parent / "checkpoint", path.parent / "kept", dirs_exist_ok=True)
+        assert attempt(FIRST=500, NAN=bad, SAVE=520)["nonfinite"]["ranks"][0].get("indices") == indices
+        shutil.copytree(path.parent / "kept", path.parent / "checkpoint", dirs_exist_ok=True)

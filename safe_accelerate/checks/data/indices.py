@@ -193,6 +193,8 @@ def on_fetched(batch: Batch) -> None:
     if batch.number == 0:
         _end(job, key, is_whole=False)
         _begin(job, batch)
+    elif batch.begins_a_skip:  # The count of indices would come out too low.
+        _end(job, key, is_whole=False)
     if (epoch := epochs.get(key)) is None:
         return
     epoch.count += getattr(batch.indices, "full_length", len(batch.indices)) if _are_several(batch.indices) else 1

@@ -39,6 +39,12 @@ class Batches:
         self._latest = _Fetched()
 
     def note(self, batch: Batch) -> None:
+        if (
+            batch.begins_a_skip
+        ):  # If the script trains before that is over, it does so on a batch that is not seen here.
+            self._fetched.pop(id(batch.dataset), None)
+            self._latest = _Fetched()
+            return
         if batch.indices is None or not torch.is_grad_enabled():
             return
         if (own := self._fetched.pop(key := id(batch.dataset), None)) is None:
