@@ -202,7 +202,9 @@ class _AfterOtherHandlers:
 def _error_at_the_top() -> BaseException | None:
     error = getattr(sys, "last_value", None)  # which pytest and notebooks set too, for errors that they have caught
     has_reached_the_top = error and error.__traceback__ and not error.__traceback__.tb_frame.f_back
-    return error if has_reached_the_top and not hasattr(sys, "ps1") else None
+    # Where Python has no memory left to extend a traceback, it raises a new MemoryError, which may have none.
+    has_lost_its_traceback = isinstance(error, MemoryError) and isinstance(error.__context__, MemoryError)
+    return error if (has_reached_the_top or has_lost_its_traceback) and not hasattr(sys, "ps1") else None
 
 
 def uncaught_error() -> BaseException | None:

@@ -84,15 +84,21 @@ def test_the_advice_works(run):
     run(all_advice_followed(), ranks=1).assert_healthy()
 
 
-def test_there_is_a_report_when_not_a_page_is_left(run):
-    source = """
-for size in (2**20, 2**12, 2**6):
-    try:
-        while True:
-            kept = [kept, bytearray(size)]
-    except MemoryError:
-        if size == 2**6:
-            raise
+@pytest.mark.parametrize("depth", [0, 300], ids=["at the top", "with no room for the traceback"])
+def test_there_is_a_report_when_not_a_page_is_left(run, depth):
+    source = f"""
+def fill(depth):
+    global kept
+    if depth:
+        return fill(depth - 1)
+    for size in (2**20, 2**12, 2**6, 1):
+        try:
+            while True:
+                kept = [kept, bytearray(size)]
+        except MemoryError:
+            if size == 1:
+                raise
+fill({depth})
 """
     outcome = run(LOOP + source, ranks=1)
     assert_explained(outcome, "ran out of host memory", ["address space is limited", "weights"], ["detach"])
