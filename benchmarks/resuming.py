@@ -9,7 +9,7 @@ from pathlib import Path
 from common import HERE, with_interval
 
 
-def resuming(forker, rounds=3):
+def resuming(forker, rounds=9):
     results, draw = {}, random.Random(0)
     with tempfile.TemporaryDirectory() as scratch:
         (folder := Path(scratch, "job")).mkdir()

@@ -8,7 +8,7 @@ pytestmark = [needs("peft"), pytest.mark.xdist_group("downstream")]
 
 @pytest.fixture(scope="module")
 def forker():
-    return Forker(programs.MODULES)
+    return Forker(programs.LIBRARIES)
 
 
 @pytest.mark.parametrize("name", programs.PROGRAMS)

@@ -8,6 +8,8 @@ import pytest
 import torch
 from harness import needs_recorder
 
+pytestmark = pytest.mark.teardown
+
 
 @needs_recorder
 @pytest.mark.parametrize(
@@ -15,7 +17,8 @@ from harness import needs_recorder
     [
         "work(7)",
         "t = threading.Thread(target=work, args=[7]); t.start(); t.join()",
-        "subprocess.run([sys.executable, '-c', 'import time\\nt = time.time()\\nwhile time.time() < t + 7: pass'])",
+        "subprocess.run([sys.executable, '-c', 'import time\\nt = time.time()\\n'"
+        "'while time.time() < t + 7: sum(range(10**6)), time.sleep(0.02)'])",
         "[(open('shard', 'wb').write(bytes(50000)), time.sleep(0.1)) for _ in range(70)]",
         "with safe_accelerate.patience('1m'): time.sleep(7)",
         "with safe_accelerate.patience('1m'): ctypes.PyDLL(None).sleep(7)",

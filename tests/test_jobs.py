@@ -8,6 +8,7 @@ import pytest
 from harness import needs_recorder
 from packaging.version import Version
 
+pytestmark = pytest.mark.teardown
 JOBS = Path(__file__).with_name("jobs")
 FAULTS, HEALTHY = (sorted((JOBS / folder).glob("*.py")) for folder in ("faults", "healthy"))
 NO_PYTHON_RUNS = "stuck_holding_the_gil"

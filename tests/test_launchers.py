@@ -11,9 +11,10 @@ import textwrap
 from pathlib import Path
 
 import pytest
-from harness import free_port, launch, needs, needs_recorder, rescues
+from harness import Forker, free_port, launch, needs, needs_recorder, programs, rescues
 from sweeps import preemptions
 
+pytestmark = pytest.mark.timeout(240)
 ROOT = Path(__file__).parents[1]
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run"]
 LOCAL = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
@@ -184,8 +185,8 @@ def test_two_hosts(script, two_hosts):
 
 
 @needs("diffusers")
-def test_the_example_trains_to_the_same_bits_with_and_without_the_import(forker, tmp_path):
-    checksums = []
+def test_the_example_trains_to_the_same_bits_with_and_without_the_import(tmp_path):
+    forker, checksums = Forker(programs.WITH_LIBRARIES), []
     for upstream in (True, False):
         (folder := tmp_path / str(upstream)).mkdir()
         example, arguments = ROOT / "examples" / "train_unet.py", ["--epochs=2", "--images=384"]

@@ -1,6 +1,7 @@
 """The rules of CONTRIBUTING.md that import-linter cannot check."""
 
 import ast
+import functools
 import inspect
 import re
 from pathlib import Path
@@ -14,8 +15,12 @@ from safe_accelerate.settings import FEATURES
 
 PACKAGE = Path(state.__file__).parents[1]
 SOURCES = {str(path.relative_to(PACKAGE)): path.read_text() for path in PACKAGE.rglob("*.py")}
-TREES = {name: ast.parse(source) for name, source in SOURCES.items()}
 PRIVATE = re.compile(r"(?<![\w{])_[a-zA-Z]\w*(?<!__)\b")
+
+
+@functools.cache
+def trees():
+    return {name: ast.parse(source) for name, source in SOURCES.items()}
 
 
 def private_names(tree):
@@ -37,10 +42,11 @@ def private_names(tree):
     return {name for name in found - ours if not name.startswith("_safe_")}
 
 
+@pytest.mark.xdist_group("trees")
 def test_private_upstream_names_lie_in_compat():
     # The first two use CPython's own. The probe's child can import nothing of ours, and only asks where torch._C lies.
     allowed = ("system/", "run.py", "links/probe_child.py", "compat/")
-    outside = {name: private_names(tree) for name, tree in TREES.items() if not name.startswith(allowed)}
+    outside = {name: private_names(tree) for name, tree in trees().items() if not name.startswith(allowed)}
     assert {name: found for name, found in outside.items() if found} == {}
 
 
@@ -69,6 +75,10 @@ def test_only_its_owner_touches(pattern, owners):
     assert {name for name, source in SOURCES.items() if re.search(pattern, source)} == owners
 
 
+def naming(field):
+    return [(name, source) for name, source in SOURCES.items() if f".{field}" in source]
+
+
 def test_each_field_of_the_ranks_state_is_written_by_the_file_that_it_names():
     named, writer = {}, None
     for line in inspect.getsource(state.RankState).splitlines():
@@ -80,7 +90,7 @@ def test_each_field_of_the_ranks_state_is_written_by_the_file_that_it_names():
     for field, writers in named.items():
         write = rf"\.{field}(\[.*\])?(, [\w.\[\]]+)* [-+|]?= |\.{field}\.(add|append|discard|pop)\("
         holder = r"(state\.current|\brank)"
-        found = {Path(name).name for name, source in SOURCES.items() if re.search(holder + f"({write})", source)}
+        found = {Path(name).name for name, source in naming(field) if re.search(holder + f"({write})", source)}
         assert found <= writers, field
 
 
@@ -100,8 +110,9 @@ def test_a_forked_child_has_a_new_state_and_keeps_the_callbacks(run):
     """).assert_healthy()
 
 
+@pytest.mark.xdist_group("trees")
 def test_each_module_says_what_it_does():
-    assert [name for name, tree in TREES.items() if not ast.get_docstring(tree)] == []
+    assert [name for name, tree in trees().items() if not ast.get_docstring(tree)] == []
 
 
 CHANGES_THE_PROCESS = re.compile(
@@ -142,8 +153,8 @@ def test_no_feature_reads_a_field_of_the_ranks_state_that_another_writes():
     )
     for field in state.RankState.__dataclass_fields__:
         use = rf"(state\.current|\brank)\.{field}\b"
-        users = {name.partition("/")[0] for name, source in SOURCES.items() if re.search(use, source)}
-        writers = {name.partition("/")[0] for name, source in SOURCES.items() if re.search(use + " = ", source)}
+        users = {name.partition("/")[0] for name, source in naming(field) if re.search(use, source)}
+        writers = {name.partition("/")[0] for name, source in naming(field) if re.search(use + " = ", source)}
         assert writers.isdisjoint(features) or len(users.intersection(features)) == 1, field
 
 

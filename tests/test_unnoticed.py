@@ -7,6 +7,8 @@ import pytest
 from harness import job_environment
 from sweeps import differential
 
+pytestmark = pytest.mark.teardown
+
 
 def test_our_threads_are_not_listed(run):
     outcome = run("""

@@ -10,7 +10,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from harness import needs_recorder
-from test_layout import TREES, private_names
+from test_layout import private_names, trees
 
 from safe_accelerate.compat import c10d, flight_recorder, frames, patch_targets
 
@@ -220,8 +220,9 @@ def test_the_fields_of_gloos_recorder(run):
     run(ENTRY.format(backend="gloo", device="'cpu'")).assert_healthy()
 
 
+@pytest.mark.xdist_group("trees")
 def test_every_private_name_in_compat_is_tested_here():
-    used = {name for file, tree in TREES.items() if file.startswith("compat/") for name in private_names(tree)}
+    used = {name for file, tree in trees().items() if file.startswith("compat/") for name in private_names(tree)}
     used |= {*frames.SAVING, *frames.HIDDEN_OPS, *frames.DEBUGGER_PROMPTS}.union(
         *frames.CAUSES.values(), *frames.PHASES.values()
     )

@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 import torch
 from accelerate import hooks
+from harness import QUICK_IMPORTS
 
 HERE = Path(__file__).parent
 CHECKS = [
@@ -39,7 +40,7 @@ def run(tmp_path_factory):
         folder = tmp_path_factory.mktemp("placement")
         variables = {name: value for name, value in os.environ.items() if not name.startswith("SAFE_ACCELERATE")}
         variables |= {"PLACEMENT_RIG": rig, "USE_HUB_KERNELS": "NO", "OMP_NUM_THREADS": "1"}
-        variables["PYTHONPATH"] = os.pathsep.join(map(str, HERE.parents[:2]))
+        variables["PYTHONPATH"] = os.pathsep.join(map(str, [*HERE.parents[:2], QUICK_IMPORTS]))
         if rig == "virtual":
             variables["CUDA_VISIBLE_DEVICES"] = ""  # or accelerate would take device 0 for a real GPU
         command = [sys.executable, "-m", "device_map.worker"]

@@ -1,7 +1,7 @@
 """DDP's errors get their parameters' names and this script's switch, and the advice ends each error."""
 
 import pytest
-from harness import needs
+from harness import Forker, needs, programs
 
 MODEL = """
 from functools import partial
@@ -148,6 +148,7 @@ def test_ranks_that_miss_different_gradients_in_a_compiled_model(run):
 
 
 @needs("peft")
+@pytest.mark.parametrize("forker", [Forker(programs.WITH_LIBRARIES)], ids=["libraries"])
 def test_trainer_is_told_its_own_arguments(run):
     (outcome := run(TRAINER)).assert_finished()
     assert not outcome.reports, outcome.output

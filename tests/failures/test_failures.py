@@ -24,6 +24,7 @@ from safe_accelerate.failures import post_mortem
 from safe_accelerate.report import causes
 from safe_accelerate.system import processes
 
+pytestmark = pytest.mark.teardown
 LOOP = """
 a = start()
 model = a.prepare(torch.nn.Linear(2, 2))

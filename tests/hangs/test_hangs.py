@@ -229,6 +229,7 @@ def test_a_short_last_batch_is_caught_in_a_loop_too_tight_to_check_every_call(ru
         ("os.kill(os.getpid(), signal.SIGKILL)", RETRY, "killed"),
     ],
 )
+@pytest.mark.teardown
 def test_a_rank_that_leaves_is_named_and_the_backends_error_is_kept(run, store, leave, code, says):
     outcome = run(f"""
         {MODEL}
@@ -245,6 +246,7 @@ def test_a_rank_that_leaves_is_named_and_the_backends_error_is_kept(run, store, 
         assert "gloo" in outcome.report["backend_error"]
 
 
+@pytest.mark.teardown
 def test_an_error_from_an_unguarded_collective_still_gets_a_report(run):
     outcome = run("""
         a = start()
@@ -258,6 +260,7 @@ def test_an_error_from_an_unguarded_collective_still_gets_a_report(run):
 
 
 @pytest.mark.parametrize("cleanup", ["finally: a.end_training()", "except RuntimeError: sys.exit(1)"])
+@pytest.mark.teardown
 def test_clean_up_after_an_unguarded_error_does_not_hide_the_report(run, cleanup):
     outcome = run(f"""
         a = start()
@@ -269,6 +272,7 @@ def test_clean_up_after_an_unguarded_error_does_not_hide_the_report(run, cleanup
     outcome.assert_stopped("rank_exited", [1])
 
 
+@pytest.mark.teardown
 def test_a_crash_behind_a_thread_that_keeps_the_process_alive(script):
     path = script("""
         a = start()
@@ -285,6 +289,7 @@ def test_a_crash_behind_a_thread_that_keeps_the_process_alive(script):
 
 
 @needs_recorder
+@pytest.mark.teardown
 def test_a_rank_that_leaves_with_a_collective_pending_is_still_watched(run):
     outcome = run("""
         a = start(timeout=4)
@@ -309,6 +314,7 @@ def test_an_earlier_process_groups_history_is_forgotten(run):
     outcome.assert_stopped("rank_exited", [1])
 
 
+@pytest.mark.teardown
 def test_the_backends_own_timeout_gets_a_report(run):
     outcome = run("""
         a = start(timeout=4)

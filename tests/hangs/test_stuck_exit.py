@@ -4,6 +4,7 @@ import pytest
 from harness import exits
 from harness.exits import HEALTHY, STUCK
 
+pytestmark = pytest.mark.teardown
 # Each of these goes on for longer than the timeout after the script's last line.
 STILL_OF_USE = """
 def upload_slowly():

@@ -9,8 +9,9 @@ import pytest
 
 MODULES = ["transformers.trainer", "transformers.models.gpt2.modeling_gpt2", "peft"]
 # What the parent of a job on Trainer imports. All such tests name the same, and so share that parent.
-WITH_LIBRARIES = ["safe_accelerate", *MODULES, "diffusers.models.modeling_utils"]
-WITH_LIBRARIES = [name for name in WITH_LIBRARIES if importlib.util.find_spec(name.partition(".")[0])]
+LIBRARIES = [*MODULES, "diffusers.models.modeling_utils"]
+LIBRARIES = [name for name in LIBRARIES if importlib.util.find_spec(name.partition(".")[0])]
+WITH_LIBRARIES = ["safe_accelerate", *LIBRARIES]
 PRELUDE = """\
 import safe_accelerate
 import ctypes, os, signal, subprocess, sys, threading, time

@@ -27,7 +27,7 @@ class Rescued:
 
     def start(self, upstream=False, **more):
         args = [json.dumps(self.given | more)]
-        return self.forker.start(JOB, self.folder, self.ranks, self.env, args, upstream, self.store, fresh=upstream)
+        return self.forker.start(JOB, self.folder, self.ranks, self.env, args, upstream, self.store)
 
     def fail(self, *fault, **more):
         return self.start(fault=fault, **more).finish()

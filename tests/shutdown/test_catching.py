@@ -3,6 +3,7 @@
 import pytest
 from harness import needs_recorder
 
+pytestmark = pytest.mark.teardown
 BOTH = [pytest.param(False, id="ours"), pytest.param(True, id="upstream", marks=pytest.mark.upstream)]
 RECOVERIES = {
     "a timeout": """

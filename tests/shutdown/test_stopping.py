@@ -5,6 +5,7 @@ import json
 
 import pytest
 
+pytestmark = pytest.mark.teardown
 HANG = "a.gather(torch.ones(1)) if rank == 0 else a.wait_for_everyone()"
 
 

@@ -7,6 +7,7 @@ import pytest
 from safe_accelerate.patching.call import AppliedPatch, stand_in
 from safe_accelerate.system import signals
 
+pytestmark = pytest.mark.teardown
 # Rank 1 is signalled while it waits, and rank 0 comes only after that.
 SIGNALLED = """
 a = start()

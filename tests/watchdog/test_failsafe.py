@@ -4,7 +4,7 @@ import pytest
 from harness import needs_recorder
 from sweeps import injection
 
-pytestmark = needs_recorder  # without one, the backend keeps the script's timeout
+pytestmark = [needs_recorder, pytest.mark.teardown]  # Without a recorder, the backend keeps the script's timeout.
 
 LOOK = "safe_accelerate.hangs.sampler:RankSampler.look"
 # All that the watchdog uses outside the package, and the wait that each is tried in. injection.py tries the inside.

@@ -17,5 +17,6 @@ with accelerator.main_process_first():
     until = time.monotonic() + (11 if accelerator.is_main_process else 0)
     while time.monotonic() < until:
         json.loads(json.dumps([{"text": str(number)} for number in range(2000)], indent=1))
+        time.sleep(0.01)  # which leaves most of the core to other tests
 accelerator.wait_for_everyone()
 print("RANK DONE")

@@ -20,5 +20,6 @@ for step in range(5):
     with torch.no_grad():
         while time.monotonic() < until:
             accelerator.unwrap_model(model)(torch.randn(512, 256))
+            time.sleep(0.003)  # which leaves most of the core to other tests
 accelerator.end_training()
 print("RANK DONE")
