@@ -206,6 +206,24 @@ def test_looking_at_threads_keeps_nothing_alive_and_cannot_deadlock(run):
     """, ranks=1).assert_healthy()  # fmt: skip
 
 
+def test_a_look_at_a_rank_that_waits_for_its_worker_keeps_no_batch_alive(run):
+    """A batch from a worker holds a file descriptor, which a command that the script starts would inherit."""
+    run("""
+        import gc, weakref
+        a = start()
+        def load(indices):
+            time.sleep(2.5 * (rank == 0 and indices == [2]))
+            return torch.ones(1)
+        gc.set_threshold(10**7)
+        loader = torch.utils.data.DataLoader(range(8), num_workers=1, collate_fn=load)
+        batches = [weakref.ref(each) for each in a.prepare(loader)]
+        a.wait_for_everyone()
+        time.sleep(0.5)
+        assert not any(each() is not None for each in batches)
+        a.end_training()
+    """).assert_healthy()
+
+
 def test_no_finalizer_runs_while_another_threads_frames_are_read(run):
     """On Python 3.11 one that lets that thread return leaves the reader with freed memory."""
     run("""

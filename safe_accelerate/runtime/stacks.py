@@ -12,7 +12,6 @@ import re
 import signal
 import socket
 import sys
-import threading
 import time
 import traceback
 from collections.abc import Iterable, Sequence
@@ -241,7 +240,7 @@ def scripts_frames(python_backends: Iterable[type] = ()) -> dict[int, FrameType]
     """
     hidden = {getattr(method, "__code__", None) for cls in python_backends for method in vars(cls).values()}
     found = interpreter.current_frames()
-    for thread in [threading.get_ident(), *background.running]:
+    for thread in list(background.running):
         found.pop(thread, None)
     for thread, frame in found.items() if hidden else ():
         for each, caller in itertools.pairwise(outwards(frame)):

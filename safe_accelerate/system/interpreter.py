@@ -72,11 +72,15 @@ def _without_collecting(function: Callable[[], Any]) -> Any:
         raise
     if not was_on:
         gc.disable()
-    return found  # not a copy: it holds this very frame, and the caller has to break that cycle
+    return found
 
 
 def current_frames() -> dict[int, FrameType]:
-    return cast(dict[int, FrameType], _without_collecting(sys._current_frames))
+    """Returns the innermost frame of each other thread, by id."""
+    found: dict[int, FrameType] = _without_collecting(sys._current_frames)
+    # This thread's frames refer to the dictionary. That cycle would keep the script's tensors until a collection.
+    found.pop(threading.get_ident(), None)
+    return found
 
 
 def current_error(thread: int) -> BaseException | None:
