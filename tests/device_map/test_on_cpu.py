@@ -259,6 +259,7 @@ def test_dropped_statistics_get_advice_that_works_with_no_gpu(tmp_path, monkeypa
 
 @pytest.mark.parametrize(("place", "trains"), [("disk", "model"), ("cpu", "model"), ("disk", "input"), ("disk", "0")])
 def test_a_dropped_gradient_is_warned_of_only_if_an_optimizer_wants_it(tmp_path, monkeypatch, caplog, place, trains):
+    gc.collect()  # Earlier tests' models have dropped gradients of the same shapes.
     monkeypatch.chdir(tmp_path)
     safe_accelerate.install()
     whole, x = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4)), torch.randn(8, 4, requires_grad=True)

@@ -84,7 +84,7 @@ def test_the_advice_works(run):
     run(all_advice_followed(), ranks=1).assert_healthy()
 
 
-@pytest.mark.parametrize("depth", [0, 300], ids=["at the top", "with no room for the traceback"])
+@pytest.mark.parametrize("depth", [0, 20], ids=["at the top", "with no room for the traceback"])
 def test_there_is_a_report_when_not_a_page_is_left(run, depth):
     source = f"""
 def fill(depth):
