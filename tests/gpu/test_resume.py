@@ -24,6 +24,13 @@ def test_a_loop(forker, tmp_path, backend, job):
     assert "restored the order of the samples" in result.said
 
 
+@pytest.mark.parametrize("loader", ["prepared", "dispatched"])
+def test_a_long_skip_by_continue(forker, tmp_path, loader):
+    job = {"goes_on": "continue", "loader": loader, "samples": 1400, "batch": 1, "accumulation": 100, "device": "cuda"}
+    result = resume(forker, tmp_path / "job", [13], env=ENV, last=14, **job)
+    assert result.has_same_samples and result.has_same_bits and not result.reports, result.said
+
+
 def test_an_epoch_that_is_begun_again(forker, tmp_path, backend):
     job = {"samples": 20, "goes_on": "again", "device": "cuda", "env": ENV | selecting(backend)}
     twin, again = resume(forker, tmp_path / "job", [6], last=12, **job).seen
