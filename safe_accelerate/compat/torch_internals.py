@@ -177,6 +177,8 @@ def is_in_this_backward(tensor: torch.Tensor) -> bool:
             return torch._C._will_engine_execute_node(torch.autograd.graph.get_gradient_edge(tensor).node)
     except RuntimeError:  # torch refuses the question for a leaf under `autograd.grad`, which has asked for it.
         return True
+    except (AssertionError, AttributeError):  # It has no node: it is an inference tensor, or a view from `no_grad`.
+        return False
 
 
 def is_initialized_module(module: nn.Module) -> bool:

@@ -282,5 +282,10 @@ def test_a_backward_pass_with_no_optimizer_is_warned_of_if_it_can_only_be_for_th
     safe_accelerate.install()
     whole = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4))
     spread = dispatch_model(whole, {"0": "cpu", "1": "disk"}, offload_dir="weights")
+    with torch.no_grad():
+        bystanders = [whole[0].weight[:2]]
+    with torch.inference_mode():
+        bystanders.append(torch.ones(2, requires_grad=True))
+    assert all(each.requires_grad for each in bystanders)
     spread(torch.randn(8, 4, requires_grad=wants_the_input)).sum().backward()
     assert spread[1].weight.grad is None and len(warnings_in(caplog)) == (not wants_the_input)
