@@ -42,6 +42,7 @@ class Failsafe:
         self._clock = Clock(2.0, counts_as=0.0)  # in a longer gap no thread could run, the watchdog included
         self._beats, self._beat_at = state.current.heartbeats, 0.0
         self._failed_at: float | None = None
+        self._failed_stop: state.StopStatus | None = None  # one that was under way as the watchdog raised
         self._blind_seconds = 0.0  # since the last collective began
         # Each channel's count of operations, and when it last changed. The keys are weak, because a destroyed group's
         # store would otherwise keep its port.
@@ -59,6 +60,8 @@ class Failsafe:
         The failsafe takes charge until a collective begins more than 5 s later.
         """
         self._failed_at = self._clock.now
+        if (status := state.current.stop).report is not None:
+            self._failed_stop = status
 
     def shut_down(self) -> None:
         self._ended.set()
@@ -86,9 +89,10 @@ class Failsafe:
         if is_blind != self.is_in_charge:
             self.is_in_charge = is_blind
             self._briefly("timeouts", lambda: timeouts.suspend(job, _WHY if is_blind else None))
-        if now - self._beat_at >= 2 * _BLOCKED_AFTER and status.report is not None:
-            sequence.current().advance(Phase.UNWINDING)
-            if status.is_final and not state.current.saving:
+        is_blocked = now - self._beat_at >= 2 * _BLOCKED_AFTER
+        if status.report is not None and (is_blocked or status is self._failed_stop):
+            sequence.current().advance(Phase.UNWINDING)  # Guarded calls wait for this, and the watchdog may not do it.
+            if is_blocked and status.is_final and not state.current.saving:
                 os._exit(exit_code(status.report))
         if is_blind and (overdue := self._overdue(channels, now, progress_at)):
             self._time_out(overdue)

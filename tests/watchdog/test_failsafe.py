@@ -22,10 +22,14 @@ OUTSIDE = {
 
 @pytest.mark.parametrize(
     ("target", "how"),
-    [("runtime.groups:Groups.users_default_timeout", "block"), ("hangs.work_meter:WorkMeter.sample", "error")],
-    ids=["lock", "work meter"],
+    [
+        ("runtime.groups:Groups.users_default_timeout", "block"),
+        ("hangs.work_meter:WorkMeter.sample", "error"),
+        ("shutdown.sequence:Sequence.advance", "error"),
+    ],
+    ids=["it keeps its lock", "it cannot measure work", "it fails as a stop begins"],
 )
-def test_a_hang_ends_though_the_watchdog_keeps_its_lock_or_cannot_measure_work(forker, tmp_path, target, how):
+def test_a_hang_ends_though_the_watchdog_fails_inside_the_package(forker, tmp_path, target, how):
     outcome = injection.run(forker, tmp_path, f"safe_accelerate.{target}", how)
     assert "injected" in outcome.output and outcome.codes[0], outcome.output
 
