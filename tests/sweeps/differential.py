@@ -110,6 +110,7 @@ def observe(forker, plan, upstream):
         for path in sorted(folder.rglob("*")):
             name, text = str(path.relative_to(folder)), describe(path)
             if plan["exit"] in REPORTED:
+                text = re.sub(r"(?m)^safe_accelerate: .* interrupted at step .*\n", "", text)  # the form after SIGINT
                 text = re.sub(r"(?sm)(^\n)?safe_accelerate[: ].*?(Full report: \S+|Dummy-\d+)\n", "", text)
             if plan["exit"] not in REPORTED or not name.startswith("safe_accelerate_reports"):
                 lines += [f"{name}: {line}" for line in text.replace(scratch, "").split("\n")]

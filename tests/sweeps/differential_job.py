@@ -221,7 +221,8 @@ EVENTS = {
     "bad gather": lambda: accelerator.gather("text"),
     "bad collective": lambda: dist.all_reduce(None),
     "bad backward": lambda: accelerator.backward(torch.ones(2, requires_grad=True)),
-    "bad save": lambda: accelerator.save(lambda: None, f"unsaved {rank}"),
+    # Each has a name of its own, since a failed save over a file is meant to leave the old copy behind.
+    "bad save": lambda: accelerator.save(lambda: None, f"unsaved {rank} {step}"),
 }
 
 
@@ -276,6 +277,12 @@ def start_again():
         dist.destroy_process_group()
 
 
+def replace_the_process():
+    end()
+    signal.setitimer(signal.ITIMER_REAL, 0)  # The timer would outlive its handler, and kill the new program.
+    os.execvp("echo", ["echo", "replaced"])
+
+
 def fail():
     end()
     raise ValueError(rank)
@@ -287,7 +294,7 @@ EXITS = {
     "exit text": lambda: end() or sys.exit("done"),
     "error": fail,
     "os._exit": lambda: os._exit(0),
-    "exec": lambda: end() or os.execvp("echo", ["echo", "replaced"]),
+    "exec": replace_the_process,
     "SIGTERM": lambda: end() or signal.raise_signal(signal.SIGTERM),
     "exit handler": lambda: atexit.register(end),
     "thread": threading.Thread(target=end_on_a_thread).start,
