@@ -14,7 +14,7 @@ import pytest
 from harness import Forker, free_port, launch, needs, needs_recorder, programs, rescues
 from sweeps import preemptions
 
-pytestmark = pytest.mark.timeout(240)
+pytestmark = pytest.mark.timeout(180)  # This is the default limit. The marker makes these slow tests start first.
 ROOT = Path(__file__).parents[1]
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run"]
 LOCAL = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]

@@ -69,6 +69,7 @@ class Epoch:
         self.watchers = tuple(each for each in self.watchers if each is not watcher)
 
     def begin_skip(self, until: int, training_calls: int) -> None:
+        """Sets the watchers aside until the loader guards find that the `Skip` is over, and call `end_skip`."""
         self.skip, self.watchers = Skip(until, training_calls, self.watchers), ()
 
     def end_skip(self) -> None:

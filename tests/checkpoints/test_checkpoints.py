@@ -390,7 +390,7 @@ def test_a_handler_can_save_and_exit_during_a_save_of_the_same_name(job):
     assert names(outcome.folder / "out") == ["latest"] and names(outcome.folder / "out/latest") == STATE[:3]
 
 
-@pytest.mark.timeout(240)
+@pytest.mark.timeout(180)  # This is the default limit. The marker makes this slow test start early.
 def test_a_rank_that_hangs_in_a_save_ends_the_job_at_the_scripts_timeout(job):
     outcome = job("""
         begin(timeout=6)

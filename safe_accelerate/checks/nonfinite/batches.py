@@ -39,9 +39,8 @@ class Batches:
         self._latest = _Fetched()
 
     def note(self, batch: Batch) -> None:
-        if (
-            batch.begins_a_skip
-        ):  # If the script trains before that is over, it does so on a batch that is not seen here.
+        if batch.begins_a_skip:
+            # Skipped batches are not noted. If the script trains on one, an earlier batch must not be blamed.
             self._fetched.pop(id(batch.dataset), None)
             self._latest = _Fetched()
             return

@@ -21,7 +21,9 @@ _ADVICE = {
     "unknown": "No loss or sampled gradient showed it. Look at the optimizer, and at code that edits the weights.",
 }
 _OR_THE_OPTIMIZER = "The weights were not looked at after the step before, so that step's optimizer may be the cause."
-_OR_ANOTHER_LOSS = "Not every rank has told of that step, so the loss of another rank may be the cause."
+_OR_ANOTHER_LOSS = (
+    "Some ranks have not reported their loss for that step, so the loss of another rank may be the cause."
+)
 _SKIP = "To survive such a batch, skip the step on every rank when clip_grad_norm_ returns a value that is not finite."
 
 
