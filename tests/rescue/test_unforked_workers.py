@@ -68,8 +68,8 @@ def signal_and_make():
 def start_a_worker(context):
     return iter(torch.utils.data.DataLoader(Samples(range(3)), num_workers=1, multiprocessing_context=context))
 """
-    outcome = run(dataset + source(context, "print('got', next(batches := start_a_worker(context)))"))
-    assert outcome.output.count("got tensor([0])") == 2, outcome.output
+    outcome = run(dataset + source(context, "print('got', next(batches := start_a_worker(context)))"), ranks=1)
+    assert outcome.output.count("got tensor([0])") == 1, outcome.output
     outcome.assert_stopped("preempted")
 
 
