@@ -8,20 +8,27 @@ from pathlib import Path
 
 from common import HERE, with_interval
 
+SCRIPTS = {
+    "skip_first_batches": ("skip", "prepared"),
+    "continue": ("continue", "prepared"),
+    "continue, not prepared": ("continue", "plain"),
+}
+
 
 def resuming(forker, rounds=9):
     results, draw = {}, random.Random(0)
     with tempfile.TemporaryDirectory() as scratch:
         (folder := Path(scratch, "job")).mkdir()
 
-        def seconds(how, arm):
-            job = forker.start(HERE / "jobs/resume.py", folder, 1, args=[how], upstream=arm != "ours")
+        def seconds(how, loader, arm):
+            job = forker.start(HERE / "jobs/resume.py", folder, 1, args=[how, loader], upstream=arm != "ours")
             (outcome := job.finish()).assert_finished()
             return float(re.search(r"seconds (\S+)", outcome.output)[1])
 
-        seconds("save", "ours")
-        for how, name in {"skip": "skip_first_batches", "continue": "continue"}.items():
-            took = [{arm: seconds(how, arm) for arm in draw.sample(["ours", "upstream"], 2)} for _ in range(rounds)]
+        for name, (how, loader) in SCRIPTS.items():
+            seconds("save", loader, "ours")
+            orders = [draw.sample(["ours", "upstream"], 2) for _ in range(rounds)]
+            took = [{arm: seconds(how, loader, arm) for arm in order} for order in orders]
             ratio = with_interval([each["ours"] / each["upstream"] for each in took])
             upstream = statistics.median(each["upstream"] for each in took)
             results[f"resume by {name}"] = ratio | {"target": 1.0, "upstream_seconds": upstream}
