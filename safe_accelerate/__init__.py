@@ -4,7 +4,7 @@ from .api import configure, install, on_failure, on_rescue, patience, status, un
 from .errors import SafeAccelerateError
 from .report.schema import Report
 
-__version__ = "0.5.1"
+__version__ = "0.5.2"
 __all__ = [
     "Report",
     "SafeAccelerateError",

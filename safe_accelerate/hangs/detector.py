@@ -257,7 +257,9 @@ class Detector:
 
     def _stop_request(self, job: JobSnapshot, finding: Finding) -> StopRequest:
         known = [seen for rank in range(job.world_size) if rank not in job.dead and (seen := job.known(rank))]
-        savers = [(seen.rank, seen.machine, seen.pid) for seen in known if seen.saving and not seen.left]
+        overdue = finding.suspects if finding.rule == "idle" and any(map(_is_due, finding.stalls)) else []
+        saving = [seen for seen in known if seen.saving and not seen.left and seen.rank not in overdue]
+        savers = [(seen.rank, seen.machine, seen.pid) for seen in saving]
         able = {rank for rank, snapshot in job.live.items() if not snapshot.left}.union(each[0] for each in savers)
         limit = max((stall.wait.limit for stall in finding.stalls), default=0)
         # A wait of our own stands in for a collective of the default group.
@@ -266,7 +268,12 @@ class Detector:
         # Upstream raises for a timeout, a peer that left and a failed start-up.
         would_raise = bool(channels) and all(map(_ends_in_an_error, finding.stalls, channels))
         may_be_caught = would_raise and finding.rule not in ("disagree", "ring")
-        return StopRequest(explain.explain(job, finding), len(able), savers, limit, channels, may_be_caught)
+        return StopRequest(explain.explain(job, finding), len(able), savers, limit, channels, may_be_caught, overdue)
+
+
+def _is_due(stall: Stall) -> bool:
+    """Returns whether the backend would have given up on this wait by now, without us."""
+    return bool(stall.error) or stall.seconds >= stall.wait.group_timeout
 
 
 def _ends_in_an_error(stall: Stall, channel: str) -> bool:
@@ -274,8 +281,7 @@ def _ends_in_an_error(stall: Stall, channel: str) -> bool:
 
     That is always possible on gloo. A wait on the store raises only at its timeout, and NCCL aborts the process.
     """
-    is_due = bool(stall.error) or stall.seconds >= stall.wait.group_timeout
-    return channel.endswith("/gloo") or (is_due and (channel == JOIN or channel.endswith("/new")))
+    return channel.endswith("/gloo") or (_is_due(stall) and (channel == JOIN or channel.endswith("/new")))
 
 
 class _Current:

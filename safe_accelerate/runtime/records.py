@@ -171,6 +171,8 @@ class StopRequest(NamedTuple):
     limit: float = 0.0  # the longest wait without progress
     channels: Sequence[str] = ()  # the channels on which ranks are stuck
     may_be_caught: bool = False  # upstream would raise an error there, and the script may go on after it
+    # These ranks are late and idle, and the script's own timeout is over. The others do not wait for their saves.
+    overdue: Sequence[int] = ()
 
     @property
     def save_limit(self) -> float:

@@ -172,6 +172,8 @@ class Stop:
         self._began = self._excused_at = time.monotonic()
         self._began_on_clock, self._released_at = rank.clock.now, -math.inf
         self._is_saver = rank.was_saving
+        # An overdue rank may still finish its save, unless a launcher ends it once the others have exited.
+        self._job_to_keep = None if self.job and self.job.rank in request.overdue else self.job
         self._is_over = self._was_waiting = False
         self._count = 0  # of collectives on the broken groups, once their waits were ended
         # A `finally` block may destroy the group, and rank 0's store with it, before the others have heard.
@@ -201,7 +203,7 @@ class Stop:
             return
         self._rank.refresh()
         if self._rank.is_saving:
-            _add(self.job, keys.STILL_BUSY)
+            _add(self._job_to_keep, keys.STILL_BUSY)
         else:
             self._note_saved()
         is_used_again = self._status.errors > 1 or (self._was_waiting and self._count_on_broken_groups() > self._count)
@@ -313,7 +315,7 @@ class Stop:
         with contained("the stop"):
             _add(self.job, keys.STOPPING)
             self._end_gloo_waits(self._waits())
-            keep_peers_while(self.job, lambda: self._is_saving() or self._is_unwinding(began))
+            keep_peers_while(self._job_to_keep, lambda: self._is_saving() or self._is_unwinding(began))
             self._note_saved()
         with contained("the stop"):
             if not state.current.is_exiting and not _is_in_exit_handlers():

@@ -390,15 +390,33 @@ def test_a_handler_can_save_and_exit_during_a_save_of_the_same_name(job):
     assert names(outcome.folder / "out") == ["latest"] and names(outcome.folder / "out/latest") == STATE[:3]
 
 
-@pytest.mark.timeout(180)  # This is the default limit. The marker makes this slow test start early.
-def test_a_rank_that_hangs_in_a_save_ends_the_job_at_the_scripts_timeout(job):
-    outcome = job("""
-        begin(timeout=6)
-        hook(lambda _: rank or time.sleep(600))  # culprit
-        a.save_state("out/checkpoint-1")
-        step()
-    """)
+STALLS_IN_A_SAVE = """
+    begin(timeout={timeout})
+    hook(lambda _: rank or (print("FAULT NOW"), {stall}))  # culprit
+    a.save_state("out/checkpoint-1")
+    step()
+"""
+
+
+@pytest.mark.parametrize(
+    ("stall", "kind"), [("time.sleep(600)", "rank_late"), ("ctypes.PyDLL(None).sleep(600)", "rank_frozen")]
+)
+def test_a_rank_that_hangs_in_a_save_ends_the_job_at_the_scripts_timeout(start, stall, kind):
+    job = start(STALLS_IN_A_SAVE.format(timeout=6, stall=stall), prelude=TRAIN, store="torchrun")
+    (outcome := job.finish(after_fault=30)).assert_stopped(kind, [0])  # A save would otherwise get a minute.
+    if kind == "rank_late":
+        outcome.assert_names_culprits(job.script)
+
+
+@pytest.mark.parametrize(
+    ("timeout", "options"),
+    [(6, {}), (600, {"TIMEOUT": 6, "store": "torchrun"})],
+    ids=["no launcher would end it", "the script's own timeout is not over"],
+)
+def test_a_stalled_save_finishes_wherever_it_would_without_us(job, timeout, options):
+    outcome = job(STALLS_IN_A_SAVE.format(timeout=timeout, stall="time.sleep(18)"), **options)
     outcome.assert_stopped("rank_late", [0])
+    assert names(outcome.folder / "out/checkpoint-1") == STATE
 
 
 def test_a_collective_in_one_ranks_hook_is_still_a_mismatch(job):

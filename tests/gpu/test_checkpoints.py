@@ -70,3 +70,12 @@ class TestSharded:
     def test_fsdp2(self, forker, script, backend, style, victim):
         env = selecting(backend) | SLEEPING | {"ON_GPU": 1, "SAFE_ACCELERATE_TRANSPORT": "native"}
         programs.assert_restarts_after_a_kill(forker, script, "FSDP2 plugin", style, victim, env)
+
+
+def test_a_rank_that_hangs_in_a_save_ends_the_job_at_the_scripts_timeout(job):
+    source = """
+        a.register_save_state_pre_hook(lambda *_: rank or time.sleep(600))  # culprit
+        a.save_state("out/checkpoint-1")
+        step()
+    """
+    job(source, ranks=2, timeout=8, store="torchrun").assert_stopped("rank_late", [0])

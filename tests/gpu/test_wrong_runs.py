@@ -24,6 +24,11 @@ def test_the_origin_of_a_nan(run, options, name):
     numerics.assert_origin(run(numerics.loop(**given), **options), *expected)
 
 
+def test_a_nan_in_the_loss_of_a_rank_that_is_asked_before_it_has_ended_the_step(run, options):
+    source = numerics.loop(loss=numerics.IN_LOSS, before_step="time.sleep(number == 5 and rank == 1); optimizer.step()")
+    numerics.assert_origin(run(source, **options), "loss", 5, True)
+
+
 def test_a_nan_that_the_host_has_run_far_past(job):
     outcome = job("""
         batches = torch.ones(30, 8, 64, device=a.device).cumsum(1)

@@ -188,3 +188,13 @@ def test_a_rank_that_says_less_about_its_collective_is_no_suspect(versions, susp
         for rank, version in enumerate(versions)
     }
     assert diagnose(JobSnapshot(len(versions), snapshots)).suspects == suspects
+
+
+@pytest.mark.parametrize(("signalled", "says"), [([1], "rank 1 was"), ([1, 2], "ranks 1-2 were")])
+def test_only_the_ranks_that_got_a_signal_are_said_to_be_interrupted(signalled, says):
+    (simulation := Simulation([[0, 1, 2]], [[(0, KINDS[0], True)], [], []])).advance(0)
+    scene = simulation.scene(seconds=LIMIT)
+    for rank in signalled:
+        scene.live[rank].signal = "SIGINT"
+    report = explain(scene, diagnose(scene))
+    assert report.suspects == [1, 2] and report.summary.startswith(f"{says} interrupted"), report.summary

@@ -212,9 +212,9 @@ def for_unlike_tensors(aspect: str, cause: str) -> str:
     return "The ranks passed tensors of different sizes.\nPass the same number of elements on every rank."
 
 
-def exit_cause(job: JobSnapshot, finding: Finding) -> causes.Cause | None:
-    """Returns how the first suspect ended, or None if its script simply finished."""
-    rank = finding.suspects[0]
+def exit_cause(job: JobSnapshot, finding: Finding, rank: int | None = None) -> causes.Cause | None:
+    """Returns how this rank ended, by default the first suspect, or None if its script simply finished."""
+    rank = finding.suspects[0] if rank is None else rank
     if finding.rule == "node_lost" or (rank not in job.live and rank not in job.dead):
         return causes.NODE_LOST
     if (leaver := job.live.get(rank)) is None:

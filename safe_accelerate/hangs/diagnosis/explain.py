@@ -135,7 +135,8 @@ def _summary(job: JobSnapshot, finding: Finding, rows: list[Row]) -> str:
         assert call
         return f"{call.name} has not returned after {name_seconds(call.seconds)} on {suspects}{at_step}"
     if finding.kind == "rank_exited" and (cause := exit_cause(job, finding)):
-        return causes.summary(blamed, cause, with_line=blamed[0].rank in job.live)
+        alike = [row for row in blamed if exit_cause(job, finding, row.rank) == cause]
+        return causes.summary(alike, cause, with_line=blamed[0].rank in job.live)
     stall = finding.stalls[0]
     waited, where = name_seconds(stall.seconds), label(stall.wait.cause, stall.wait.op)
     found_after = name_seconds(min(each.since_last_arrival for each in finding.stalls))
