@@ -17,11 +17,11 @@ HOW = ["error", "block"]
 SECONDS = 45  # the script's timeout is 6 s, and the one that we give the backend is 2 hours
 
 
-def run(forker, folder, target, how, backend="gloo", wait="all_reduce", fresh=False):
+def run(forker, folder, target, how, backend="gloo", wait="all_reduce"):
     """Rank 1 never comes, so only a launcher would end it."""
     (folder := Path(folder, "job")).mkdir()
     env = {} if backend == "gloo" else selecting(backend) | SLEEPING | {"SAFE_ACCELERATE_TRANSPORT": "native"}
-    job = forker.start(JOB, folder, 2, env, [json.dumps([target, how, backend, wait])], fresh=fresh)
+    job = forker.start(JOB, folder, 2, env, [json.dumps([target, how, backend, wait])], fresh=True)
     return job.finish(after_fault=SECONDS, ignoring=[1], with_bugs=True)
 
 
@@ -34,7 +34,7 @@ def main():
 
     def attempt(case):
         with tempfile.TemporaryDirectory() as scratch:
-            return run(forker, scratch, *case, options.backend, fresh=True)
+            return run(forker, scratch, *case, options.backend)
 
     called = {line.split()[1] for line in attempt([None, "list"]).output.splitlines() if line.startswith("calls ")}
     cases, slowest = [(target, how) for target in sorted(called) for how in HOW], 0
