@@ -63,7 +63,7 @@ def tests(session):
     session.run("ruff", "format", "--check")
     session.run("mypy")
     session.run("lint-imports", "--no-cache")
-    session.run("pytest", "-q", "-n", "9", *session.posargs)
+    session.run("pytest", "-q", "-n", "10", *session.posargs)
 
 
 @nox.session

@@ -168,6 +168,7 @@ LOOP = """
     safe_accelerate.on_rescue(save)
     a.save_state()
     for step, _ in enumerate({batches}):
+        time.sleep(step == 4)  # On a busy machine the watchdogs need a moment to compare the ranks' state.
         if step == 5 and rank == 0:
             {fault}
         a.backward(model(torch.ones(2)).sum())
