@@ -13,7 +13,7 @@ from pathlib import Path
 
 from ..report.text import digest
 from ..runtime import state
-from ..system import atomic, disk, signals
+from ..system import atomic, disk, program, signals
 
 SAVING, SAVED, FAILED = "saving", "saved", "failed"  # the endings of an entry's name
 _LIFETIME_SECONDS = 30 * 86400
@@ -23,17 +23,8 @@ _LIFETIME_SECONDS = 30 * 86400
 class Script:
     """Identifies the running program. It is recorded at import, because a script may change `sys.argv` later."""
 
-    name: str = field(default_factory=lambda: digest(_program()))
+    name: str = field(default_factory=lambda: digest(program.name()))
     command: str = field(default_factory=lambda: digest(sys.argv[1:]))
-
-
-def _program() -> str:
-    """Returns the script's path. While `python -m` or `-c` starts, only `sys.orig_argv` shows what it runs."""
-    if (program := next(iter(sys.argv), "")) in ("-m", "-c"):
-        return sys.orig_argv[-len(sys.argv) :][0]
-    with signals.suppress(OSError):  # The working directory may have been deleted.
-        return os.path.abspath(program)
-    return program
 
 
 @dataclass

@@ -2,10 +2,13 @@
 
 import argparse
 import io
+import logging
 import sys
 from collections.abc import Sequence
 
-from .. import __version__
+from .. import __version__, settings
+from ..errors import EXIT_SCRIPT_BUG
+from ..log import say
 from ..supervise import command as supervise
 from ..system import signals
 from . import doctor, reports, status
@@ -16,6 +19,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # The locale may lack a character that a report holds.
     options = _parser().parse_args(arguments)
+    try:
+        settings.load()
+    except ValueError as error:
+        say(str(error), logging.ERROR)
+        return EXIT_SCRIPT_BUG
     if options.command == "supervise":
         return supervise.main(options)
     signals.die_of_a_closed_pipe()  # Exit quietly when the output is piped into `head`.

@@ -209,3 +209,29 @@ def test_a_hang_after_a_slow_step_is_not_blamed_on_the_rank_that_was_slow(start)
     (job := start(LOOP.format(pause=pause))).wait_for("running", 2)
     time.sleep(4)
     assert status_of(job, job.port)["waited_for"] == [1]
+
+
+@pytest.mark.parametrize(
+    ("program", "arguments", "variable"),
+    [
+        ([Path(sys.executable).with_name("safe-accelerate")], ["supervise", "--", "touch", "ran"], "_TIMEOUT"),
+        ([sys.executable, "-m", "safe_accelerate"], ["report"], "_DISABLE"),
+        ([sys.executable, "-msafe_accelerate"], ["doctor"], ""),
+    ],
+)
+def test_a_bad_setting_ends_the_command_in_one_line(tmp_path, program, arguments, variable):
+    env = job_environment(**{f"SAFE_ACCELERATE{variable}": "soon"})
+    options = {"cwd": tmp_path, "env": env, "capture_output": True, "text": True, "timeout": 60}
+    done = subprocess.run([*program, *arguments], **options)
+    assert done.returncode == 70 and not (tmp_path / "ran").exists()
+    (line,) = done.stderr.splitlines()
+    assert line.startswith(f"safe_accelerate: SAFE_ACCELERATE{variable} takes ") and line.endswith("not 'soon'")
+    assert subprocess.run([*program, "--help"], **options).returncode == 0
+
+
+def test_a_bad_setting_raises_at_a_scripts_import(tmp_path):
+    (tmp_path / "train.py").write_text("import safe_accelerate")
+    options = {"env": job_environment(SAFE_ACCELERATE_TIMEOUT="soon"), "capture_output": True, "text": True}
+    for arguments in (["train.py"], ["-m", "train"], ["-m", "safe_accelerate.run", "train.py"]):
+        done = subprocess.run([sys.executable, *arguments], cwd=tmp_path, timeout=60, **options)
+        assert done.returncode == 1 and "ValueError: SAFE_ACCELERATE_TIMEOUT takes" in done.stderr
