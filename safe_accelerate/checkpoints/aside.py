@@ -7,9 +7,9 @@ import time
 from pathlib import Path
 
 from .. import settings
-from ..system import atomic, disk, signals
+from ..system import atomic, disk, heartbeat, signals
 from ..system.clock import wait_until
-from . import heartbeat, listing
+from . import listing
 
 NAME = "safe_accelerate_set_aside"
 _RECENT_SECONDS = 3600

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ..log import say
-from . import heartbeat, journal, listing
+from ..system import heartbeat
+from . import journal, listing
 from .backup import Backup
 from .journal import Entry
 

@@ -13,8 +13,8 @@ from pathlib import Path
 from ..compat import checkpoint_files
 from ..log import say
 from ..runtime import state
-from ..system import atomic, signals
-from . import aside, heartbeat, journal, judging, listing, liveness, old_staging, restore, running, torn
+from ..system import atomic, heartbeat, signals
+from . import aside, journal, judging, listing, liveness, old_staging, restore, running, torn
 from .backup import Backup
 from .journal import Entry
 from .torn import Damage, Doubt

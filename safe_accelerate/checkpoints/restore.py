@@ -12,8 +12,8 @@ from pathlib import Path
 
 from ..compat import checkpoint_files
 from ..log import say
-from ..system import atomic, signals
-from . import aside, heartbeat, listing, torn
+from ..system import atomic, heartbeat, signals
+from . import aside, listing, torn
 from .backup import Backup, Manifest
 from .listing import THE_FILE
 

@@ -12,7 +12,8 @@ from ..patching.call import Call
 from ..runtime import state
 from ..shutdown import policy
 from ..store import once
-from . import heartbeat, judging, listing, nodes, old_staging, recovery, running, torn
+from ..system import heartbeat
+from . import judging, listing, nodes, old_staging, recovery, running, torn
 
 
 @dataclass

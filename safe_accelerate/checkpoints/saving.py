@@ -7,9 +7,9 @@ from ..hooks import lifecycle
 from ..log import contained, say
 from ..patching.call import Call
 from ..runtime import state
-from ..system import background, disk, signals
+from ..system import background, disk, heartbeat, signals
 from ..system.clock import wait_until
-from . import faults, finite, heartbeat, journal, listing, record, running, torn
+from . import faults, finite, journal, listing, record, running, torn
 from .listing import Listing
 from .old_copy import OldCopy
 from .peers import Peers, Phase

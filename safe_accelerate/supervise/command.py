@@ -17,13 +17,12 @@ from ..report.schema import Report, Row
 from ..report.text import digest, printable
 from ..runtime import mode
 from ..shutdown import reporting
-from ..system import signals, supervisor_link
+from ..system import heartbeat, signals, supervisor_link
 from . import children
 from .attempt import Attempt
 from .inbox import Inbox
 
 _ATTEMPTS_THAT_GET_NO_FURTHER = 3  # in a row
-_SECONDS_FOR_A_SAVE = 60  # A torn checkpoint is set aside only once it has not changed for so long.
 _CANNOT_START = (2, 126, 127)  # Python and the shell exit with these for a missing file or wrong arguments.
 _TERMINATION_LOG, _TERMINATION_LOG_BYTES = Path("/dev/termination-log"), 4096  # Kubernetes shows it with the pod.
 
@@ -86,8 +85,8 @@ def main(options: argparse.Namespace) -> int:
         if code is None:
             attempt.wait_for_other_nodes()
             if report and report.kind == "checkpoint_fault" and attempt.ended is None:
-                say(f"waiting for {_SECONDS_FOR_A_SAVE} s, in case that checkpoint is still being written.")
-                attempt.pause(_SECONDS_FOR_A_SAVE)
+                say(f"waiting for {heartbeat.SILENCE_SECONDS:g} s, in case that checkpoint is still being written.")
+                attempt.pause(heartbeat.SILENCE_SECONDS)  # Only then is a torn checkpoint set aside.
             code = EXIT_WORTH_A_RETRY if attempt.told_to_end else None
         if code is not None:
             table = history.table(earlier + entries)

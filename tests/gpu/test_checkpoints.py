@@ -63,7 +63,8 @@ def test_a_rank_that_runs_on_to_its_next_save_after_the_main_rank_has_died_in_it
 @needs("peft")
 class TestSharded:
     @pytest.fixture(scope="class")
-    def forker(self):
+    @classmethod
+    def forker(cls):
         return GpuForker(programs.WITH_LIBRARIES)
 
     @pytest.mark.parametrize(("style", "victim"), programs.SHARDED_KILLS)

@@ -6,7 +6,7 @@ import threading
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from ..system import background, signals
+from . import background, signals
 
 SECONDS = 2.0
 MARGIN_SECONDS = 5.0  # A file written this long after the last heartbeat was not written by that save.
