@@ -346,6 +346,7 @@ def test_the_same_bits_and_random_streams(job):
         import hashlib
         for _ in range(12):
             step()
+        torch.cuda.synchronize()  # On a simulated GPU, a queued randn has yet to draw from the CPU's generator.
         tensors = [*model.parameters(), torch.get_rng_state(), torch.cuda.get_rng_state()]
         bits = b"".join(each.detach().cpu().numpy().tobytes() for each in tensors)
         print(f"checksum {rank} {hashlib.sha256(bits).hexdigest()}\\n", end="")

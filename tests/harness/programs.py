@@ -44,7 +44,8 @@ LANGUAGE_MODEL = """
         def bug(step):
             return os.environ.get("BUG") and step == 3 and rank == 0
         def finish(tensors):
-            bits = b"".join(each.detach().cpu().numpy().tobytes() for each in [*tensors, torch.get_rng_state()])
+            tensors = [each.detach().cpu() for each in tensors]  # This waits for a simulated GPU's queued dropout.
+            bits = b"".join(each.numpy().tobytes() for each in [*tensors, torch.get_rng_state()])
             print(f"checksum {rank} {hashlib.sha256(bits).hexdigest()}\\n", end="")
             dist.destroy_process_group()
 """
