@@ -3,6 +3,7 @@
 import contextlib
 import sys
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
@@ -16,7 +17,9 @@ CAN_RUN_BETWEEN_GRAPHS = torch.__version__ >= "2.8" and hasattr(_frames, "_Frame
 
 # Returns dynamo's frame callback: None outside the compiler, and False where it only runs already compiled code.
 evaluator: Callable[[], object] = _frames.get_eval_frame_callback if CAN_RUN_BETWEEN_GRAPHS else lambda: None
+# Sets that callback, and returns the one before. Before torch 2.8, this is the only safe way to learn what it was.
 set_evaluator: Callable[[object], object] = _frames.set_eval_frame
+may_be_compiling: Callable[[], object] = evaluator if CAN_RUN_BETWEEN_GRAPHS else partial(bool, True)
 is_exporting: Callable[[], bool] = getattr(torch.compiler, "is_exporting", lambda: False)
 
 

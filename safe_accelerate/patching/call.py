@@ -94,7 +94,7 @@ def stand_in(hook: AppliedPatch) -> Callable[..., Any]:
     """
     from torch.compiler import is_dynamo_compiling
 
-    from ..compat.dynamo import call_under, evaluator, set_evaluator
+    from ..compat.dynamo import call_under, may_be_compiling, set_evaluator
 
     original, only_while = hook.original, hook.only_while
 
@@ -102,7 +102,7 @@ def stand_in(hook: AppliedPatch) -> Callable[..., Any]:
         if is_dynamo_compiling() or only_while not in conditions or not hook.active:
             return original(*args, **kwargs)
         # After a graph break, dynamo would try to compile each function that the guard calls.
-        compiler = None if hook.sees_compiler or not evaluator() else set_evaluator(None)
+        compiler = None if hook.sees_compiler or not may_be_compiling() else set_evaluator(None)
         call = Call(hook, functools.partial(call_under, compiler, original) if compiler else original, args, kwargs)
         try:
             return hook.wrapper(call)
@@ -114,7 +114,7 @@ def stand_in(hook: AppliedPatch) -> Callable[..., Any]:
                 raise call.error from None
         finally:
             call.error = None  # its traceback holds this frame, and the cycle would keep the user's tensors alive
-            if compiler:
+            if compiler is not None:
                 set_evaluator(compiler)
         return original(*args, **kwargs) if call.result is _NOT_RUN else call.result
 
