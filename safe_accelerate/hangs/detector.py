@@ -257,7 +257,7 @@ class Detector:
 
     def _stop_request(self, job: JobSnapshot, finding: Finding) -> StopRequest:
         known = [seen for rank in range(job.world_size) if rank not in job.dead and (seen := job.known(rank))]
-        overdue = finding.suspects if finding.rule == "idle" and any(map(_is_due, finding.stalls)) else []
+        overdue = rules.idle_suspects(job, finding) if any(map(_is_due, finding.stalls)) else []
         saving = [seen for seen in known if seen.saving and not seen.left and seen.rank not in overdue]
         savers = [(seen.rank, seen.machine, seen.pid) for seen in saving]
         able = {rank for rank, snapshot in job.live.items() if not snapshot.left}.union(each[0] for each in savers)
