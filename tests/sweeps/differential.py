@@ -109,6 +109,7 @@ def observe(forker, plan, upstream):
         lines = [f"exit codes {outcome.codes}", f"{len(outcome.leftovers)} processes left", outcome.output]
         for path in sorted(folder.rglob("*")):
             name, text = str(path.relative_to(folder)), describe(path)
+            text = re.sub(r"<TemporaryDirectory '.*'>", "<TemporaryDirectory>", text)  # torch 2.5 leaves one behind.
             if plan["exit"] in REPORTED:
                 text = re.sub(r"(?m)^safe_accelerate: .* interrupted at step .*\n", "", text)  # the form after SIGINT
                 text = re.sub(r"(?sm)(^\n)?safe_accelerate[: ].*?(Full report: \S+|Dummy-\d+)\n", "", text)

@@ -21,7 +21,6 @@ import sys
 import threading
 import time
 import warnings
-from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 from pathlib import Path
 
@@ -43,8 +42,11 @@ def wait_until(condition):
 
 
 def on_a_thread(function):
-    with ThreadPoolExecutor() as pool:
-        return pool.submit(function).result()
+    # A loader's worker that is forked from a ThreadPoolExecutor's thread exits with 1, and torch sometimes notices.
+    results = []
+    (thread := threading.Thread(target=lambda: results.append(function()))).start()
+    thread.join()
+    return results[0]
 
 
 def digest(*tensors):
