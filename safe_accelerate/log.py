@@ -23,7 +23,7 @@ _ROOM_TO_SPARE = 2 * select.PIPE_BUF  # for a formatter's additions, and the pip
 
 logger = logging.getLogger("safe_accelerate")
 _bugs_logged: set[str] = set()
-_unsaid: list[background.Task] = []
+_unsaid: dict[background.Task, float] = {}  # when each message was begun
 
 
 def say(
@@ -34,12 +34,11 @@ def say(
     `on_a_new_line` prints a newline first, since any rank may have left a progress bar unfinished.
     """
     text = "\n".join(printable(line) for line in text.split("\n"))
-    is_blocked = any(task.is_running for task in _unsaid)
-    task = background.Task(lambda: _log(text, level, error, on_a_new_line))
-    if not task.wait(0 if is_blocked else _SECONDS_TO_WAIT):
-        _unsaid.append(task)
-        atexit.unregister(finish)
-        atexit.register(finish)  # so it runs before logging's own
+    now = time.monotonic()
+    is_blocked = any(task.is_running and now - began >= _SECONDS_TO_WAIT for task, began in _unsaid.copy().items())
+    _unsaid[task := background.Task(lambda: _log(text, level, error, on_a_new_line))] = now
+    if task.wait(0 if is_blocked else _SECONDS_TO_WAIT):
+        _unsaid.pop(task, None)
 
 
 def finish() -> None:
@@ -48,7 +47,7 @@ def finish() -> None:
     If a message is still stuck, the handlers get new locks, so that logging's shutdown does not wait for it.
     """
     deadline = time.monotonic() + _SECONDS_TO_WAIT / 2
-    if not all(task.wait(deadline - time.monotonic()) for task in _unsaid):
+    if not all(task.wait(deadline - time.monotonic()) for task in _unsaid.copy()):
         for handler in [*logger.handlers, *logging.root.handlers]:
             handler.createLock()
     _unsaid.clear()
@@ -140,4 +139,6 @@ def contained(where: str) -> Iterator[None]:
         contain(error, where)
 
 
+# It must run before logging's own exit handler. Once the exit has begun, it is too late to register it.
+atexit.register(finish)
 os.register_at_fork(after_in_child=_unsaid.clear)

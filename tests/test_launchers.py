@@ -10,8 +10,11 @@ import sys
 import textwrap
 from pathlib import Path
 
+import accelerate
 import pytest
-from harness import Forker, free_port, launch, needs, needs_recorder, programs, rescues
+import torch
+from harness import Forker, free_port, launch, needs, needs_recorder, needs_torch_2_6, programs, rescues
+from packaging.version import Version
 from sweeps import preemptions
 
 pytestmark = pytest.mark.timeout(180)  # This is the default limit. The marker makes these slow tests start first.
@@ -211,15 +214,18 @@ def test_a_built_wheel_works_outside_the_checkout(tmp_path):
     outcome = launch([[sys.executable, "-c", program]], folder, {"PYTHONPATH": str(tmp_path / "site")}).finish()
     file, states = json.loads(outcome.output.splitlines()[-1])
     assert file.startswith(str(tmp_path / "site"))
-    assert not [state for name, state in states.items() if state.startswith("off") and name != "hangs.recorder"]
+    off = [state for name, state in states.items() if state.startswith("off") and name != "hangs.recorder"]
+    assert not [state for state in off if not (torch.__version__ < "2.6" and "needs torch>=2.6" in state)]
 
 
 @pytest.mark.upstream
+@needs_torch_2_6
 def test_upstreams_restarts_read_the_last_attempts_addresses(tmp_path):
     (folder := tmp_path / "job").mkdir()
     assert preemptions.restarts(4, folder, {"SAFE_ACCELERATE": "0"}) < 4
 
 
+@pytest.mark.skipif(Version(accelerate.__version__) < Version("1.16"), reason="it may not pass SIGTERM on")
 def test_sigterm_to_accelerate_launch_is_saved_within_its_five_seconds(tmp_path):
     (folder := tmp_path / "job").mkdir()
     given = json.dumps({"pause": 0.1, "steps": 500, "workers": 1, "fault": ["step", 3, 0, "None"]})

@@ -4,7 +4,8 @@ import subprocess
 import sys
 
 import pytest
-from harness import job_environment
+import torch
+from harness import job_environment, needs_torch_2_6
 from sweeps import differential
 
 pytestmark = pytest.mark.teardown
@@ -54,6 +55,19 @@ def test_a_warning_that_cannot_be_printed_blocks_nothing(run, name):
     """)
     outcome.assert_finished()
     assert outcome.report["kind"] == "data_mismatch"
+
+
+def test_a_warning_that_is_stuck_in_a_log_handler_as_the_script_ends_does_not_block_the_exit(start):
+    job = start("""
+        import logging
+        from safe_accelerate.log import say
+        logging.root.addHandler(handler := logging.Handler())
+        entered = threading.Event()
+        handler.emit = lambda record: (entered.set(), threading.Event().wait())
+        threading.Thread(target=say, args=["a warning"], daemon=True).start()  # as the watchdog does
+        entered.wait()
+    """, ranks=1)  # fmt: skip
+    job.finish(30).assert_finished()
 
 
 def test_a_warning_that_cannot_be_written_leaves_the_exit_code_alone():
@@ -119,7 +133,10 @@ def test_the_runner_leaves_the_script_as_main_for_a_late_save(run):
 
 @pytest.mark.parametrize("seed", range(6))
 def test_a_random_job_does_as_it_does_upstream(forker, seed):
-    result, details = differential.compare(forker, differential.make_plan(seed))
+    plan = differential.make_plan(seed)
+    if torch.__version__ < "2.6" and "subgroup timeout" in str(plan):
+        pytest.skip("this torch does not finish the job without us either")
+    result, details = differential.compare(forker, plan)
     assert result.startswith("equal"), details
 
 
@@ -176,6 +193,7 @@ def test_a_step_searches_for_no_module_and_lomo_still_works(run, upstream, searc
     run(source, ranks=1, upstream=upstream).assert_healthy()
 
 
+@needs_torch_2_6
 def test_no_parameter_has_a_weak_reference_that_would_keep_a_sharded_model_from_moving(run):
     run("""
         from torch.distributed.device_mesh import init_device_mesh

@@ -359,7 +359,7 @@ OTHER_CHANGES: tuple[Change, ...] = (
     Change("checks/training/stale_optimizer.py", "A hook on an optimizer", "for three steps, if it seems to hold the wrong tensors"),
     Change("timing/meter.py", "A hook on the loss's node, and CUDA events", "in the steps that are timed, on several GPUs"),
     Change("timing/buckets.py", "Hooks on the gradients that complete DDP's buckets", "on nccl2"),
-    Change("log.py", "An exit handler waits for our last message", "if a log handler has blocked"),
+    Change("log.py", "An exit handler waits for our last message", "from the import"),
     Change("failures/early.py", "An exit handler reports an error from before Accelerator()", "with ON_FAILURE, ON_REPORT or `supervise`"),
     Change("failures/early.py", "ArgumentParser.error is wrapped", "under `supervise`"),
     Change("checkpoints/auto_resume.py", "One more key is added to Trainer's RNG files, and train() is given a checkpoint", "with RESUME or RESCUE"),

@@ -8,7 +8,7 @@ import sys
 import time
 
 import pytest
-from harness import Forker, needs, programs
+from harness import Forker, needs, needs_accelerate_1, programs
 from harness.checkpoints import STATE, TRAIN, names, set_aside, tree
 
 RESTART = (
@@ -289,6 +289,7 @@ def test_what_a_script_has_left_on_purpose_is_not_taken_for_torn(attempts, name)
 
 
 @pytest.mark.parametrize("folder", ["out/checkpoint-{number}", "out/latest"])
+@needs_accelerate_1  # Before that, it raises a KeyError of its own for a lost RNG state.
 def test_a_save_that_the_script_has_relied_on_stays_although_a_ranks_rng_state_is_lost(attempts, folder):
     job = attempts(f"""
         begin()
@@ -307,6 +308,7 @@ def test_a_save_that_the_script_has_relied_on_stays_although_a_ranks_rng_state_i
 
 
 @pytest.mark.parametrize("folder", ["out/checkpoint-{steps()}", "out/latest"])
+@needs_accelerate_1  # Before that, it raises a KeyError of its own for a lost RNG state.
 def test_a_save_by_the_main_rank_after_another_has_died_is_kept(attempts, folder):
     job = attempts(f"""
         begin()
@@ -350,7 +352,7 @@ OVER = {
     "in a hook's large file": "rank or tear(2**20)",
     "between two files": FAULTS["between two files"],
     "before the main rank has begun": FAULTS["before the main rank has begun"],
-    "in the other rank's file": "rank and hook(lambda _: tear(14_400))",
+    "in the other rank's file": "rank and hook(lambda _: tear(14_000))",
     "by an error": "rank or hook(lambda _: 1 / 0)",
     "after a hook has emptied it": "rank or hook(lambda f: (time.sleep(0.3), os.system(f'rm {f}/*'), kill()))",
 }

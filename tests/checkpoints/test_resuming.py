@@ -107,6 +107,7 @@ def test_a_load_of_the_newest_passes_over_a_torn_one(resume, damage, words):
     assert outcome.output.count(f"({words}), and checkpoint_1 is used instead") == 1
 
 
+@pytest.mark.skipif(accelerate.__version__ < "1", reason="it raises a KeyError of its own for a lost RNG state")
 def test_a_load_for_an_evaluation_is_not_told_of_a_lost_rng_state(run):
     run("""
         a = start()

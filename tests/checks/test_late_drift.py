@@ -4,7 +4,7 @@ import time
 
 import pytest
 import torch
-from harness import skips
+from harness import needs_accelerate_1, skips
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -66,6 +66,7 @@ def test_the_main_rank_may_go_on_to_train_alone(run):
     run(JOB.format("model = model.module; rank or train(40)")).assert_healthy()
 
 
+@needs_accelerate_1  # Before that, end_training does not leave the group, so the comparison comes at the exit.
 def test_strict_raises_at_the_end(run):
     run(JOB.format("edit(1), train(1)"), ranks=3, STRICT=1).assert_stopped("replica_drift", [1])
 

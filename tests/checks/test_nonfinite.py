@@ -3,13 +3,13 @@
 import pytest
 import torch
 from checkpoints.test_trainer_checkpoints import TRAINER
-from harness import Forker, needs, programs
+from harness import Forker, needs, needs_torch_2_6, programs
 from harness.checkpoints import names, set_aside
 from harness.numerics import CLIP, HANDLED, IN_LOSS, IN_OPTIMIZER, RUINED, assert_origin, loop
 from safetensors.torch import load_file
 
 
-@pytest.mark.parametrize("name", RUINED)
+@pytest.mark.parametrize("name", [pytest.param(it, marks=[needs_torch_2_6] * (it == "FSDP2")) for it in RUINED])
 def test_the_origin_is_named(run, name):
     given, *expected = RUINED[name]
     assert_origin(run(loop(**given)), *expected)
@@ -155,6 +155,7 @@ def test_strict_raises_on_every_rank_before_anything_is_saved(run, ranks):
     assert outcome.codes == [70] * ranks and all(map(is_finite, (outcome.folder / "out/checkpoints").iterdir()))
 
 
+@needs_torch_2_6
 def test_strict_stops_all_when_one_rank_alone_is_ruined(run):
     edit = "number == 3 and rank and model[0].weight._local_tensor.data.fill_(float('inf')); time.sleep(0.05)"
     outcome = run(loop(sharded=True, before_step=f"{edit}; optimizer.step()"), STRICT=1)

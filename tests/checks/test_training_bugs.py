@@ -1,7 +1,7 @@
 """Each bug that lets a job run and learn nothing is named, its advice mends it, and its look-alikes are quiet."""
 
 import pytest
-from harness import needs
+from harness import needs, needs_torch_2_6
 from harness.training_bugs import BUGS, HEALTHY, HEALTHY_ON_TWO, JOB, assert_named
 
 MENDED = [
@@ -15,19 +15,24 @@ MENDED = [
     "generated samples",
     "a file with prefixes",
 ]
+FROM_TORCH_2_6 = ["sharding after the optimizer", "a scaled norm"]
 
 
-@pytest.mark.parametrize("name", BUGS)
+def cases(names):
+    return [pytest.param(name, marks=[needs_torch_2_6] * (name in FROM_TORCH_2_6)) for name in names]
+
+
+@pytest.mark.parametrize("name", cases(BUGS))
 def test_a_bug_is_named_once(run, name):
     assert_named(run(BUGS[name].job(), ranks=BUGS[name].ranks), BUGS[name])
 
 
-@pytest.mark.parametrize("name", MENDED)
+@pytest.mark.parametrize("name", cases(MENDED))
 def test_the_advice_mends_it(run, name):
     run(BUGS[name].job(is_mended=True), ranks=BUGS[name].ranks).assert_healthy()
 
 
-@pytest.mark.parametrize("name", BUGS)
+@pytest.mark.parametrize("name", cases(BUGS))
 @pytest.mark.upstream
 def test_upstream_runs_it_without_an_error(run, name):
     run(BUGS[name].job(), ranks=BUGS[name].ranks, upstream=True).assert_healthy()

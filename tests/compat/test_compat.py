@@ -166,6 +166,8 @@ def test_a_renamed_function_or_argument_is_noticed():
 def test_patched_functions(target):
     if target in (patch_targets.FSDP_ALL_GATHER, patch_targets.FSDP_WAIT) and torch.__version__ < "2.9":
         pytest.skip("too old")
+    if target == patch_targets.CLIPS_BY_NORM and torch.__version__ < "2.6":
+        pytest.skip("too old")
     module, _, attribute = target.partition(":")
     source, *classes, function = source_of(module.replace(".", "/") + ".py"), *attribute.split(".")
     is_imported = module == "torch.nn.parallel.distributed" and not classes  # where the patch has to go

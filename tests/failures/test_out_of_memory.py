@@ -1,6 +1,7 @@
 """A report of exhausted memory says what holds it, whether it grew, and whether the batch was unusual."""
 
 import os
+import sys
 from collections import UserDict
 
 import pytest
@@ -77,6 +78,8 @@ def all_advice_followed():
 @pytest.mark.parametrize("case", CASES)
 def test_the_host(run, case):
     source, says, never_says, _ = CASES[case]
+    if {"detach()", "no_grad()"} & set(says) and not hasattr(torch._C._autograd.SavedTensor, "data"):
+        pytest.skip("this torch does not show what a graph has saved")
     assert_explained(run(LOOP + source, ranks=1), "ran out of host memory", says, never_says)
 
 
@@ -86,6 +89,8 @@ def test_the_advice_works(run):
 
 @pytest.mark.parametrize("depth", [0, 20], ids=["at the top", "with no room for the traceback"])
 def test_there_is_a_report_when_not_a_page_is_left(run, depth):
+    if depth and sys.version_info < (3, 11):
+        pytest.skip("this Python aborts if it has no room for the traceback")
     source = f"""
 def fill(depth):
     global kept

@@ -1,7 +1,7 @@
 """What upstream lets a script catch stays catchable, and a script's own error is never taken for a fault."""
 
 import pytest
-from harness import needs_recorder
+from harness import needs_recorder, needs_torch_2_6
 
 pytestmark = pytest.mark.teardown
 BOTH = [pytest.param(False, id="ours"), pytest.param(True, id="upstream", marks=pytest.mark.upstream)]
@@ -183,11 +183,13 @@ def test_a_collective_that_nobody_waits_for_may_fail(run, upstream):
 
 
 @pytest.mark.parametrize("upstream", BOTH)
+@needs_torch_2_6  # torch 2.5 raises no error here.
 def test_a_rank_may_catch_the_error_of_a_store_that_has_gone(run, upstream):
     outcome = run("""
         import psutil
         a = start()
         host = a.gather(torch.tensor([os.getpid()]))[0].item()
+        time.sleep(0.3)  # Without us, an exit straight after a collective may abort in gloo's thread.
         while rank and psutil.pid_exists(host):
             time.sleep(0.1)
         try:
@@ -216,6 +218,7 @@ def test_the_scripts_own_error_may_read_like_the_backends(run):
     """).assert_healthy()
 
 
+@needs_recorder
 def test_a_group_with_no_timeout_takes_the_scripts_longer_one(run):
     source = """
         a = start(timeout=900)
