@@ -134,7 +134,7 @@ def test_the_runner_leaves_the_script_as_main_for_a_late_save(run):
 @pytest.mark.parametrize("seed", range(6))
 def test_a_random_job_does_as_it_does_upstream(forker, seed):
     plan = differential.make_plan(seed)
-    if torch.__version__ < "2.6" and "subgroup timeout" in str(plan):
+    if torch.__version__ < "2.8" and "subgroup timeout" in str(plan):
         pytest.skip("this torch does not finish the job without us either")
     result, details = differential.compare(forker, plan)
     assert result.startswith("equal"), details

@@ -1,7 +1,7 @@
 """What upstream lets a script catch stays catchable, and a script's own error is never taken for a fault."""
 
 import pytest
-from harness import needs_recorder, needs_torch_2_6
+from harness import needs_recorder, needs_torch_2_8
 
 pytestmark = pytest.mark.teardown
 BOTH = [pytest.param(False, id="ours"), pytest.param(True, id="upstream", marks=pytest.mark.upstream)]
@@ -173,6 +173,7 @@ def test_it_is_stopped_if_it_needs_the_group_again_or_idles(run, then):
 
 
 @pytest.mark.parametrize("upstream", BOTH)
+@needs_torch_2_8  # On torch 2.7 this job hangs without us too.
 def test_a_collective_that_nobody_waits_for_may_fail(run, upstream):
     run("""
         a = start()
@@ -183,13 +184,12 @@ def test_a_collective_that_nobody_waits_for_may_fail(run, upstream):
 
 
 @pytest.mark.parametrize("upstream", BOTH)
-@needs_torch_2_6  # torch 2.5 raises no error here.
+@needs_torch_2_8  # Earlier releases raise no error here.
 def test_a_rank_may_catch_the_error_of_a_store_that_has_gone(run, upstream):
     outcome = run("""
         import psutil
         a = start()
         host = a.gather(torch.tensor([os.getpid()]))[0].item()
-        time.sleep(0.3)  # Without us, an exit straight after a collective may abort in gloo's thread.
         while rank and psutil.pid_exists(host):
             time.sleep(0.1)
         try:
