@@ -19,6 +19,7 @@ CAN_RUN_BETWEEN_GRAPHS = torch.__version__ >= "2.8" and hasattr(_frames, "_Frame
 evaluator: Callable[[], object] = _frames.get_eval_frame_callback if CAN_RUN_BETWEEN_GRAPHS else lambda: None
 # Sets that callback, and returns the one before. Before torch 2.8, this is the only safe way to learn what it was.
 set_evaluator: Callable[[object], object] = _frames.set_eval_frame
+# Returns whether a callback may be set. Before torch 2.8 it always says so, and the caller finds out by setting one.
 may_be_compiling: Callable[[], object] = evaluator if CAN_RUN_BETWEEN_GRAPHS else partial(bool, True)
 is_exporting: Callable[[], bool] = getattr(torch.compiler, "is_exporting", lambda: False)
 

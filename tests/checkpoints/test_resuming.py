@@ -5,6 +5,7 @@ import textwrap
 import accelerate
 import pytest
 import torch
+from harness import needs_accelerate_1
 from harness.checkpoints import TRAIN, names
 
 
@@ -48,7 +49,7 @@ def test_ours_load_without_us(resume):
         (f"rank and os.truncate('{NEWEST}/random_states_1.pkl', 99)", (2, 2), False, "_1.pkl is cut short"),
     ],
 )
-@pytest.mark.skipif(accelerate.__version__ < "1", reason="it raises a KeyError of its own for a lost RNG state")
+@needs_accelerate_1  # Before that, it raises a KeyError of its own for a lost RNG state.
 def test_lost_state_is_warned_of_once(resume, damage, ranks, saved_by_upstream, words):
     load = LOAD.format(damage).replace("load_state()", f"load_state('{NEWEST}')")
     outcome = resume(SAVE, load, ranks, saved_by_upstream)
@@ -57,7 +58,7 @@ def test_lost_state_is_warned_of_once(resume, damage, ranks, saved_by_upstream, 
 
 
 @pytest.mark.parametrize(("ranks", "saved_by_upstream"), [((1, 2), False), ((2, 1), True), ((2, 3), True)])
-@pytest.mark.skipif(accelerate.__version__ < "1", reason="it raises a KeyError of its own for a lost RNG state")
+@needs_accelerate_1  # Before that, it raises a KeyError of its own for a lost RNG state.
 def test_training_on_from_a_checkpoint_of_another_number_of_ranks_is_quiet(resume, ranks, saved_by_upstream):
     load = LOAD.format("").replace("load_state()  # culprit", f"load_state('{NEWEST}')")
     resume(SAVE, load, ranks, saved_by_upstream).assert_healthy()
@@ -107,7 +108,7 @@ def test_a_load_of_the_newest_passes_over_a_torn_one(resume, damage, words):
     assert outcome.output.count(f"({words}), and checkpoint_1 is used instead") == 1
 
 
-@pytest.mark.skipif(accelerate.__version__ < "1", reason="it raises a KeyError of its own for a lost RNG state")
+@needs_accelerate_1  # Before that, it raises a KeyError of its own for a lost RNG state.
 def test_a_load_for_an_evaluation_is_not_told_of_a_lost_rng_state(run):
     run("""
         a = start()

@@ -1,6 +1,7 @@
 """What upstream lets a script catch stays catchable, and a script's own error is never taken for a fault."""
 
 import pytest
+import torch
 from harness import needs_recorder, needs_torch_2_8
 
 pytestmark = pytest.mark.teardown
@@ -173,7 +174,7 @@ def test_it_is_stopped_if_it_needs_the_group_again_or_idles(run, then):
 
 
 @pytest.mark.parametrize("upstream", BOTH)
-@needs_torch_2_8  # On torch 2.7 this job hangs without us too.
+@pytest.mark.skipif("2.7" <= torch.__version__ < "2.8", reason="on torch 2.7 this job hangs without us too")
 def test_a_collective_that_nobody_waits_for_may_fail(run, upstream):
     run("""
         a = start()
