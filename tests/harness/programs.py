@@ -141,7 +141,7 @@ SHARDED_SAVES = """\
         local_parameters = lambda: [getattr(each, "to_local", each.detach)() for each in model.parameters()]
         config.set_directories("out")
         config.automatic_checkpoint_naming, config.total_limit = os.environ["STYLE"] == "numbered", 1
-        if os.path.exists("out"):
+        if os.environ["ATTEMPT"] == "2":  # Looking for the folder would race with a rank that is already saving.
             a.load_state(None if config.automatic_checkpoint_naming else "out/latest")
             print(f"loaded {rank} {digest()}\\n", end="")
         else:
@@ -161,7 +161,9 @@ def assert_restarts_after_a_kill(forker, script, name, style, victim, env=None):
     """The hook that kills a rank runs once all shards have been written, so every one of them has to go back."""
     path = script(source_of(name).replace("        finish(", SHARDED_SAVES + "        finish("))
     env = (env or {}) | {"STYLE": style, "VICTIM": victim}
-    killed, again = (forker.start(path, path.parent, 2, env, store="torchrun").finish() for _ in range(2))
+    killed, again = (
+        forker.start(path, path.parent, 2, env | {"ATTEMPT": attempt}, store="torchrun").finish() for attempt in (1, 2)
+    )
     assert killed.codes[victim] == -9, killed.output
     again.assert_finished()
     saved, loaded = re.findall(r"saved (\d \S+)", killed.output), re.findall(r"loaded (\d \S+)", again.output)
