@@ -257,10 +257,10 @@ class Detector:
 
     def _stop_request(self, job: JobSnapshot, finding: Finding) -> StopRequest:
         known = [seen for rank in range(job.world_size) if rank not in job.dead and (seen := job.known(rank))]
-        overdue = rules.idle_suspects(job, finding) if any(map(_is_due, finding.stalls)) else []
-        saving = [seen for seen in known if seen.saving and not seen.left and seen.rank not in overdue]
-        savers = [(seen.rank, seen.machine, seen.pid) for seen in saving]
-        able = {rank for rank, snapshot in job.live.items() if not snapshot.left}.union(each[0] for each in savers)
+        savers = [(seen.rank, seen.machine, seen.pid) for seen in known if seen.saving and not seen.left]
+        able = {rank for rank, snapshot in job.live.items() if not snapshot.left}
+        if seconds_left := _seconds_left(finding):  # A saver that holds the GIL is silent, but has time to come back.
+            able.update(rank for rank, _, _ in savers)
         limit = max((stall.wait.limit for stall in finding.stalls), default=0)
         # A wait of our own stands in for a collective of the default group.
         default = self.sampler.groups.for_device("cuda")
@@ -268,7 +268,17 @@ class Detector:
         # Upstream raises for a timeout, a peer that left and a failed start-up.
         would_raise = bool(channels) and all(map(_ends_in_an_error, finding.stalls, channels))
         may_be_caught = would_raise and finding.rule not in ("disagree", "ring")
-        return StopRequest(explain.explain(job, finding), len(able), savers, limit, channels, may_be_caught, overdue)
+        report = explain.explain(job, finding)
+        return StopRequest(report, len(able), savers, limit, channels, may_be_caught, seconds_left)
+
+
+def _seconds_left(finding: Finding) -> float:
+    """Returns for how much longer the finding's waits would last without us."""
+    # gloo fails as soon as the rank that has left closes its sockets, which may be a moment after we hear of it.
+    is_on_gloo = any(stall.wait.channel.endswith("/gloo") for stall in finding.stalls)
+    if any(map(_is_due, finding.stalls)) or (finding.rule == "left" and is_on_gloo):
+        return 0.0
+    return min((stall.wait.group_timeout - stall.seconds for stall in finding.stalls), default=math.inf)
 
 
 def _is_due(stall: Stall) -> bool:

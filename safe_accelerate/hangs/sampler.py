@@ -246,7 +246,9 @@ class RankSampler:
         if not self._is_asked and not self.is_stalled:
             return self._meter.reset()
         timeout = min((channel.timeout for channel in self.groups.channels.values()), default=60)
-        if self._meter.is_due(settings.current.limit(timeout)):
+        # During a stop, the other ranks may allow a save only a few seconds without work.
+        limit = 0 if state.current.stop.report and self.is_saving else settings.current.limit(timeout)
+        if self._meter.is_due(limit):
             address = self.job.rendezvous.address if self.job else None
             self._meter.sample(self._threads_at_work, address.port if address else None)
         return None
@@ -304,9 +306,14 @@ class RankSampler:
     @property
     def idle(self) -> float:
         """Returns the seconds without progress, work or `patience()`. This is 0 until the meter has enough samples."""
+        return min(self._age(self._progress), self.without_work)
+
+    @property
+    def without_work(self) -> float:
+        """Returns the seconds without work or `patience()`, however recently the rank has begun a collective."""
         if self._meter_works and not self._meter.is_sure:
             return 0.0
-        return min(self._age(self._progress), self.clock.now - max(self._meter.worked_at, self._patient_at))
+        return self.clock.now - max(self._meter.worked_at, self._patient_at)
 
     @property
     def is_debugging(self) -> bool:

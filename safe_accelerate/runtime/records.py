@@ -1,6 +1,7 @@
 """Plain data that ranks send to each other: waits, errors and requests to stop. It needs no torch."""
 
 import json
+import math
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -171,8 +172,7 @@ class StopRequest(NamedTuple):
     limit: float = 0.0  # the longest wait without progress
     channels: Sequence[str] = ()  # the channels on which ranks are stuck
     may_be_caught: bool = False  # upstream would raise an error there, and the script may go on after it
-    # These ranks are late and idle, and the script's own timeout is over. The others do not wait for their saves.
-    overdue: Sequence[int] = ()
+    seconds_left: float = math.inf  # until a wait would have failed without us, and the launcher would end the job
 
     @property
     def save_limit(self) -> float:

@@ -35,6 +35,7 @@ _NOTICE_SECONDS = 0.15  # for a guard to notice the stop
 _MOST_ERRORS = 5  # After more errors than this, the script is taken to be swallowing them.
 _JOIN_RETRIES = 3  # torch tries to reach the store for up to this many times its timeout
 _SILENT_PEER_SECONDS = 3.0
+_STALLED_SAVE_SECONDS = 2.0  # A save that shows no work for this long is not seen to work.
 _TEARDOWN_SECONDS, _LONGEST_TEARDOWN = 3.0, 20.0  # excluding and including time spent waiting for a CPU
 _POLL = 0.02
 STORE_POLL = 0.25  # for a wait that reads a key of every rank
@@ -57,24 +58,28 @@ class RankView(Protocol):
     def is_debugging(self) -> bool: ...
     @property
     def idle(self) -> float: ...
+    @property
+    def without_work(self) -> float: ...
     def refresh(self) -> None: ...
 
 
-def keep_peers_while(job: Job | None, condition: Callable[[], bool], pause: float = _POLL) -> None:
-    """Blocks while `condition()` holds, and tells the other ranks through the store not to exit yet."""
+def keep_peers_while(
+    job: Job | None, condition: Callable[[], bool], pause: float = _POLL, unless: Callable[[], bool] = bool
+) -> None:
+    """Blocks while `condition()` holds. Unless `unless()` holds too, it tells the other ranks not to exit yet."""
     next_sign = 0.0
     while condition():
-        if time.monotonic() >= next_sign:
+        if time.monotonic() >= next_sign and not unless():
             next_sign = time.monotonic() + 0.5
             _add(job, keys.STILL_BUSY)
         _pause(pause)
 
 
-def wait_for_the_others(job: Job | None, request: StopRequest, key: str) -> None:
+def wait_for_the_others(job: Job | None, request: StopRequest, key: str, due_at: float = math.inf) -> None:
     """Adds this rank to the store's count `key`, and blocks until `request.ranks` ranks have done so.
 
     It gives up if the store is lost, or after 3 s without a sign from any rank. While a rank is saving, that limit is
-    `request.save_limit` instead.
+    `request.save_limit` instead, until the monotonic time `due_at`.
     """
     if not job or not (store := job.store):
         return
@@ -88,7 +93,7 @@ def wait_for_the_others(job: Job | None, request: StopRequest, key: str) -> None
             if done >= request.ranks or (silence := time.monotonic() - changed_at) > request.save_limit:
                 return
             # A rank cannot update the store while its save holds the GIL.
-            if silence > _SILENT_PEER_SECONDS and not _is_any_saving(job, request):
+            if silence > _SILENT_PEER_SECONDS and (time.monotonic() >= due_at or not _is_any_saving(job, request)):
                 return
             _pause(max(_POLL, job.world_size / 4000))
 
@@ -172,8 +177,7 @@ class Stop:
         self._began = self._excused_at = time.monotonic()
         self._began_on_clock, self._released_at = rank.clock.now, -math.inf
         self._is_saver = rank.was_saving
-        # An overdue rank may still finish its save, unless a launcher ends it once the others have exited.
-        self._job_to_keep = None if self.job and self.job.rank in request.overdue else self.job
+        self._due_at = self._began + request.seconds_left
         self._is_over = self._was_waiting = False
         self._count = 0  # of collectives on the broken groups, once their waits were ended
         # A `finally` block may destroy the group, and rank 0's store with it, before the others have heard.
@@ -202,10 +206,10 @@ class Stop:
         if self._is_over:
             return
         self._rank.refresh()
-        if self._rank.is_saving:
-            _add(self._job_to_keep, keys.STILL_BUSY)
-        else:
+        if not self._rank.is_saving:
             self._note_saved()
+        elif not self._is_save_overdue():
+            _add(self.job, keys.STILL_BUSY)
         is_used_again = self._status.errors > 1 or (self._was_waiting and self._count_on_broken_groups() > self._count)
         if self._status.is_final or is_used_again or stacks.fatal_error(self._rank.main) or self._has_idled():
             self._end()
@@ -279,6 +283,14 @@ class Stop:
         is_hung = min(self._rank.idle, waited) > self._request.save_limit
         return self._rank.is_saving and not is_hung and waited < settings.current.longest_wait(0)
 
+    def _is_save_overdue(self) -> bool:
+        """Returns whether this rank's save shows no work, at a time when the job would have ended without us.
+
+        The other ranks then exit. The save may still finish, unless a launcher ends this rank.
+        """
+        is_stalled = self._rank.without_work >= _STALLED_SAVE_SECONDS  # Ending the gloo waits has reset `idle`.
+        return is_stalled and self._rank.is_saving and time.monotonic() >= self._due_at
+
     def _note_saved(self) -> None:
         if self._is_saver and self.job:
             self._is_saver = False
@@ -315,12 +327,14 @@ class Stop:
         with contained("the stop"):
             _add(self.job, keys.STOPPING)
             self._end_gloo_waits(self._waits())
-            keep_peers_while(self._job_to_keep, lambda: self._is_saving() or self._is_unwinding(began))
+            keep_peers_while(
+                self.job, lambda: self._is_saving() or self._is_unwinding(began), unless=self._is_save_overdue
+            )
             self._note_saved()
         with contained("the stop"):
             if not state.current.is_exiting and not _is_in_exit_handlers():
                 keep_peers_while(self.job, cleanup.start_exit_handlers(CLEANUP_SECONDS))
-            wait_for_the_others(self.job, self._request, keys.STOPPED)
+            wait_for_the_others(self.job, self._request, keys.STOPPED, self._due_at)
             self._let_the_cause_exit()
         cleanup.end_process(self._request.report)
 

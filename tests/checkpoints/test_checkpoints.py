@@ -390,35 +390,6 @@ def test_a_handler_can_save_and_exit_during_a_save_of_the_same_name(job):
     assert names(outcome.folder / "out") == ["latest"] and names(outcome.folder / "out/latest") == STATE[:3]
 
 
-STALLS_IN_A_SAVE = """
-    begin(timeout={timeout})
-    hook(lambda _: rank or (print("FAULT NOW"), {stall}))  # culprit
-    a.save_state("out/checkpoint-1")
-    step()
-"""
-
-
-@pytest.mark.parametrize(
-    ("stall", "kind"), [("time.sleep(600)", "rank_late"), ("ctypes.PyDLL(None).sleep(600)", "rank_frozen")]
-)
-def test_a_rank_that_hangs_in_a_save_ends_the_job_at_the_scripts_timeout(start, stall, kind):
-    job = start(STALLS_IN_A_SAVE.format(timeout=6, stall=stall), prelude=TRAIN, store="torchrun")
-    (outcome := job.finish(after_fault=30)).assert_stopped(kind, [0])  # A save would otherwise get a minute.
-    if kind == "rank_late":
-        outcome.assert_names_culprits(job.script)
-
-
-@pytest.mark.parametrize(
-    ("timeout", "options"),
-    [(6, {}), (600, {"TIMEOUT": 6, "store": "torchrun"})],
-    ids=["no launcher would end it", "the script's own timeout is not over"],
-)
-def test_a_stalled_save_finishes_wherever_it_would_without_us(job, timeout, options):
-    outcome = job(STALLS_IN_A_SAVE.format(timeout=timeout, stall="time.sleep(18)"), **options)
-    outcome.assert_stopped("rank_late", [0])
-    assert names(outcome.folder / "out/checkpoint-1") == STATE
-
-
 def test_a_collective_in_one_ranks_hook_is_still_a_mismatch(job):
     job("""
         begin()
@@ -426,22 +397,6 @@ def test_a_collective_in_one_ranks_hook_is_still_a_mismatch(job):
         a.save_state("out/checkpoint-1")
         end()
     """).assert_stopped("collective_mismatch")
-
-
-def test_a_stop_does_not_wait_for_a_saving_rank_that_has_died_since(job):
-    job("""
-        begin()
-        print("FAULT NOW")
-        if rank == 0:
-            def die_during_the_stop(_):
-                while not os.path.exists("safe_accelerate_reports"):
-                    work(0.1)
-                time.sleep(0.3)
-                os.kill(os.getpid(), signal.SIGKILL)
-            hook(die_during_the_stop)
-            a.save_state("out/a")
-        a.gather(torch.ones(rank))
-    """, ranks=3, after_fault=40).assert_stopped("collective_mismatch")  # fmt: skip
 
 
 def test_the_main_rank_can_save_after_the_other_has_died(job):

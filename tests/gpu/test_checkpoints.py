@@ -80,3 +80,19 @@ def test_a_rank_that_hangs_in_a_save_ends_the_job_at_the_scripts_timeout(job):
         step()
     """
     job(source, ranks=2, timeout=8, store="torchrun").assert_stopped("rank_late", [0])
+
+
+@pytest.mark.parametrize(
+    ("fault", "kind"), [("a.gather(ones(1)).tolist()", "collective_mismatch"), ("sys.exit()", "rank_exited")]
+)
+@pytest.mark.parametrize("seconds_of_work", [0, 16], ids=["hung", "working"])
+def test_after_the_scripts_timeout_a_stop_waits_only_for_a_save_that_works(job, fault, kind, seconds_of_work):
+    source = f"""
+        a.register_save_state_pre_hook(lambda *_: work({seconds_of_work}) if {seconds_of_work} else time.sleep(600))
+        if rank == 0:
+            a.save_state("out/checkpoint-1")
+        time.sleep(1)
+        rank == 1 and {fault}
+    """
+    (outcome := job(source, timeout=8, store="torchrun")).assert_stopped(kind)
+    assert (outcome.folder / "out/checkpoint-1/optimizer.bin").exists() == bool(seconds_of_work)

@@ -246,14 +246,6 @@ def late_ranks(job: JobSnapshot, linked: list[Stall]) -> list[int]:
     return sorted(rank for rank in awaited if rank not in job.live or job.live[rank].free)
 
 
-def idle_suspects(job: JobSnapshot, finding: Finding) -> list[int]:
-    """Returns the suspects that were idle or silent while a wait for them timed out."""
-    if finding.rule not in ("idle", "backend_timeout"):
-        return []
-    # A backend counts from the start of the wait, and the late rank may have worked for the first part of it.
-    return [rank for rank in finding.suspects if _idle(job, rank) >= finding.stalls[0].wait.limit / 2]
-
-
 def _blame(job: JobSnapshot, linked: list[Stall], rule: str, reordered: Sequence[Stall] = ()) -> Finding:
     """Returns the finding for an overdue wait, with the kind and the suspects that fit the late ranks' states."""
     # The report should begin with a stall that lacks a rank.
