@@ -7,6 +7,7 @@ import contextlib
 import ctypes
 import faulthandler
 import functools
+import inspect
 import itertools
 import os
 import signal
@@ -58,8 +59,9 @@ def is_from_a_handler(error: BaseException) -> bool:
 def _was_given(callee: FrameType, caller: FrameType) -> bool:
     if callee.f_globals.get("__name__", "").startswith("safe_accelerate."):
         return False
-    values = [each for value in callee.f_locals.values() for each in (value if type(value) is tuple else [value])]
-    return any(value is caller for value in values)
+    names, varargs, _, values = inspect.getargvalues(callee)
+    more = values.get(varargs or "")
+    return any(each is caller for each in [*map(values.get, names), *(more if type(more) is tuple else [more])])
 
 
 def reraise_from_handler(error: BaseException) -> None:

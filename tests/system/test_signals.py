@@ -124,6 +124,18 @@ def test_a_handlers_error_inside_a_guard_is_not_taken_for_our_bug(handle, handle
         guarded()
 
 
+def test_a_tracing_wrapper_that_holds_its_callers_frame_is_not_taken_for_a_handler(run):
+    run("""
+        a, listdir = start(), os.listdir
+        def traced(*args):
+            caller = sys._getframe(1)
+            return listdir(*args)
+        os.listdir = traced
+        a.prepare(torch.nn.Linear(2, 2))
+        a.save_state("out")
+    """, ranks=1).assert_healthy()  # fmt: skip
+
+
 def test_a_deferred_handler_runs_once_at_the_end_and_is_put_back(handle):
     order = []
     handle(handler := lambda *_: order.append("handler"))
