@@ -39,21 +39,31 @@ def mark_as_model(folder: Path, is_model: bool = True) -> None:
         os.setxattr(folder, _MODEL_ATTRIBUTE, b"") if is_model else os.removexattr(folder, _MODEL_ATTRIBUTE)
 
 
-def _version_of(path: Path) -> bytes:
-    """Returns a stamp that changes when the main rank saves to `path` again, since attributes survive such a save."""
-    names = [name for name in listing.names_in(path) if checkpoint_files.is_main_file(name)]
-    return str(max((each.stat().st_mtime_ns for each in map(path.joinpath, names or ["."])), default=0)).encode()
+def version_of(path: Path) -> bytes:
+    """Returns a stamp that changes when the main rank saves to `path` again, since attributes survive such a save.
+
+    It is empty if there is no such path.
+    """
+    with signals.suppress(OSError):
+        names = [name for name in listing.names_in(path) if checkpoint_files.is_main_file(name)]
+        return str(max(each.stat().st_mtime_ns for each in map(path.joinpath, names or ["."]))).encode()
+    return b""
 
 
-def mark_as_rescued(path: Path) -> None:
-    with signals.suppress(OSError, AttributeError):
-        os.setxattr(path, _RESCUED_ATTRIBUTE, _version_of(path))
+def mark_as_rescued(path: Path, version_before: bytes) -> None:
+    """Marks `path` as a rescue's, unless it still holds what it did at `version_before`.
+
+    That is so if the save has failed before it wrote, or if this rank has finished before the main rank has begun.
+    """
+    if (version := version_of(path)) != version_before:
+        with signals.suppress(OSError, AttributeError):
+            os.setxattr(path, _RESCUED_ATTRIBUTE, version)
 
 
 def is_rescued(path: Path) -> bool:
     """Returns whether a rescue is known to have written the checkpoint or file at `path`."""
     with signals.suppress(OSError, AttributeError):
-        return os.getxattr(path, _RESCUED_ATTRIBUTE) == _version_of(path)
+        return os.getxattr(path, _RESCUED_ATTRIBUTE) == version_of(path)
     return False
 
 

@@ -45,7 +45,8 @@ class _Rescue:
 
     save: RescueSave | None = None
     thread: int = 0
-    targets: list[Path] = field(default_factory=list)  # It may do anything to these, since it writes them.
+    # It may do anything to these, since it writes them. Each has the version that it had before.
+    targets: dict[Path, bytes] = field(default_factory=dict)
 
 
 def on_rescue_save(save: RescueSave, until_saved: ExitStack) -> None:
@@ -61,8 +62,8 @@ def on_rescue_save(save: RescueSave, until_saved: ExitStack) -> None:
 
 def _end(own: _Rescue) -> None:
     own.save = None
-    for target in own.targets:
-        record.mark_as_rescued(target)
+    for target, version_before in own.targets.items():
+        record.mark_as_rescued(target, version_before)
 
 
 def _save_on_this_thread() -> RescueSave | None:
@@ -130,7 +131,7 @@ def _rename(original: Callable[..., None], src: Any, dst: Any, **kwargs: Any) ->
         and isinstance(src, str | os.PathLike)
         and Path(os.path.realpath(src)) in state.current[_Rescue].targets
     ):
-        _note_target(dst)
+        _note_target(dst, is_written=True)
 
 
 def _torch_save(original: Callable[..., None], obj: Any, f: Any, *args: Any, **kwargs: Any) -> None:
@@ -162,10 +163,10 @@ def _watch_opens() -> None:
     sys.addaudithook(hook)
 
 
-def _note_target(given: str | os.PathLike[str]) -> None:
+def _note_target(given: str | os.PathLike[str], is_written: bool = False) -> None:
     own, path = state.current[_Rescue], Path(os.path.realpath(given))
     if own.save and not any(map(path.is_relative_to, own.targets)):
-        own.targets.append(path)
+        own.targets[path] = b"" if is_written else record.version_of(path)
         own.save.paths.append(os.path.abspath(given))
 
 

@@ -6,7 +6,20 @@ import re
 import pytest
 from harness import needs, programs
 from harness.gpus import SLEEPING, GpuForker, selecting
-from harness.rescues import CRASH, EMA, FROZEN, HANG, KILL, KILL_SOON, LONE_GATHER, Rescued, latest, step_in
+from harness.rescues import (
+    CRASH,
+    EMA,
+    FROZEN,
+    HANG,
+    KILL,
+    KILL_SOON,
+    LONE_GATHER,
+    MAIN_IS_LATE,
+    PREEMPT,
+    Rescued,
+    latest,
+    step_in,
+)
 
 pytestmark = pytest.mark.gpu
 
@@ -97,6 +110,12 @@ class TestTrainer:
 def test_a_regular_checkpoint_is_replaced_only_on_evidence(job, given, step, words):
     outcome = job(latest(**given), env={"ON_GPU": 1}, store="torchrun")
     assert step_in(outcome.folder / "out/latest") == step and words in outcome.report["rescue"]["summary"]
+
+
+def test_the_regular_checkpoint_is_kept_although_the_main_rank_saves_last(job):
+    outcome = job(latest(first=MAIN_IS_LATE, fault=PREEMPT), env={"ON_GPU": 1}, store="torchrun")
+    assert step_in(outcome.folder / "out/latest") >= 6, outcome.output
+    assert list(map(step_in, outcome.folder.glob("safe_accelerate_set_aside/*"))) == [4], outcome.output
 
 
 @pytest.mark.simulated

@@ -111,6 +111,11 @@ for batch in loader:
     time.sleep(0.3 * (done > 6))
 """
 PREEMPT = "os.killpg(0, 15)"
+MAIN_IS_LATE = """
+def save():
+    time.sleep(done > 4 and rank == 0)
+    a.save_state("out/latest")
+"""
 KILL_SOON = f"time.sleep(0.6), {KILL}"
 EMA = "ema = torch.optim.swa_utils.AveragedModel(model).to(a.device); a.register_for_checkpointing(ema)"
 # PEFT merges an adapter through `.data` too, so no version counter shows it.

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 from harness import needs_recorder
-from harness.rescues import CRASH, EMA, FROZEN, KILL_SOON, PREEMPT, latest, step_in
+from harness.rescues import CRASH, EMA, FROZEN, KILL_SOON, MAIN_IS_LATE, PREEMPT, latest, step_in
 from safetensors.torch import load_file
 
 from safe_accelerate.rescue.reachable import Reachable, changed
@@ -48,18 +48,28 @@ def set_aside(outcome):
     [
         ({"fault": CRASH}, 1),
         (MOVES | {"fault": PREEMPT}, 2),
+        ({"first": MAIN_IS_LATE, "fault": PREEMPT}, 2),
         ({"first": EMA, "each": "ema.update_parameters(model)", "fault": KILL_SOON}, 2),
         ({"first": THROUGH_A_DRAFT, "fault": CRASH}, 1),
         (FROZEN | {"fault": f"model[0].weight.data += 0.3; model[0].weight.data -= 0.3; {CRASH}"}, 1),
         (FROZEN | {"each": "model[0].weight.data *= 0.9", "fault": CRASH}, 1),
     ],
-    ids=["crash", "preemption", "stand-in", "through a draft", "merged and unmerged", "a target network"],
+    ids=["crash", "preemption", "main is late", "stand-in", "a draft", "merged and unmerged", "a target network"],
 )
 def test_consistent_state_takes_the_name_and_the_regular_checkpoint_is_kept(run, given, ranks):
     outcome = run(latest(**given), ranks=ranks, store="torchrun")
     rescue, (kept,) = outcome.report["rescue"], set_aside(outcome)
     assert step_in(outcome.folder / "out/latest") == rescue["step"] >= 6 and not rescue["caveats"], outcome.output
     assert step_in(kept) == 4 and not rescue["exact"]
+
+
+def test_a_rescue_that_writes_nothing_does_not_pass_the_regular_checkpoint_off_as_its_own(forker, script):
+    """The next rescue would then replace it without keeping a copy."""
+    first = "a.register_save_state_pre_hook(lambda *_: os.environ['ATTEMPT'] == '1' and done > 4 and 1 / 0)"
+    path = script(latest(first=first, fault=CRASH).replace("done == 4", "done == 4 and os.environ['ATTEMPT'] == '1'"))
+    failed, again = (forker.start(path, path.parent, 1, {"ATTEMPT": attempt}).finish() for attempt in (1, 2))
+    assert not failed.report["rescue"]["saved"] and step_in(path.parent / "out/latest") == 6, again.output
+    assert list(map(step_in, set_aside(again))) == [4]
 
 
 def test_that_copy_goes_with_the_next_regular_save(forker, script):
