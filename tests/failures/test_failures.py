@@ -1,5 +1,6 @@
 """A job that dies, with no hang, leaves one true report and one alert."""
 
+import contextlib
 import os
 import signal
 import socket
@@ -23,6 +24,7 @@ from harness.failures import (
 from safe_accelerate.failures import post_mortem
 from safe_accelerate.report import causes
 from safe_accelerate.system import processes
+from safe_accelerate.system.clock import wait_until
 
 pytestmark = pytest.mark.teardown
 LOOP = """
@@ -247,7 +249,13 @@ def small_cgroup():
         (folder / limit).write_text(str(2**28))
         yield folder
     finally:
-        folder.rmdir()
+        assert wait_until(lambda: is_removed(folder), 30)
+
+
+def is_removed(cgroup):
+    with contextlib.suppress(OSError):  # It is busy until the last thread of its processes has gone.
+        cgroup.rmdir()
+    return not cgroup.exists()
 
 
 def test_host_memory_is_named_on_the_kernels_evidence(run, small_cgroup):
