@@ -71,7 +71,7 @@ class Preemption:
     stall: Deadline | None = None
     is_stalled: bool = False  # as the other ranks have been told
     activity: Activity = field(default_factory=lambda: Activity(os.getpid(), _LONGEST_DISK_WAIT))
-    lock: threading.Lock = field(default_factory=threading.Lock)
+    lock: threading.RLock = field(default_factory=threading.RLock)
 
     ctrl_cs: int = 0  # that this rank has dealt with
 
@@ -150,13 +150,21 @@ def on_tick() -> None:
     own.catcher.poll()
     if not _learn():
         return
-    known, rank = None, state.current
+    known = None
     with contextlib.suppress(StoreLost):
         if store := _store():
             _raise_earliest(store, progress.position)
             known = failure.shared(store)
             if own.is_saving and not own.cut_short and (text := store.get(keys.RESCUE_CUT_SHORT)):
                 own.cut_short, own.stall = json.loads(text), Deadline(_CUT_SHORT_SECONDS)
+    with own.lock:  # The training thread forgets a Ctrl-C once it has saved, and may have done so by now.
+        if own.since is not None:
+            _act_on_signal(known)
+
+
+def _act_on_signal(known: Report | None) -> None:
+    """Interrupts the script or asks for a stop, if the ranks cannot save together. `known` is the job's failure."""
+    own, rank = state.current[Preemption], state.current
     if own.is_ctrl_c:
         if own.catcher.has_interrupted:
             own.forget_ctrl_c()
@@ -164,7 +172,7 @@ def on_tick() -> None:
             own.forget_ctrl_c()  # There will be no save, so the script is interrupted wherever it is.
             own.catcher.interrupt_now()
         return
-    progress.is_preempted = True
+    rank[Progress].is_preempted = True
     if known or rank.stop.report:  # the launcher has sent it, since the job has failed
         policy.request_stop(StopRequest(known or rank.stop.report or Report()))
     elif rank.hang_so_far and not own.is_saving:

@@ -119,6 +119,27 @@ def test_a_first_ctrl_c_saves_and_alerts_nobody(run, ranks):
     assert not outcome.reports and not (outcome.folder / "alerts").exists()
 
 
+# The watchdog is in a read of the store from during the save until the script has got its KeyboardInterrupt.
+SLOW_STORE = """
+from safe_accelerate.shutdown import failure
+is_saving, is_reading, is_interrupted, read = threading.Event(), threading.Event(), threading.Event(), failure.shared
+def slow_read(store):
+    if is_saving.is_set() and sys._getframe(1).f_code.co_name == "on_tick":
+        is_reading.set(), is_interrupted.wait(10)
+    return read(store)
+failure.shared = slow_read
+a.register_save_state_pre_hook(lambda *_: done > 7 and (is_saving.set(), print("reading", is_reading.wait(10))))
+"""
+
+
+def test_a_ctrl_c_that_is_dealt_with_while_the_watchdog_reads_the_store_is_no_preemption(run):
+    after = "is_interrupted.set(), time.sleep(2)"
+    outcome = run(loop(first=SLOW_STORE, fault="os.kill(os.getpid(), signal.SIGINT)", after=after), RESCUE=1)
+    outcome.assert_finished()
+    assert outcome.output.count("reading True") == outcome.output.count("interrupted at") == 2, outcome.output
+    assert not outcome.reports
+
+
 def test_a_job_that_has_gone_on_after_ctrl_c_is_still_rescued(run):
     after = f"{PREEMPT}; [(a.backward(model(it).sum()), optimizer.step(), time.sleep(0.2)) for it in loader]"
     outcome = run(loop(fault="os.kill(os.getpid(), signal.SIGINT)", after=after), RESCUE=1)
