@@ -45,7 +45,7 @@ class _Rescue:
 
     save: RescueSave | None = None
     thread: int = 0
-    # It may do anything to these, since it writes them. Each has the version that it had before.
+    # Maps each path that the rescue writes, and so may do anything to, to that path's version before the rescue.
     targets: dict[Path, bytes] = field(default_factory=dict)
 
 

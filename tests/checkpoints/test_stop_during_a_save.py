@@ -3,12 +3,6 @@
 import pytest
 from harness.checkpoints import STATE, TRAIN, names
 
-
-@pytest.fixture
-def job(run):
-    return lambda source, **options: run(source, prelude=TRAIN, **options)
-
-
 STALLS_IN_A_SAVE = """
     begin(timeout={timeout})
     hook(lambda _: rank or (print("FAULT NOW"), {stall}))  # culprit
@@ -32,8 +26,8 @@ def test_a_rank_that_hangs_in_a_save_ends_the_job_at_the_scripts_timeout(start, 
     [(6, {}), (600, {"TIMEOUT": 6, "store": "torchrun"})],
     ids=["no launcher would end it", "the script's own timeout is not over"],
 )
-def test_a_stalled_save_finishes_wherever_it_would_without_us(job, timeout, options):
-    outcome = job(STALLS_IN_A_SAVE.format(timeout=timeout, stall="time.sleep(18)"), **options)
+def test_a_stalled_save_finishes_wherever_it_would_without_us(run, timeout, options):
+    outcome = run(STALLS_IN_A_SAVE.format(timeout=timeout, stall="time.sleep(18)"), prelude=TRAIN, **options)
     outcome.assert_stopped("rank_late", [0])
     assert names(outcome.folder / "out/checkpoint-1") == STATE
 
@@ -59,13 +53,14 @@ FAULTS = {
 
 
 @pytest.fixture
-def fails_during(job):
+def fails_during(run):
     """Runs three ranks under torchrun, of which the first is in `save` when the others meet the fault."""
 
     def fails_during(save, name, **options):
         timeout, fault, kind = FAULTS[name]
         source = FAILS_DURING_A_SAVE.format(timeout=timeout, save=save, fault=fault)
-        return job(source, ranks=3, store="torchrun", after_fault=40, **options), kind  # A save may get a minute.
+        # The deadline is below the minute that a save may get.
+        return run(source, prelude=TRAIN, ranks=3, store="torchrun", after_fault=40, **options), kind
 
     return fails_during
 
@@ -92,8 +87,8 @@ def test_upstream_ends_those_jobs_and_loses_the_save(fails_during, name):
     assert "optimizer.bin" not in names(outcome.folder / "out/checkpoint-1")
 
 
-def test_a_stop_does_not_wait_for_a_saving_rank_that_has_died_since(job):
-    job("""
+def test_a_stop_does_not_wait_for_a_saving_rank_that_has_died_since(run):
+    run("""
         begin()
         print("FAULT NOW")
         if rank == 0:
@@ -105,4 +100,4 @@ def test_a_stop_does_not_wait_for_a_saving_rank_that_has_died_since(job):
             hook(die_during_the_stop)
             a.save_state("out/a")
         a.gather(torch.ones(rank))
-    """, ranks=3, after_fault=40).assert_stopped("collective_mismatch")  # fmt: skip
+    """, prelude=TRAIN, ranks=3, after_fault=40).assert_stopped("collective_mismatch")  # fmt: skip

@@ -59,7 +59,7 @@ model = torch.nn.Sequential(*(torch.nn.Linear(1024, 1024, bias=False) for _ in r
 model, optimizer = a.prepare(model, torch.optim.Adam(model.parameters(), foreach=False))
 try:
     a.backward(model(torch.ones(1, 1024, device=a.device)).sum())
-    torch.cuda.synchronize()  # torch's watchdog may abort a rank that exits with a collective pending.
+    torch.cuda.synchronize()  # A collective pending at exit is the likely cause of a rare abort in torch's watchdog.
     optimizer.step()
 finally:
     optimizer.zero_grad()
